@@ -1,0 +1,9 @@
+name: blockgraph-lint
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - clang=22.1.0
+  - clangxx=22.1.0
+  - clang-tools=22.1.0
+  - shellcheck=0.11
