@@ -1,0 +1,64 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace blockgraph::detail {
+
+namespace safetensors {
+class File;
+}  // namespace safetensors
+
+struct StoredTensor {
+  std::string key;
+  at::ScalarType dtype = at::ScalarType::Undefined;
+  std::vector<int64_t> sizes;
+  std::filesystem::path file;
+  /// From the start of `file`.
+  int64_t offset = 0;
+  int64_t bytes = 0;
+};
+
+/// A safetensors file or a set of shards, with every header validated and no data read yet.
+/// The files stay open, so a later save to the same path does not change what this reads.
+class Checkpoint {
+ public:
+  /// `path` is a file, the `.index.json` of some shards, or a folder that holds one checkpoint or
+  /// one called model.safetensors. An absent file stands for the index that bears its name.
+  explicit Checkpoint(const std::filesystem::path& path);
+
+  /// In the order of their bytes, so reading them in turn is sequential. Keys are unique.
+  const std::vector<StoredTensor>& tensors() const { return tensors_; }
+
+  /// A new contiguous CPU tensor, which is all that this allocates. Safe from several threads.
+  at::Tensor read(const StoredTensor& stored) const;
+
+ private:
+  std::vector<StoredTensor> open(const std::filesystem::path& file);
+  void open_shards(const std::filesystem::path& index);
+
+  std::vector<StoredTensor> tensors_;
+  std::map<std::filesystem::path, std::shared_ptr<const safetensors::File>> files_;
+};
+
+/// Writes `file`, or shards and `file`.index.json where the data exceeds a nonzero
+/// `max_shard_bytes`. A tensor larger than that gets a shard to itself. `written`, if set, is
+/// called after each tensor.
+///
+/// Whatever fails, the path holds the earlier checkpoint or the new one, whole. So no shard is ever
+/// overwritten: where the usual names are taken, the new ones end in "_1.safetensors".
+void write_checkpoint(const std::filesystem::path& file,
+                      std::span<const std::pair<std::string, at::Tensor>> tensors,
+                      int64_t max_shard_bytes,
+                      const std::function<void(const std::string& key, int64_t bytes)>& written);
+
+}  // namespace blockgraph::detail
