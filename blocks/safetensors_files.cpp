@@ -9,7 +9,6 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstdlib>
-#include <regex>
 #include <system_error>
 #include <utility>
 
@@ -41,6 +40,11 @@ void refuse(const fs::path& path, std::string_view cause) {
 
 std::string quote(std::string_view text) { return fmt::format("'{:.200}'", text); }
 
+bool is_absent(const fs::path& path) {
+  std::error_code ignored;
+  return fs::status(path, ignored).type() == fs::file_type::not_found;
+}
+
 bool is_index(const fs::path& path) { return path.native().ends_with(kIndexSuffix); }
 
 fs::path index_of(const fs::path& file) { return fs::path(file) += kIndexSuffix; }
@@ -51,10 +55,18 @@ std::string shard_name(const fs::path& file, size_t number, size_t count, int va
 }
 
 std::optional<std::string> unsharded_name(const std::string& name) {
-  static const std::regex shard(R"((.+)-\d{5,}-of-\d{5,}(?:_\d+)?(\.[^.]*)?)");
-  std::smatch parts;
-  if (!std::regex_match(name, parts, shard)) return std::nullopt;
-  return parts.str(1) + parts.str(2);
+  const std::string stem = fs::path(name).stem();
+  std::string_view rest = stem;
+  // Takes `marker` and the digits after it off the end of `rest`.
+  const auto strip = [&](std::string_view marker, size_t min_digits) {
+    const std::string_view head = rest.substr(0, rest.find_last_not_of("0123456789") + 1);
+    if (rest.size() - head.size() < min_digits || !head.ends_with(marker)) return false;
+    rest = head.substr(0, head.size() - marker.size());
+    return true;
+  };
+  strip("_", 1);
+  if (!strip("-of-", 5) || !strip("-", 5)) return std::nullopt;
+  return std::string(rest) + name.substr(stem.size());
 }
 
 fs::path folder_of(const fs::path& file) {

@@ -20,6 +20,8 @@ std::string quote(std::string_view text);
 
 inline constexpr std::string_view kIndexSuffix = ".index.json";
 
+/// False where the path cannot be examined, so that using it reports why.
+bool is_absent(const fs::path& path);
 bool is_index(const fs::path& path);
 fs::path index_of(const fs::path& file);
 /// "model-00002-of-00003.safetensors" for "model.safetensors". A nonzero `variant` goes before the

@@ -16,12 +16,6 @@ namespace {
 
 using namespace safetensors;
 
-/// False too where the path cannot be examined, so that opening it reports why.
-bool is_absent(const fs::path& path) {
-  std::error_code ignored;
-  return fs::status(path, ignored).type() == fs::file_type::not_found;
-}
-
 /// A file outranks its index. The writer relies on that to switch between them in one step.
 fs::path file_or_index(const fs::path& file) {
   return is_absent(file) && !is_absent(index_of(file)) ? index_of(file) : file;

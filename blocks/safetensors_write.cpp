@@ -143,6 +143,8 @@ void publish_shards(const fs::path& file, std::span<const Shard> shards,
   index.append(encode_index(weight_map, total_bytes));
   index.sync();
 
+  // With no file to outrank it, the new index is live once placed and must not be taken back.
+  const bool replaces_file = !is_absent(file);
   std::vector<fs::path> placed;
   const auto place = [&](const fs::path& from, const fs::path& to) {
     rename_into_place(from, to);
@@ -154,7 +156,7 @@ void publish_shards(const fs::path& file, std::span<const Shard> shards,
     lock.sync();
     place(index.path(), index_of(file));
     lock.sync();
-    fs::remove(file, error);
+    if (replaces_file) fs::remove(file, error);
     if (error) refuse(file, fmt::format("cannot replace: {}.", error.message()));
   } catch (...) {
     for (const fs::path& path : placed) fs::remove(path, error);
