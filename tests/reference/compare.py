@@ -1,0 +1,106 @@
+"""Compares the C++ models, on their public weights, with transformers and timm."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import timm
+import torch
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file, save_file
+from transformers import GPT2LMHeadModel
+
+TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    repository: str
+    make_input: Callable[[], torch.Tensor]
+    reference: Callable[[Path, torch.Tensor], torch.Tensor]
+
+
+def gpt2_logits(folder: Path, tokens: torch.Tensor) -> torch.Tensor:
+    model = GPT2LMHeadModel.from_pretrained(folder, dtype=torch.float32)
+    return model.eval()(tokens).logits
+
+
+def resnet_logits(folder: Path, images: torch.Tensor) -> torch.Tensor:
+    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    model = timm.create_model(config["architecture"], num_classes=config["num_classes"])
+    model.load_state_dict(load_file(folder / "model.safetensors"))
+    return model.eval()(images)
+
+
+CASES = (
+    Case(
+        name="gpt2",
+        repository="openai-community/gpt2",
+        make_input=lambda: torch.randint(50257, (2, 64)),
+        reference=gpt2_logits,
+    ),
+    Case(
+        name="resnet18",
+        repository="timm/resnet18.a1_in1k",
+        make_input=lambda: torch.randn(2, 3, 224, 224),
+        reference=resnet_logits,
+    ),
+)
+
+
+def fetch(repository: str, folder: Path) -> None:
+    for name in ("config.json", "model.safetensors"):
+        if not (folder / name).exists():
+            hf_hub_download(repository, name, local_dir=folder)
+
+
+def run_binary(binary: Path, name: str, folder: Path, x: torch.Tensor) -> torch.Tensor:
+    with tempfile.TemporaryDirectory() as scratch:
+        input_file = Path(scratch, "input.safetensors")
+        output_file = Path(scratch, "output.safetensors")
+        save_file({"input": x}, input_file)
+        command: list[str | Path] = [binary, name, folder, input_file, output_file]
+        status = subprocess.run(command, check=False).returncode
+        if status != 0:
+            sys.exit(f"{name}: {binary} failed with status {status}")
+        return load_file(output_file)["logits"].clone()
+
+
+def agrees(case: Case, binary: Path, weights: Path) -> bool:
+    folder = weights / case.name
+    fetch(case.repository, folder)
+    torch.manual_seed(0)
+    x = case.make_input()
+    actual = run_binary(binary, case.name, folder, x)
+    with torch.inference_mode():
+        expected = case.reference(folder, x)
+    if actual.shape != expected.shape:
+        print(f"{case.name}: shape {list(actual.shape)}, not {list(expected.shape)}")
+        return False
+    difference = float((actual - expected).abs().max())
+    close = difference <= TOLERANCE  # A NaN fails.
+    verdict = f"{'within' if close else 'NOT within'} {TOLERANCE:g}"
+    print(f"{case.name}: largest absolute difference {difference:.2e}, {verdict}")
+    return close
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("binary", type=Path, help="the built examples/pretrained")
+    parser.add_argument("weights", type=Path, help="the folder to download into")
+    arguments = parser.parse_args()
+    binary = arguments.binary.resolve()
+    if not binary.is_file():
+        parser.error(f"{binary} does not exist")
+    results = [agrees(case, binary, arguments.weights) for case in CASES]
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
