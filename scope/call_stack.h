@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "blockgraph/scope/scope.h"
+
+namespace blockgraph::detail {
+
+/// Addresses inside call instructions, the outermost first.
+using CallStack = std::vector<uintptr_t>;
+
+/// The calls made from the frames below `entry`, an address in this thread's stack.
+CallStack capture_stack(const void* entry);
+
+/// A function that is running at some address, perhaps inlined into another.
+struct Frame {
+  /// The class, without template arguments; empty for a free function, and where debug info gives
+  /// a bare name, as it does for classes with internal linkage.
+  std::string class_name;
+  std::string function;
+  SourceLocation location;
+  bool bare = false;
+  /// Part of libtorch, the standard library or blockgraph.
+  bool library = false;
+  /// User code without debug info, into which other functions may have been inlined unseen.
+  bool opaque = false;
+};
+
+/// The frames at `address`, the outermost first. Each address is resolved once in a process.
+const std::vector<Frame>& frames_at(uintptr_t address);
+
+/// Whether `frame` is where an op enters libtorch's dispatcher, past which no module runs.
+bool enters_dispatcher(const Frame& frame);
+
+/// Whether a function with this class or namespace and this name is on the stack.
+bool runs_in(const CallStack& stack, std::string_view class_name, std::string_view function);
+
+/// The text of a source line; empty if the file cannot be read.
+std::string_view source_line(const SourceLocation& location);
+
+/// `name` without template arguments, parameter lists and anonymous namespaces.
+std::string plain_name(std::string_view name);
+
+}  // namespace blockgraph::detail

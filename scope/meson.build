@@ -1,0 +1,19 @@
+sources += files(
+  'attribution.cpp',
+  'call_stack.cpp',
+  'candidates.cpp',
+  'config.cpp',
+  'log.cpp',
+  'loop_cuts.cpp',
+  'placer.cpp',
+  'scope.cpp',
+  'text.cpp',
+)
+
+public_headers += [
+  'scope/api.h',
+  'scope/config.h',
+  'scope/error.h',
+  'scope/log.h',
+  'scope/scope.h',
+]

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "blockgraph/scope/call_stack.h"
+#include "blockgraph/scope/outline.h"
+#include "blockgraph/scope/scope.h"
+
+namespace blockgraph::detail {
+
+using LabelPtr = std::shared_ptr<const BlockLabel>;
+
+LabelPtr region_label(std::string_view parent_path, std::string_view name,
+                      const BlockConfig& config);
+
+/// A tree of modules as the placer needs it.
+struct ModuleIndex {
+  Outline outline;
+  /// Parallel to `outline.blocks`.
+  std::vector<LabelPtr> labels;
+  /// The paths of each module, by its address.
+  std::unordered_map<const void*, std::vector<int>> paths;
+};
+
+/// Where one op ran.
+struct Site {
+  ScopePtr scope;
+  SourceLocation location;
+  /// Whether the user's code lacks debug info here, as opposed to there being no such code.
+  bool opaque = false;
+  Placement placement = Placement::kInferred;
+  /// The blocks that a guess was among.
+  std::shared_ptr<const std::vector<LabelPtr>> candidates;
+};
+
+/// "h.3.attn (gpt.cpp:88)"
+std::string where(const Site& site);
+
+/// Notes the stack and the guards at each op of one trace, and afterwards says where each ran.
+class Placer {
+ public:
+  /// `entry` is an address in the frame from which the traced function is called.
+  Placer(const ModuleIndex& index, const void* entry) : index_(index), entry_(entry) {}
+
+  CallStack stack() const { return capture_stack(entry_); }
+  /// Notes an op and returns its number. The caller fills in all of `op(number)` but the steps.
+  int observe(CallStack stack, std::string_view op_name);
+  ObservedOp& op(int number) { return ops_[number]; }
+  const CallStack& stack_of(int number) const { return *paths_[number]->stack; }
+
+  /// The scope of `module` inside `current`, or null if the tree does not have the module.
+  ScopePtr enter_module(const void* module, const ScopePtr& current);
+  void enter_block(const LabelPtr& block);
+  void enter_region(std::string_view name, const BlockConfig& config);
+  void leave() { guards_.pop_back(); }
+
+  /// A site for each op so far. The root's scope inherits from `outer`.
+  std::vector<Site> place(const ScopePtr& outer);
+
+ private:
+  struct Guard {
+    CallStack stack;
+    std::span<const int> blocks;
+    bool in_own_method = false;
+    /// A region has a name and a config, a parameter's scope a label.
+    std::string name;
+    BlockConfig config;
+    LabelPtr label;
+  };
+  struct Path {
+    const CallStack* stack = nullptr;
+    std::vector<Step> steps;
+    SourceLocation location;
+  };
+  using PathKey = std::tuple<CallStack, std::vector<int>, std::string_view>;
+
+  void push(Guard guard);
+  Path trace_back(const CallStack& stack, std::string_view op_name) const;
+  void resolve(const PathKey& key, Path& path);
+
+  const ModuleIndex& index_;
+  const void* entry_;
+  std::unordered_map<std::string_view, int> class_ids_;
+  std::unordered_map<const BlockLabel*, int> blocks_by_label_;
+  std::deque<Guard> all_guards_;
+  /// The guards in force, as indices into `all_guards_`.
+  std::vector<int> guards_;
+  std::map<PathKey, Path> distinct_;
+  std::vector<const Path*> paths_;
+  std::vector<ObservedOp> ops_;
+};
+
+}  // namespace blockgraph::detail

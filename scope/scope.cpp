@@ -1,0 +1,78 @@
+#include "blockgraph/scope/scope.h"
+
+#include "blockgraph/scope/lazy_mode.h"
+#include "blockgraph/scope/placer.h"
+#include "blockgraph/scope/text.h"
+
+namespace blockgraph {
+namespace {
+
+thread_local bool lazy = false;
+thread_local detail::Placer* current_placer = nullptr;
+thread_local ScopePtr current;
+
+}  // namespace
+
+std::optional<int> Scope::stage_id() const {
+  for (const Scope* scope = this; scope != nullptr; scope = scope->previous().get()) {
+    if (const auto id = scope->config().stage_id()) return id;
+  }
+  return std::nullopt;
+}
+
+bool Scope::activation_checkpointing() const {
+  for (const Scope* scope = this; scope != nullptr; scope = scope->previous().get()) {
+    if (const auto on = scope->config().activation_checkpointing()) return *on;
+  }
+  return false;
+}
+
+ScopePtr current_scope() { return current; }
+
+bool is_lazy_mode() { return lazy; }
+
+ScopeGuard::ScopeGuard(const ScopePtr& scope) {
+  if (!scope) detail::fail("ScopeGuard: the scope is null.");
+  if (current_placer != nullptr) current_placer->enter_block(scope->block_);
+  enter(current ? std::make_shared<Scope>(current, scope->block_) : scope);
+}
+
+void ScopeGuard::enter_module(const torch::nn::Module& module) {
+  if (current_placer == nullptr) return;
+  if (auto scope = current_placer->enter_module(&module, current)) {
+    enter(std::move(scope));
+  }
+}
+
+void ScopeGuard::enter_region(std::string_view name, const BlockConfig& config) {
+  if (name.empty() || name.find('.') != std::string_view::npos) {
+    detail::fail("ScopeGuard: the region name \"{}\" is empty or has a dot.", name);
+  }
+  if (current_placer == nullptr) return;
+  enter(std::make_shared<Scope>(current, detail::region_label(current->path(), name, config)));
+  current_placer->enter_region(name, config);
+}
+
+void ScopeGuard::enter(ScopePtr scope) {
+  outer_ = std::exchange(current, std::move(scope));
+  placer_ = current_placer;
+  entered_ = true;
+}
+
+void ScopeGuard::leave() {
+  current = std::move(outer_);
+  if (placer_ != nullptr && placer_ == current_placer) placer_->leave();
+}
+
+detail::LazyMode::LazyMode(Placer* placer, ScopePtr root)
+    : was_lazy_(std::exchange(lazy, true)),
+      outer_placer_(std::exchange(current_placer, placer)),
+      outer_scope_(std::exchange(current, std::move(root))) {}
+
+detail::LazyMode::~LazyMode() {
+  lazy = was_lazy_;
+  current_placer = outer_placer_;
+  current = std::move(outer_scope_);
+}
+
+}  // namespace blockgraph

@@ -1,0 +1,116 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "blockgraph/scope/api.h"
+#include "blockgraph/scope/config.h"
+
+namespace torch::nn {
+class Module;
+}
+
+namespace blockgraph {
+
+/// `line` is 0 where the code has no debug info. `file` lives as long as the program.
+struct SourceLocation {
+  std::string_view file;
+  uint32_t line = 0;
+};
+
+/// How sure an op's block is.
+enum class Placement : uint8_t {
+  kExact,     ///< A guard or a scope context named it.
+  kInferred,  ///< The call stack and the tensors read leave one block.
+  kGuessed,   ///< The evidence fits several blocks; this is the likeliest.
+};
+
+namespace detail {
+
+/// What a scope knows of a block or a region.
+struct BlockLabel {
+  std::string path;
+  std::string class_name;
+  /// Shared between all the paths of one module or tensor.
+  std::shared_ptr<BlockConfig> config;
+};
+
+class Placer;
+
+}  // namespace detail
+
+class Scope;
+using ScopePtr = std::shared_ptr<const Scope>;
+
+/// One call of a block, linked to the scope that was in force when the call began. Settings are
+/// looked up when asked for, so a config changed after tracing needs no new trace.
+class BLOCKGRAPH_API Scope {
+ public:
+  Scope(ScopePtr previous, std::shared_ptr<const detail::BlockLabel> block, int call_number = 0)
+      : previous_(std::move(previous)), block_(std::move(block)), call_number_(call_number) {}
+
+  /// Null for the outermost scope.
+  const ScopePtr& previous() const { return previous_; }
+  const std::string& path() const { return block_->path; }
+  const std::string& class_name() const { return block_->class_name; }
+  /// How often this block had been called before, within one trace.
+  int call_number() const { return call_number_; }
+  /// The block's own settings, without what it inherits.
+  const BlockConfig& config() const { return *block_->config; }
+
+  /// The stage of the nearest scope that sets one.
+  std::optional<int> stage_id() const;
+  /// The flag of the nearest scope that sets it, else false.
+  bool activation_checkpointing() const;
+
+ private:
+  friend class ScopeGuard;
+  ScopePtr previous_;
+  std::shared_ptr<const detail::BlockLabel> block_;
+  int call_number_;
+};
+
+/// The innermost scope entered on this thread by a trace, a guard or a scope context, or null.
+BLOCKGRAPH_API ScopePtr current_scope();
+
+/// Whether this thread is recording ops instead of running them.
+BLOCKGRAPH_API bool is_lazy_mode();
+
+/// Keeps a scope in force on this thread until it is destroyed; guards end in reverse order.
+class BLOCKGRAPH_API ScopeGuard {
+ public:
+  /// Names the block whose method this is: `bg::ScopeGuard guard(*this);`. Outside tracing, and
+  /// for a module that is not in the traced tree, it does nothing.
+  explicit ScopeGuard(const torch::nn::Module& module) {
+    if (is_lazy_mode()) enter_module(module);
+  }
+
+  /// Names a region of the current block that is no module. Does nothing outside tracing.
+  explicit ScopeGuard(std::string_view region, const BlockConfig& config = {}) {
+    if (is_lazy_mode()) enter_region(region, config);
+  }
+
+  /// Enters the block of `scope`, inheriting from the current scope if there is one.
+  explicit ScopeGuard(const ScopePtr& scope);
+
+  ScopeGuard(const ScopeGuard&) = delete;
+  ScopeGuard& operator=(const ScopeGuard&) = delete;
+  ~ScopeGuard() {
+    if (entered_) leave();
+  }
+
+ private:
+  void enter_module(const torch::nn::Module& module);
+  void enter_region(std::string_view name, const BlockConfig& config);
+  void enter(ScopePtr scope);
+  void leave();
+
+  bool entered_ = false;
+  ScopePtr outer_;
+  detail::Placer* placer_ = nullptr;
+};
+
+}  // namespace blockgraph

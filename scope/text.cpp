@@ -1,0 +1,55 @@
+#include "blockgraph/scope/text.h"
+
+#include <array>
+#include <filesystem>
+
+namespace blockgraph::detail {
+namespace {
+
+std::pair<double, size_t> scaled(int64_t number, double step) {
+  auto value = static_cast<double>(number);
+  size_t steps = 0;
+  for (; value >= step; ++steps) value /= step;
+  return {value, steps};
+}
+
+}  // namespace
+
+std::string message_of(const std::exception& error) {
+  const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
+  return torch_error != nullptr ? torch_error->what_without_backtrace() : error.what();
+}
+
+std::string join_path(std::string_view parent, std::string_view name) {
+  return parent.empty() ? std::string(name) : fmt::format("{}.{}", parent, name);
+}
+
+std::string display_path(std::string_view path, std::string_view class_name) {
+  return std::string(path.empty() ? class_name : path);
+}
+
+std::string display_path(const Scope& scope) {
+  return display_path(scope.path(), scope.class_name());
+}
+
+std::string short_location(const SourceLocation& location) {
+  if (location.line == 0) return {};
+  return fmt::format("{}:{}", std::filesystem::path(location.file).filename().string(),
+                     location.line);
+}
+
+std::string with_commas(int64_t number) { return fmt::format("{}", fmt::group_digits(number)); }
+
+std::string with_prefix(int64_t number) {
+  constexpr std::array kPrefixes{"", "k", "M", "G", "T", "P", "E"};
+  const auto [value, steps] = scaled(number, 1000);
+  return steps == 0 ? std::to_string(number) : fmt::format("{:.3f} {}", value, kPrefixes.at(steps));
+}
+
+std::string byte_size(int64_t bytes) {
+  constexpr std::array kUnits{"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
+  const auto [value, steps] = scaled(bytes, 1024);
+  return fmt::format("{:.{}f} {}", value, steps == 0 ? 0 : 1, kUnits.at(steps));
+}
+
+}  // namespace blockgraph::detail
