@@ -1,0 +1,141 @@
+#include "blockgraph/lazy/graph/cost.h"
+
+#include <c10/util/accumulate.h>
+
+#include <map>
+#include <unordered_map>
+
+#include "blockgraph/lazy/graph/type_checks.h"
+
+namespace blockgraph::detail {
+namespace {
+
+struct Operands {
+  const GraphData& graph;
+  const NodeData& node;
+
+  const TensorType& operator[](size_t i) const { return graph[node.arguments[i].values[0]].type; }
+  const c10::IValue& constant(size_t i) const { return node.arguments[i].constant; }
+  int64_t outputs() const { return graph[node.outputs[0]].type.numel(); }
+};
+
+int64_t last_size(const TensorType& type) { return type.sizes.empty() ? 1 : type.sizes.back(); }
+int64_t rows(const TensorType& type) {
+  return type.numel() / std::max<int64_t>(last_size(type), 1);
+}
+int64_t filter_size(const TensorType& weight) {
+  return c10::multiply_integers(weight.sizes.begin() + 1, weight.sizes.end());
+}
+
+int64_t convolution(const Operands& x) { return x.outputs() * filter_size(x[1]); }
+int64_t transposed(const Operands& x) { return x[0].numel() * filter_size(x[1]); }
+int64_t any_convolution(const Operands& x) {
+  return x.constant(6).toBool() ? transposed(x) : convolution(x);
+}
+int64_t product(const Operands& x) { return x.outputs() * last_size(x[0]); }
+int64_t added_product(const Operands& x) { return x.outputs() * last_size(x[1]); }
+int64_t bilinear(const Operands& x) { return x.outputs() * filter_size(x[2]); }
+int64_t attention(const Operands& x) {
+  const int64_t keys = x[1].sizes[x[1].sizes.size() - 2];
+  return rows(x[0]) * keys * (last_size(x[0]) + last_size(x[2]));
+}
+int64_t cell(const Operands& x) { return rows(x[0]) * (x[2].numel() + x[3].numel()); }
+
+/// Every weight matrix meets every step of every sequence once.
+int64_t recurrent(const Operands& x) {
+  const size_t weights = x.node.op->operator_name().overload_name == "data" ? 3 : 2;
+  int64_t per_step = 0;
+  for (const ValueId id : x.node.arguments[weights].values) {
+    if (x.graph[id].type.sizes.size() == 2) per_step += x.graph[id].type.numel();
+  }
+  return rows(x[0]) * per_step;
+}
+
+int64_t tensordot(const Operands& x) {
+  int64_t count = x.outputs();
+  const auto rank = std::ssize(x[0].sizes);
+  for (const int64_t dim : x.constant(2).toIntVector()) count *= x[0].sizes[(dim + rank) % rank];
+  return count;
+}
+
+/// Contracts from the left, as libtorch does without a path.
+int64_t einsum(const Operands& x) {
+  std::string equation = x.constant(0).toStringRef();
+  std::erase(equation, ' ');
+  const ValueIds& operands = x.node.arguments[1].values;
+  std::map<int, int64_t> sizes;  // By letter, or by minus the place in an ellipsis from its right.
+  int64_t count = 0;
+  size_t at = 0;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    const size_t end = std::min(equation.find_first_of(",-", at), equation.size());
+    const std::string_view term = std::string_view(equation).substr(at, end - at);
+    const auto& shape = x.graph[operands[i]].type.sizes;
+    size_t dim = 0;
+    const auto note = [&](int label) { sizes[label] = std::max(sizes[label], shape[dim++]); };
+    for (size_t c = 0; c < term.size(); c += term[c] == '.' ? 3 : 1) {
+      if (term[c] != '.') note(term[c]);
+      if (term[c] != '.') continue;
+      for (auto left = static_cast<int>(shape.size() + 3 - term.size()); left > 0;) note(-left--);
+    }
+    at = end + 1;
+    if (i == 0) continue;
+    int64_t pairs = 1;
+    for (const auto& [label, size] : sizes) pairs *= size;
+    count += pairs;
+    std::erase_if(sizes, [&](const auto& entry) {
+      return entry.first > 0 && equation.find(static_cast<char>(entry.first), at) == equation.npos;
+    });
+  }
+  return count;
+}
+
+}  // namespace
+
+int64_t multiply_adds(const GraphData& graph, const NodeData& node) {
+  static const std::unordered_map<std::string_view, int64_t (*)(const Operands&)> kCosts{
+      {"aten::conv1d", convolution},
+      {"aten::conv2d", convolution},
+      {"aten::conv3d", convolution},
+      {"aten::conv_transpose1d", transposed},
+      {"aten::conv_transpose2d", transposed},
+      {"aten::conv_transpose3d", transposed},
+      {"aten::convolution", any_convolution},
+      {"aten::linear", product},
+      {"aten::matmul", product},
+      {"aten::linalg_matmul", product},
+      {"aten::mm", product},
+      {"aten::bmm", product},
+      {"aten::mv", product},
+      {"aten::dot", product},
+      {"aten::inner", product},
+      {"aten::addmm", added_product},
+      {"aten::addmm_", added_product},
+      {"aten::addmv", added_product},
+      {"aten::baddbmm", added_product},
+      {"aten::baddbmm_", added_product},
+      {"aten::bilinear", bilinear},
+      {"aten::tensordot", tensordot},
+      {"aten::einsum", einsum},
+      {"aten::scaled_dot_product_attention", attention},
+      {"aten::lstm", recurrent},
+      {"aten::gru", recurrent},
+      {"aten::rnn_tanh", recurrent},
+      {"aten::rnn_relu", recurrent},
+      {"aten::lstm_cell", cell},
+      {"aten::gru_cell", cell},
+      {"aten::rnn_tanh_cell", cell},
+      {"aten::rnn_relu_cell", cell},
+  };
+  const auto cost = kCosts.find(node.name());
+  return cost == kCosts.end() ? 0 : cost->second({graph, node});
+}
+
+int64_t activation_bytes(const GraphData& graph, const NodeData& node) {
+  int64_t bytes = 0;
+  for (const ValueId id : node.outputs) {
+    if (!graph[id].view_of) bytes += bytes_of(graph[id].type);
+  }
+  return bytes;
+}
+
+}  // namespace blockgraph::detail

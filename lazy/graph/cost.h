@@ -1,0 +1,13 @@
+#pragma once
+
+#include "blockgraph/lazy/graph/graph_data.h"
+
+namespace blockgraph::detail {
+
+/// The multiply-adds of a convolution, a matrix product, attention or a recurrent layer; else 0.
+int64_t multiply_adds(const GraphData& graph, const NodeData& node);
+
+/// The bytes of the node's outputs that are no views.
+int64_t activation_bytes(const GraphData& graph, const NodeData& node);
+
+}  // namespace blockgraph::detail

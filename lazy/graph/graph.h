@@ -1,0 +1,108 @@
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <cstdint>
+#include <iosfwd>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "blockgraph/lazy/graph/tensor_type.h"
+#include "blockgraph/scope/scope.h"
+
+namespace blockgraph {
+
+enum class NodeId : uint32_t {};
+enum class ValueId : uint32_t {};
+
+/// An input, parameter, buffer or constant keeps its role when it is also returned.
+enum class Role : uint8_t { kInput, kParameter, kBuffer, kConstant, kActivation, kOutput };
+
+namespace detail {
+struct GraphData;
+struct NodeData;
+struct ValueData;
+struct GraphAccess;
+}  // namespace detail
+
+/// One tensor at one point of the program. An in-place op yields a new value, a view of the old.
+/// Like `Node`, this is a handle that is valid as long as its graph.
+class BLOCKGRAPH_API Value {
+ public:
+  ValueId id() const { return id_; }
+  const TensorType& type() const;
+  Role role() const;
+  /// The argument or the block's path; empty for what an op made.
+  const std::string& name() const;
+  std::optional<NodeId> producer() const;
+  /// The value whose memory this one shares.
+  std::optional<ValueId> view_of() const;
+
+ private:
+  friend class Graph;
+  Value(const detail::ValueData& data, ValueId id) : data_(&data), id_(id) {}
+  const detail::ValueData* data_;
+  ValueId id_;
+};
+
+/// An argument that is no tensor, under its name in the op's schema.
+struct Attribute {
+  std::string_view name;
+  c10::IValue value;
+};
+
+/// One outermost call of a libtorch op: `conv2d` is a node, and what it calls is not.
+class BLOCKGRAPH_API Node {
+ public:
+  NodeId id() const { return id_; }
+  /// "aten::layer_norm"
+  const std::string& op_name() const;
+  std::vector<Attribute> attributes() const;
+  std::span<const ValueId> inputs() const;
+  std::span<const ValueId> outputs() const;
+
+  /// The call that the op ran in; its config includes what it inherits.
+  const Scope& scope() const;
+  const std::string& block_path() const { return scope().path(); }
+  int call_number() const { return scope().call_number(); }
+  /// The innermost line of the user's code.
+  SourceLocation location() const;
+  Placement placement() const;
+  /// For a guess, the paths of the blocks that the op or its caller may be in.
+  std::vector<std::string> candidates() const;
+
+ private:
+  friend class Graph;
+  Node(const detail::NodeData& data, NodeId id) : data_(&data), id_(id) {}
+  const detail::NodeData* data_;
+  NodeId id_;
+};
+
+/// What one trace recorded. Copies are cheap and share the same nodes.
+class BLOCKGRAPH_API Graph {
+ public:
+  /// In program order.
+  const std::vector<Node>& nodes() const;
+  const std::vector<Value>& values() const;
+  /// These throw for an id that is out of range.
+  const Node& node(NodeId id) const;
+  const Value& value(ValueId id) const;
+
+  std::span<const ValueId> inputs() const;
+  /// The results, then the tensors that forward leaves in arguments and members.
+  std::span<const ValueId> outputs() const;
+
+ private:
+  friend struct detail::GraphAccess;
+  struct Contents;
+  explicit Graph(detail::GraphData data);
+  std::shared_ptr<const Contents> contents_;
+};
+
+/// Writes a line for each value that no op made, and one for each node.
+BLOCKGRAPH_API std::ostream& operator<<(std::ostream& stream, const Graph& graph);
+
+}  // namespace blockgraph

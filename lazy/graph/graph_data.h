@@ -1,0 +1,122 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/SmallVector.h>
+
+#include <functional>
+#include <limits>
+
+#include "blockgraph/lazy/graph/graph.h"
+#include "blockgraph/lazy/graph/modes.h"
+#include "blockgraph/scope/placer.h"
+
+// What the handles of graph.h point to.
+namespace blockgraph::detail {
+
+/// Stands for an undefined tensor or a None in a list.
+inline constexpr ValueId kNoValue{std::numeric_limits<uint32_t>::max()};
+
+constexpr size_t index(ValueId id) { return static_cast<size_t>(id); }
+constexpr size_t index(NodeId id) { return static_cast<size_t>(id); }
+
+using ValueIds = c10::SmallVector<ValueId, 4>;
+using WeakTensor = c10::weak_intrusive_ptr<at::TensorImpl, at::UndefinedTensorImpl>;
+using GradientHook = std::function<at::TensorBase(const at::TensorBase&)>;
+
+/// Where a replay finds a parameter, a buffer or a constant. One of the three is set.
+struct Source {
+  /// Somebody else's tensor; once they drop it, the trace is out of date.
+  std::optional<WeakTensor> live;
+  /// A tensor that only the graph keeps.
+  at::Tensor kept;
+  /// A member that forward reads and then replaces.
+  const at::Tensor* member = nullptr;
+  /// Whether eager makes this tensor anew on each call, so that no change to it may last.
+  bool temporary = false;
+
+  /// Undefined if the tensor is gone.
+  at::Tensor get() const;
+};
+
+struct ValueData {
+  TensorType type;
+  int64_t storage_offset = 0;
+  Role role = Role::kActivation;
+  std::string name;
+  std::optional<NodeId> producer;
+  std::optional<ValueId> view_of;
+  /// Equal for values that share memory; indexes `GraphData::writers`.
+  uint32_t storage = 0;
+  Source source;
+  std::vector<GradientHook> hooks;
+};
+
+struct Argument {
+  enum class Kind : uint8_t { kConstant, kTensor, kTensorList, kOptionalTensorList };
+  Kind kind = Kind::kConstant;
+  c10::IValue constant;
+  ValueIds values;
+};
+
+struct NodeData {
+  enum class Kind : uint8_t {
+    kOp,
+    /// An op whose answer forward read; a replay holds only while it gives `expected`.
+    kGuard,
+    /// Gives the results of a custom autograd::Function their backward. Its three lists are the
+    /// Function's inputs, its results, and what the backward reads.
+    kFunction,
+  };
+
+  Kind kind = Kind::kOp;
+  std::optional<c10::OperatorHandle> op;
+  /// The class of a kFunction.
+  std::string function_name;
+  std::vector<Argument> arguments;
+  /// Every tensor that the op returns, in order, with kNoValue for an undefined one.
+  ValueIds results;
+  /// `arguments` and `results` without kNoValue.
+  ValueIds inputs, outputs;
+  /// The inputs whose data or shape it changes, whether or not the schema says so.
+  ValueIds writes;
+  Modes modes;
+  bool random = false;
+
+  c10::IValue expected;
+  /// kGuard: the answer was assumed and not computed, so it is checked in its turn, not ahead.
+  bool assumed = false;
+  /// kGuard: what forward did, for the message.
+  std::string_view read;
+  /// kFunction: from the results' gradients and the third list, to the inputs' gradients.
+  std::shared_ptr<GraphData> backward;
+
+  Site site;
+
+  const std::string& name() const { return op ? op->operator_name().name : function_name; }
+};
+
+struct GraphData {
+  std::vector<NodeData> nodes;
+  std::vector<ValueData> values;
+  std::vector<ValueId> inputs, outputs;
+  /// For each storage, the nodes that write to it, in order.
+  std::vector<std::vector<NodeId>> writers;
+  /// What was in force around the traced function.
+  Modes modes;
+  ScopePtr root;
+
+  const NodeData& operator[](NodeId id) const { return nodes[index(id)]; }
+  const ValueData& operator[](ValueId id) const { return values[index(id)]; }
+  ValueData& operator[](ValueId id) { return values[index(id)]; }
+
+  /// Appends a node whose results are already in `values`, and derives its redundant fields.
+  NodeId append(NodeData node);
+};
+
+struct GraphAccess {
+  static Graph make(GraphData data) { return Graph(std::move(data)); }
+  static const GraphData& data(const Graph& graph);
+};
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,50 @@
+#include "blockgraph/lazy/graph/modes.h"
+
+#include <ATen/autocast_mode.h>
+
+namespace blockgraph::detail {
+namespace {
+
+constexpr std::array kDevices{at::kCPU, at::kCUDA};
+
+}  // namespace
+
+Modes Modes::current() {
+  // Ops under AutoDispatchBelowAutograd get no gradient whatever the grad mode says.
+  const bool autograd =
+      !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality);
+  Modes modes{c10::GradMode::is_enabled() && autograd, c10::InferenceMode::is_enabled()};
+  for (size_t i = 0; i < kDevices.size(); ++i) {
+    if (at::autocast::is_autocast_enabled(kDevices[i])) {
+      modes.autocast[i] = at::autocast::get_autocast_dtype(kDevices[i]);
+    }
+  }
+  return modes;
+}
+
+ModesGuard::ModesGuard(const Modes& modes) : outer_grad_(c10::GradMode::is_enabled()) {
+  const Modes outer = Modes::current();
+  // InferenceMode(false) also lifts AutoDispatchBelowAutograd.
+  if (modes.inference != outer.inference || (modes.grad && outer.grad != outer_grad_)) {
+    inference_.emplace(modes.inference);
+  }
+  c10::GradMode::set_enabled(modes.grad);
+  for (size_t i = 0; i < kDevices.size(); ++i) {
+    outer_autocast_[i] = {at::autocast::is_autocast_enabled(kDevices[i]),
+                          at::autocast::get_autocast_dtype(kDevices[i])};
+    const bool on = modes.autocast[i] != at::ScalarType::Undefined;
+    at::autocast::set_autocast_enabled(kDevices[i], on);
+    if (on) at::autocast::set_autocast_dtype(kDevices[i], modes.autocast[i]);
+  }
+}
+
+ModesGuard::~ModesGuard() {
+  for (size_t i = 0; i < kDevices.size(); ++i) {
+    at::autocast::set_autocast_enabled(kDevices[i], outer_autocast_[i].first);
+    at::autocast::set_autocast_dtype(kDevices[i], outer_autocast_[i].second);
+  }
+  inference_.reset();
+  c10::GradMode::set_enabled(outer_grad_);
+}
+
+}  // namespace blockgraph::detail

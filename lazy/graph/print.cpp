@@ -1,0 +1,96 @@
+#include "blockgraph/lazy/graph/print.h"
+
+#include <ostream>
+#include <range/v3/view/transform.hpp>
+
+#include "blockgraph/lazy/graph/type_checks.h"
+#include "blockgraph/scope/text.h"
+
+namespace blockgraph {
+namespace detail {
+namespace {
+
+std::string attribute_text(const c10::Argument& formal, const c10::IValue& value) {
+  if (value.isDouble()) return fmt::format("{:g}", value.toDouble());
+  if (value.isBool()) return value.toBool() ? "true" : "false";
+  if (value.isInt()) {
+    // The dispatcher passes enums as integers.
+    c10::TypePtr type = formal.real_type();
+    if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
+    if (type->kind() == c10::TypeKind::ScalarTypeType)
+      return std::string(dtype_name(value.toScalarType()));
+    if (type->kind() == c10::TypeKind::MemoryFormatType) return c10::str(value.toMemoryFormat());
+    if (type->kind() == c10::TypeKind::LayoutType) return c10::str(value.toLayout());
+  }
+  return c10::str(value);
+}
+
+std::string reference(ValueId id) {
+  return id == kNoValue ? "None" : fmt::format("%{}", index(id));
+}
+
+std::string references(std::span<const ValueId> ids) {
+  return fmt::to_string(fmt::join(ids | ranges::views::transform(reference), ", "));
+}
+
+std::string definition(const GraphData& graph, ValueId id) {
+  const ValueData& value = graph[id];
+  return fmt::format("{}: {}{}", reference(id), value.type.to_string(),
+                     value.view_of ? " view of " + reference(*value.view_of) : "");
+}
+
+std::string node_line(const GraphData& graph, const NodeData& node) {
+  std::vector<std::string> arguments;
+  for (const Argument& argument : node.arguments) {
+    if (argument.kind == Argument::Kind::kConstant) continue;
+    const std::string text = references(argument.values);
+    arguments.push_back(argument.kind == Argument::Kind::kTensor ? text : "[" + text + "]");
+  }
+  for (std::string& text : changed_attributes(node)) arguments.push_back(std::move(text));
+  std::vector<std::string> outputs;
+  for (const ValueId id : node.outputs) outputs.push_back(definition(graph, id));
+
+  std::string line = node.kind == NodeData::Kind::kGuard ? "guard " : "";
+  if (!outputs.empty()) line = fmt::format("{} = ", fmt::join(outputs, ", "));
+  line += fmt::format("{}({})  # {}", node.name(), fmt::join(arguments, ", "),
+                      display_path(*node.site.scope));
+  if (const int call = node.site.scope->call_number()) line += fmt::format(", call {}", call);
+  if (node.site.placement == Placement::kGuessed) line += ", guessed";
+  if (node.site.location.line != 0) line += ", " + short_location(node.site.location);
+  return line;
+}
+
+}  // namespace
+
+std::string_view role_name(Role role) {
+  constexpr std::array kNames{"input", "parameter", "buffer", "constant", "activation", "output"};
+  return kNames.at(static_cast<size_t>(role));
+}
+
+std::vector<std::string> changed_attributes(const NodeData& node) {
+  std::vector<std::string> texts;
+  for (size_t i = 0; i < node.arguments.size(); ++i) {
+    const c10::IValue& value = node.arguments[i].constant;
+    if (value.isNone() || value.isTensor()) continue;
+    const c10::Argument& formal = node.op->schema().arguments()[i];
+    const std::string text = attribute_text(formal, value);
+    if (formal.default_value() && text == attribute_text(formal, *formal.default_value())) continue;
+    texts.push_back(fmt::format("{}={}", formal.name(), text));
+  }
+  return texts;
+}
+
+}  // namespace detail
+
+std::ostream& operator<<(std::ostream& stream, const Graph& graph) {
+  const detail::GraphData& data = detail::GraphAccess::data(graph);
+  for (const Value& value : graph.values()) {
+    if (value.producer()) continue;
+    stream << detail::definition(data, value.id()) << " = " << detail::role_name(value.role())
+           << (value.name().empty() ? "" : " ") << value.name() << '\n';
+  }
+  for (const detail::NodeData& node : data.nodes) stream << detail::node_line(data, node) << '\n';
+  return stream << "return " << detail::references(data.outputs) << '\n';
+}
+
+}  // namespace blockgraph

@@ -1,0 +1,35 @@
+#include "blockgraph/lazy/graph/slice.h"
+
+#include <algorithm>
+#include <unordered_map>
+#include <unordered_set>
+
+namespace blockgraph::detail {
+
+std::vector<NodeId> slice(const GraphData& graph, std::span<const ValueId> values,
+                          std::span<const NodeId> nodes) {
+  std::vector<NodeId> found;
+  std::unordered_set<NodeId> seen;
+  std::unordered_map<uint32_t, size_t> writers_taken;
+  const auto take = [&](NodeId node) {
+    if (seen.insert(node).second) found.push_back(node);
+  };
+  const auto read = [&](ValueId id, size_t time) {
+    const ValueData& value = graph[id];
+    if (value.producer) take(*value.producer);
+    const std::vector<NodeId>& writers = graph.writers[value.storage];
+    size_t& taken = writers_taken[value.storage];
+    while (taken < writers.size() && index(writers[taken]) < time) take(writers[taken++]);
+  };
+
+  for (const NodeId node : nodes) take(node);
+  for (const ValueId value : values) read(value, graph.nodes.size());
+  for (size_t done = 0; done < found.size();) {
+    const NodeId node = found[done++];
+    for (const ValueId input : graph[node].inputs) read(input, index(node));
+  }
+  std::ranges::sort(found);
+  return found;
+}
+
+}  // namespace blockgraph::detail

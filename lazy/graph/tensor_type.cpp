@@ -1,0 +1,81 @@
+#include <c10/util/accumulate.h>
+
+#include "blockgraph/lazy/graph/type_checks.h"
+#include "blockgraph/scope/text.h"
+
+namespace blockgraph {
+namespace {
+
+at::IntArrayRef strides_of(const at::TensorBase& tensor) {
+  return tensor.layout() == at::kStrided ? tensor.strides() : at::IntArrayRef();
+}
+
+}  // namespace
+
+TensorType TensorType::of(const at::TensorBase& tensor) {
+  return {at::DimVector(tensor.sizes()), at::DimVector(strides_of(tensor)), tensor.scalar_type(),
+          tensor.device(), tensor.requires_grad()};
+}
+
+int64_t TensorType::numel() const { return c10::multiply_integers(sizes); }
+
+std::string TensorType::to_string() const {
+  return fmt::format("{}[{}]{}", detail::dtype_name(dtype), fmt::join(sizes, ", "),
+                     device.is_cpu() ? "" : "@" + device.str());
+}
+
+std::string_view detail::dtype_name(at::ScalarType dtype) {
+  switch (dtype) {
+    case at::kHalf:
+      return "float16";
+    case at::kBFloat16:
+      return "bfloat16";
+    case at::kFloat:
+      return "float32";
+    case at::kDouble:
+      return "float64";
+    case at::kBool:
+      return "bool";
+    case at::kByte:
+      return "uint8";
+    case at::kChar:
+      return "int8";
+    case at::kShort:
+      return "int16";
+    case at::kInt:
+      return "int32";
+    case at::kLong:
+      return "int64";
+    case at::kComplexFloat:
+      return "complex64";
+    case at::kComplexDouble:
+      return "complex128";
+    default:
+      return c10::toString(dtype);
+  }
+}
+
+int64_t detail::bytes_of(const TensorType& type) {
+  return type.numel() * static_cast<int64_t>(c10::elementSize(type.dtype));
+}
+
+bool detail::has_shape(const at::TensorBase& tensor, const TensorType& type) {
+  return tensor.defined() && tensor.sizes() == at::IntArrayRef(type.sizes) &&
+         tensor.scalar_type() == type.dtype && tensor.device() == type.device;
+}
+
+bool detail::has_layout(const at::TensorBase& tensor, const TensorType& type) {
+  const at::IntArrayRef strides = strides_of(tensor);
+  if (strides.size() != type.strides.size()) return false;
+  for (size_t dim = 0; dim < strides.size(); ++dim) {
+    if (strides[dim] != type.strides[dim] && type.sizes[dim] != 1) return tensor.numel() == 0;
+  }
+  return true;
+}
+
+bool detail::has_type(const at::TensorBase& tensor, const TensorType& type) {
+  return has_shape(tensor, type) && strides_of(tensor) == at::IntArrayRef(type.strides) &&
+         tensor.requires_grad() == type.requires_grad;
+}
+
+}  // namespace blockgraph

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string_view>
+
+#include "blockgraph/lazy/graph/tensor_type.h"
+
+namespace blockgraph::detail {
+
+/// "float32"
+std::string_view dtype_name(at::ScalarType dtype);
+int64_t bytes_of(const TensorType& type);
+
+/// Compares sizes, dtype and device.
+bool has_shape(const at::TensorBase& tensor, const TensorType& type);
+/// Given equal sizes, whether the elements lie alike: the stride of a size of one plays no part.
+bool has_layout(const at::TensorBase& tensor, const TensorType& type);
+/// Compares everything, strides exactly: even a size of one's can decide a kernel's memory format.
+bool has_type(const at::TensorBase& tensor, const TensorType& type);
+
+}  // namespace blockgraph::detail

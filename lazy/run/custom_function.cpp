@@ -1,0 +1,77 @@
+#include "blockgraph/lazy/run/custom_function.h"
+
+#include <torch/csrc/autograd/custom_function.h>
+
+#include <algorithm>
+
+#include "blockgraph/lazy/graph/type_checks.h"
+#include "blockgraph/lazy/run/replay.h"
+#include "blockgraph/scope/text.h"
+
+namespace blockgraph::detail {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+/// Outlives the trace for as long as the autograd graph does.
+struct Backward : torch::CustomClassHolder {
+  std::shared_ptr<const GraphData> graph;
+  std::string name;
+  size_t inputs = 0;
+};
+
+struct Application {
+  const NodeData& node;
+  variable_list results, saved;
+};
+
+/// The forward's ops have already run, without grad, so all that is left is the bookkeeping.
+struct TracedFunction : torch::autograd::Function<TracedFunction> {
+  static variable_list forward(AutogradContext* context, at::TensorList inputs,
+                               const Application* application) {
+    auto backward = c10::make_intrusive<Backward>();
+    backward->graph = application->node.backward;
+    backward->name = application->node.name();
+    backward->inputs = inputs.size();
+    context->saved_data["backward"] = c10::IValue::make_capsule(std::move(backward));
+    variable_list dirty;
+    for (const at::Tensor& result : application->results) {
+      const auto same = [&](const at::Tensor& input) { return input.is_same(result); };
+      if (std::ranges::any_of(inputs, same)) dirty.push_back(result);
+    }
+    context->mark_dirty(dirty);
+    context->save_for_backward(application->saved);
+    return application->results;
+  }
+
+  static variable_list backward(AutogradContext* context, variable_list given) {
+    const auto capsule = context->saved_data["backward"].toCapsule();
+    const auto& backward = static_cast<const Backward&>(*capsule);
+    if (!backward.graph) {
+      fail(
+          "replay: {} is applied inside the backward of a backward, and no deeper gradient was "
+          "traced. Run this step eagerly.",
+          backward.name);
+    }
+    const GraphData& graph = *backward.graph;
+    // Gradients come with any strides, and the backward was traced with one layout.
+    for (size_t i = 0; i < given.size(); ++i) {
+      if (!has_layout(given[i], graph[graph.inputs[i]].type)) given[i] = given[i].contiguous();
+    }
+    for (at::Tensor& saved : context->get_saved_variables()) given.push_back(std::move(saved));
+    variable_list gradients = Replay(graph)(given);
+    gradients.resize(backward.inputs + 1);  // None for `application`.
+    return gradients;
+  }
+};
+
+}  // namespace
+
+void attach_backward(const NodeData& node, torch::jit::Stack& stack) {
+  const variable_list inputs = stack[0].toTensorVector();
+  const Application application{node, stack[1].toTensorVector(), stack[2].toTensorVector()};
+  stack = {TracedFunction::apply(at::TensorList(inputs), &application)};
+}
+
+}  // namespace blockgraph::detail

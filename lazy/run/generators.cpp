@@ -1,0 +1,30 @@
+#include "blockgraph/lazy/run/generators.h"
+
+#include <ATen/Context.h>
+
+#include <mutex>
+
+namespace blockgraph::detail {
+
+at::Generator generator_of(const GraphData& graph, const NodeData& node) {
+  for (const Argument& argument : node.arguments) {
+    if (argument.constant.isGenerator()) return argument.constant.toGenerator();
+  }
+  const ValueIds& values = node.outputs.empty() ? node.inputs : node.outputs;
+  return at::globalContext().defaultGenerator(values.empty() ? at::kCPU
+                                                             : graph[values[0]].type.device);
+}
+
+at::Tensor state_of(at::Generator generator) {
+  const std::scoped_lock lock(generator.mutex());
+  return generator.get_state();
+}
+
+void set_state(at::Generator generator, const at::Tensor& state) {
+  const std::scoped_lock lock(generator.mutex());
+  generator.set_state(state);
+}
+
+GeneratorGuard::~GeneratorGuard() { set_state(generator_, state_); }
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,234 @@
+#include "blockgraph/lazy/run/plan.h"
+
+#include <ATen/autocast_mode.h>
+#include <ATen/ops/empty_strided.h>
+
+#include <bit>
+#include <range/v3/range/conversion.hpp>
+#include <range/v3/view/iota.hpp>
+#include <range/v3/view/transform.hpp>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "blockgraph/lazy/graph/type_checks.h"
+#include "blockgraph/lazy/run/custom_function.h"
+#include "blockgraph/scope/text.h"
+
+namespace blockgraph::detail {
+namespace {
+
+std::vector<NodeId> all_nodes(const GraphData& graph) {
+  return ranges::views::iota(0U, static_cast<uint32_t>(graph.nodes.size())) |
+         ranges::views::transform([](uint32_t n) { return NodeId{n}; }) | ranges::to_vector;
+}
+
+/// By bits, so that NaN equals itself and the two zeros differ.
+bool same_answer(const c10::IValue& a, const c10::IValue& b) {
+  if (!a.isDouble() || !b.isDouble()) return a == b;
+  return std::bit_cast<uint64_t>(a.toDouble()) == std::bit_cast<uint64_t>(b.toDouble());
+}
+
+}  // namespace
+
+Plan::Plan(const GraphData& graph) : Plan(graph, all_nodes(graph), graph.outputs) {}
+
+Plan::Plan(const GraphData& graph, std::span<const NodeId> nodes, std::span<const ValueId> outputs)
+    : graph_(&graph), nodes_(nodes.begin(), nodes.end()) {
+  std::unordered_map<ValueId, uint32_t> slots;
+  const auto slot_of = [&](ValueId value) {
+    if (value == kNoValue) return kNoSlot;
+    const auto [slot, is_new] = slots.try_emplace(value, slot_count_);
+    if (is_new) {
+      sources_.push_back(value);
+      source_slots_.push_back(slot_count_++);
+    }
+    return slot->second;
+  };
+  std::unordered_set<uint32_t> written_storages;
+  for (const NodeId id : nodes) {
+    const NodeData& node = graph[id];
+    for (const Argument& argument : node.arguments) {
+      for (const ValueId value : argument.values) reads_.push_back({slot_of(value)});
+    }
+    for (const ValueId value : node.results) {
+      results_.push_back(value == kNoValue ? kNoSlot : slots[value] = slot_count_++);
+    }
+    for (const ValueId value : node.writes) written_storages.insert(graph[value].storage);
+  }
+  for (const ValueId value : outputs) output_slots_.push_back(slot_of(value));
+  for (const ValueId value : sources_)
+    written_.push_back(written_storages.contains(graph[value].storage));
+
+  std::vector<bool> needed(slot_count_);
+  for (const uint32_t slot : output_slots_) {
+    if (slot != kNoSlot) needed[slot] = true;
+  }
+  for (auto read = reads_.rbegin(); read != reads_.rend(); ++read) {
+    if (read->slot == kNoSlot) continue;
+    read->last = !needed[read->slot];
+    needed[read->slot] = true;
+  }
+  for (uint32_t& slot : results_) {
+    if (slot != kNoSlot && !needed[slot]) slot = kNoSlot;
+  }
+}
+
+/// The state of one run.
+class Plan::Run {
+ public:
+  Run(const Plan& plan, std::vector<at::Tensor> sources)
+      : plan_(plan), graph_(*plan.graph_), slots_(plan.slot_count_), in_force_(graph_.modes) {
+    for (size_t i = 0; i < sources.size(); ++i)
+      slots_[plan.source_slots_[i]] = std::move(sources[i]);
+    stack_.reserve(16);
+  }
+  Run(const Run&) = delete;
+  Run& operator=(const Run&) = delete;
+  ~Run() { switch_modes(graph_.modes); }
+
+  void execute(const NodeData& node) {
+    if (node.modes != in_force_) switch_modes(node.modes);
+    for (const Argument& argument : node.arguments) push(argument);
+    if (node.kind == NodeData::Kind::kFunction) {
+      attach_backward(node, stack_);
+    } else if (node.op->schema().returns().empty() && !node.results.empty()) {
+      c10::IValue self =
+          stack_.front();  // set_data returns nothing, but its target is a new value.
+      node.op->callBoxed(stack_);
+      stack_.push_back(std::move(self));
+    } else {
+      node.op->callBoxed(stack_);
+    }
+    if (node.kind == NodeData::Kind::kGuard) check_guard(node);
+    if (!node.results.empty()) store_results(node);
+    stack_.clear();
+  }
+
+  std::vector<at::Tensor> outputs() {
+    std::vector<at::Tensor> tensors;
+    tensors.reserve(plan_.output_slots_.size());
+    for (const uint32_t slot : plan_.output_slots_) {
+      tensors.push_back(slot == kNoSlot ? at::Tensor() : slots_[slot]);
+    }
+    return tensors;
+  }
+
+ private:
+  void switch_modes(const Modes& wanted) {
+    // The casts that autocast cached go stale at the next optimizer step.
+    if (in_force_.any_autocast() && !wanted.any_autocast() && !graph_.modes.any_autocast()) {
+      at::autocast::clear_cache();
+    }
+    modes_.reset();
+    in_force_ = wanted;
+    if (wanted == graph_.modes) return;
+    Modes modes = wanted;
+    if (wanted.grad == graph_.modes.grad) modes.grad = Modes::current().grad;
+    modes_.emplace(modes);
+  }
+
+  at::Tensor read() {
+    const Read& read = plan_.reads_[next_read_++];
+    if (read.slot == kNoSlot) return {};
+    if (read.last) return std::move(slots_[read.slot]);
+    return slots_[read.slot];
+  }
+
+  void push(const Argument& argument) {
+    if (argument.kind == Argument::Kind::kConstant) {
+      stack_.push_back(argument.constant);
+    } else if (argument.kind == Argument::Kind::kTensor) {
+      stack_.emplace_back(read());
+    } else if (argument.kind == Argument::Kind::kTensorList) {
+      c10::List<at::Tensor> list;
+      for (size_t i = 0; i < argument.values.size(); ++i) list.push_back(read());
+      stack_.emplace_back(std::move(list));
+    } else {
+      c10::List<std::optional<at::Tensor>> list;
+      for (const ValueId value : argument.values) {
+        at::Tensor tensor = read();
+        list.push_back(value == kNoValue ? std::nullopt : std::optional(std::move(tensor)));
+      }
+      stack_.emplace_back(std::move(list));
+    }
+  }
+
+  void check_guard(const NodeData& node) const {
+    if (same_answer(stack_.front(), node.expected)) return;
+    throw GuardMiss(fmt::format(
+        "replay: {} {} that is not what it was when traced, so forward may take another path. "
+        "Trace again, or call the wrapped module, which does so by itself.",
+        where(node.site), node.read));
+  }
+
+  void store_results(const NodeData& node) {
+    size_t stored = 0;
+    const auto store_next = [&](at::Tensor tensor) {
+      if (stored++ < node.results.size()) store(node.results[stored - 1], std::move(tensor));
+    };
+    for (c10::IValue& result : stack_) {
+      if (result.isTensor()) {
+        store_next(std::move(result).toTensor());
+      } else if (result.isTensorList()) {
+        for (const c10::IValue& item : result.toListRef()) store_next(item.toTensor());
+      } else if (result.isNone()) {
+        store_next({});
+      }
+    }
+    TORCH_CHECK(stored == node.results.size(), "it returned ", stored, " tensors, but ",
+                node.results.size(), " when traced. An op's shapes must not depend on values.");
+  }
+
+  void store(ValueId id, at::Tensor tensor) {
+    const uint32_t slot = plan_.results_[next_result_++];
+    if (id == kNoValue) return;
+    const ValueData& value = graph_[id];
+    // Forward may have read these sizes, even of a tensor that no op uses.
+    TORCH_CHECK(has_shape(tensor, value.type), "it returned ",
+                tensor.defined() ? TensorType::of(tensor).to_string() : "no tensor", ", but ",
+                value.type.to_string(),
+                " when traced. An op's shapes must not depend on values; if they do not, correct "
+                "its rule with set_shape_rule.");
+    // Which contiguous() calls reached the graph depended on the traced strides.
+    if (!value.view_of && !has_layout(tensor, value.type)) {
+      tensor =
+          at::empty_strided(value.type.sizes, value.type.strides, tensor.options()).copy_(tensor);
+    }
+    if (tensor.requires_grad()) {
+      for (const GradientHook& hook : value.hooks)
+        static_cast<const at::TensorBase&>(tensor).register_hook(hook);
+    }
+    if (slot != kNoSlot) slots_[slot] = std::move(tensor);
+  }
+
+  const Plan& plan_;
+  const GraphData& graph_;
+  std::vector<at::Tensor> slots_;
+  torch::jit::Stack stack_;
+  size_t next_read_ = 0;
+  size_t next_result_ = 0;
+  Modes in_force_;
+  std::optional<ModesGuard> modes_;
+};
+
+std::vector<at::Tensor> Plan::run(std::vector<at::Tensor> sources,
+                                  const std::function<void(NodeId)>& before) const {
+  Run run(*this, std::move(sources));
+  for (const NodeId id : nodes_) {
+    const NodeData& node = (*graph_)[id];
+    if (before) before(id);
+    try {
+      run.execute(node);
+    } catch (const Error&) {
+      throw;
+    } catch (const c10::OutOfMemoryError&) {
+      throw;  // Callers catch this type in order to retry with less.
+    } catch (const c10::Error& error) {
+      std::throw_with_nested(Error(fmt::format("replay: {} in {} failed: {}", node.name(),
+                                               where(node.site), message_of(error))));
+    }
+  }
+  return run.outputs();
+}
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,97 @@
+#include "blockgraph/lazy/run/replay.h"
+
+#include <algorithm>
+
+#include "blockgraph/lazy/graph/slice.h"
+#include "blockgraph/lazy/run/generators.h"
+#include "blockgraph/lazy/run/sandbox.h"
+
+namespace blockgraph::detail {
+namespace {
+
+/// A tensor as it was, down to its version.
+struct Backup {
+  explicit Backup(const at::Tensor& original)
+      : tensor(original),
+        alias(original.tensor_data()),
+        data(alias.clone()),
+        version(original.is_inference() ? 0 : original._version()) {}
+
+  void restore() const {
+    const c10::InferenceMode mode(tensor.is_inference());
+    const at::NoGradGuard no_grad;
+    alias.copy_(data);
+    tensor.set_data(alias);
+    if (tensor.is_inference()) return;
+    c10::VariableVersion counter = tensor.unsafeGetTensorImpl()->version_counter();
+    counter.set_version(version);
+  }
+
+  at::Tensor tensor, alias, data;
+  int64_t version;
+};
+
+}  // namespace
+
+Replay::Replay(const GraphData& graph)
+    : graph_(graph), plan_(graph), input_positions_(graph.values.size(), kNone) {
+  for (int position = 0; const ValueId input : graph.inputs) {
+    input_positions_[index(input)] = position++;
+  }
+  std::vector<NodeId> computed;
+  size_t last_assumed = 0;
+  for (uint32_t n = 0; n < graph.nodes.size(); ++n) {
+    if (graph.nodes[n].kind != NodeData::Kind::kGuard) continue;
+    if (graph.nodes[n].assumed) {
+      last_assumed = n;
+    } else {
+      computed.push_back(NodeId{n});
+    }
+  }
+  if (!computed.empty()) checks_.emplace(graph, slice(graph, {}, computed), std::span<ValueId>());
+
+  for (size_t i = 0; i < plan_.sources().size(); ++i) {
+    const auto& writers = graph.writers[graph[plan_.sources()[i]].storage];
+    if (!writers.empty() && index(writers.front()) < last_assumed) undo_sources_.push_back(i);
+  }
+  for (const NodeData& node : std::span(graph.nodes).first(last_assumed)) {
+    if (!node.random) continue;
+    const at::Generator generator = generator_of(graph, node);
+    if (std::ranges::count(undo_generators_, generator) == 0) undo_generators_.push_back(generator);
+  }
+}
+
+std::vector<at::Tensor> Replay::gather(const Plan& plan, std::span<const at::Tensor> inputs) const {
+  std::vector<at::Tensor> sources;
+  sources.reserve(plan.sources().size());
+  for (const ValueId id : plan.sources()) {
+    const Source& source = graph_[id].source;
+    if (const int position = input_positions_[index(id)]; position != kNone) {
+      sources.push_back(inputs[position]);
+    } else if (source.temporary) {
+      sources.push_back(
+          copy_with_storage(source.kept).set_requires_grad(graph_[id].type.requires_grad));
+    } else {
+      sources.push_back(source.get());
+    }
+  }
+  return sources;
+}
+
+std::vector<at::Tensor> Replay::operator()(std::span<const at::Tensor> inputs) const {
+  if (checks_) run_in_sandbox(graph_, *checks_, gather(*checks_, inputs));
+  std::vector<at::Tensor> sources = gather(plan_, inputs);
+  std::vector<Backup> backups;
+  std::vector<at::Tensor> states;
+  for (const size_t i : undo_sources_) backups.emplace_back(sources[i]);
+  for (const at::Generator& generator : undo_generators_) states.push_back(state_of(generator));
+  try {
+    return plan_.run(std::move(sources));
+  } catch (const GuardMiss&) {
+    for (const Backup& backup : backups) backup.restore();
+    for (size_t i = 0; i < states.size(); ++i) set_state(undo_generators_[i], states[i]);
+    throw;
+  }
+}
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "blockgraph/lazy/run/plan.h"
+
+namespace blockgraph::detail {
+
+/// Runs a whole graph on its inputs and on the live tensors that it names.
+class Replay {
+ public:
+  explicit Replay(const GraphData& graph);
+
+  /// Throws GuardMiss with nothing changed if a value that forward read is different now.
+  std::vector<at::Tensor> operator()(std::span<const at::Tensor> inputs) const;
+
+ private:
+  std::vector<at::Tensor> gather(const Plan& plan, std::span<const at::Tensor> inputs) const;
+
+  const GraphData& graph_;
+  Plan plan_;
+  /// For each value, its position among the inputs.
+  std::vector<int> input_positions_;
+  /// Computes the guards that can be checked ahead.
+  std::optional<Plan> checks_;
+  /// What a miss of an assumed guard has to undo: the sources written, and any draws, before it.
+  std::vector<size_t> undo_sources_;
+  std::vector<at::Generator> undo_generators_;
+};
+
+}  // namespace blockgraph::detail

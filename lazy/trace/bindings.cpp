@@ -1,0 +1,147 @@
+#include "blockgraph/lazy/trace/bindings.h"
+
+#include <torch/csrc/autograd/variable.h>
+
+#include <algorithm>
+
+#include "blockgraph/lazy/run/sandbox.h"
+#include "blockgraph/lazy/trace/lazy_storage.h"
+
+namespace blockgraph::detail {
+namespace {
+
+const at::StorageImpl* storage_of(const at::Tensor& tensor) {
+  return tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
+}
+
+template <class Map>
+auto* find_in(Map& map, const typename Map::key_type& key) {
+  const auto found = map.find(key);
+  return found == map.end() ? nullptr : &found->second;
+}
+
+}  // namespace
+
+bool asks_for_grad(const at::Tensor& tensor) {
+  const auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
+  return meta != nullptr && meta->requires_grad_;
+}
+
+Bindings::Lazy* Bindings::find_lazy(const at::Tensor& tensor) {
+  Lazy* lazy = find_in(lazy_, tensor.unsafeGetTensorImpl());
+  if (lazy == nullptr || !tensor.has_storage()) return lazy;
+  const Memory* memory = find_in(memories_, storage_of(tensor));
+  return memory != nullptr && memory->id == graph_[lazy->value].storage ? lazy : nullptr;
+}
+
+Bindings::Outside* Bindings::find_outside(const at::Tensor& tensor) {
+  return find_in(outside_, tensor.unsafeGetTensorImpl());
+}
+
+Bindings::Outside* Bindings::find_original(const at::Tensor& twin) {
+  const auto* original = find_in(originals_, twin.unsafeGetTensorImpl());
+  return original == nullptr ? nullptr : find_in(outside_, *original);
+}
+
+ValueId Bindings::value_of(const at::Tensor& lazy) const {
+  return lazy.defined() ? lazy_.at(lazy.unsafeGetTensorImpl()).value : kNoValue;
+}
+
+ValueId Bindings::define(const at::Tensor& lazy, Role role, bool rebind) {
+  const ValueId id{static_cast<uint32_t>(graph_.values.size())};
+  ValueData& value =
+      graph_.values.emplace_back(ValueData{.type = TensorType::of(lazy), .role = role});
+  value.storage = graph_.writers.size();
+  if (lazy.has_storage()) {
+    value.storage_offset = lazy.storage_offset();
+    Memory& memory =
+        memories_.try_emplace(storage_of(lazy), lazy.storage().getWeakStorageImpl(), value.storage)
+            .first->second;
+    value.storage = memory.id;
+    if (!memory.values.empty()) value.view_of = memory.values.front();
+    memory.values.push_back(id);
+  }
+  if (value.storage == graph_.writers.size()) graph_.writers.emplace_back();
+  if (rebind) bind(lazy, id);
+  return id;
+}
+
+void Bindings::bind(const at::Tensor& lazy, ValueId value) {
+  lazy_.insert_or_assign(
+      lazy.unsafeGetTensorImpl(),
+      Lazy{WeakTensor(lazy.getIntrusivePtr()), value, asks_for_grad(lazy), lazy.retains_grad()});
+}
+
+at::Storage Bindings::twin_storage(const at::Tensor& original) {
+  if (const auto* known = find_in(twin_storages_, storage_of(original))) return known->second;
+  at::Storage twin = make_lazy_storage(original.storage().nbytes(), original.device());
+  twin_storages_.try_emplace(storage_of(original), original.storage().getWeakStorageImpl(), twin);
+  return twin;
+}
+
+at::Tensor Bindings::define_twin(const at::Tensor& original, Role role, std::string name) {
+  TORCH_CHECK(!original.is_nested() && !original.is_quantized(), name.empty() ? "a tensor" : name,
+              " is nested or quantized, and only strided and sparse tensors can be traced.");
+  at::Tensor twin = original;  // A sparse tensor has no lazy form; see infer_from_above.
+  if (original.has_storage()) {
+    const c10::InferenceMode mode(original.is_inference());
+    twin = over_storage(original, twin_storage(original));
+    if (original.requires_grad() && !original.is_leaf()) {
+      require_grad_as_non_leaf(twin);
+    } else if (original.requires_grad()) {
+      twin.set_requires_grad(true);
+    }
+  }
+  graph_[define(twin, role)].name = std::move(name);
+  return twin;
+}
+
+Bindings::Outside& Bindings::add_outside(const at::Tensor& original, Role role, std::string name) {
+  const at::Tensor twin = define_twin(original, role, std::move(name));
+  originals_[twin.unsafeGetTensorImpl()] = original.unsafeGetTensorImpl();
+  return outside_[original.unsafeGetTensorImpl()] = {original, twin, value_of(twin)};
+}
+
+std::optional<ValueId> Bindings::find_twin_of_copy(const at::Tensor& tensor) const {
+  const auto* twin = find_in(twin_storages_, storage_of(tensor));
+  const Memory* memory = find_in(
+      memories_, twin != nullptr ? twin->second.unsafeGetStorageImpl() : storage_of(tensor));
+  if (memory == nullptr || tensor.is_conj() || tensor.is_neg()) return std::nullopt;
+  const auto found = std::find_if(memory->values.rbegin(), memory->values.rend(), [&](ValueId id) {
+    const ValueData& value = graph_[id];
+    return tensor.sizes().equals(value.type.sizes) && tensor.strides().equals(value.type.strides) &&
+           tensor.scalar_type() == value.type.dtype &&
+           tensor.storage_offset() == value.storage_offset;
+  });
+  return found == memory->values.rend() ? std::nullopt : std::optional(*found);
+}
+
+bool Bindings::knows_storage(const at::Tensor& tensor) const {
+  return memories_.contains(storage_of(tensor));
+}
+
+std::vector<at::Tensor> Bindings::alive() const {
+  std::vector<at::Tensor> tensors;
+  for (const auto& [impl, lazy] : lazy_) {
+    at::Tensor tensor(lazy.tensor.lock());
+    if (tensor.defined() && knows_storage(tensor)) tensors.push_back(std::move(tensor));
+  }
+  std::ranges::sort(tensors, {}, [&](const at::Tensor& tensor) { return value_of(tensor); });
+  return tensors;
+}
+
+std::vector<std::pair<at::Storage, ValueId>> Bindings::live_storages() const {
+  std::vector<std::pair<at::Storage, ValueId>> storages;
+  for (const auto& [impl, memory] : memories_) {
+    if (auto storage = memory.storage.lock())
+      storages.emplace_back(std::move(storage), memory.values.back());
+  }
+  return storages;
+}
+
+at::Tensor Bindings::alive_at(const void* address) const {
+  const Lazy* lazy = find_in(lazy_, static_cast<const at::TensorImpl*>(address));
+  return lazy == nullptr ? at::Tensor() : at::Tensor(lazy->tensor.lock());
+}
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,185 @@
+#include "blockgraph/lazy/trace/capture.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+
+#include <algorithm>
+#include <cpptrace/from_current.hpp>
+#include <unordered_set>
+
+#include "blockgraph/lazy/trace/lazy_storage.h"
+#include "blockgraph/lazy/trace/leftovers.h"
+#include "blockgraph/scope/lazy_mode.h"
+#include "blockgraph/scope/logger.h"
+#include "blockgraph/scope/text.h"
+
+namespace blockgraph::detail {
+namespace {
+
+/// Lets the modules that hold a tensor in a member count as its owners.
+void add_member_owners(ModelView& model, const Members& members) {
+  std::vector<std::pair<const at::TensorImpl*, int>> held;
+  members.for_each_member([&](const at::Tensor& tensor, int owner) {
+    held.emplace_back(tensor.unsafeGetTensorImpl(), owner);
+  });
+  std::ranges::sort(held);
+  // After `b->weight = a->weight`, b no longer holds a tensor that it registered.
+  std::unordered_set<int> rebound;
+  for (const auto& [impl, facts] : model.tensors) {
+    for (const int owner : facts.owners) {
+      if (!std::ranges::binary_search(held, std::pair(impl, owner))) rebound.insert(owner);
+    }
+  }
+  for (const auto& [impl, owner] : held) {
+    ModelTensor& facts = model.tensors[impl];
+    if (facts.role != Role::kConstant && !rebound.contains(owner)) continue;
+    const auto place = std::ranges::lower_bound(facts.owners, owner);
+    if (place == facts.owners.end() || *place != owner) facts.owners.insert(place, owner);
+  }
+}
+
+/// Notices manual_seed in forward. Other threads may draw meanwhile, but a draw never leaves the
+/// engine at its very start.
+class SeedWatch {
+ public:
+  bool undo_reseeding() const {
+    auto generator = at::detail::getDefaultCPUGenerator();
+    const std::scoped_lock lock(generator.mutex());
+    auto* impl = generator.get<at::CPUGeneratorImpl>();
+    const at::mt19937_data_pod now = impl->engine().data();
+    if (now.next_ != 0 || now.state_ == before_.data().state_) return false;
+    impl->set_engine(before_);
+    return true;
+  }
+
+ private:
+  static at::mt19937 engine() {
+    auto generator = at::detail::getDefaultCPUGenerator();
+    const std::scoped_lock lock(generator.mutex());
+    return generator.get<at::CPUGeneratorImpl>()->engine();
+  }
+  at::mt19937 before_ = engine();
+};
+
+struct Failure {
+  std::exception_ptr error;
+  /// Continues "BLOCK (LINE) ".
+  std::string text;
+  int op = kNone;
+};
+
+Failure describe_failure(const std::exception& error, Recorder& recorder, Placer& placer,
+                         size_t outer_frames) {
+  Failure failure{std::current_exception(), "failed: " + message_of(error), recorder.failed_op()};
+  if (dynamic_cast<const NeedsData*>(&error) != nullptr) {
+    failure.text = error.what();
+  } else if (is_data_access(error)) {
+    failure.text =
+        "takes the data pointer of a tensor, which has no data while tracing. Use tensor "
+        "ops or item(), or move that code into a custom op.";
+  }
+  if (failure.op == kNone) {
+    const auto& thrown_at = cpptrace::raw_trace_from_current_exception().frames;
+    CallStack stack(
+        thrown_at.rbegin() + static_cast<ptrdiff_t>(std::min(outer_frames, thrown_at.size())),
+        thrown_at.rend());
+    failure.op = placer.observe(std::move(stack), "throw");
+  }
+  placer.op(failure.op).failed = true;
+  return failure;
+}
+
+void run_call(Recorder& recorder, std::span<const at::Tensor> inputs,
+              std::span<const std::string> names, TracedCall call) {
+  GraphData& graph = recorder.graph;
+  std::vector<at::Tensor> lazy;
+  std::unordered_map<const at::TensorImpl*, at::Tensor> twins;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    at::Tensor& twin = twins[inputs[i].unsafeGetTensorImpl()];
+    if (!twin.defined()) twin = recorder.add_input(inputs[i], names[i]);
+    lazy.push_back(twin);
+    graph.inputs.push_back(recorder.bindings.value_of(twin));
+  }
+  const Interception interception(recorder);
+  const std::vector<at::Tensor> results = call(lazy);
+  recorder.autograd().poll();
+  for (const at::Tensor& result : results) graph.outputs.push_back(recorder.read(result));
+  for (const at::Tensor& input : lazy) recorder.stand_in(input);
+  recorder.finish();
+}
+
+void set_sites(GraphData& graph, const Site& site) {
+  for (NodeData& node : graph.nodes) {
+    node.site = site;
+    if (node.backward) set_sites(*node.backward, site);
+  }
+}
+
+}  // namespace
+
+Capture capture(ModelView model, std::span<const at::Tensor> inputs,
+                std::span<const std::string> names, TracedCall call, bool assume_unequal) {
+  const LabelPtr& root = model.index->labels.front();
+  log(LogLevel::kPhases, "tracing {} on {} tensors", root->class_name, inputs.size());
+  Members members(std::move(model.regions), std::exchange(model.registered, {}));
+  add_member_owners(model, members);
+
+  const void* entry = __builtin_frame_address(0);
+  Placer placer(*model.index, entry);
+  Recorder recorder(entry, &placer, model.tensors);
+  recorder.assume_unequal = assume_unequal;
+  GraphData& graph = recorder.graph;
+  graph.root = std::make_shared<Scope>(model.outer, root);
+  const SeedWatch seed;
+  std::optional<Failure> failure;
+  CPPTRACE_TRY {
+    const LazyMode lazy(&placer, graph.root);
+    run_call(recorder, inputs, names, call);
+  }
+  CPPTRACE_CATCH(const std::exception& error) {
+    failure =
+        describe_failure(error, recorder, placer, cpptrace::generate_raw_trace().frames.size());
+  }
+  catch (...) {
+    clear_leftovers(recorder, std::move(members));
+    throw;
+  }
+  if (std::ranges::any_of(graph.nodes, &NodeData::random) && seed.undo_reseeding()) {
+    recorder.refuse("calls manual_seed, which a replay would not repeat. Seed before the call.");
+  }
+  Leftovers leftovers = clear_leftovers(recorder, std::move(members));
+
+  log(LogLevel::kPhases, "placing {} ops", graph.nodes.size());
+  const std::vector<Site> sites = placer.place(model.outer);
+  if (failure) {
+    try {
+      std::rethrow_exception(failure->error);
+    } catch (const std::exception&) {
+      std::throw_with_nested(
+          Error(fmt::format("trace: {} {}", where(sites[failure->op]), failure->text)));
+    }
+  }
+  for (uint32_t n = 0; n < graph.nodes.size(); ++n) {
+    NodeData& node = graph.nodes[n];
+    node.site = sites[recorder.op_of(NodeId{n})];
+    if (node.backward) set_sites(*node.backward, node.site);
+    if (logs(LogLevel::kOps))
+      write_log(LogLevel::kOps, fmt::format("op {} in {}", node.name(), where(node.site)));
+  }
+  for (const ValueId output : graph.outputs) {
+    if (graph[output].role == Role::kActivation) graph[output].role = Role::kOutput;
+  }
+
+  std::optional<std::string> refusal;
+  if (const auto& why = recorder.refusal()) {
+    refusal = fmt::format("replay: {} {}", where(sites[why->op]), why->text);
+  }
+  std::optional<std::string> changed_state;
+  if (leftovers.changed_state) {
+    const BlockLabel& label = *model.index->labels[*leftovers.changed_state];
+    changed_state = display_path(label.path, label.class_name);
+  }
+  return {GraphAccess::make(std::move(graph)), std::move(leftovers.assignments),
+          std::move(leftovers.members), std::move(refusal), std::move(changed_state)};
+}
+
+}  // namespace blockgraph::detail

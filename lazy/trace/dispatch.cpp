@@ -1,0 +1,140 @@
+#include "blockgraph/lazy/trace/dispatch.h"
+
+#include <ATen/autocast_mode.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/library.h>
+
+#include <atomic>
+#include <mutex>
+#include <unordered_set>
+
+#include "blockgraph/lazy/trace/infer.h"
+
+namespace blockgraph::detail {
+namespace {
+
+constexpr auto kUpper = c10::DispatchKey::DeferredInit;
+constexpr auto kLower = c10::DispatchKey::CustomRNGKeyId;
+constexpr c10::DispatchKeySet kBoth({kUpper, kLower});
+
+thread_local OpSink* current_sink = nullptr;
+thread_local uint64_t session = 0;
+/// Set while an outermost op runs.
+thread_local Effects* current_effects = nullptr;
+
+/// The arguments of `op`, off the top of a stack that its caller may share with others.
+Stack pop_arguments(const c10::OperatorHandle& op, Stack& stack) {
+  const auto first = stack.end() - std::ssize(op.schema().arguments());
+  Stack arguments(std::make_move_iterator(first), std::make_move_iterator(stack.end()));
+  stack.erase(first, stack.end());
+  return arguments;
+}
+
+template <class Call>
+void with_own_stack(const c10::OperatorHandle& op, Stack& stack, Call call) {
+  if (stack.size() == op.schema().arguments().size()) return call(stack);
+  Stack own = pop_arguments(op, stack);
+  call(own);
+  stack.insert(stack.end(), own.begin(), own.end());
+}
+
+void lower_kernel(const c10::OperatorHandle& op, Stack* stack) {
+  with_own_stack(op, *stack, [&](Stack& own) { infer(op, own, *current_effects); });
+}
+
+/// A CompositeExplicit kernel outranks a fallback on the lower key, so each op gets a kernel of its
+/// own there, when it is first seen. That covers ops loaded later, too.
+void cover(const c10::OperatorHandle& op) {
+  thread_local std::unordered_set<c10::OperatorHandle> known_here;
+  if (known_here.contains(op)) return;
+  static std::mutex mutex;
+  static auto* const covered =
+      new std::unordered_map<c10::OperatorHandle, c10::RegistrationHandleRAII>;
+  const std::scoped_lock lock(mutex);
+  if (!covered->contains(op) && !decomposes(op)) {
+    covered->emplace(op, c10::Dispatcher::singleton().registerImpl(
+                             op.operator_name(), kLower,
+                             c10::KernelFunction::makeFromBoxedFunction<&lower_kernel>(),
+                             std::nullopt, nullptr, "blockgraph"));
+  }
+  known_here.insert(op);
+}
+
+void descend(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack) {
+  cover(op);
+  if (infer_from_above(op, stack, *current_effects)) return;
+  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kUpper), &stack);
+}
+
+void upper_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  // A thread that only inherited the keys, through at::launch for one, computes for real.
+  if (current_sink == nullptr) {
+    const RealOps real;
+    return op.callBoxed(stack);
+  }
+  with_own_stack(op, *stack, [&](Stack& own) {
+    current_effects == nullptr ? current_sink->on_op(op, own) : descend(op, keys, own);
+  });
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(_, DeferredInit, library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<&upper_kernel>());
+}
+
+Interception::Interception(OpSink& sink)
+    : outer_(std::exchange(current_sink, &sink)), keys_(kBoth) {
+  static std::atomic<uint64_t> sessions = 0;
+  if (outer_ == nullptr) session = ++sessions;
+}
+
+Interception::~Interception() {
+  current_sink = outer_;
+  if (outer_ == nullptr) session = 0;
+}
+
+RealOps::RealOps() : keys_(kBoth) {}
+
+uint64_t current_session() { return session; }
+
+Effects run_lazily(const c10::OperatorHandle& op, Stack& stack) {
+  Effects effects;
+  // Autocast's cache would keep lazy tensors beyond the trace.
+  const bool cached = at::autocast::is_autocast_cache_enabled();
+  at::autocast::set_autocast_cache_enabled(false);
+  current_effects = &effects;
+  const auto restore = c10::make_scope_exit([&] {
+    current_effects = nullptr;
+    at::autocast::set_autocast_cache_enabled(cached);
+  });
+  op.callBoxed(stack);  // Anew, since the stand-ins may have other keys than the arguments had.
+  return effects;
+}
+
+void replace_tensors(c10::IValue& value, c10::function_ref<at::Tensor(const at::Tensor&)> visit) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) value = visit(value.toTensor());
+  } else if (value.isTensorList() || value.isOptionalTensorList()) {
+    c10::impl::GenericList list = value.toList().copy();  // The caller may still hold the original.
+    for (size_t i = 0; i < list.size(); ++i) {
+      c10::IValue item = list.get(i);
+      replace_tensors(item, visit);
+      list.set(i, std::move(item));
+    }
+    value = std::move(list);
+  }
+}
+
+void for_each_tensor(at::ArrayRef<c10::IValue> values,
+                     c10::function_ref<void(const at::Tensor&)> visit) {
+  for (const c10::IValue& value : values) {
+    if (value.isTensor()) {
+      if (value.toTensor().defined()) visit(value.toTensor());
+    } else if (value.isTensorList() || value.isOptionalTensorList()) {
+      for_each_tensor(value.toListRef(), visit);
+    }
+  }
+}
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,139 @@
+#include "blockgraph/lazy/trace/host_memory.h"
+
+#include <ATen/EmptyTensor.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+#include "blockgraph/lazy/graph/type_checks.h"
+#include "blockgraph/lazy/run/sandbox.h"
+#include "blockgraph/lazy/trace/lazy_storage.h"
+#include "blockgraph/lazy/trace/recorder.h"
+
+namespace blockgraph::detail {
+namespace {
+
+at::Tensor copy_bytes(const std::byte* data, size_t bytes) {
+  at::Tensor copy = at::detail::empty_cpu({static_cast<int64_t>(bytes)}, at::kByte);
+  std::memcpy(copy.mutable_data_ptr(), data, bytes);
+  return copy;
+}
+
+bool is_zero(const std::byte* data, size_t bytes) {
+  return data[0] == std::byte{0} && std::memcmp(data, data + 1, bytes - 1) == 0;
+}
+
+bool overwrites(const c10::OperatorHandle& op) {
+  constexpr std::array kNames{"aten::fill_",   "aten::zero_",   "aten::copy_",     "aten::uniform_",
+                              "aten::normal_", "aten::random_", "aten::bernoulli_"};
+  return std::ranges::count(kNames, op.operator_name().name) > 0;
+}
+
+}  // namespace
+
+at::Tensor HostMemory::back(const c10::OperatorHandle& op, const at::Tensor& result,
+                            ValueId value) {
+  const std::string& name = op.operator_name().name;
+  if ((name != "aten::empty" && name != "aten::zeros") || !result.is_cpu()) return result;
+  const size_t bytes = result.storage().nbytes();
+  if (bytes == 0 || (bytes > kMaxBytes && result.dim() > 1)) return result;
+  void* memory = std::calloc(bytes, 1);
+  if (memory == nullptr) return result;
+  watched_[value] = {.value = value,
+                     .data = static_cast<std::byte*>(memory),
+                     .bytes = bytes,
+                     .uninitialised = name == "aten::empty"};
+  return over_storage(result, make_backed_storage({memory, &std::free}, bytes));
+}
+
+at::Tensor HostMemory::borrow(const at::Tensor& original, ValueId value) {
+  if (!original.has_storage() || is_lazy(original) || original.storage().allocator() != nullptr)
+    return {};
+  const RealOps real;
+  at::Tensor copy = copy_with_storage(original);
+  if (original.is_cpu() && original.numel() > 0) {
+    watched_[value] = {.value = value,
+                       .data = static_cast<const std::byte*>(original.storage().data()),
+                       .bytes = original.storage().nbytes(),
+                       .seen = as_bytes(copy.storage()),
+                       .borrowed = true};
+  }
+  return copy;
+}
+
+HostMemory::Watched* HostMemory::find(Recorder& recorder, const at::Tensor& lazy) {
+  if (watched_.empty() || recorder.bindings.find_lazy(lazy) == nullptr) return nullptr;
+  const ValueId value = recorder.bindings.value_of(lazy);
+  const auto found = watched_.find(recorder.graph[value].view_of.value_or(value));
+  return found == watched_.end() ? nullptr : &found->second;
+}
+
+void HostMemory::catch_up(Recorder& recorder, const at::Tensor& lazy) {
+  Watched* memory = find(recorder, lazy);
+  if (memory == nullptr) return;
+  const bool same =
+      memory->seen.defined()
+          ? std::memcmp(memory->data, memory->seen.const_data_ptr(), memory->bytes) == 0
+          : is_zero(memory->data, memory->bytes);
+  if (same && !std::exchange(memory->uninitialised, false)) return;
+  if (memory->closed) {
+    recorder.refuse(
+        "uses a tensor that was written through a pointer after an op had changed it. "
+        "Finish writing through the pointer first.");
+    return;
+  }
+  NodeData node = aten_node("aten::zero_", "", {memory->value});
+  if (!same) {
+    memory->uninitialised = false;
+    memory->seen = copy_bytes(memory->data, memory->bytes);
+    const TensorType type = recorder.graph[memory->value].type;
+    const at::Tensor layout = make_lazy(type.sizes, type.strides, type.dtype, at::kCPU);
+    const ValueId constant =
+        recorder.read(recorder.add_literal(over_storage(layout, memory->seen.storage())));
+    node = aten_node("aten::copy_", "", {memory->value, constant}, {false});
+  }
+  node.writes = {memory->value};
+  if (recorder.bindings.value_of(lazy) == memory->value &&
+      has_type(lazy, recorder.graph[memory->value].type)) {
+    node.results = {recorder.bindings.define(lazy)};
+  }
+  recorder.emit(std::move(node));
+}
+
+void HostMemory::before_node(Recorder& recorder, const c10::OperatorHandle& op,
+                             const Stack& arguments, const Stack& results, const Effects& effects) {
+  if (watched_.empty()) return;
+  bool only_views = effects.written.empty() && !results.empty();
+  for_each_tensor(results, [&](const at::Tensor& result) {
+    only_views &= recorder.bindings.knows_storage(result);
+  });
+  if (only_views) return;
+
+  if (overwrites(op)) {
+    const at::Tensor& self = arguments[0].toTensor();
+    const Watched* memory = find(recorder, self);
+    // Weight init takes this way, which spares reading the pages.
+    if (memory != nullptr && !memory->borrowed && self.is_non_overlapping_and_dense() &&
+        self.nbytes() == memory->bytes) {
+      poison(self.storage(), kNoData);
+      watched_.erase(ValueId(memory->value));
+    }
+  }
+  for_each_tensor(arguments, [&](const at::Tensor& argument) { catch_up(recorder, argument); });
+  for (const at::Tensor& written : effects.written) {
+    for_each_tensor(arguments, [&](const at::Tensor& argument) {
+      Watched* memory = find(recorder, argument);
+      if (memory == nullptr || memory->closed || !same_storage(argument, written)) return;
+      memory->closed = true;
+      poison(argument.storage(), kNoData);
+    });
+  }
+}
+
+bool HostMemory::was_written_by_an_op(ValueId value) const {
+  const auto found = watched_.find(value);
+  return found != watched_.end() && found->second.closed;
+}
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "blockgraph/lazy/graph/graph_data.h"
+#include "blockgraph/lazy/trace/dispatch.h"
+
+namespace blockgraph::detail {
+
+class Recorder;
+
+/// Follows the memory that C++ code can change without an op: what from_blob borrowed, and new
+/// `empty` and `zeros` tensors, which torch::tensor and accessors fill through a pointer. Each
+/// change becomes a copy from a constant, just before the next op that reads the memory.
+class HostMemory {
+ public:
+  /// The largest tensor of two or more dimensions that can be filled through a pointer.
+  static constexpr size_t kMaxBytes = size_t{16} << 20;
+
+  /// `result`, or if `op` is such a factory a lazy tensor like it over pages that cost nothing
+  /// until they are touched. It will be `value`.
+  at::Tensor back(const c10::OperatorHandle& op, const at::Tensor& result, ValueId value);
+  /// If `original` does not own its memory, follows it and returns a copy.
+  at::Tensor borrow(const at::Tensor& original, ValueId value);
+  bool was_written_by_an_op(ValueId borrowed) const;
+
+  /// Records what was written to the memory of `lazy` since it was last read.
+  void catch_up(Recorder& recorder, const at::Tensor& lazy);
+  /// Catches up on what an op read, and closes to pointers what it wrote.
+  void before_node(Recorder& recorder, const c10::OperatorHandle& op, const Stack& arguments,
+                   const Stack& results, const Effects& effects);
+
+ private:
+  struct Watched {
+    /// The value that covers the memory.
+    ValueId value = kNoValue;
+    const std::byte* data = nullptr;
+    size_t bytes = 0;
+    /// As last seen; undefined for all zeros.
+    at::Tensor seen;
+    /// From `empty`, so zeros here may have been written and are not there in a replay.
+    bool uninitialised = false;
+    bool borrowed = false;
+    /// An op has written to it, so the memory no longer has the tensor's values.
+    bool closed = false;
+  };
+
+  Watched* find(Recorder& recorder, const at::Tensor& lazy);
+
+  /// By the first value of the storage.
+  std::unordered_map<ValueId, Watched> watched_;
+};
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,106 @@
+#include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/basic_ops.h>
+
+#include "blockgraph/lazy/run/sandbox.h"
+#include "blockgraph/lazy/trace/dispatch.h"
+#include "blockgraph/lazy/trace/lazy_storage.h"
+#include "blockgraph/scope/text.h"
+
+namespace blockgraph {
+namespace detail {
+namespace {
+
+void delete_state(void* state) { delete static_cast<LazyState*>(state); }
+
+at::Storage make_storage(HostPages pages, size_t bytes, at::Device device) {
+  void* data = pages.get();
+  auto* state = new LazyState{.session = current_session(), .host = std::move(pages)};
+  return {at::Storage::use_byte_size_t(), bytes, at::DataPtr(data, state, &delete_state, device),
+          c10::GetAllocator(at::kMeta), /*resizable=*/true};
+}
+
+}  // namespace
+
+// Tensor::is_alias_of asks for the data pointers.
+bool same_storage(const at::Tensor& a, const at::Tensor& b) {
+  return a.has_storage() && b.has_storage() &&
+         a.storage().unsafeGetStorageImpl() == b.storage().unsafeGetStorageImpl();
+}
+
+LazyState* lazy_state(const at::Storage& storage) {
+  return storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().cast_context<LazyState>(
+      &delete_state);
+}
+
+LazyState* lazy_state(const at::Tensor& tensor) {
+  return tensor.has_storage() ? lazy_state(tensor.storage()) : nullptr;
+}
+
+void poison(const at::Storage& storage, std::string_view message) {
+  storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
+      std::string(message));
+}
+
+bool is_data_access(const std::exception& error) {
+  return message_of(error).find("it has a shape and no data") != std::string::npos;
+}
+
+at::Storage make_lazy_storage(size_t bytes, at::Device device) {
+  if (device.is_cuda() && !at::hasCUDA()) {
+    fail("lazy tensor: the device is {}, but this libtorch or this machine has no CUDA.",
+         device.str());
+  }
+  if (!device.is_cpu() && !device.is_meta() && !device.has_index()) {
+    device = c10::impl::getDeviceGuardImpl(device.type())->getDevice();
+  }
+  at::Storage storage = make_storage({nullptr, nullptr}, bytes, device);
+  poison(storage, kNoData);
+  return storage;
+}
+
+at::Storage make_backed_storage(HostPages pages, size_t bytes) {
+  return make_storage(std::move(pages), bytes, at::kCPU);
+}
+
+at::Tensor make_lazy(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype,
+                     at::Device device) {
+  at::detail::check_size_nonnegative(sizes);
+  const size_t bytes = at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(dtype));
+  auto tensor = at::detail::make_tensor<at::TensorImpl>(
+      make_lazy_storage(bytes, device),
+      c10::DispatchKeySet(c10::computeDispatchKey(dtype, at::kStrided, device)),
+      c10::scalarTypeToTypeMeta(dtype));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+  return tensor;
+}
+
+at::Tensor lazy_like(const at::Tensor& like, at::Device device) {
+  return over_storage(like, make_lazy_storage(like.storage().nbytes(), device));
+}
+
+void require_grad_as_non_leaf(at::Tensor tensor) {
+  torch::autograd::create_gradient_edge(
+      tensor, c10::make_intrusive<torch::autograd::Error>(std::string(kNoData)));
+}
+
+}  // namespace detail
+
+at::Tensor lazy_tensor(at::IntArrayRef sizes, const at::TensorOptions& options) {
+  if (options.layout() != at::kStrided) detail::fail("lazy_tensor: the layout must be strided.");
+  try {
+    const at::Tensor meta =
+        at::detail::empty_meta(sizes, options.dtype().toScalarType(), options.memory_format_opt());
+    at::Tensor tensor = detail::lazy_like(meta, options.device());
+    detail::lazy_state(tensor)->session = 0;
+    return tensor.set_requires_grad(options.requires_grad());
+  } catch (const c10::Error& error) {
+    detail::fail("lazy_tensor: cannot make one of sizes [{}]: {}", fmt::join(sizes, ", "),
+                 detail::message_of(error));
+  }
+}
+
+bool is_lazy(const at::Tensor& tensor) { return detail::lazy_state(tensor) != nullptr; }
+
+}  // namespace blockgraph

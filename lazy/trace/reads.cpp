@@ -1,0 +1,125 @@
+#include "blockgraph/lazy/trace/reads.h"
+
+#include <algorithm>
+
+#include "blockgraph/lazy/trace/lazy_storage.h"
+#include "blockgraph/lazy/trace/recorder.h"
+#include "blockgraph/scope/text.h"
+
+namespace blockgraph::detail {
+namespace {
+
+std::string_view short_name(const c10::OperatorHandle& op) {
+  const std::string_view name = op.operator_name().name;
+  return name.starts_with("aten::") ? name.substr(name.rfind(':') + 1) : name;
+}
+
+at::Tensor evaluate_for(Recorder& recorder, std::string_view action, const at::Tensor& lazy) {
+  try {
+    return recorder.evaluate(recorder.read(lazy));
+  } catch (const NeedsData& cause) {
+    throw NeedsData(
+        fmt::format("{} {}. Use torch::where, or compute the value before the call and pass it in.",
+                    action, cause.what()));
+  }
+}
+
+/// MultiheadAttention compares its inputs only to share one projection between equal ones.
+std::optional<bool> assume_equality(Recorder& recorder, const Stack& arguments) {
+  if (!recorder.assume_unequal) return std::nullopt;
+  if (arguments[0].toTensor().is_same(arguments[1].toTensor())) return true;
+  const CallStack stack = recorder.call_stack();
+  if (runs_in(stack, "torch::nn::MultiheadAttentionImpl", "forward") ||
+      runs_in(stack, "torch::nn::functional::detail", "multi_head_attention_forward") ||
+      runs_in(stack, "torch::nn::functional", "multi_head_attention_forward")) {
+    return false;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::string needs_values(const c10::OperatorHandle& op) {
+  const std::string_view name = short_name(op);
+  return fmt::format(
+      "calls {}, whose result has a shape that depends on a tensor's values, and a static graph "
+      "cannot follow that. {}",
+      name,
+      name == "one_hot"             ? "Pass the number of classes."
+      : name == "repeat_interleave" ? "Pass output_size."
+                                    : "Keep the shape fixed with a mask and torch::where, or call "
+                                      "it outside the traced function.");
+}
+
+void answer_read(Recorder& recorder, const c10::OperatorHandle& op, Stack& stack) {
+  const auto& results = op.schema().returns();
+  if (results.size() != 1 || results[0].type()->str().find("Tensor") != std::string::npos ||
+      op.schema().is_mutable()) {
+    throw NeedsData(needs_values(op));
+  }
+  NodeData guard{
+      .kind = NodeData::Kind::kGuard, .op = op, .modes = Modes::current(), .read = "reads a value"};
+  for_each_tensor(stack, [&](const at::Tensor& tensor) { recorder.read(tensor); });
+  guard.arguments = describe_arguments(recorder.bindings, stack);
+
+  std::optional<bool> assumed;
+  if (short_name(op) == "equal") {
+    if (!stack[0].toTensor().sizes().equals(stack[1].toTensor().sizes())) {
+      stack = {false};
+      return;
+    }
+    assumed = assume_equality(recorder, stack);
+    guard.read = "gets an answer from equal()";
+  }
+  if (assumed) {
+    guard.assumed = true;
+    stack = {*assumed};
+  } else {
+    const std::string action = fmt::format("calls {}() on", short_name(op));
+    for (c10::IValue& argument : stack) {
+      replace_tensors(argument,
+                      [&](const at::Tensor& lazy) { return evaluate_for(recorder, action, lazy); });
+    }
+    const RealOps real;
+    op.callBoxed(stack);
+  }
+  guard.expected = stack.front();
+  recorder.emit(std::move(guard));
+}
+
+bool is_printing(Recorder& recorder, const c10::OperatorHandle& op) {
+  return op.operator_name().name == "aten::to" && runs_in(recorder.call_stack(), "at", "print");
+}
+
+at::Tensor read_for_printing(Recorder& recorder, const c10::OperatorHandle& op,
+                             const Stack& arguments) {
+  const at::Tensor& lazy = arguments[0].toTensor();
+  at::Tensor value = evaluate_for(recorder, "prints", lazy);
+  Stack stack = arguments;
+  {
+    const RealOps real;
+    value = value.clone();
+    stack[0] = value;
+    op.callBoxed(stack);
+    stack[0] = stack[0].toTensor().clone(at::MemoryFormat::Contiguous);
+  }
+  // Unlike equal, allclose can take NaN for itself.
+  NodeData guard = aten_node("aten::allclose", "",
+                             {recorder.read(lazy), recorder.read(recorder.add_literal(value))},
+                             {0.0, 0.0, true});
+  guard.kind = NodeData::Kind::kGuard;
+  guard.expected = true;
+  guard.read = "prints a tensor";
+  recorder.emit(std::move(guard));
+  return stack[0].toTensor();
+}
+
+bool continues_printing(const at::Tensor& printed, const c10::OperatorHandle& op, Stack& stack) {
+  if (stack.empty() || !stack[0].isTensor() || !same_storage(printed, stack[0].toTensor()))
+    return false;
+  const RealOps real;
+  op.callBoxed(stack);
+  return true;
+}
+
+}  // namespace blockgraph::detail

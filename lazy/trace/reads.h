@@ -1,0 +1,25 @@
+#pragma once
+
+#include "blockgraph/lazy/trace/dispatch.h"
+
+// Forward asks for values: item(), equal(), printing. Each is computed if it can be, and guarded.
+namespace blockgraph::detail {
+
+class Recorder;
+
+/// Replaces the arguments of an op that threw NeedsData with its answer, and records a guard.
+/// Throws NeedsData, with a text that continues "BLOCK (LINE) ", if there is no answer.
+void answer_read(Recorder& recorder, const c10::OperatorHandle& op, Stack& stack);
+
+/// That text for an op whose kernel or result shape needs values.
+std::string needs_values(const c10::OperatorHandle& op);
+
+/// Whether this op is the conversion with which operator<< starts on a tensor.
+bool is_printing(Recorder& recorder, const c10::OperatorHandle& op);
+/// Its real result.
+at::Tensor read_for_printing(Recorder& recorder, const c10::OperatorHandle& op,
+                             const Stack& arguments);
+/// Runs the op for real if it works on `printed`, that result.
+bool continues_printing(const at::Tensor& printed, const c10::OperatorHandle& op, Stack& stack);
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,133 @@
+#pragma once
+
+#include <functional>
+#include <unordered_map>
+
+#include "blockgraph/lazy/trace/autograd_watch.h"
+#include "blockgraph/lazy/trace/bindings.h"
+#include "blockgraph/lazy/trace/dispatch.h"
+#include "blockgraph/lazy/trace/host_memory.h"
+
+namespace blockgraph::detail {
+
+/// What the model says of one of its tensors.
+struct ModelTensor {
+  Role role = Role::kConstant;
+  std::string name;
+  /// The modules that hold it, sorted, as indices into the outline.
+  std::vector<int> owners;
+  /// Makes what ops get in its place, in `scope`; empty for the tensor itself.
+  std::function<at::Tensor(const at::Tensor&)> builder;
+  ScopePtr scope;
+};
+using ModelTensors = std::unordered_map<const at::TensorImpl*, ModelTensor>;
+
+/// Why a graph can be looked at but not replayed. The text continues "BLOCK (LINE) ".
+struct Refusal {
+  /// The placer's number for the op that it concerns, or kNone.
+  int op = kNone;
+  std::string text;
+};
+
+/// Turns the ops that reach it into a graph.
+class Recorder : public OpSink {
+ public:
+  /// `entry` is an address in the frame that calls the recorded code. `placer` may be null.
+  Recorder(const void* entry, Placer* placer, const ModelTensors& model);
+  Recorder(const Recorder&) = delete;
+  Recorder& operator=(const Recorder&) = delete;
+  ~Recorder() override;
+
+  /// The one that this thread's ops go to, or null.
+  static Recorder* current();
+
+  void on_op(const c10::OperatorHandle& op, Stack& stack) override;
+
+  /// A lazy stand-in for `example`, which `evaluate` may read if it is real.
+  at::Tensor add_input(const at::Tensor& example, std::string name);
+  /// The lazy tensor that an op gets for `tensor`, after recording what was done to it without the
+  /// dispatcher's knowledge.
+  virtual at::Tensor stand_in(const at::Tensor& tensor);
+  /// The value of `tensor` for something that reads its data.
+  ValueId read(const at::Tensor& tensor);
+  /// Computes a value for real, on copies of whatever that would change. Throws NeedsData if it
+  /// depends on a lazy source or on a random draw.
+  virtual at::Tensor evaluate(ValueId value);
+
+  /// Appends a node at the present place in the code, or at that of the node `beside`.
+  NodeId emit(NodeData node, std::optional<NodeId> beside = std::nullopt);
+  /// The stand-in of a constant that the graph keeps.
+  at::Tensor add_literal(const at::Tensor& tensor);
+  /// Keeps the first reason given, at the place of the node `about` or else at the present one.
+  void refuse(std::string text, std::optional<NodeId> about = std::nullopt);
+  /// Catches up with what was done since the last op.
+  void finish();
+  /// Puts back every outside tensor whose shape, storage or flag the recorded code changed, and
+  /// lets go of autograd's nodes.
+  void release();
+  /// Whether `lazy` is one that ops get for an outside tensor, which this recorder keeps alive.
+  bool is_stand_in(const at::Tensor& lazy);
+  /// Leaves `bindings` as the only holder of outside tensors here. Ends `evaluate`.
+  void forget_examples() { examples_.clear(); }
+
+  AutogradWatch& autograd() { return autograd_; }
+  /// Where the present op was called from.
+  CallStack call_stack() const;
+  /// The op that threw and has not been followed by another, or kNone.
+  int failed_op() const { return failed_op_; }
+  int op_of(NodeId node) const { return node_ops_[index(node)]; }
+  const std::optional<Refusal>& refusal() const { return refusal_; }
+
+  GraphData graph;
+  Bindings bindings{graph};
+  HostMemory host_memory;
+  /// Whether attention's `equal(query, key)` may be taken as false without computing either.
+  bool assume_unequal = true;
+
+ protected:
+  virtual void recorded(NodeId /*node*/, const Effects& /*effects*/) {}
+  virtual at::Tensor adopt_outside(const at::Tensor& tensor);
+  /// The real tensor for a value that no op made.
+  at::Tensor example_of(ValueId source) const;
+
+ private:
+  void record(const c10::OperatorHandle& op, Stack& stack);
+  void record_set_data(const at::Tensor& self, const at::Tensor& data);
+  void define_results(NodeData& node, Stack& results, const Effects& effects);
+  int observe(std::string_view name, const Stack& arguments);
+  NodeId append(NodeData node, int op);
+  at::Tensor adopt_copy(const at::Tensor& tensor, ValueId twin);
+  at::Tensor build_origin(Bindings::Outside& outside);
+  void sync_flags(const at::Tensor& lazy);
+  void mirror(Bindings::Outside& outside);
+
+  const void* entry_;
+  Placer* placer_;
+  const ModelTensors& model_;
+  Recorder* outer_;
+  AutogradWatch autograd_{*this};
+  CallStack call_stack_;
+  std::vector<int> node_ops_;
+  int failed_op_ = kNone;
+  int graph_task_;
+  std::optional<Refusal> refusal_;
+  std::unordered_map<ValueId, at::Tensor> examples_;
+  /// What the builders made, by the original; undefined while a builder runs.
+  std::unordered_map<const at::TensorImpl*, at::Tensor> built_;
+  std::vector<std::function<void()>> undo_;
+  /// The real copy that operator<< is working on.
+  at::Tensor printing_;
+};
+
+/// set_data is not dispatched, but it first asks this about its two tensors.
+inline bool is_set_data(const c10::OperatorHandle& op) {
+  return op.operator_name().name == "aten::_has_compatible_shallow_copy_type";
+}
+
+/// The arguments of a node that runs on these lazy tensors.
+std::vector<Argument> describe_arguments(const Bindings& bindings, const Stack& arguments);
+/// A node for an aten op, run without grad, with `values` as its first arguments.
+NodeData aten_node(const char* name, const char* overload, std::initializer_list<ValueId> values,
+                   std::initializer_list<c10::IValue> constants = {});
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,92 @@
+#include "blockgraph/lazy/trace/stand_ins.h"
+
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+
+#include "blockgraph/lazy/run/sandbox.h"
+#include "blockgraph/lazy/trace/lazy_storage.h"
+
+namespace blockgraph::detail {
+namespace {
+
+struct StandIn {
+  at::Tensor original, tensor;
+};
+
+at::Device result_device(const c10::OperatorHandle& op, const Stack& stack) {
+  const auto position = op.schema().argumentIndexWithName("device");
+  if (position && stack[*position].isDevice()) return stack[*position].toDevice();
+  at::Device device = at::kCPU;
+  for_each_tensor(stack, [&](const at::Tensor& tensor) {
+    if (device.is_cpu()) device = tensor.device();
+  });
+  return device;
+}
+
+at::Storage empty_storage(const at::Tensor& like, bool meta) {
+  const size_t bytes = like.storage().nbytes();
+  if (meta)
+    return {at::Storage::use_byte_size_t(), static_cast<int64_t>(bytes),
+            c10::GetAllocator(at::kMeta), true};
+  return at::zeros({static_cast<int64_t>(bytes)}, at::device(like.device()).dtype(at::kByte))
+      .storage();
+}
+
+/// An op's `out` argument, or the target of resize_, takes the shape that its stand-in was given.
+void adopt_shape(const StandIn& stand_in) {
+  const auto& [original, tensor] = stand_in;
+  if (original.is_same(tensor) ||
+      (original.sizes() == tensor.sizes() && original.strides() == tensor.strides()))
+    return;
+  original.storage().set_nbytes(std::max(original.storage().nbytes(), tensor.storage().nbytes()));
+  original.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
+                                                        tensor.storage_offset());
+}
+
+}  // namespace
+
+void run_on_stand_ins(const c10::OperatorHandle& op, Stack& stack, StandIns kind,
+                      c10::function_ref<void(Stack&)> kernel) {
+  const bool meta = kind == StandIns::kMeta;
+  const at::Device device = result_device(op, stack);
+  c10::SmallVector<StandIn, 6> stand_ins;
+  for (c10::IValue& argument : stack) {
+    replace_tensors(argument, [&](const at::Tensor& original) {
+      at::Tensor tensor = original;
+      if (is_lazy(original)) {
+        tensor = over_storage(original, empty_storage(original, meta));
+        if (!meta) tensor.set_requires_grad(original.requires_grad());
+      }
+      stand_ins.push_back({original, tensor});
+      return tensor;
+    });
+    if (argument.isGenerator()) argument = std::nullopt;
+  }
+  if (const auto position = op.schema().argumentIndexWithName("device"); position && meta) {
+    stack[*position] = at::Device(at::kMeta);
+  }
+  kernel(stack);
+
+  for (const StandIn& stand_in : stand_ins) adopt_shape(stand_in);
+  for (c10::IValue& result : stack) {
+    replace_tensors(result, [&](const at::Tensor& tensor) {
+      if (tensor.layout() != at::kStrided || tensor.is_quantized() || tensor.is_nested()) {
+        throw NeedsData("gives a sparse, nested or quantized result, whose size depends on values");
+      }
+      const auto same =
+          std::ranges::find_if(stand_ins, [&](auto& s) { return s.tensor.is_same(tensor); });
+      if (same != stand_ins.end()) return same->original;
+      const auto base = std::ranges::find_if(
+          stand_ins, [&](const StandIn& s) { return same_storage(s.tensor, tensor); });
+      at::Tensor lazy = base != stand_ins.end()
+                            ? over_storage(tensor, base->original.storage())
+                            : lazy_like(tensor, meta ? device : tensor.device());
+      // Only a probe that ran above autograd gets such a result.
+      if (tensor.requires_grad()) require_grad_as_non_leaf(lazy);
+      return lazy;
+    });
+  }
+}
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "blockgraph/lazy/trace/dispatch.h"
+
+namespace blockgraph::detail {
+
+enum class StandIns : uint8_t { kMeta, kZeros };
+
+/// Runs `kernel` on stand-ins for the lazy arguments, and turns what it returns or resizes back
+/// into lazy tensors.
+void run_on_stand_ins(const c10::OperatorHandle& op, Stack& stack, StandIns kind,
+                      c10::function_ref<void(Stack&)> kernel);
+
+}  // namespace blockgraph::detail
