@@ -1,0 +1,10 @@
+#pragma once
+
+#include "blockgraph/blocks/deferred.h"
+#include "blockgraph/blocks/net.h"
+#include "blockgraph/blocks/weights.h"
+#include "blockgraph/lazy/draw/draw.h"
+#include "blockgraph/lazy/trace/lazy_tensor.h"
+#include "blockgraph/lazy/trace/shape_rule.h"
+#include "blockgraph/scope/error.h"
+#include "blockgraph/scope/log.h"

@@ -1,0 +1,20 @@
+#include "blockgraph/blocks/deferred.h"
+
+#include "blockgraph/blocks/part_access.h"
+#include "blockgraph/lazy/trace/recipe.h"
+#include "blockgraph/scope/text.h"
+
+namespace blockgraph {
+
+void detail::run_deferred(const std::function<const torch::nn::Module*()>& construct) {
+  record_construction([&]() -> const void* { return construct(); });
+}
+
+void materialize(const Part& part, const MaterializeOptions& options) {
+  if (is_lazy_mode()) detail::fail("materialize: this thread is tracing. Call it before or after.");
+  const void* whole =
+      PartAccess::is_stage(part) ? nullptr : PartAccess::block(part).origin().module.get();
+  detail::fill_deferred(PartAccess::all_tensors(part), whole, options.device);
+}
+
+}  // namespace blockgraph

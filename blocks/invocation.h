@@ -1,0 +1,124 @@
+#pragma once
+
+#include "blockgraph/blocks/trace_cache.h"
+
+// Erases the types of a call for the trace cache, and restores them on its outcome.
+namespace blockgraph::detail {
+
+/// How a trace holds an argument: a copy with lazy tensors in it, or, if tracing cannot see into
+/// it, the caller's own object.
+template <class Argument, class T = std::decay_t<Argument>>
+struct Holding {
+  using Type = std::conditional_t<std::same_as<T, at::Tensor> || HasParts<T> || Comparable<T> ||
+                                      std::is_scalar_v<T>,
+                                  T, std::remove_reference_t<Argument>&>;
+};
+template <class Argument, class T>
+struct Holding<Argument, c10::ArrayRef<T>> {
+  using Type = std::vector<T>;
+};
+template <class Argument>
+using Held = typename Holding<Argument>::Type;
+
+template <class Argument>
+Held<Argument> hold(Argument& argument) {
+  if constexpr (std::convertible_to<Argument&, Held<Argument>>) {
+    return argument;
+  } else {
+    return argument.vec();
+  }
+}
+
+/// Passes lvalues, so that a change to an argument shows, unless only rvalues fit.
+template <class Function, class Module, class... Args>
+auto call_on(Function& function, Module& module, Args&... args) {
+  if constexpr (std::invocable<Function&, Module&, Args&...>) {
+    return std::invoke(function, module, args...);
+  } else {
+    return std::invoke(function, module, Args(args)...);
+  }
+}
+
+template <class Function, class Module, class... Args>
+using ResultOf = decltype(call_on(std::declval<Function&>(), std::declval<Module&>(),
+                                  std::declval<Held<Args>&>()...));
+
+template <class... Args>
+Leaves leaves_of(std::tuple<Args...>& arguments) {
+  Leaves leaves;
+  size_t index = 0;
+  const auto add = [&]<class T>(T& argument) {
+    leaves.add("argument " + std::to_string(index++), argument);
+  };
+  std::apply([&](auto&... each) { (add(each), ...); }, arguments);
+  return leaves;
+}
+
+/// Moves the tensors of `value` to `tensors`, and keeps the rest.
+template <class T>
+std::shared_ptr<const void> hollow_out(T value, std::vector<at::Tensor>& tensors) {
+  visit_tensors(
+      value, [&](at::Tensor& tensor) { tensors.push_back(std::exchange(tensor, placeholder())); });
+  return std::make_shared<const T>(std::move(value));
+}
+
+template <class Result, class... Args>
+Outcome run_with(const std::function<Result(Args&...)>& function, std::tuple<Args...> arguments,
+                 std::span<at::Tensor> tensors) {
+  fill_tensors(arguments, tensors);
+  const Leaves before = leaves_of(arguments);
+  Outcome outcome;
+  if constexpr (std::is_void_v<Result>) {
+    std::apply(function, arguments);
+  } else {
+    outcome.result = hollow_out(std::apply(function, arguments), outcome.tensors);
+  }
+  if (!same_leaves(before, leaves_of(arguments)))
+    outcome.arguments = hollow_out(std::move(arguments), outcome.tensors);
+  return outcome;
+}
+
+/// `function` may be null. It and `arguments` must outlive the result.
+template <class Result, class... Args>
+Invocation make_invocation(const std::function<Result(Args&...)>* function,
+                           std::tuple<Args...>& arguments) {
+  Invocation call{leaves_of(arguments), typeid(function), nullptr};
+  if (function == nullptr) return call;
+  call.run = [function, &arguments](std::vector<at::Tensor> tensors) {
+    return run_with<Result, Args...>(*function, arguments, tensors);
+  };
+  return call;
+}
+
+template <class Argument, class Changed>
+void write_back(std::remove_reference_t<Argument>& argument, Changed& changed) {
+  if constexpr (std::is_lvalue_reference_v<Argument> && std::same_as<Argument, Held<Argument>&> &&
+                !std::is_reference_v<Held<Argument>> && std::is_move_assignable_v<Changed>) {
+    argument = std::move(changed);
+  }
+}
+
+template <class Result, class... Args>
+Result call_through(TraceCache& cache, const std::function<Result(Held<Args>&...)>* function,
+                    Args&&... args) {
+  using Arguments = std::tuple<Held<Args>...>;
+  Arguments held(hold(args)...);
+  Outcome outcome = cache.call(make_invocation<Result, Held<Args>...>(function, held));
+  std::span<at::Tensor> tensors = outcome.tensors;
+  const auto update_arguments = [&] {
+    if (!outcome.arguments) return;
+    Arguments changed = *static_cast<const Arguments*>(outcome.arguments.get());
+    fill_tensors(changed, tensors);
+    std::apply([&](auto&... each) { (write_back<Args>(args, each), ...); }, changed);
+  };
+  if constexpr (std::is_void_v<Result>) {
+    update_arguments();
+  } else {
+    Result result = *static_cast<const Result*>(outcome.result.get());
+    fill_tensors(result, tensors);
+    update_arguments();
+    return result;
+  }
+}
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,132 @@
+#pragma once
+
+#include <span>
+
+#include "blockgraph/blocks/flatten.h"
+
+// Takes arguments and results apart into tensors and constants, and puts them together again.
+namespace blockgraph::detail {
+
+template <class T>
+concept HasParts = requires { sizeof(Flatten<T>); };
+
+template <class T>
+concept PointerLike = std::is_pointer_v<T> || requires(const T& pointer) { pointer.operator->(); };
+
+/// Whether a copy shows later that the value is still the same. Not so for what points elsewhere.
+template <class T>
+concept Comparable = std::convertible_to<const T&, std::string_view> ||
+                     std::same_as<T, c10::Scalar> || std::same_as<T, std::nullopt_t> ||
+                     (std::copyable<T> && std::equality_comparable<T> && !PointerLike<T> &&
+                      !std::ranges::view<T> && !std::ranges::range<T>) ||
+                     std::same_as<T, std::vector<bool>>;
+
+struct Constant {
+  std::string name;
+  /// Empty for a value that cannot be compared.
+  std::any value;
+  bool (*equal)(const std::any&, const std::any&) = nullptr;
+  std::string (*text)(const std::any&) = nullptr;
+
+  bool is_same(const Constant& other) const {
+    return value.has_value() && value.type() == other.value.type() && equal(value, other.value);
+  }
+};
+
+template <class T>
+Constant store_constant(std::string name, T value) {
+  const auto equal = [](const std::any& a, const std::any& b) {
+    const T& x = *std::any_cast<T>(&a);
+    const T& y = *std::any_cast<T>(&b);
+    if constexpr (std::same_as<T, double>) {  // So that NaN is itself and -0.0 is not 0.0.
+      return std::bit_cast<uint64_t>(x) == std::bit_cast<uint64_t>(y);
+    } else {
+      return static_cast<bool>(x == y);
+    }
+  };
+  const auto text = [](const std::any& stored) {
+    const T& x = *std::any_cast<T>(&stored);
+    std::ostringstream stream;
+    if constexpr (std::same_as<T, std::string>) {
+      stream << '"' << x << '"';
+    } else if constexpr (std::is_arithmetic_v<T> || std::same_as<T, at::ScalarType> ||
+                         std::same_as<T, at::Device>) {
+      stream << std::boolalpha << std::showpoint << x;
+    } else if constexpr (std::is_enum_v<T>) {
+      stream << static_cast<int64_t>(x);
+    }
+    return stream.str();
+  };
+  return {std::move(name), std::move(value), equal, text};
+}
+
+template <class T>
+Constant make_constant(std::string name, const T& value) {
+  if constexpr (std::same_as<T, std::nullopt_t> || std::same_as<T, std::nullptr_t>) {
+    return store_constant(name + ".has_value()", false);
+  } else if constexpr (!Comparable<T>) {
+    return {std::move(name)};
+  } else if constexpr (std::same_as<T, c10::Scalar>) {
+    if (value.isFloatingPoint()) return make_constant(std::move(name), value.toDouble());
+    if (value.isBoolean()) return make_constant(std::move(name), value.toBool());
+    return value.isComplex() ? Constant{std::move(name)}
+                             : make_constant(std::move(name), value.toLong());
+  } else if constexpr (std::convertible_to<const T&, std::string_view>) {
+    return store_constant(std::move(name), std::string(std::string_view(value)));
+  } else if constexpr (std::integral<T> && !std::same_as<T, bool>) {
+    return store_constant(std::move(name), static_cast<int64_t>(value));
+  } else if constexpr (std::same_as<T, float>) {
+    return store_constant(std::move(name), static_cast<double>(value));
+  } else {
+    return store_constant(std::move(name), value);
+  }
+}
+
+struct Leaves {
+  /// The defined ones.
+  std::vector<at::Tensor> tensors;
+  std::vector<std::string> names;
+  std::vector<Constant> constants;
+
+  template <class T>
+  void add(const std::string& name, T& value) {
+    if constexpr (std::same_as<T, at::Tensor>) {
+      if (!value.defined()) return constants.push_back(make_constant(name + ".defined()", false));
+      tensors.push_back(value);
+      names.push_back(name);
+    } else if constexpr (HasParts<T>) {
+      Flatten<T>::visit(value,
+                        [&](const auto& key, auto& part) { add(part_name(name, key), part); });
+    } else {
+      constants.push_back(make_constant(name, value));
+    }
+  }
+
+  static std::string part_name(const std::string& name, size_t index) {
+    return name + '[' + std::to_string(index) + ']';
+  }
+  static std::string part_name(const std::string& name, std::string_view key) {
+    return key.empty() ? name : name + '.' + std::string(key);
+  }
+};
+
+/// Calls `visit` on each defined tensor in `value`, in the order of `Leaves`.
+template <class T>
+void visit_tensors(T& value, const auto& visit) {
+  if constexpr (std::same_as<T, at::Tensor>) {
+    if (value.defined()) visit(value);
+  } else if constexpr (HasParts<T>) {
+    Flatten<T>::visit(value, [&](const auto& /*key*/, auto& part) { visit_tensors(part, visit); });
+  }
+}
+
+/// Replaces the tensors of `value` with the first of `tensors`, and drops those from it.
+template <class T>
+void fill_tensors(T& value, std::span<at::Tensor>& tensors) {
+  visit_tensors(value, [&](at::Tensor& tensor) {
+    tensor = std::move(tensors.front());
+    tensors = tensors.subspan(1);
+  });
+}
+
+}  // namespace blockgraph::detail

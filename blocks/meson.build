@@ -1,0 +1,31 @@
+sources += files(
+  'block.cpp',
+  'deferred.cpp',
+  'part.cpp',
+  'reflection.cpp',
+  'safetensors_files.cpp',
+  'safetensors_format.cpp',
+  'safetensors_json.cpp',
+  'safetensors_read.cpp',
+  'safetensors_write.cpp',
+  'summary.cpp',
+  'summary_table.cpp',
+  'trace.cpp',
+  'trace_cache.cpp',
+  'tree.cpp',
+  'weights.cpp',
+)
+
+public_headers += [
+  'blocks/block.h',
+  'blocks/deferred.h',
+  'blocks/flatten.h',
+  'blocks/invocation.h',
+  'blocks/leaves.h',
+  'blocks/net.h',
+  'blocks/part.h',
+  'blocks/summary.h',
+  'blocks/trace_cache.h',
+  'blocks/traced.h',
+  'blocks/weights.h',
+]

@@ -1,0 +1,66 @@
+#include <algorithm>
+#include <unordered_map>
+
+#include "blockgraph/blocks/part_access.h"
+#include "blockgraph/blocks/tree.h"
+#include "blockgraph/lazy/graph/stages.h"
+#include "blockgraph/scope/text.h"
+
+namespace blockgraph {
+
+using detail::Tree;
+
+Part::Part(const Block& block) : block_(block), tensors_{block} {
+  if (block.type() != BlockType::kModule) return;
+  tensors_ = block.parameters();
+  std::ranges::copy(block.buffers(), std::back_inserter(tensors_));
+  std::ranges::sort(tensors_, {}, Tree::index_of);
+}
+
+Part::Part(const Block& root, const Graph& graph, int stage) : Part(root) {
+  const detail::GraphData& data = detail::GraphAccess::data(graph);
+  std::vector<int> stages = detail::stages_of(data);
+  stages.resize(data.nodes.size());
+  if (std::ranges::count(stages, stage) == 0) {
+    detail::fail("stage: no op is in stage {}. Set it on a block with config().stage_id({}).",
+                 stage, stage);
+  }
+  struct Use {
+    bool here = false;
+    int last = 0;
+  };
+  std::unordered_map<std::string_view, Use> uses;
+  constants_.emplace();
+  for (size_t n = 0; n < data.nodes.size(); ++n) {
+    for (const ValueId input : data.nodes[n].inputs) {
+      const detail::ValueData& value = data[input];
+      if (value.role == Role::kConstant && stages[n] == stage)
+        constants_->push_back(value.source.get());
+      if (value.role != Role::kParameter && value.role != Role::kBuffer) continue;
+      Use& use = uses[value.name];
+      use = {use.here || stages[n] == stage, stages[n]};
+    }
+  }
+  int previous = std::ranges::min(stages);
+  std::vector<Block> chosen;
+  for (const Block& tensor : tensors_) {
+    const auto use = uses.find(tensor.path());
+    if (use != uses.end()) previous = use->second.last;
+    if (use != uses.end() ? use->second.here
+                          : tensor.scope()->stage_id().value_or(previous) == stage)
+      chosen.push_back(tensor);
+  }
+  tensors_ = std::move(chosen);
+}
+
+std::vector<at::Tensor> PartAccess::all_tensors(const Part& part) {
+  std::vector<at::Tensor> tensors = part.constants_.value_or(std::vector<at::Tensor>());
+  for (const Block& block : part.tensors_) tensors.push_back(block.origin().tensor);
+  if (is_stage(part) || part.block_.type() != BlockType::kModule) return tensors;
+  detail::ModelView view = Tree::of(part.block_).view("materialize", Tree::index_of(part.block_));
+  detail::Members(std::move(view.regions), view.registered)
+      .for_each_member([&](const at::Tensor& tensor, int /*owner*/) { tensors.push_back(tensor); });
+  return tensors;
+}
+
+}  // namespace blockgraph

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <vector>
+
+#include "blockgraph/blocks/block.h"
+
+namespace blockgraph {
+
+class Graph;
+
+/// Some of a model's tensors, to fill, load or save: all in a block, or those of a pipeline stage.
+class BLOCKGRAPH_API Part {
+ public:
+  Part(const Block& block);  // NOLINT(google-explicit-constructor): a block is the usual part.
+
+  /// Its parameters and buffers, a tied one once.
+  const std::vector<Block>& tensors() const { return tensors_; }
+
+ private:
+  friend class TracedGraph;
+  friend struct PartAccess;
+  Part(const Block& root, const Graph& graph, int stage);
+
+  Block block_;
+  std::vector<Block> tensors_;
+  /// For a stage, the unregistered tensors that it reads.
+  std::optional<std::vector<at::Tensor>> constants_;
+};
+
+}  // namespace blockgraph

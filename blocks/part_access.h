@@ -1,0 +1,15 @@
+#pragma once
+
+#include "blockgraph/blocks/part.h"
+
+namespace blockgraph {
+
+struct PartAccess {
+  /// The block, or for a stage the root.
+  static const Block& block(const Part& part) { return part.block_; }
+  /// Its registered tensors, and those that it holds or reads without registering them.
+  static std::vector<at::Tensor> all_tensors(const Part& part);
+  static bool is_stage(const Part& part) { return part.constants_.has_value(); }
+};
+
+}  // namespace blockgraph

@@ -1,0 +1,120 @@
+#include "blockgraph/blocks/reflection.h"
+
+#include <cxxabi.h>
+#include <dlfcn.h>
+#include <malloc.h>
+
+#include <bit>
+#include <cstring>
+
+#include "blockgraph/scope/call_stack.h"
+
+namespace blockgraph::detail {
+namespace {
+
+using torch::nn::Module;
+
+// An explicit instantiation may name private members, and so hands them to these friends.
+template <auto kParameters, auto kBuffers, auto kChildren>
+struct Registries {
+  friend TensorDict& parameter_registry(Module& module) { return module.*kParameters; }
+  friend TensorDict& buffer_registry(Module& module) { return module.*kBuffers; }
+  friend ModuleDict& child_registry(Module& module) { return module.*kChildren; }
+};
+TensorDict& parameter_registry(Module& module);
+TensorDict& buffer_registry(Module& module);
+ModuleDict& child_registry(Module& module);
+template struct Registries<&Module::parameters_, &Module::buffers_, &Module::children_>;
+
+void add_class(const std::type_info& type, std::vector<std::string>& classes) {
+  std::string name = plain_name(c10::demangle(type.name()));
+  if (!classes.empty() && (name == "torch::nn::Module" || name == "torch::nn::Cloneable")) return;
+  if (!name.starts_with("std::")) classes.push_back(std::move(name));
+  if (const auto* single = dynamic_cast<const abi::__si_class_type_info*>(&type)) {
+    add_class(*single->__base_type, classes);
+  } else if (const auto* several = dynamic_cast<const abi::__vmi_class_type_info*>(&type)) {
+    for (const auto& base : std::span(&several->__base_info[0], several->__base_count)) {
+      add_class(*base.__base_type, classes);
+    }
+  }
+}
+
+/// False if the program has replaced operator new with one whose blocks malloc may not know.
+bool new_is_malloc() {
+  Dl_info of_new{};
+  Dl_info of_size{};
+  dladdr(dlsym(RTLD_DEFAULT, "_Znwm"), &of_new);
+  dladdr(dlsym(RTLD_DEFAULT, "malloc_usable_size"), &of_size);
+  return of_new.dli_fbase == of_size.dli_fbase ||
+         (of_new.dli_fname != nullptr && std::strstr(of_new.dli_fname, "libstdc++") != nullptr);
+}
+
+/// Where the heap block that holds the module ends; null unless the shared_ptr's control block
+/// shows that a plain `new` or make_shared made it. The size of the class is not known otherwise.
+std::byte* end_of_allocation(const std::shared_ptr<Module>& module) {
+  static const bool usable = new_is_malloc();
+  struct Layout {
+    void* object;
+    std::_Sp_counted_base<>* control;
+  } layout{};
+  static_assert(sizeof(layout) == sizeof(module));
+  std::memcpy(&layout, static_cast<const void*>(&module), sizeof(layout));
+  if (!usable || layout.control == nullptr) return nullptr;
+
+  thread_local std::unordered_map<const std::type_info*, std::string> names;
+  const auto name_of = [](const auto& object) -> const std::string& {
+    const auto [name, is_new] = names.try_emplace(&typeid(object));
+    if (is_new) name->second = c10::demangle(typeid(object).name());
+    return name->second;
+  };
+  const std::string& control = name_of(*layout.control);
+  const std::string& type = name_of(*module);
+  void* block = nullptr;
+  if (control.starts_with("std::_Sp_counted_ptr<" + type + "*,"))
+    block = dynamic_cast<void*>(module.get());
+  if (control.starts_with("std::_Sp_counted_ptr_inplace<" + type + ", std::allocator<"))
+    block = layout.control;
+  return block == nullptr ? nullptr : static_cast<std::byte*>(block) + malloc_usable_size(block);
+}
+
+template <class T>
+std::span<Word> words_of(T& object) {
+  return {std::bit_cast<Word*>(&object), sizeof(T) / sizeof(Word)};
+}
+
+std::span<Word> words_between(void* begin, void* end) {
+  return {static_cast<Word*>(begin),
+          static_cast<size_t>(static_cast<std::byte*>(end) - static_cast<std::byte*>(begin)) /
+              sizeof(Word)};
+}
+
+}  // namespace
+
+TensorDict& parameters_of(Module& module) { return parameter_registry(module); }
+TensorDict& buffers_of(Module& module) { return buffer_registry(module); }
+ModuleDict& children_of(Module& module) { return child_registry(module); }
+
+std::vector<std::string> classes_of(const Module& module) {
+  std::vector<std::string> classes;
+  add_class(typeid(module), classes);
+  return classes;
+}
+
+void add_regions(const std::shared_ptr<Module>& module, int owner, std::vector<Region>& regions) {
+  regions.push_back({words_of(*module), owner});
+  if (std::byte* end = end_of_allocation(module)) {
+    for (const auto words : {words_between(dynamic_cast<void*>(module.get()), module.get()),
+                             words_between(module.get() + 1, end)}) {
+      if (!words.empty()) regions.push_back({words, owner, true});
+    }
+  }
+  const auto add_values = [&](auto& registry) {
+    for (auto& item : registry)
+      regions.push_back({words_of(item.value()), owner, false, words_of(registry)});
+  };
+  add_values(parameters_of(*module));
+  add_values(buffers_of(*module));
+  add_values(children_of(*module));
+}
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <iosfwd>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "blockgraph/lazy/graph/tensor_type.h"
+
+namespace blockgraph {
+
+/// The figures of a block with all below it. A shared parameter counts once.
+struct Totals {
+  int64_t parameters = 0;
+  int64_t trainable = 0;
+  int64_t frozen = 0;
+  /// Those that no op reads, trainable or frozen.
+  int64_t unused = 0;
+  /// Of convolutions, matrix products, attention and recurrent layers.
+  int64_t multiply_adds = 0;
+  /// Of every op's results that are not views, as if none were freed.
+  int64_t activation_bytes = 0;
+  int64_t ops = 0;
+  int64_t guessed_ops = 0;
+};
+
+struct SummaryRow : Totals {
+  std::string path;
+  std::string class_name;
+  int depth = 0;
+  int calls = 0;
+  /// The activations that cross the block's border in its first call.
+  std::vector<TensorType> inputs, outputs;
+  /// The stages of its ops, ascending; empty where none is set.
+  std::vector<int> stages;
+  int64_t checkpointed_ops = 0;
+};
+
+struct Summary : Totals {
+  /// In the order of the tree, the root first. A region follows the block that it is in.
+  std::vector<SummaryRow> rows;
+  /// The paths of the parameters that no op reads.
+  std::vector<std::string> unused_parameters;
+};
+
+BLOCKGRAPH_API std::ostream& operator<<(std::ostream& stream, const Summary& summary);
+
+}  // namespace blockgraph

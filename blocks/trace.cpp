@@ -1,0 +1,192 @@
+#include "blockgraph/blocks/trace.h"
+
+#include <torch/nn/module.h>
+
+#include <algorithm>
+
+#include "blockgraph/lazy/graph/type_checks.h"
+#include "blockgraph/lazy/trace/lazy_tensor.h"
+#include "blockgraph/scope/text.h"
+
+namespace blockgraph::detail {
+namespace {
+
+constexpr std::string_view kRemedy =
+    "Trace again, or call the wrapped module, which does so by itself.";
+
+template <class... Args>
+Mismatch refuse(fmt::format_string<Args...> format, Args&&... args) {
+  return {false,
+          fmt::format("replay: {}. {}", fmt::format(format, std::forward<Args>(args)...), kRemedy)};
+}
+
+Mismatch incidental() { return {true, {}}; }
+
+std::string name_of(const ValueData& value) {
+  return value.name.empty() ? "an unregistered tensor" : value.name;
+}
+
+std::optional<Mismatch> check_shape(const at::Tensor& tensor, const TensorType& type,
+                                    std::string_view name) {
+  if (has_shape(tensor, type)) return std::nullopt;
+  return refuse("{} is {}, but was {} when traced", name, TensorType::of(tensor).to_string(),
+                type.to_string());
+}
+
+/// The first entry of either list that the other does not have in the same place.
+std::optional<std::string> first_difference(auto&& now, auto&& traced, auto name) {
+  const auto [a, b] = std::ranges::mismatch(now, traced, {}, name, name);
+  if (a != now.end()) return std::invoke(name, *a);
+  if (b != traced.end()) return std::invoke(name, *b);
+  return std::nullopt;
+}
+
+}  // namespace
+
+Trace::Trace(const Block& root, const Invocation& call, bool assume_unequal)
+    : tree_(Tree::of(root)),
+      revision_(tree_.revision),
+      types_(call.types),
+      names_(call.arguments.names),
+      constants_(call.arguments.constants),
+      capture_(record(call, assume_unequal)),
+      data_(GraphAccess::data(capture_.graph)),
+      replay_(data_),
+      uses_offsets_(std::ranges::any_of(data_.nodes, [](const NodeData& node) {
+        return node.name().starts_with("aten::as_strided");
+      })) {
+  for (const Value& value : graph().values()) {
+    if (!value.producer() && value.role() != Role::kInput) sources_.push_back(value.id());
+  }
+}
+
+Capture Trace::record(const Invocation& call, bool assume_unequal) {
+  if (is_lazy_mode()) fail("trace: this thread is already tracing. Call forward itself here.");
+  for (const BlockData& block : tree_.blocks) {
+    if (block.type == BlockType::kModule)
+      training_.emplace_back(&block, block.module->is_training());
+  }
+  ModelView model = tree_.view("trace");
+  model.outer = current_scope();
+  return capture(
+      std::move(model), call.arguments.tensors, names_,
+      [&](std::vector<at::Tensor> lazy) {
+        shape_ = call.run(std::move(lazy));
+        results_ = shape_.tensors.size();
+        return std::exchange(shape_.tensors, {});
+      },
+      assume_unequal);
+}
+
+std::optional<std::string> Trace::why_single_use() const {
+  if (capture_.changed_state)
+    return fmt::format("forward changes a member of {} that is no tensor", *capture_.changed_state);
+  for (const Constant& constant : constants_) {
+    if (constant.value.has_value()) continue;
+    return fmt::format("{} has neither operator== nor a specialisation of blockgraph::Flatten",
+                       constant.name);
+  }
+  return std::nullopt;
+}
+
+std::optional<Mismatch> Trace::check(const Invocation& call) const {
+  if (auto mismatch = check_arguments(call.arguments)) return mismatch;
+  if (auto mismatch = check_model()) return mismatch;
+  return check_details(call);
+}
+
+std::optional<Mismatch> Trace::check_arguments(const Leaves& arguments) const {
+  for (size_t i = 0; i < std::min(constants_.size(), arguments.constants.size()); ++i) {
+    const Constant& traced = constants_[i];
+    const Constant& now = arguments.constants[i];
+    if (now.name != traced.name) break;
+    if (traced.is_same(now) || !traced.value.has_value() || !now.value.has_value()) continue;
+    const std::string text = now.text(now.value);
+    if (text.empty()) return refuse("{} is not what it was when traced", now.name);
+    return refuse("{} is {}, but was {} when traced", now.name, text, traced.text(traced.value));
+  }
+  auto name = first_difference(arguments.names, names_, std::identity());
+  if (!name) name = first_difference(arguments.constants, constants_, &Constant::name);
+  if (name) return refuse("the arguments differ from the traced ones at {}", *name);
+  for (size_t i = 0; i < names_.size(); ++i) {
+    if (auto mismatch = check_shape(arguments.tensors[i], data_[data_.inputs[i]].type, names_[i]))
+      return mismatch;
+  }
+  return std::nullopt;
+}
+
+std::optional<Mismatch> Trace::check_model() const {
+  for (const auto& [block, training] : training_) {
+    if (block->module->is_training() == training) continue;
+    return refuse("{} is in {} mode, but was traced in {} mode", display_path(*block->scope),
+                  training ? "eval" : "train", training ? "train" : "eval");
+  }
+  if (tree_.revision != revision_)
+    return refuse("a lazy origin builder has been set since the trace");
+  // A forward that assigns to its members is expected to find them changed.
+  const bool stateful = capture_.changed_state || !capture_.assignments.empty();
+  if (const auto owner = capture_.members.find_change()) {
+    const BlockLabel& label = *tree_.modules.labels[*owner];
+    return stateful
+               ? incidental()
+               : refuse("a member of {} has changed since the trace, and forward may depend on it",
+                        display_path(label.path, label.class_name));
+  }
+  if (capture_.changed_state && replayed_) return incidental();
+
+  bool same = true;
+  for (const ValueId id : sources_) {
+    const ValueData& value = data_[id];
+    const at::Tensor tensor = value.source.get();
+    if (!tensor.defined() && capture_.refusal) continue;
+    if (!tensor.defined())
+      return refuse("{} that forward read has been replaced or destroyed", name_of(value));
+    if (auto mismatch = check_shape(tensor, value.type, name_of(value))) return mismatch;
+    same &= !value.source.live || has_type(tensor, value.type);
+    same &=
+        !uses_offsets_ || !tensor.has_storage() || tensor.storage_offset() == value.storage_offset;
+  }
+  return same ? std::nullopt : std::optional(incidental());
+}
+
+std::optional<Mismatch> Trace::check_details(const Invocation& call) const {
+  bool same = Modes::current() == data_.modes && (call.types == types_ || !shape_.arguments);
+  same &= std::ranges::equal(constants_, call.arguments.constants, &Constant::is_same);
+  // Forward can tell whether it got one tensor twice.
+  std::unordered_map<const at::TensorImpl*, ValueId> values;
+  std::unordered_map<ValueId, const at::TensorImpl*> tensors;
+  for (size_t i = 0; i < names_.size() && same; ++i) {
+    const at::Tensor& tensor = call.arguments.tensors[i];
+    const ValueId id = data_.inputs[i];
+    same &= has_type(tensor, data_[id].type);
+    same &= !uses_offsets_ || !tensor.has_storage() ||
+            tensor.storage_offset() == data_[id].storage_offset;
+    if (names_.size() == 1) break;
+    const at::TensorImpl* impl = tensor.unsafeGetTensorImpl();
+    same &= values.emplace(impl, id).first->second == id &&
+            tensors.emplace(id, impl).first->second == impl;
+  }
+  return same ? std::nullopt : std::optional(incidental());
+}
+
+Outcome Trace::replay(const Invocation& call) const {
+  if (capture_.refusal) throw Error(*capture_.refusal);
+  for (size_t i = 0; i < names_.size(); ++i) {
+    if (is_lazy(call.arguments.tensors[i]))
+      fail("replay: {} is lazy and has no data. Pass a real tensor.", names_[i]);
+  }
+  for (const ValueId id : sources_) {
+    if (!is_lazy(data_[id].source.get())) continue;
+    fail("replay: {} has no data yet. Call blockgraph::materialize or load_weights first.",
+         name_of(data_[id]));
+  }
+  Outcome outcome = shape_;
+  outcome.tensors = replay_(call.arguments.tensors);
+  if (capture_.changed_state) replayed_ = true;
+  for (const auto& [member, output] : capture_.assignments)
+    *member = output ? outcome.tensors[*output] : at::Tensor();
+  outcome.tensors.resize(results_);
+  return outcome;
+}
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <typeindex>
+
+#include "blockgraph/blocks/block.h"
+#include "blockgraph/blocks/leaves.h"
+#include "blockgraph/lazy/graph/graph.h"
+
+namespace blockgraph::detail {
+
+/// What a call gave: its tensors, and the C++ values into which they go.
+struct Outcome {
+  std::vector<at::Tensor> tensors;
+  std::shared_ptr<const void> result;
+  /// Set if the call changed its arguments. Their tensors follow the result's.
+  std::shared_ptr<const void> arguments;
+};
+
+/// A call with its C++ types erased.
+struct Invocation {
+  Leaves arguments;
+  std::type_index types;
+  /// Calls the function with these tensors in the arguments. Empty if the types do not fit it.
+  std::function<Outcome(std::vector<at::Tensor>)> run;
+};
+
+/// The traces of one function of one model. Safe to call from several threads.
+class BLOCKGRAPH_API TraceCache {
+ public:
+  static constexpr size_t kDefaultCapacity = 16;
+
+  /// Traces whatever it is called with.
+  explicit TraceCache(const Block& root);
+  /// Traces `call` now, and from then on refuses calls of another signature.
+  TraceCache(const Block& root, const Invocation& call);
+  TraceCache(const TraceCache&) = delete;
+  TraceCache& operator=(const TraceCache&) = delete;
+  ~TraceCache();
+
+  Outcome call(const Invocation& call);
+
+  const Block& root() const;
+  /// That of the call given to the constructor.
+  const Graph& graph() const;
+  size_t size() const;
+  void set_capacity(size_t capacity);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+/// Stands for a tensor in a stored result, where a lazy one must not stay.
+BLOCKGRAPH_API const at::Tensor& placeholder();
+BLOCKGRAPH_API bool same_leaves(const Leaves& a, const Leaves& b);
+
+}  // namespace blockgraph::detail

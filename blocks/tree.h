@@ -1,0 +1,62 @@
+#pragma once
+
+#include <atomic>
+#include <unordered_map>
+
+#include "blockgraph/blocks/block.h"
+#include "blockgraph/lazy/trace/capture.h"
+
+namespace blockgraph::detail {
+
+/// What all the paths of one module or tensor share.
+struct Identity {
+  std::shared_ptr<BlockConfig> config = std::make_shared<BlockConfig>();
+  std::function<at::Tensor(const at::Tensor&)> builder;
+  /// The first of its blocks.
+  int first = 0;
+};
+
+struct BlockData {
+  std::string name;
+  BlockType type = BlockType::kModule;
+  /// The module, or the one that registered the tensor.
+  std::shared_ptr<torch::nn::Module> module;
+  /// That module's place in the outline.
+  int outline = 0;
+  int depth = 0;
+  /// One past the last block below this one.
+  int end = 0;
+  std::shared_ptr<Identity> identity;
+  ScopePtr scope;
+
+  /// What is registered under the name now; undefined if nothing is.
+  at::Tensor tensor() const;
+};
+
+/// The blocks of a model in pre-order: a module, its parameters, its buffers, its children.
+class Tree {
+ public:
+  static constexpr int kMaxDepth = 1000;
+  static constexpr int64_t kMaxBlocks = 1'000'000;
+
+  explicit Tree(const std::shared_ptr<torch::nn::Module>& root);
+
+  static Tree& of(const Block& block) { return *block.tree_; }
+  static int index_of(const Block& block) { return block.index_; }
+  static Block sibling(const Block& any, int index) { return {any.tree_, index}; }
+
+  /// The model below block `root` as it is now. Throws if modules or tensors were registered or
+  /// removed since it was wrapped.
+  ModelView view(std::string_view operation, int root = 0) const;
+
+  std::vector<BlockData> blocks;
+  std::unordered_map<std::string_view, int> by_path;
+  ModuleIndex modules;
+  /// Counts the changes of builders, which put earlier traces out of date.
+  std::atomic<uint64_t> revision = 0;
+
+ private:
+  struct Builder;
+};
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,49 @@
+// Constructs, stages, summarises and draws LLaMA 2 at 7B and 70B with no memory for the weights.
+// usage: llama [FOLDER]
+
+#include "models/llama.h"
+
+#include <blockgraph/blockgraph.h>
+
+#include <filesystem>
+#include <iostream>
+
+namespace bg = blockgraph;
+
+namespace {
+
+void plan(const models::LlamaConfig& config, int stages, const std::filesystem::path& picture) {
+  const auto model = bg::defer([&] {
+    models::Llama llama(config);
+    llama->to(torch::kBFloat16);
+    return llama;
+  });
+  const auto net = bg::wrap(model);
+  for (int64_t index = 0; auto&& layer : net["model.layers"].children()) {
+    layer.config().stage_id(index++ * stages / config.layers).activation_checkpointing(true);
+  }
+
+  const auto traced = net.trace(bg::lazy_tensor({8, 4096}, torch::kLong));
+  std::cout << traced.summary(2);
+  for (int stage = 0; stage < stages; ++stage) {
+    const bg::Part part = traced.stage(stage);
+    size_t bytes = 0;
+    for (const bg::Block& block : part.tensors()) bytes += block.origin().tensor.nbytes();
+    // A process that runs this stage would call bg::materialize(part) or bg::load_weights(part,
+    // ...).
+    std::cout << "Stage " << stage << " holds " << (bytes >> 20) << " MiB of weights.\n";
+  }
+  bg::draw(traced.graph(), picture, {.depth = 3});
+  std::cout << "Drew " << picture.string() << "\n\n";
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  const auto folder = std::filesystem::absolute(argc > 1 ? argv[1] : "out");
+  plan(models::llama_7b(), 4, folder / "llama_7b.svg");
+  plan(models::llama_70b(), 8, folder / "llama_70b.svg");
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}

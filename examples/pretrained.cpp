@@ -1,0 +1,74 @@
+// Loads the public GPT-2 or ResNet-18 weights into a deferred model, and runs it.
+// usage: pretrained gpt2|resnet18 FOLDER [INPUT.safetensors OUTPUT.safetensors]
+
+#include <blockgraph/blockgraph.h>
+
+#include <iostream>
+#include <span>
+
+#include "models/gpt2.h"
+#include "models/resnet.h"
+
+namespace bg = blockgraph;
+
+namespace {
+
+void show_bar(const bg::Progress& progress) {
+  constexpr int64_t kWidth = 40;
+  static int64_t shown = -1;
+  const int64_t filled = kWidth * progress.bytes_done / progress.bytes_total;
+  if (std::exchange(shown, filled) == filled) return;
+  std::cerr << "\r[" << std::string(filled, '#') << std::string(kWidth - filled, ' ') << "] "
+            << (progress.bytes_done >> 20) << " of " << (progress.bytes_total >> 20) << " MiB"
+            << (filled == kWidth ? "\n" : "");
+}
+
+/// Hugging Face stores GPT-2's projections as [in, out], and each layer's causal mask as a tensor.
+std::optional<bg::KeyMapping> map_gpt2_key(const std::string& key) {
+  if (key.ends_with(".attn.bias")) return std::nullopt;
+  return bg::KeyMapping{.path = key,
+                        .transpose = key.find(".c_") != key.npos && key.ends_with(".weight")};
+}
+
+/// A module with one buffer, which makes a tensor something to load and save.
+bg::Net<torch::nn::Module> holding(const std::string& name, const torch::Tensor& tensor) {
+  const auto module = std::make_shared<torch::nn::Module>();
+  module->register_buffer(name, tensor);
+  return bg::wrap(module);
+}
+
+/// `paths` has the weights' folder, and perhaps a file with the input and one for the logits.
+template <class Model>
+void run(Model model, const bg::LoadOptions& options, const torch::Tensor& input,
+         std::span<char*> paths) {
+  model->eval();
+  const auto net = bg::wrap(model);
+  bg::load_weights(net, paths[0], options);
+  if (paths.size() == 3) bg::load_weights(holding("input", input), paths[1]);
+
+  const torch::NoGradGuard no_grad;
+  const torch::Tensor logits = net(input);
+  std::cout << "The first sample's likeliest class or next token: "
+            << logits[0].view({-1, logits.size(-1)})[-1].argmax().item<int64_t>() << '\n';
+  if (paths.size() == 3) bg::save_weights(holding("logits", logits), paths[2]);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  const std::span arguments(argv, argc);
+  const std::string name = argc == 3 || argc == 5 ? arguments[1] : "";
+  if (name == "gpt2") {
+    run(bg::defer([] { return models::Gpt2(); }), {.map_key = map_gpt2_key, .progress = show_bar},
+        torch::randint(50257, {2, 64}, torch::kLong), arguments.subspan(2));
+  } else if (name == "resnet18") {
+    run(bg::defer([] { return models::resnet18(); }), {.progress = show_bar},
+        torch::randn({2, 3, 224, 224}), arguments.subspan(2));
+  } else {
+    std::cerr << "usage: pretrained gpt2|resnet18 FOLDER [INPUT.safetensors OUTPUT.safetensors]\n";
+    return 2;
+  }
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}

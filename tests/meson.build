@@ -1,0 +1,58 @@
+gtest = [
+  dependency('gtest', main: true, include_type: 'system'),
+  dependency('gmock', include_type: 'system'),
+]
+test_deps = [blockgraph_dep, examples_dep, gtest, dependency('spdlog', include_type: 'system')]
+unoptimised = ['optimization=0', 'unity=on', 'unity_size=3']
+
+unit_tests = executable(
+  'unit_tests',
+  'support/checks.cpp',
+  'scope/placement_test.cpp',
+  'scope/scope_test.cpp',
+  'blocks/block_test.cpp',
+  'blocks/models_test.cpp',
+  'scope/example_placement_test.cpp',
+  cpp_args: '-g1',
+  cpp_pch: 'pch/tests.h',
+  dependencies: test_deps,
+  override_options: unoptimised,
+)
+test('unit', unit_tests, protocol: 'gtest', timeout: 600)
+
+# The library hides these, so they are compiled in.
+internal_tests = executable(
+  'internal_tests',
+  '../blocks/safetensors_files.cpp',
+  '../blocks/safetensors_format.cpp',
+  '../blocks/safetensors_json.cpp',
+  '../blocks/safetensors_read.cpp',
+  '../blocks/safetensors_write.cpp',
+  '../lazy/trace/twister.cpp',
+  'blocks/safetensors_test.cpp',
+  'lazy/twister_test.cpp',
+  dependencies: [headers, helpers, gtest],
+  override_options: ['optimization=1', 'unity=on', 'unity_size=16'],
+)
+test('internal', internal_tests, protocol: 'gtest', timeout: 600)
+
+# Placement depends on how the user's code was compiled, so the same tests run in each such way.
+optimised = static_library(
+  'optimised_placement',
+  'support/checks.cpp',
+  'scope/placement_test.cpp',
+  'scope/example_placement_test.cpp',
+  cpp_args: '-g1',
+  dependencies: test_deps,
+  override_options: ['optimization=2', 'unity=on'],
+)
+foreach name, strip : {'O2': [], 'no_debug_info': ['-Wl,-S'], 'stripped': ['-s']}
+  test(
+    'placement_' + name,
+    executable('placement_' + name, link_whole: optimised, link_args: strip, dependencies: test_deps),
+    args: strip == [] ? [] : ['--gtest_filter=ExamplePlacement.*'],
+    env: strip == [] ? {} : {'STRIPPED': '1'},
+    protocol: 'gtest',
+    timeout: 600,
+  )
+endforeach

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <blockgraph/blockgraph.h>
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <torch/torch.h>
+
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace bg = blockgraph;
+namespace nn = torch::nn;
+using torch::Tensor;
+
+namespace support {
+
+/// Same definedness, sizes, dtype and bits; NaN equals NaN.
+testing::AssertionResult same_bits(const Tensor& a, const Tensor& b);
+testing::AssertionResult same_bits(const std::vector<Tensor>& a, const std::vector<Tensor>& b);
+
+/// Passes if `action` throws a blockgraph::Error whose message has every one of `parts`.
+testing::AssertionResult refuses(const std::function<void()>& action,
+                                 const std::vector<std::string>& parts);
+
+Tensor generator_state();
+/// Copies of the parameters, their gradients and the buffers, and the generator's state.
+std::vector<Tensor> state_of(nn::Module& model);
+
+/// The result of `forward` and the state of `model` after each of some SGD steps from one seed.
+std::vector<Tensor> train(nn::Module& model, const std::function<Tensor()>& forward, int steps = 3);
+
+/// "path op" for each node, with "aten::" left out.
+std::vector<std::string> ops_of(const bg::Graph& graph);
+
+/// A module whose forward is `body`, for a test that needs nothing more.
+struct Lambda : nn::Module {
+  explicit Lambda(std::function<Tensor(Tensor)> function) : body(std::move(function)) {}
+  Tensor forward(const Tensor& x) const { return body(x); }
+  std::function<Tensor(Tensor)> body;
+};
+
+inline bg::Net<Lambda> wrap_lambda(std::function<Tensor(Tensor)> body) {
+  return bg::wrap(std::make_shared<Lambda>(std::move(body)));
+}
+
+template <class Model, class... Args>
+std::shared_ptr<Model> seeded(const Args&... args) {
+  torch::manual_seed(0);
+  return std::make_shared<Model>(args...);
+}
+
+/// Trains one model eagerly and its twin through one trace, on `x`.
+template <class Model, class... Args>
+testing::AssertionResult trains_like_eager(const Tensor& x, const Args&... args) {
+  const auto eager = seeded<Model>(args...);
+  const auto model = seeded<Model>(args...);
+  const std::vector<Tensor> before = state_of(*model);
+  const auto traced = bg::wrap(model).trace(x);
+  if (auto same = same_bits(before, state_of(*model)); !same) return same << " (after tracing)";
+  const std::vector<Tensor> expected = train(*eager, [&] { return eager->forward(x); });
+  return same_bits(expected, train(*model, [&] { return traced(x); }));
+}
+
+/// An empty folder that is removed at the end of the test.
+class Scratch {
+ public:
+  Scratch();
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  ~Scratch();
+  std::filesystem::path operator/(const std::string& name) const { return path_ / name; }
+  const std::filesystem::path& path() const { return path_; }
+
+ private:
+  std::filesystem::path path_;
+};
+
+}  // namespace support
