@@ -7,3 +7,5 @@ dependencies:
   - clangxx=22.1.0
   - clang-tools=22.1.0
   - shellcheck=0.11
+  - ruff=0.16
+  - mypy=2.3

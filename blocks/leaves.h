@@ -11,7 +11,9 @@ template <class T>
 concept HasParts = requires { sizeof(Flatten<T>); };
 
 template <class T>
-concept PointerLike = std::is_pointer_v<T> || requires(const T& pointer) { pointer.operator->(); };
+concept PointerLike = (std::is_pointer_v<T> && !std::is_function_v<std::remove_pointer_t<T>>) ||
+                      !std::same_as<T, std::unwrap_reference_t<T>> ||
+                      requires(const T& pointer) { pointer.operator->(); };
 
 /// Whether a copy shows later that the value is still the same. Not so for what points elsewhere.
 template <class T>

@@ -6,6 +6,7 @@
 
 #include <bit>
 #include <cstring>
+#include <unordered_map>
 
 #include "blockgraph/scope/call_stack.h"
 
@@ -88,6 +89,35 @@ std::span<Word> words_between(void* begin, void* end) {
               sizeof(Word)};
 }
 
+struct Object {
+  const std::type_info* type = nullptr;
+  void* start = nullptr;
+};
+
+/// The whole polymorphic object that `address` points into; no type if there is none.
+Object object_at(Word address) {
+  static const Word single = *std::bit_cast<const Word*>(&typeid(std::runtime_error));
+  static const Word several = *std::bit_cast<const Word*>(&typeid(std::iostream));
+  Word vtable = 0;
+  std::array<Word, 2> prefix{};  // A vtable follows the offset to the object's start, and its type.
+  Word kind = 0;
+  const bool found = try_read(address, {&vtable, 1}) && try_read(vtable - sizeof(prefix), prefix) &&
+                     try_read(prefix[1], {&kind, 1});
+  if (!found || (kind != single && kind != several)) return {};
+  return {std::bit_cast<const std::type_info*>(prefix[1]),
+          std::bit_cast<void*>(address + prefix[0])};
+}
+
+/// The module that `words` start with a shared_ptr or a holder of, if they do.
+std::shared_ptr<Module> module_at(std::span<const Word> words) {
+  auto [type, object] = words.size() < 2 ? Object() : object_at(words[0]);
+  // The cast that a catch clause makes, which needs no static type.
+  if (type == nullptr || !typeid(Module).__do_catch(type, &object, 1)) return nullptr;
+  const std::type_info* control = object_at(words[1]).type;
+  if (control == nullptr || std::strstr(control->name(), "_Sp_counted_") == nullptr) return nullptr;
+  return static_cast<Module*>(object)->weak_from_this().lock();
+}
+
 }  // namespace
 
 TensorDict& parameters_of(Module& module) { return parameter_registry(module); }
@@ -101,6 +131,7 @@ std::vector<std::string> classes_of(const Module& module) {
 }
 
 void add_regions(const std::shared_ptr<Module>& module, int owner, std::vector<Region>& regions) {
+  module->name();  // Its first call writes to the module, which a guard would take for a change.
   regions.push_back({words_of(*module), owner});
   if (std::byte* end = end_of_allocation(module)) {
     for (const auto words : {words_between(dynamic_cast<void*>(module.get()), module.get()),
@@ -110,11 +141,48 @@ void add_regions(const std::shared_ptr<Module>& module, int owner, std::vector<R
   }
   const auto add_values = [&](auto& registry) {
     for (auto& item : registry)
-      regions.push_back({words_of(item.value()), owner, false, words_of(registry)});
+      regions.push_back(
+          {.words = words_of(item.value()), .owner = owner, .container = words_of(registry)});
   };
   add_values(parameters_of(*module));
   add_values(buffers_of(*module));
   add_values(children_of(*module));
+}
+
+void add_unregistered(std::unordered_set<const void*> known, std::vector<Region>& regions) {
+  std::vector<std::shared_ptr<Module>> found;
+  // Whether the words start with a pointer to a module, new or known.
+  const auto note = [&](std::span<const Word> words) {
+    if (known.contains(std::bit_cast<void*>(words[0]))) return true;
+    std::shared_ptr<Module> module = module_at(words);
+    if (module) found.push_back(module);
+    return module != nullptr;
+  };
+  for (size_t r = 0; r < regions.size(); ++r) {
+    const Region region = regions[r];
+    for (size_t i = 0; region.search && i < region.words.size(); ++i) {
+      if (note(region.words.subspan(i))) {
+        ++i;
+        continue;
+      }
+      const std::span<Word> items = vector_at(region.words.subspan(i));
+      size_t item = 0;
+      while (item < items.size() && note(items.subspan(item))) item += 2;
+      if (items.empty() || item != items.size()) continue;
+      regions.push_back({.words = items,
+                         .owner = region.owner,
+                         .container = region.words.subspan(i, kVectorWords)});
+    }
+    while (!found.empty()) {
+      const std::shared_ptr<Module> module = std::move(found.back());
+      found.pop_back();
+      if (!module || !known.insert(module.get()).second) continue;
+      const size_t first = regions.size();
+      add_regions(module, region.owner, regions);
+      regions[first].unregistered = module;
+      for (const auto& child : children_of(*module)) found.push_back(child.value());
+    }
+  }
 }
 
 }  // namespace blockgraph::detail

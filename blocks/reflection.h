@@ -3,6 +3,7 @@
 #include <torch/nn/module.h>
 
 #include <string>
+#include <unordered_set>
 #include <vector>
 
 #include "blockgraph/lazy/trace/members.h"
@@ -24,5 +25,8 @@ std::vector<std::string> classes_of(const torch::nn::Module& module);
 /// Appends the memory that holds the module's members and what it has registered.
 void add_regions(const std::shared_ptr<torch::nn::Module>& module, int owner,
                  std::vector<Region>& regions);
+
+/// Appends the same for the modules that the members in `regions` hold without registering them.
+void add_unregistered(std::unordered_set<const void*> known, std::vector<Region>& regions);
 
 }  // namespace blockgraph::detail

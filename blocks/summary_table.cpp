@@ -97,8 +97,7 @@ std::ostream& operator<<(std::ostream& stream, const Summary& summary) {
     stream << fmt::format("Unused: {}\n", fmt::join(summary.unused_parameters, ", "));
   if (summary.guessed_ops > 0) {
     stream << fmt::format(
-        "The block of {} ops is a guess. Compile the model with -g1, or name it with a "
-        "ScopeGuard.\n",
+        "The block of {} ops is a guess. Debug info (-g1) settles most, and a ScopeGuard any.\n",
         with_commas(summary.guessed_ops));
   }
   return stream;

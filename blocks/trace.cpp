@@ -134,7 +134,7 @@ std::optional<Mismatch> Trace::check_model() const {
   }
   if (capture_.changed_state && replayed_) return incidental();
 
-  bool same = true;
+  bool same = std::ranges::none_of(capture_.unread, &UnreadTensor::has_changed);
   for (const ValueId id : sources_) {
     const ValueData& value = data_[id];
     const at::Tensor tensor = value.source.get();

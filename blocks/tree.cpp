@@ -129,7 +129,7 @@ struct Tree::Builder {
   }
 
   int add_module(const std::shared_ptr<Module>& module, const std::string& name, int parent) {
-    module->name();  // Its first call writes to the module, which a guard would take for a change.
+    module->name();  // Caches the name now, before several threads can trace at once.
     const auto [known, is_new] = classes.try_emplace(&typeid(*module.get()));
     if (is_new) known->second = classes_of(*module);
     const std::vector<std::string>& names = known->second;
@@ -221,6 +221,9 @@ ModelView Tree::view(std::string_view operation, int root) const {
     std::vector<int>& owners = entry->second.owners;
     if (owners.empty() || owners.back() != block.outline) owners.push_back(block.outline);
   }
+  std::unordered_set<const void*> registered;
+  for (const auto& [module, paths] : modules.paths) registered.insert(module);
+  add_unregistered(std::move(registered), view.regions);
   return view;
 }
 

@@ -32,6 +32,7 @@ sources += files(
   'trace/reads.cpp',
   'trace/recipe.cpp',
   'trace/recorder.cpp',
+  'trace/recorder_tensors.cpp',
   'trace/rules.cpp',
   'trace/stand_ins.cpp',
   'trace/twister.cpp',

@@ -1,5 +1,7 @@
 sources += files(
   'attribution.cpp',
+  'attribution_choice.cpp',
+  'attribution_opaque.cpp',
   'call_stack.cpp',
   'candidates.cpp',
   'config.cpp',

@@ -13,6 +13,17 @@ unit_tests = executable(
   'blocks/block_test.cpp',
   'blocks/models_test.cpp',
   'scope/example_placement_test.cpp',
+  'lazy/autograd_test.cpp',
+  'lazy/draw_test.cpp',
+  'lazy/graph_test.cpp',
+  'lazy/idioms_test.cpp',
+  'lazy/members_test.cpp',
+  'lazy/reads_test.cpp',
+  'blocks/deferred_test.cpp',
+  'blocks/signature_test.cpp',
+  'blocks/summary_test.cpp',
+  'blocks/weights_test.cpp',
+  'lazy/cuda_test.cpp',
   cpp_args: '-g1',
   cpp_pch: 'pch/tests.h',
   dependencies: test_deps,
@@ -56,3 +67,17 @@ foreach name, strip : {'O2': [], 'no_debug_info': ['-Wl,-S'], 'stripped': ['-s']
     timeout: 600,
   )
 endforeach
+
+test(
+  'install',
+  find_program('install_test.sh'),
+  args: [meson.project_source_root(), meson.project_build_root()],
+  depends: library,
+  timeout: 600,
+)
+
+benchmark(
+  'bench',
+  executable('benchmarks', 'bench/bench.cpp', cpp_args: '-g1', dependencies: [blockgraph_dep, examples_dep]),
+  timeout: 1200,
+)

@@ -55,10 +55,12 @@ std::string escape(std::string_view text) {
   return escaped;
 }
 
-std::string label(std::string_view title, const std::vector<std::string>& notes) {
-  std::string text = fmt::format("label=<<B>{}</B>", escape(title));
-  for (const std::string& note : notes)
-    text += fmt::format("<BR/>{}{}</FONT>", kNote, escape(note));
+std::string label(std::string_view title, const std::vector<std::string>& notes, bool bold = true) {
+  std::string text =
+      bold ? fmt::format("label=<<B>{}</B>", escape(title)) : "label=<" + escape(title);
+  for (const std::string& note : notes) {
+    if (!note.empty()) text += fmt::format("<BR/>{}{}</FONT>", kNote, escape(note));
+  }
   return text + ">";
 }
 
@@ -89,11 +91,10 @@ class DotWriter {
 
   void write() {
     stream_ << "digraph blockgraph {\n"
-               "graph [fontname=Helvetica fontsize=11 nodesep=0.25 ranksep=0.22 pad=0.2 "
+               "graph [fontname=Helvetica fontsize=11 nodesep=0.25 ranksep=0.25 pad=0.2 "
                "labeljust=l newrank=true];\n"
                "node [fontname=Helvetica fontsize=11 shape=box height=0.3 margin=\"0.12,0.05\"];\n"
-               "edge [fontname=Helvetica fontsize=9 color=\"#7B8794\" fontcolor=\"#47515E\" "
-               "arrowsize=0.6];\n";
+               "edge [color=\"#7B8794\" arrowsize=0.6];\n";
     write_call(0);
     write_edges();
     write_legend();
@@ -129,33 +130,52 @@ class DotWriter {
     any_checkpointed_ |= checkpointed;
   }
 
+  /// "1×64×56×56", of the node's first result.
+  std::string shape_of(NodeId id) const {
+    const ValueIds& outputs = graph_[id].outputs;
+    if (outputs.empty()) return {};
+    const at::DimVector& sizes = graph_[outputs[0]].type.sizes;
+    return fmt::format("{}{}", sizes.empty() ? "scalar" : fmt::to_string(fmt::join(sizes, "×")),
+                       outputs.size() > 1 ? ", ..." : "");
+  }
+
+  void write_closed(int index) {
+    const Picture::Call& call = picture_.calls[index];
+    std::vector<std::string_view> ops;
+    for (const NodeId id : call.nodes) ops.push_back(short_op(graph_[id].name()));
+    const std::string contents = call.is_small()
+                                     ? fmt::to_string(fmt::join(ops, ", "))
+                                     : fmt::format("{} op{}", call.ops, call.ops == 1 ? "" : "s");
+    write_box(fmt::format("c{}", index),
+              label(title_of(*call.scope), {describe(*call.scope) + ": " + contents,
+                                            call.last ? shape_of(*call.last) : ""}),
+              colours_of(call.stages), call.guessed == call.ops && call.ops > 0,
+              is_checkpointed(*call.scope));
+  }
+
   void write_call(int index) {
+    if (box_of_call_[index] == index) return write_closed(index);
     const Picture::Call& call = picture_.calls[index];
     const Colours colours = colours_of(call.stages);
     const bool checkpointed = is_checkpointed(*call.scope);
-    if (box_of_call_[index] == index) {
-      const std::string contents = call.ops == 1 && call.calls.empty()
-                                       ? std::string(short_op(graph_[call.nodes[0]].name()))
-                                       : fmt::format("{} op{}", call.ops, call.ops == 1 ? "" : "s");
-      return write_box(fmt::format("c{}", index),
-                       label(title_of(*call.scope), {describe(*call.scope) + ": " + contents}),
-                       colours, call.guessed == call.ops && call.ops > 0, checkpointed);
-    }
     any_checkpointed_ |= checkpointed;
-    stream_ << fmt::format(
-        "subgraph cluster_{} {{\nlabel=<<B>{}</B>  {}{}</FONT>>; style=\"filled,rounded\"; "
-        "fillcolor=\"{}\"; color=\"{}\"; penwidth={};\n",
-        index, escape(title_of(*call.scope)), kNote, escape(describe(*call.scope)),
-        call.depth % 2 == 0 ? "#FFFFFF" : colours.cluster, colours.line, checkpointed ? 2.5 : 0.7);
+    // The root's frame would only push the inputs aside, so its name goes into the legend.
+    if (index != 0) {
+      stream_ << fmt::format(
+          "subgraph cluster_{} {{\nlabel=<<B>{}</B>  {}{}</FONT>>; style=\"filled,rounded\"; "
+          "fillcolor=\"{}\"; color=\"{}\"; penwidth={};\n",
+          index, escape(title_of(*call.scope)), kNote, escape(describe(*call.scope)),
+          call.depth % 2 == 0 ? "#FFFFFF" : colours.cluster, colours.line,
+          checkpointed ? 2.5 : 0.7);
+    }
     for (const NodeId id : call.nodes) {
-      const NodeData& node = graph_[id];
-      const std::set<int> stage =
-          picture_.stages.empty() ? std::set<int>() : std::set{picture_.stages[detail::index(id)]};
-      write_box(box_of(id), fmt::format("label=<{}>", escape(short_op(node.name()))),
-                colours_of(stage), node.site.placement == Placement::kGuessed, false);
+      std::set<int> stage;
+      if (!picture_.stages.empty()) stage = {picture_.stages[detail::index(id)]};
+      write_box(box_of(id), label(short_op(graph_[id].name()), {shape_of(id)}, false),
+                colours_of(stage), graph_[id].site.placement == Placement::kGuessed, false);
     }
     for (const int inner : call.calls) write_call(inner);
-    stream_ << "}\n";
+    if (index != 0) stream_ << "}\n";
   }
 
   std::string box_of(NodeId node) const {
@@ -186,17 +206,12 @@ class DotWriter {
   void write_edges() {
     for (const ValueId input : graph_.inputs) origin_of(input, true);
     std::set<std::pair<std::string, std::string>> edges;
-    std::set<ValueId> labelled;
     for (uint32_t n = 0; n < graph_.nodes.size(); ++n) {
       const std::string to = box_of(NodeId{n});
       for (const ValueId input : graph_.nodes[n].inputs) {
         const std::string from = origin_of(input, false);
         if (from.empty() || from == to || !edges.emplace(from, to).second) continue;
-        const bool shown = graph_[input].producer && labelled.insert(input).second;
-        stream_ << fmt::format(
-            "{} -> {}{};\n", from, to,
-            shown ? fmt::format(" [label=\"  {}\"]", fmt::join(graph_[input].type.sizes, "×"))
-                  : "");
+        stream_ << fmt::format("{} -> {};\n", from, to);
       }
     }
     for (size_t i = 0; i < graph_.outputs.size(); ++i) {
@@ -208,7 +223,9 @@ class DotWriter {
   }
 
   void write_legend() {
-    std::string cells;
+    std::string cells = fmt::format(R"(<TD><FONT POINT-SIZE="14"><B>{}</B></FONT>{}</TD>)",
+                                    escape(title_of(*graph_.root)),
+                                    is_checkpointed(*graph_.root) ? ", checkpointed" : "");
     for (const int stage : picture_.calls[0].stages) {
       const Colours colours = colours_of({stage});
       cells += fmt::format(R"(<TD BGCOLOR="{}" COLOR="{}" BORDER="1">stage {}</TD>)", colours.box,
@@ -217,7 +234,6 @@ class DotWriter {
     if (any_checkpointed_) cells += R"(<TD BORDER="3" COLOR="#5F6B7A">checkpointed</TD>)";
     if (any_guessed_)
       cells += R"(<TD BORDER="1" COLOR="#5F6B7A" STYLE="dashed">block guessed</TD>)";
-    if (cells.empty()) return;
     stream_ << R"(labelloc=t; label=<<TABLE BORDER="0" CELLSPACING="6" CELLPADDING="3"><TR>)"
             << cells << "</TR></TABLE>>;\n";
   }

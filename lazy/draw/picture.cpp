@@ -28,6 +28,7 @@ Picture::Picture(const GraphData& graph)
     calls[call].nodes.push_back(NodeId{n});
     for (; call != kNone; call = calls[call].parent) {
       ++calls[call].ops;
+      calls[call].last = NodeId{n};
       calls[call].guessed += size_t{site.placement == Placement::kGuessed};
       if (!stages.empty()) calls[call].stages.insert(stages[n]);
     }
@@ -36,7 +37,7 @@ Picture::Picture(const GraphData& graph)
 
 bool Picture::is_closed(int call, int depth) const {
   const Call& c = calls[call];
-  return c.depth >= depth || (call != 0 && c.ops == 1 && c.calls.empty());
+  return c.depth >= depth || (call != 0 && c.is_small());
 }
 
 int Picture::fitting_depth(size_t boxes) const {
@@ -45,7 +46,7 @@ int Picture::fitting_depth(size_t boxes) const {
   for (const Call& call : calls) {
     if (std::ssize(levels) <= call.depth) levels.resize(call.depth + 1);
     ++levels[call.depth].first;
-    levels[call.depth].second += call.nodes.size();
+    levels[call.depth].second += call.is_small() ? 1 : call.nodes.size();
   }
   levels.emplace_back();
   size_t open = levels[0].second;

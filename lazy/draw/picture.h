@@ -19,11 +19,15 @@ struct Picture {
     size_t ops = 0;
     size_t guessed = 0;
     std::set<int> stages;
+    std::optional<NodeId> last;
+
+    /// Whether one box can name all its ops, as for most of torch::nn's layers.
+    bool is_small() const { return calls.empty() && ops > 0 && ops <= 3; }
   };
 
   explicit Picture(const GraphData& graph);
 
-  /// Whether the call is one box: it is at the depth limit, or has only one op to show.
+  /// Whether the call is one box: it is at the depth limit, or small.
   bool is_closed(int call, int depth) const;
   /// The deepest limit that gives at most `boxes` boxes, and at least 1.
   int fitting_depth(size_t boxes) const;

@@ -114,7 +114,20 @@ void set_sites(GraphData& graph, const Site& site) {
   }
 }
 
+std::pair<const at::StorageImpl*, int64_t> state_of_data(const at::Tensor& tensor) {
+  return {tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr,
+          tensor.is_inference() ? 0 : tensor._version()};
+}
+
 }  // namespace
+
+UnreadTensor::UnreadTensor(const at::Tensor& tensor)
+    : tensor_(tensor.getIntrusivePtr()), state_(state_of_data(tensor)) {}
+
+bool UnreadTensor::has_changed() const {
+  const at::Tensor tensor(tensor_.lock());
+  return tensor.defined() && state_of_data(tensor) != state_;
+}
 
 Capture capture(ModelView model, std::span<const at::Tensor> inputs,
                 std::span<const std::string> names, TracedCall call, bool assume_unequal) {
@@ -146,6 +159,12 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
   if (std::ranges::any_of(graph.nodes, &NodeData::random) && seed.undo_reseeding()) {
     recorder.refuse("calls manual_seed, which a replay would not repeat. Seed before the call.");
   }
+  std::vector<UnreadTensor> unread;
+  members.for_each_member([&](const at::Tensor& tensor, int owner) {
+    const bool users = model.index->outline.blocks[owner].kind == Outline::Kind::kUser;
+    if (users && !tensor.requires_grad() && recorder.bindings.find_outside(tensor) == nullptr)
+      unread.emplace_back(tensor);
+  });
   Leftovers leftovers = clear_leftovers(recorder, std::move(members));
 
   log(LogLevel::kPhases, "placing {} ops", graph.nodes.size());
@@ -178,8 +197,12 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
     const BlockLabel& label = *model.index->labels[*leftovers.changed_state];
     changed_state = display_path(label.path, label.class_name);
   }
-  return {GraphAccess::make(std::move(graph)), std::move(leftovers.assignments),
-          std::move(leftovers.members), std::move(refusal), std::move(changed_state)};
+  return {GraphAccess::make(std::move(graph)),
+          std::move(leftovers.assignments),
+          std::move(leftovers.members),
+          std::move(unread),
+          std::move(refusal),
+          std::move(changed_state)};
 }
 
 }  // namespace blockgraph::detail

@@ -22,11 +22,24 @@ struct Assignment {
   std::optional<size_t> output;
 };
 
+/// A tensor of one of the user's modules that no op read. Forward may still have read its sizes, or
+/// its data through a pointer.
+class UnreadTensor {
+ public:
+  explicit UnreadTensor(const at::Tensor& tensor);
+  bool has_changed() const;
+
+ private:
+  WeakTensor tensor_;
+  std::pair<const at::StorageImpl*, int64_t> state_;
+};
+
 /// One traced call.
 struct Capture {
   Graph graph;
   std::vector<Assignment> assignments;
   MemberGuard members;
+  std::vector<UnreadTensor> unread;
   /// Why the graph cannot be replayed, with the block, the line and a remedy.
   std::optional<std::string> refusal;
   /// The block where forward changed C++ state that cannot be put back. The trace then stands for

@@ -102,12 +102,6 @@ void record_construction(c10::function_ref<const void*()> construct) {
     const LazyMode lazy(nullptr, current_scope());
     const Interception interception(recorder);
     recipe->root = construct();
-    for (const at::Tensor& tensor : recorder.bindings.alive()) {
-      const ValueId value = recorder.read(tensor);
-      Recipe::Entry& entry = recipe->storages[recorder.graph[value].storage];
-      entry.value = value;
-      entry.tensors.emplace_back(tensor.getIntrusivePtr());
-    }
   } catch (const NeedsData& need) {
     fail("defer: the constructor {} Or construct this module outside defer.", need.what());
   } catch (const c10::Error& error) {
@@ -116,19 +110,24 @@ void record_construction(c10::function_ref<const void*()> construct) {
         "defer: the constructor takes the data pointer of a tensor that an op computes. Use tensor "
         "ops or item(), or construct this module outside defer.");
   }
-  if (const auto& refusal = recorder.refusal()) fail("defer: the constructor {}", refusal->text);
 
+  const std::vector<at::Tensor> alive = recorder.bindings.alive();
   // By storage, since make_variable may leave the model with a copy that no op has seen.
   for (const auto& [storage, value] : recorder.bindings.live_storages()) {
+    recorder.host_memory.catch_up(recorder, value);
     LazyState* state = lazy_state(storage);
     state->recipe = recipe;
     state->recipe_storage = recorder.graph[value].storage;
-    Recipe::Entry& entry = recipe->storages[state->recipe_storage];
-    if (entry.value == kNoValue) entry.value = value;
+    recipe->storages[state->recipe_storage].value = value;
     poison(storage,
            "this tensor was deferred: it has a shape and no data. Call blockgraph::materialize "
            "or blockgraph::load_weights on the wrapped model first.");
   }
+  for (const at::Tensor& tensor : alive) {
+    recipe->storages[lazy_state(tensor)->recipe_storage].tensors.emplace_back(
+        tensor.getIntrusivePtr());
+  }
+  if (const auto& refusal = recorder.refusal()) fail("defer: the constructor {}", refusal->text);
   log(LogLevel::kPhases, "deferred {} tensors, made by {} ops", recipe->storages.size(),
       recorder.graph.nodes.size());
   recipe->graph = std::move(recorder.graph);

@@ -62,15 +62,13 @@ at::Tensor HostMemory::borrow(const at::Tensor& original, ValueId value) {
   return copy;
 }
 
-HostMemory::Watched* HostMemory::find(Recorder& recorder, const at::Tensor& lazy) {
-  if (watched_.empty() || recorder.bindings.find_lazy(lazy) == nullptr) return nullptr;
-  const ValueId value = recorder.bindings.value_of(lazy);
-  const auto found = watched_.find(recorder.graph[value].view_of.value_or(value));
+HostMemory::Watched* HostMemory::find(const GraphData& graph, ValueId value) {
+  const auto found = watched_.find(graph[value].view_of.value_or(value));
   return found == watched_.end() ? nullptr : &found->second;
 }
 
-void HostMemory::catch_up(Recorder& recorder, const at::Tensor& lazy) {
-  Watched* memory = find(recorder, lazy);
+void HostMemory::catch_up(Recorder& recorder, ValueId value, const at::Tensor& lazy) {
+  Watched* memory = find(recorder.graph, value);
   if (memory == nullptr) return;
   const bool same =
       memory->seen.defined()
@@ -94,8 +92,7 @@ void HostMemory::catch_up(Recorder& recorder, const at::Tensor& lazy) {
     node = aten_node("aten::copy_", "", {memory->value, constant}, {false});
   }
   node.writes = {memory->value};
-  if (recorder.bindings.value_of(lazy) == memory->value &&
-      has_type(lazy, recorder.graph[memory->value].type)) {
+  if (value == memory->value && has_type(lazy, recorder.graph[value].type)) {
     node.results = {recorder.bindings.define(lazy)};
   }
   recorder.emit(std::move(node));
@@ -112,7 +109,7 @@ void HostMemory::before_node(Recorder& recorder, const c10::OperatorHandle& op,
 
   if (overwrites(op)) {
     const at::Tensor& self = arguments[0].toTensor();
-    const Watched* memory = find(recorder, self);
+    const Watched* memory = find(recorder.graph, recorder.bindings.value_of(self));
     // Weight init takes this way, which spares reading the pages.
     if (memory != nullptr && !memory->borrowed && self.is_non_overlapping_and_dense() &&
         self.nbytes() == memory->bytes) {
@@ -120,10 +117,12 @@ void HostMemory::before_node(Recorder& recorder, const c10::OperatorHandle& op,
       watched_.erase(ValueId(memory->value));
     }
   }
-  for_each_tensor(arguments, [&](const at::Tensor& argument) { catch_up(recorder, argument); });
+  for_each_tensor(arguments, [&](const at::Tensor& argument) {
+    catch_up(recorder, recorder.bindings.value_of(argument), argument);
+  });
   for (const at::Tensor& written : effects.written) {
     for_each_tensor(arguments, [&](const at::Tensor& argument) {
-      Watched* memory = find(recorder, argument);
+      Watched* memory = find(recorder.graph, recorder.bindings.value_of(argument));
       if (memory == nullptr || memory->closed || !same_storage(argument, written)) return;
       memory->closed = true;
       poison(argument.storage(), kNoData);

@@ -24,8 +24,9 @@ class HostMemory {
   at::Tensor borrow(const at::Tensor& original, ValueId value);
   bool was_written_by_an_op(ValueId borrowed) const;
 
-  /// Records what was written to the memory of `lazy` since it was last read.
-  void catch_up(Recorder& recorder, const at::Tensor& lazy);
+  /// Records what was written to the memory of `value` since it was last read. `lazy`, if given,
+  /// stands for `value`, and afterwards for what it has become.
+  void catch_up(Recorder& recorder, ValueId value, const at::Tensor& lazy = {});
   /// Catches up on what an op read, and closes to pointers what it wrote.
   void before_node(Recorder& recorder, const c10::OperatorHandle& op, const Stack& arguments,
                    const Stack& results, const Effects& effects);
@@ -45,7 +46,7 @@ class HostMemory {
     bool closed = false;
   };
 
-  Watched* find(Recorder& recorder, const at::Tensor& lazy);
+  Watched* find(const GraphData& graph, ValueId value);
 
   /// By the first value of the storage.
   std::unordered_map<ValueId, Watched> watched_;

@@ -14,7 +14,7 @@ namespace {
 
 static_assert(sizeof(at::Tensor) == sizeof(Word), "a Tensor is taken to be one pointer");
 
-constexpr size_t kMaxVectorWords = 1 << 16;
+constexpr size_t kMaxElementWords = 1 << 16;
 
 Word word_of(const at::Tensor& tensor) { return std::bit_cast<Word>(tensor.unsafeGetTensorImpl()); }
 
@@ -22,31 +22,35 @@ bool could_be_pointer(Word word) {
   return word >= (1 << 16) && word < (Word{1} << 56) && word % sizeof(Word) == 0;
 }
 
-/// Reads through the kernel, which reports a bad address instead of raising a signal.
+bool is_tensor_impl(Word address) {
+  static const Word vtable = *std::bit_cast<const Word*>(word_of(lazy_tensor({})));
+  Word first = 0;
+  return try_read(address, {&first, 1}) && first == vtable &&
+         c10::raw::intrusive_ptr::use_count(std::bit_cast<at::TensorImpl*>(address)) > 0;
+}
+
+}  // namespace
+
 bool try_read(Word address, std::span<Word> into) {
+  if (!could_be_pointer(address)) return false;
   const iovec local{into.data(), into.size_bytes()};
   const iovec remote{std::bit_cast<void*>(address), into.size_bytes()};
   return process_vm_readv(getpid(), &local, 1, &remote, 1, 0) == std::ssize(std::as_bytes(into));
 }
 
-bool is_tensor_impl(Word address) {
-  static const Word vtable = *std::bit_cast<const Word*>(word_of(lazy_tensor({})));
-  Word first = 0;
-  return could_be_pointer(address) && try_read(address, {&first, 1}) && first == vtable &&
-         c10::raw::intrusive_ptr::use_count(std::bit_cast<at::TensorImpl*>(address)) > 0;
+std::span<Word> vector_at(std::span<const Word> words) {
+  if (words.size() < kVectorWords ||
+      !std::ranges::all_of(words.first(kVectorWords), could_be_pointer))
+    return {};
+  const Word begin = words[0];
+  const Word end = words[1];
+  const Word capacity = words[2];
+  if (begin >= end || end > capacity || capacity - begin > kMaxElementWords * sizeof(Word))
+    return {};
+  std::vector<Word> copy((end - begin) / sizeof(Word));
+  return try_read(begin, copy) ? std::span(std::bit_cast<Word*>(begin), copy.size())
+                               : std::span<Word>();
 }
-
-/// The number of words in the std::vector that `header` would be, or 0 if it cannot be one.
-size_t vector_length(std::span<const Word> header) {
-  const Word begin = header[0];
-  const Word end = header[1];
-  const Word capacity = header[2];
-  const bool plausible = std::ranges::all_of(header, could_be_pointer) && begin < end &&
-                         end <= capacity && capacity - begin <= kMaxVectorWords * sizeof(Word);
-  return plausible ? (end - begin) / sizeof(Word) : 0;
-}
-
-}  // namespace
 
 Members::Members(std::vector<Region> regions, std::span<const at::Tensor> known) {
   for (const at::Tensor& tensor : known) pinned_[word_of(tensor)].tensor = tensor;
@@ -54,14 +58,15 @@ Members::Members(std::vector<Region> regions, std::span<const at::Tensor> known)
   for (const Region& region : regions) {
     regions_.push_back(region);
     for (size_t i = 0; region.search && i < region.words.size(); ++i) {
-      if (pin(region.words[i]) || i + 3 > region.words.size()) continue;
-      const auto header = region.words.subspan(i, 3);
-      std::vector<Word> items(vector_length(header));
-      if (items.empty() || !try_read(header[0], items)) continue;
-      if (!std::ranges::all_of(items, [&](Word item) { return pin(item); })) continue;
-      regions_.push_back(
-          {{std::bit_cast<Word*>(header[0]), items.size()}, region.owner, true, header});
-      i += 2;
+      if (pin(region.words[i])) continue;
+      const std::span<Word> items = vector_at(region.words.subspan(i));
+      if (items.empty() || !std::ranges::all_of(items, [&](Word item) { return pin(item); }))
+        continue;
+      regions_.push_back({.words = items,
+                          .owner = region.owner,
+                          .search = true,
+                          .container = region.words.subspan(i, kVectorWords)});
+      i += kVectorWords - 1;
     }
   }
   for (const Region& region : regions_) {
@@ -82,12 +87,12 @@ bool Members::pin(Word word) {
 }
 
 void Members::for_each_member(c10::function_ref<void(const at::Tensor&, int)> visit) const {
-  for (const Region& region : regions_) {
-    if (!region.search) continue;
-    for (const Word word : region.words) {
+  for (size_t r = 0; r < regions_.size(); ++r) {
+    if (!regions_[r].search) continue;
+    for (const Word word : before_[r].first) {
       const auto pinned = pinned_.find(word);
       if (pinned != pinned_.end() && pinned->second.tensor.defined())
-        visit(pinned->second.tensor, region.owner);
+        visit(pinned->second.tensor, regions_[r].owner);
     }
   }
 }

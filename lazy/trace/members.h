@@ -15,6 +15,12 @@
 namespace blockgraph::detail {
 
 using Word = uintptr_t;
+inline constexpr size_t kVectorWords = 3;
+
+/// Reads through the kernel, which reports a bad address instead of raising a signal.
+bool try_read(Word address, std::span<Word> into);
+/// The elements of the std::vector that starts at the first of `words`; empty if none can.
+std::span<Word> vector_at(std::span<const Word> words);
 
 struct Region {
   std::span<Word> words;
@@ -22,6 +28,8 @@ struct Region {
   int owner = 0;
   /// Whether to look for Tensor members, and vectors of them, among the words.
   bool search = false;
+  /// Set for a module that is not in the tree, which the region keeps alive.
+  std::shared_ptr<const void> unregistered;
   /// For heap memory: the words of the container that owns it, in an earlier region. The region
   /// exists only while they stay the same.
   std::span<const Word> container;
@@ -65,7 +73,7 @@ class Members {
   /// `known` has tensors that the words may point at, which spares asking the kernel about them.
   Members(std::vector<Region> regions, std::span<const at::Tensor> known);
 
-  /// Calls `visit(tensor, owner)` for each Tensor member that a search found.
+  /// Calls `visit(tensor, owner)` for each Tensor member that the search found at the start.
   void for_each_member(c10::function_ref<void(const at::Tensor&, int)> visit) const;
 
   /// `tensor_at` gives the new tensor that lives at an address, if any.

@@ -1,3 +1,5 @@
+// The half of the recorder that turns ops into nodes.
+
 #include "blockgraph/lazy/trace/recorder.h"
 
 #include <c10/util/ScopeExit.h>
@@ -197,44 +199,16 @@ void Recorder::define_results(NodeData& node, Stack& results, const Effects& eff
   }
 }
 
-/// Forward reads sizes straight from the outside tensor, so that has to follow its twin for now.
-void Recorder::mirror(Bindings::Outside& outside) {
-  const at::Tensor original = outside.original;
-  const at::Tensor backup = original.tensor_data();
-  if (const auto example = examples_.find(outside.value); example->second.is_same(original))
-    example->second = backup;
-  undo_.emplace_back([original, backup] {
-    original.unsafeGetTensorImpl()->shallow_copy_from(backup.getIntrusivePtr());
-  });
-  original.unsafeGetTensorImpl()->shallow_copy_from(outside.twin.getIntrusivePtr());
-}
-
-void Recorder::record_set_data(const at::Tensor& self, const at::Tensor& data) {
-  if (self.is_same(data)) return;
-  const at::Tensor target = stand_in(self);
-  const at::Tensor source = stand_in(data);
-  NodeData node = aten_node("aten::set_data", "", {bindings.value_of(target), read(source)});
-  node.writes = {bindings.value_of(target)};
-  if (!is_lazy(data) && target.is_same(self) && placer_ != nullptr) {
-    refuse("calls set_data on an activation with a tensor from outside. Use copy_.");
-  }
-  target.unsafeGetTensorImpl()->shallow_copy_from(source.getIntrusivePtr());
-  node.results = {bindings.define(target)};
-  emit(std::move(node));
-  if (Bindings::Outside* outside = bindings.find_original(target)) mirror(*outside);
-}
-
 int Recorder::observe(std::string_view name, const Stack& arguments) {
   if (placer_ == nullptr) return kNone;
   const int number = placer_->observe(call_stack(), name);
   ObservedOp& op = placer_->op(number);
   for_each_tensor(arguments, [&](const at::Tensor& tensor) {
     const auto known = model_.find(tensor.unsafeGetTensorImpl());
-    if (known != model_.end()) {
-      op.owners.emplace_back(known->second.owners);
-    } else if (bindings.find_outside(tensor) != nullptr) {
-      op.reads_foreign |= tensor.requires_grad();
-    }
+    if (known != model_.end()) op.owners.emplace_back(known->second.owners);
+    const Bindings::Outside* outside = bindings.find_outside(tensor);
+    op.reads_foreign |= outside != nullptr && tensor.requires_grad() &&
+                        graph[outside->value].role == Role::kConstant;
   });
   return number;
 }
@@ -253,122 +227,9 @@ void Recorder::refuse(std::string text, std::optional<NodeId> about) {
   if (!refusal_) refusal_ = {about ? op_of(*about) : observe("refusal", {}), std::move(text)};
 }
 
-at::Tensor Recorder::add_input(const at::Tensor& example, std::string name) {
-  at::Tensor twin = bindings.define_twin(example, Role::kInput, std::move(name));
-  const ValueId value = bindings.value_of(twin);
-  examples_[value] = example;
-  autograd_.note_source(twin, twin, value);
-  return twin;
-}
-
-at::Tensor Recorder::add_literal(const at::Tensor& tensor) {
-  at::Tensor twin = bindings.define_twin(tensor, Role::kConstant, "");
-  const ValueId value = bindings.value_of(twin);
-  graph[value].source.kept = examples_[value] = tensor;
-  return twin;
-}
-
-at::Tensor Recorder::stand_in(const at::Tensor& tensor) {
-  if (Bindings::Outside* outside = bindings.find_outside(tensor)) return build_origin(*outside);
-  if (bindings.find_lazy(tensor) != nullptr) {
-    autograd_.check(tensor);
-    sync_flags(tensor);
-    return tensor;
-  }
-  const bool ours = bindings.knows_storage(tensor);
-  if (ours || (!tensor.requires_grad() && !model_.contains(tensor.unsafeGetTensorImpl()))) {
-    if (const auto twin = bindings.find_twin_of_copy(tensor)) return adopt_copy(tensor, *twin);
-  }
-  if (const LazyState* state = lazy_state(tensor);
-      state != nullptr && state->session == current_session()) {
-    refuse(
-        "uses a tensor from inside a libtorch op, such as one saved for backward. Compute it "
-        "with ops of its own.");
-    bindings.define(tensor, Role::kConstant);
-    return tensor;
-  }
-  return adopt_outside(tensor);
-}
-
-at::Tensor Recorder::adopt_outside(const at::Tensor& tensor) {
-  const auto known = model_.find(tensor.unsafeGetTensorImpl());
-  const ModelTensor unknown;
-  const ModelTensor& facts = known != model_.end() ? known->second : unknown;
-  Bindings::Outside& outside = bindings.add_outside(tensor, facts.role, facts.name);
-  examples_[outside.value] = tensor;
-  if (known == model_.end()) {
-    if (at::Tensor copy = host_memory.borrow(tensor, outside.value); copy.defined()) {
-      graph[outside.value].source.kept = examples_[outside.value] = std::move(copy);
-    }
-  }
-  autograd_.note_source(tensor, outside.twin, outside.value);
-  return build_origin(outside);
-}
-
-/// `tensor` shares memory and layout with a known value, and no op made it.
-at::Tensor Recorder::adopt_copy(const at::Tensor& tensor, ValueId twin) {
-  at::Tensor lazy =
-      bindings.knows_storage(tensor) ? tensor : over_storage(tensor, bindings.twin_storage(tensor));
-  if (!tensor.is_leaf()) {  // Autograd's copy of a saved result, history and all.
-    bindings.bind(lazy, twin);
-    return lazy;
-  }
-  NodeData node = aten_node("aten::data", "", {twin});
-  node.results = {bindings.define(lazy)};
-  graph[node.results[0]].type.requires_grad = bindings.find_lazy(lazy)->requires_grad = false;
-  emit(std::move(node));
-  sync_flags(lazy);
-  return lazy;
-}
-
-at::Tensor Recorder::build_origin(Bindings::Outside& outside) {
-  const at::Tensor& original = outside.original;
-  if (original.is_leaf() && asks_for_grad(original) != asks_for_grad(outside.twin) &&
-      outside.twin.is_leaf()) {
-    undo_.emplace_back(
-        [original, was = asks_for_grad(outside.twin)] { original.set_requires_grad(was); });
-    outside.twin.set_requires_grad(asks_for_grad(original));
-    sync_flags(outside.twin);
-  }
-  const auto known = model_.find(original.unsafeGetTensorImpl());
-  if (known == model_.end() || !known->second.builder) return outside.twin;
-  const auto [entry, first_use] = built_.try_emplace(original.unsafeGetTensorImpl());
-  at::Tensor& built = entry->second;
-  if (!first_use) return built.defined() ? built : outside.twin;
-
-  const ModelTensor& facts = known->second;
-  const CallStack use = std::exchange(call_stack_, {});
-  const ScopeGuard scope(facts.scope);
-  // The first use may be one without grad, and later ones need the history.
-  const ModesGuard modes(graph.modes);
-  at::Tensor made = facts.builder(original);
-  TORCH_CHECK(made.defined(), "the lazy origin builder of ", facts.name,
-              " returned an undefined tensor.");
-  const bool placeholder = is_lazy(made) && lazy_state(made)->session == 0 &&
-                           made.sizes().equals(original.sizes()) &&
-                           made.dtype() == original.dtype();
-  built = placeholder ? outside.twin : stand_in(made);
-  call_stack_ = use;
-  return built;
-}
-
-void Recorder::sync_flags(const at::Tensor& lazy) {
-  const Bindings::Lazy seen = *bindings.find_lazy(lazy);
-  if (seen.requires_grad != asks_for_grad(lazy)) {
-    NodeData node = aten_node("aten::requires_grad_", "", {seen.value}, {asks_for_grad(lazy)});
-    node.writes = {seen.value};
-    node.results = {bindings.define(lazy)};
-    emit(std::move(node));
-  }
-  if (seen.retains_grad != lazy.retains_grad()) {
-    bindings.find_lazy(lazy)->retains_grad = true;
-    emit(aten_node("aten::retain_grad", "", {bindings.value_of(lazy)}));
-  }
-}
-
 ValueId Recorder::read(const at::Tensor& tensor) {
   const at::Tensor lazy = stand_in(tensor);
-  host_memory.catch_up(*this, lazy);
+  host_memory.catch_up(*this, bindings.value_of(lazy), lazy);
   return bindings.value_of(lazy);
 }
 
@@ -391,24 +252,6 @@ at::Tensor Recorder::evaluate(ValueId value) {
   for (const ValueId source : plan.sources()) sources.push_back(example_of(source));
   const RealOps real;
   return run_in_sandbox(graph, plan, std::move(sources)).front().detach();
-}
-
-bool Recorder::is_stand_in(const at::Tensor& lazy) {
-  return bindings.find_original(lazy) != nullptr ||
-         std::ranges::any_of(built_, [&](const auto& entry) { return entry.second.is_same(lazy); });
-}
-
-void Recorder::finish() {
-  autograd_.finish();
-  for (auto& [impl, outside] : bindings.outside()) {
-    if (!built_.contains(impl)) build_origin(outside);
-  }
-}
-
-void Recorder::release() {
-  for (auto undo = undo_.rbegin(); undo != undo_.rend(); ++undo) (*undo)();
-  undo_.clear();
-  autograd_.release();
 }
 
 }  // namespace blockgraph::detail

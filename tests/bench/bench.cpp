@@ -1,0 +1,163 @@
+// Prints the figures of docs/performance.md. Each ratio comes from one run, with its two sides
+// interleaved, on one thread.
+
+#include <blockgraph/blockgraph.h>
+#include <malloc.h>
+
+#include <chrono>
+#include <filesystem>
+#include <fstream>
+#include <iomanip>
+#include <iostream>
+
+#include "models/gpt2.h"
+#include "models/llama.h"
+#include "models/resnet.h"
+
+namespace {
+
+namespace bg = blockgraph;
+namespace nn = torch::nn;
+using Action = std::function<void()>;
+
+double milliseconds(const Action& action) {
+  const auto start = std::chrono::steady_clock::now();
+  action();
+  return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start)
+      .count();
+}
+
+/// The median times, after a round of warming up.
+std::vector<double> medians(const std::vector<Action>& actions, int rounds) {
+  std::vector<std::vector<double>> times(actions.size());
+  for (int round = -1; round < rounds; ++round) {
+    for (size_t i = 0; i < actions.size(); ++i) {
+      const double time = milliseconds(actions[i]);
+      if (round >= 0) times[i].push_back(time);
+    }
+  }
+  std::vector<double> result;
+  for (std::vector<double>& each : times) {
+    std::ranges::sort(each);
+    result.push_back(each[each.size() / 2]);
+  }
+  return result;
+}
+
+double resident_megabytes(const std::string& field) {
+  std::ifstream status("/proc/self/status");
+  std::string word;
+  while (status >> word && word != field) {
+  }
+  double kibibytes = 0;
+  status >> kibibytes;
+  return kibibytes * 1024 / 1e6;
+}
+
+/// How far the resident memory peaks above what it is now.
+double peak_megabytes(const Action& action) {
+  malloc_trim(0);
+  std::ofstream("/proc/self/clear_refs") << "5";  // Resets the peak.
+  const double before = resident_megabytes("VmRSS:");
+  action();
+  return resident_megabytes("VmHWM:") - before;
+}
+
+void report(const std::string& what, double figure, const std::string& unit) {
+  std::cout << std::left << std::setw(60) << what << std::right << std::fixed
+            << std::setprecision(2) << std::setw(9) << figure << ' ' << unit << '\n'
+            << std::flush;
+}
+
+/// First, while the process has done nothing but load libtorch.
+void giant_model() {
+  double time = 0;
+  models::Llama model(nullptr);
+  const double memory = peak_megabytes([&] {
+    time = milliseconds([&] {
+      model = bg::defer([] { return models::Llama(models::llama_70b()); });
+      bg::wrap(model).trace(bg::lazy_tensor({8, 4096}, torch::kLong));
+    });
+  });
+  report("LLaMA 70B: defer, wrap and first trace", time, "ms (target: under 1000)");
+  report("LLaMA 70B: peak memory above an empty process", memory, "MB (target: under 100)");
+  const auto net = bg::wrap(model);
+  report("LLaMA 70B: materialize the last layer's k_proj",
+         milliseconds([&] { bg::materialize(net["model.layers.79.self_attn.k_proj"]); }), "ms");
+}
+
+template <class Model>
+void trace_and_replay(const std::string& name, Model model, const torch::Tensor& x, int rounds) {
+  const auto net = bg::wrap(model);
+  report(name + ": trace, warm", medians({[&] { net.trace(x); }}, 9)[0], "ms");
+  const auto traced = net.trace(x);
+  const auto steps = medians(
+      {[&] { traced(x).sum().backward(); }, [&] { model->forward(x).sum().backward(); }}, rounds);
+  report(name + ": training step, replayed", steps[0] / steps[1], "times eager");
+  const torch::NoGradGuard no_grad;
+  const auto forwards = medians({[&] { traced(x); }, [&] { model->forward(x); }}, rounds);
+  report(name + ": forward, replayed", forwards[0] / forwards[1], "times eager");
+}
+
+struct TinyLayerImpl : nn::Module {
+  torch::Tensor forward(const torch::Tensor& x) { return (x * gain).tanh(); }
+  torch::Tensor gain = register_parameter("gain", torch::ones(4));
+};
+TORCH_MODULE(TinyLayer);
+
+nn::Sequential tiny_ops(int ops) {
+  nn::Sequential model;
+  for (int i = 0; i < ops / 2; ++i) model->push_back(TinyLayer());
+  return model;
+}
+
+void scaling() {
+  const torch::Tensor x = torch::ones(4);
+  const auto job = [&](int ops) -> Action {
+    return [&x, model = tiny_ops(ops)] { bg::wrap(model).trace(x).summary(); };
+  };
+  const std::vector<Action> jobs{job(10'000), job(100'000)};
+  const double small = peak_megabytes(jobs[0]);
+  report("Wrap, trace and summary, 100,000 ops against 10,000", peak_megabytes(jobs[1]) / small,
+         "times the memory");
+  const auto times = medians(jobs, 3);
+  report("Wrap, trace and summary, 100,000 ops against 10,000", times[1] / times[0],
+         "times the time");
+}
+
+void guard_cost() {
+  constexpr int kGuards = 1'000'000;
+  const nn::Module module;
+  const double time = medians({[&] {
+                                for (int i = 0; i < kGuards; ++i)
+                                  const bg::ScopeGuard guard(module);
+                              }},
+                              5)[0];
+  report("A ScopeGuard outside tracing", time * 1e6 / kGuards, "ns");
+}
+
+void loading() {
+  const auto file = std::filesystem::current_path() / "bench.safetensors";
+  bg::save_weights(bg::wrap(models::Gpt2()), file);
+  const auto net = bg::wrap(bg::defer([] { return models::Gpt2(); }));
+  const double peak = peak_megabytes([&] { bg::load_weights(net, file); });
+  report("GPT-2: peak memory of loading into a deferred model",
+         peak * 1e6 / static_cast<double>(std::filesystem::file_size(file)), "times the file");
+  std::filesystem::remove(file);
+}
+
+}  // namespace
+
+int main() try {
+  giant_model();
+  torch::set_num_threads(1);
+  trace_and_replay("ResNet-50, 1x3x224x224", models::resnet50(), torch::randn({1, 3, 224, 224}), 9);
+  trace_and_replay("GPT-2, 1x64", models::Gpt2(), torch::randint(50257, {1, 64}, torch::kLong), 5);
+  trace_and_replay("1,000 ops on 4 floats", tiny_ops(1000), torch::ones(4), 101);
+  scaling();
+  guard_cost();
+  loading();
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}

@@ -1,0 +1,129 @@
+#include "support/checks.h"
+
+namespace autograd_test {
+
+using support::refuses;
+using support::same_bits;
+using torch::autograd::AutogradContext;
+using torch::autograd::Function;
+using torch::autograd::variable_list;
+
+struct Reverse : Function<Reverse> {
+  static Tensor forward(AutogradContext* context, const Tensor& x, double scale) {
+    context->saved_data["scale"] = scale;
+    return x;
+  }
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    return {grads[0] * -context->saved_data["scale"].toDouble(), Tensor()};
+  }
+};
+
+/// Two results, of which it saves one, and a backward that is not the true one.
+struct Skewed : Function<Skewed> {
+  static variable_list forward(AutogradContext* context, const Tensor& x, const Tensor& weight) {
+    const Tensor y = (x * weight).exp();
+    context->save_for_backward({x, weight, y});
+    return {y, x.sign()};
+  }
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const variable_list saved = context->get_saved_variables();
+    return {grads[0] * saved[1] + grads[1],
+            (grads[0] * saved[0] * saved[2]).view({-1, 2}).sum(0) * 3};
+  }
+};
+
+struct RoundInPlace : Function<RoundInPlace> {
+  static Tensor forward(AutogradContext* context, const Tensor& x) {
+    context->mark_dirty({x});
+    return x.round_();
+  }
+  static variable_list backward(AutogradContext* /*context*/, const variable_list& grads) {
+    return {grads[0]};
+  }
+};
+
+struct Peeking : Function<Peeking> {
+  static Tensor forward(AutogradContext* /*context*/, const Tensor& x) { return x * 2; }
+  static variable_list backward(AutogradContext* /*context*/, const variable_list& grads) {
+    return {grads[0] / grads[0].norm().item<double>()};
+  }
+};
+
+using Body = std::function<Tensor(const Tensor& hidden, const Tensor& weight)>;
+
+struct Model : nn::Module {
+  explicit Model(Body function) : body(std::move(function)) {}
+  Tensor forward(const Tensor& x) { return body(fc(x), weight); }
+  nn::Linear fc = register_module("fc", nn::Linear(2, 2));
+  Tensor weight = register_parameter("weight", torch::randn(2) / 4);
+  Body body;
+};
+
+testing::AssertionResult trains(const Body& body) {
+  return support::trains_like_eager<Model>(torch::linspace(-1, 1, 6).view({3, 2}), body);
+}
+
+TEST(CustomFunction, KeepsItsBackward) {
+  EXPECT_TRUE(trains([](const Tensor& h, const Tensor&) { return Reverse::apply(h, 0.5); }));
+  EXPECT_TRUE(trains([](const Tensor& h, const Tensor& w) {
+    return Reverse::apply(Reverse::apply(h, 2.0), 0.5) * Reverse::apply(w, 3.0) + h;
+  }));
+  EXPECT_TRUE(trains([](const Tensor& h, const Tensor& w) { return Skewed::apply(h, w)[0].t(); }));
+  EXPECT_TRUE(trains([](const Tensor& h, const Tensor& w) {
+    const variable_list both = Skewed::apply(h, w);
+    return both[1] * h + both[0];
+  }));
+  EXPECT_TRUE(
+      trains([](const Tensor& h, const Tensor& w) { return RoundInPlace::apply(h * 4) * w; }));
+}
+
+TEST(CustomFunction, ShowsInTheGraphAndHasSecondGradients) {
+  const auto model = std::make_shared<Model>(
+      [](const Tensor& h, const Tensor& w) { return Skewed::apply(h, w)[0]; });
+  const Tensor x = torch::randn({3, 2});
+  const auto traced = bg::wrap(model).trace(x);
+  EXPECT_EQ(traced.graph().nodes().back().op_name(), "autograd_test::Skewed");
+  const auto second = [&](const Tensor& y) {
+    const Tensor first =
+        torch::autograd::grad({y.square().sum()}, {model->weight}, {}, true, true)[0];
+    return torch::autograd::grad({first.square().sum()}, model->parameters());
+  };
+  EXPECT_TRUE(same_bits(second(traced(x)), second(model->forward(x))));
+}
+
+TEST(CustomFunction, ABackwardThatReadsValuesRefusesTrainingOnly) {
+  const auto model =
+      std::make_shared<Model>([](const Tensor& h, const Tensor&) { return Peeking::apply(h); });
+  const Tensor x = torch::randn({3, 2});
+  const auto traced = bg::wrap(model).trace(x);
+  EXPECT_TRUE(refuses([&] { traced(x); },
+                      {"Model (autograd_test.cpp:", "Peeking", "item()", "NoGradGuard"}));
+  EXPECT_EQ(traced.summary().ops, 3);
+  const torch::NoGradGuard no_grad;
+  EXPECT_TRUE(same_bits(traced(x), model->forward(x)));
+}
+
+TEST(Hooks, AHookOnAnActivationRuns) {
+  EXPECT_TRUE(trains([](const Tensor& h, const Tensor& w) {
+    Tensor y = h * w;
+    h.register_hook([](const Tensor& grad) { return grad * -2; });
+    y.register_hook([](const Tensor& grad) { return grad.clamp(-0.01, 0.01); });
+    return y;
+  }));
+}
+
+TEST(Hooks, WhatAReplayCannotRepeatIsRefused) {
+  const Tensor x = torch::ones(2, torch::requires_grad());
+  const auto hooked = support::wrap_lambda([](const Tensor& input) {
+    input.register_hook([](const Tensor& grad) { return -grad; });
+    return input * 2;
+  });
+  EXPECT_TRUE(refuses([&] { hooked(x); }, {"hook on an input"}));
+  const auto differentiating = support::wrap_lambda([](const Tensor& input) {
+    return torch::autograd::grad({input.tanh().sum()}, {input}, {}, true, true)[0];
+  });
+  const auto traced = differentiating.trace(x);
+  EXPECT_TRUE(refuses([&] { traced(x); }, {"autograd_test.cpp:", "grad()"}));
+}
+
+}  // namespace autograd_test

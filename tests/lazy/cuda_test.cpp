@@ -1,0 +1,114 @@
+#include <ATen/autocast_mode.h>
+
+#include "models/gpt2.h"
+#include "models/resnet.h"
+#include "support/checks.h"
+
+namespace cuda_test {
+
+using support::same_bits;
+
+const models::Gpt2Config kGpt{
+    .vocabulary = 64, .context = 16, .width = 64, .layers = 2, .heads = 2};
+
+class Cuda : public testing::Test {
+  void SetUp() override {
+    if (!torch::cuda::is_available()) GTEST_SKIP() << "no CUDA device";
+    at::globalContext().setDeterministicCuDNN(true);
+  }
+};
+
+Tensor cuda_generator_state() {
+  return at::globalContext().defaultGenerator(torch::kCUDA).get_state();
+}
+
+template <class Model, class Config>
+void expect_training_like_eager(const Config& config, const Tensor& x) {
+  const auto eager = support::seeded<Model>(config);
+  const auto model = support::seeded<Model>(config);
+  eager->to(torch::kCUDA);
+  model->to(torch::kCUDA);
+  const Tensor before = cuda_generator_state();
+  const auto traced = bg::wrap(model).trace(bg::lazy_tensor(x.sizes(), x.options()));
+  EXPECT_TRUE(same_bits(before, cuda_generator_state()));
+  const auto expected = support::train(*eager, [&] { return eager->forward(x); });
+  const Tensor after = cuda_generator_state();
+  EXPECT_TRUE(same_bits(expected, support::train(*model, [&] { return traced(x); })));
+  EXPECT_TRUE(same_bits(after, cuda_generator_state()));
+}
+
+TEST_F(Cuda, ModelsTrainLikeEager) {
+  const Tensor images = torch::randn({4, 3, 32, 32}, torch::kCUDA);
+  const models::ResNetConfig resnet{.bottleneck = false, .depths = {1, 1, 1, 1}, .classes = 10};
+  expect_training_like_eager<models::ResNetImpl>(resnet, images);
+  expect_training_like_eager<models::ResNetImpl>(
+      resnet, images.contiguous(torch::MemoryFormat::ChannelsLast));
+  expect_training_like_eager<models::Gpt2Impl>(kGpt,
+                                               torch::randint(64, {2, 16}, torch::kLong).cuda());
+}
+
+TEST_F(Cuda, AutocastIsReplayed) {
+  models::Gpt2 model(kGpt);
+  model->to(torch::kCUDA);
+  model->eval();
+  const auto lowered = [](models::Gpt2Impl& m, const Tensor& x) {
+    at::autocast::set_autocast_enabled(at::kCUDA, true);
+    Tensor logits = m.forward(x);
+    at::autocast::set_autocast_enabled(at::kCUDA, false);
+    at::autocast::clear_cache();
+    return logits;
+  };
+  const Tensor x = torch::randint(64, {2, 16}, torch::kLong).cuda();
+  const Tensor replayed = bg::wrap(model).trace_with(lowered, x)(x);
+  EXPECT_EQ(replayed.dtype(), torch::kHalf);
+  EXPECT_TRUE(same_bits(replayed, lowered(*model, x)));
+}
+
+TEST_F(Cuda, DeferredTensorsAreMaterializedSavedAndLoadedThere) {
+  const auto construct = [] { return support::seeded<models::Gpt2Impl>(kGpt); };
+  const auto expected = construct()->parameters();
+  const auto expect_on_device = [&](const auto& model) {
+    EXPECT_TRUE(std::ranges::all_of(model->parameters(), &Tensor::is_cuda));
+    EXPECT_TRUE(same_bits(expected, model->parameters()));
+  };
+  const auto moved = bg::defer(construct);
+  bg::materialize(bg::wrap(moved), {.device = torch::kCUDA});
+  expect_on_device(moved);
+
+  const auto placed = bg::defer([&] {
+    auto model = construct();
+    model->to(torch::kCUDA);
+    return model;
+  });
+  bg::materialize(bg::wrap(placed));
+  expect_on_device(placed);
+
+  const support::Scratch scratch;
+  bg::save_weights(bg::wrap(moved), scratch / "model.safetensors");
+  const auto loaded = bg::defer(construct);
+  bg::load_weights(bg::wrap(loaded), scratch.path(), {.device = torch::kCUDA});
+  expect_on_device(loaded);
+}
+
+TEST_F(Cuda, ADeferredDrawOnTheDeviceEqualsEager) {
+  const auto construct = [] {
+    torch::manual_seed(1);
+    auto model = std::make_shared<nn::Module>();
+    for (const char* name : {"a", "b"})
+      model->register_parameter(name, torch::randn({100}, torch::kCUDA));
+    return model;
+  };
+  const auto expected = construct()->parameters();
+  const auto model = bg::defer(construct);
+  const auto net = bg::wrap(model);
+  bg::materialize(net["b"]);
+  bg::materialize(net["a"]);
+  EXPECT_TRUE(same_bits(expected, model->parameters()));
+}
+
+TEST(NoCuda, ALazyCudaTensorIsRefused) {
+  if (torch::cuda::is_available()) GTEST_SKIP() << "there is a CUDA device";
+  EXPECT_TRUE(support::refuses([] { bg::lazy_tensor({2}, torch::kCUDA); }, {"no CUDA"}));
+}
+
+}  // namespace cuda_test
