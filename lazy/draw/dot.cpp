@@ -55,13 +55,15 @@ std::string escape(std::string_view text) {
   return escaped;
 }
 
+/// A table, since Graphviz sets the lines of a plain label too close.
 std::string label(std::string_view title, const std::vector<std::string>& notes, bool bold = true) {
-  std::string text =
-      bold ? fmt::format("label=<<B>{}</B>", escape(title)) : "label=<" + escape(title);
+  std::string rows =
+      fmt::format("<TR><TD>{}{}{}</TD></TR>", bold ? "<B>" : "", escape(title), bold ? "</B>" : "");
   for (const std::string& note : notes) {
-    if (!note.empty()) text += fmt::format("<BR/>{}{}</FONT>", kNote, escape(note));
+    if (!note.empty()) rows += fmt::format("<TR><TD>{}{}</FONT></TD></TR>", kNote, escape(note));
   }
-  return text + ">";
+  return fmt::format(R"(label=<<TABLE BORDER="0" CELLSPACING="0" CELLPADDING="0">{}</TABLE>>)",
+                     rows);
 }
 
 std::string_view short_op(std::string_view name) {

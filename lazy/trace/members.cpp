@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 
 #include "blockgraph/lazy/graph/type_checks.h"
@@ -22,11 +23,34 @@ bool could_be_pointer(Word word) {
   return word >= (1 << 16) && word < (Word{1} << 56) && word % sizeof(Word) == 0;
 }
 
+/// How a TensorImpl and a StorageImpl begin.
+struct Counted {
+  Word vtable;
+  uint32_t references, weak_references;
+  /// A TensorImpl's storage.
+  Word first_member;
+};
+
+/// Slack and empty optionals hold stale words, which may point at a mere copy of a vtable pointer.
+std::optional<Counted> counted_at(Word address, Word vtable) {
+  constexpr uint32_t kMaxReferences = 1 << 20;
+  std::array<Word, sizeof(Counted) / sizeof(Word)> words{};
+  if (!try_read(address, words)) return std::nullopt;
+  const auto object = std::bit_cast<Counted>(words);
+  const auto is_count = [](uint32_t count) { return count > 0 && count < kMaxReferences; };
+  const bool live =
+      object.vtable == vtable && is_count(object.references) && is_count(object.weak_references);
+  return live ? std::optional(object) : std::nullopt;
+}
+
 bool is_tensor_impl(Word address) {
-  static const Word vtable = *std::bit_cast<const Word*>(word_of(lazy_tensor({})));
-  Word first = 0;
-  return try_read(address, {&first, 1}) && first == vtable &&
-         c10::raw::intrusive_ptr::use_count(std::bit_cast<at::TensorImpl*>(address)) > 0;
+  static const auto vtables = [] {
+    const at::Tensor sample = lazy_tensor({});
+    return std::pair(*std::bit_cast<const Word*>(sample.unsafeGetTensorImpl()),
+                     *std::bit_cast<const Word*>(sample.storage().unsafeGetStorageImpl()));
+  }();
+  const auto tensor = counted_at(address, vtables.first);
+  return tensor && counted_at(tensor->first_member, vtables.second);
 }
 
 }  // namespace
