@@ -21,6 +21,17 @@ at::Storage make_storage(HostPages pages, size_t bytes, at::Device device) {
           c10::GetAllocator(at::kMeta), /*resizable=*/true};
 }
 
+/// Autograd's nodes are behind a shared_ptr or an intrusive_ptr, by the version of libtorch.
+template <class Pointer>
+Pointer make_unrunnable_node(const Pointer& /*example*/) {
+  using Node = std::conditional_t<true, torch::autograd::Error, Pointer>;
+  if constexpr (std::constructible_from<Pointer, std::shared_ptr<Node>>) {
+    return std::make_shared<Node>(std::string(kNoData));
+  } else {
+    return c10::make_intrusive<Node>(std::string(kNoData));
+  }
+}
+
 }  // namespace
 
 // Tensor::is_alias_of asks for the data pointers.
@@ -81,8 +92,8 @@ at::Tensor lazy_like(const at::Tensor& like, at::Device device) {
 }
 
 void require_grad_as_non_leaf(at::Tensor tensor) {
-  torch::autograd::create_gradient_edge(
-      tensor, c10::make_intrusive<torch::autograd::Error>(std::string(kNoData)));
+  torch::autograd::create_gradient_edge(tensor,
+                                        make_unrunnable_node(torch::autograd::Edge().function));
 }
 
 }  // namespace detail
