@@ -30,7 +30,8 @@ std::optional<uint64_t> count_draws(const c10::OperatorHandle& op, const Stack& 
     // strided goes through a sample that the generator caches.
     constexpr uint64_t kBlock = 16;
     if (count < kBlock || !self.is_contiguous()) return std::nullopt;
-    if (count % kBlock != 0) count += kBlock;
+    // Half precision skips the words of that partial block the first time.
+    if (count % kBlock != 0) count += self.itemsize() < 4 ? kBlock - count % kBlock : kBlock;
   }
   return self.scalar_type() == at::kDouble ? 2 * count : count;
 }
@@ -40,7 +41,8 @@ std::optional<uint64_t> count_draws(const c10::OperatorHandle& op, const Stack& 
 void note_effects(const c10::OperatorHandle& op, const Stack& arguments, Effects& effects) {
   const auto write = [&](const at::Tensor& tensor) { effects.written.push_back(tensor); };
   const auto& formals = op.schema().arguments();
-  const bool norm = op.operator_name().name.find("batch_norm") != std::string::npos;
+  const std::string& name = op.operator_name().name;
+  const bool norm = name.find("batch_norm") != name.npos && name.find("backward") == name.npos;
   for (size_t i = 0; i < formals.size(); ++i) {
     const bool declared = formals[i].alias_info() != nullptr && formals[i].alias_info()->isWrite();
     // The batch norms' schemas are silent about their running statistics.
