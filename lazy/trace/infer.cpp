@@ -2,9 +2,10 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
-#include <ATen/TensorIterator.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "blockgraph/lazy/run/sandbox.h"
 #include "blockgraph/lazy/trace/effects.h"
@@ -117,9 +118,79 @@ void make_empty(const Op& op, Stack& stack) {
   }
 }
 
+/// How many of the last arguments are out= tensors.
+size_t count_outs(const Op& op) {
+  return std::ranges::count_if(op.schema().arguments(), [](const c10::Argument& argument) {
+    return argument.is_out() && argument.type()->kind() == c10::TypeKind::TensorType;
+  });
+}
+
+/// The overload that returns what `op` writes to its out= tensors.
+std::optional<Op> functional_variant(const Op& op) {
+  const size_t outs = count_outs(op);
+  if (outs == 0 || !is_aten(op)) return std::nullopt;
+  thread_local std::unordered_map<Op, std::optional<Op>> known;
+  const auto [entry, is_new] = known.try_emplace(op);
+  if (!is_new) return entry->second;
+  const auto inputs =
+      std::span(op.schema().arguments()).first(op.schema().arguments().size() - outs);
+  const auto same = [](const c10::Argument& a, const c10::Argument& b) {
+    return a.name() == b.name() && *a.type() == *b.type();
+  };
+  for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
+    if (name.name != op.operator_name().name) continue;
+    const auto other = c10::Dispatcher::singleton().findSchema(name);
+    if (other && other->schema().returns().size() == outs &&
+        std::ranges::equal(other->schema().arguments(), inputs, same)) {
+      entry->second = other;
+    }
+  }
+  return entry->second;
+}
+
+Arguments without_outs(const Op& op, const Stack& stack) {
+  return Arguments(stack).slice(0, stack.size() - count_outs(op));
+}
+
+void return_outs(Stack& stack, Arguments results) {
+  stack.erase(stack.begin(), stack.end() - std::ssize(results));
+  for (size_t i = 0; i < stack.size(); ++i) resize_like(stack[i].toTensor(), results[i].toTensor());
+}
+
+/// With `by_rule`, only if that takes no composite kernel, which may well call `op` in turn.
+bool infer_from_functional(const Op& op, Stack& stack, bool by_rule) {
+  thread_local bool entered = false;
+  const auto functional = functional_variant(op);
+  if (!functional) return false;
+  Stack results = without_outs(op, stack).vec();
+  if (by_rule ? !find_rule(*functional, results) : entered) return false;
+  const auto leave = c10::make_scope_exit([was = std::exchange(entered, true)] { entered = was; });
+  functional->callBoxed(results);
+  return_outs(stack, results);
+  return true;
+}
+
+bool infer_pointwise(const Op& op, Stack& stack) {
+  if (!op.hasTag(at::Tag::pointwise) || op.schema().returns().size() != 1) return false;
+  const c10::IValue result = pointwise_result(op, without_outs(op, stack));
+  if (count_outs(op) == 0) {
+    stack = {result};
+  } else {
+    return_outs(stack, result);
+  }
+  return true;
+}
+
+bool has_dynamic_shape(const Op& op) {
+  const std::string& name = op.operator_name().name;
+  // libtorch leaves the tag off these.
+  return op.hasTag(at::Tag::dynamic_output_shape) || name == "aten::_pack_padded_sequence" ||
+         name.starts_with("aten::_to_sparse") || name == "aten::_nested_tensor_from_mask";
+}
+
 /// The routes that stand for a real kernel, and so have its effects.
 bool infer_directly(const Op& op, Stack& stack) {
-  if (const auto rule = find_rule(op)) {
+  if (const auto rule = find_rule(op, stack)) {
     apply_rule(op, *rule, stack);
     return true;
   }
@@ -131,14 +202,17 @@ bool infer_directly(const Op& op, Stack& stack) {
   if (op.hasTag(at::Tag::data_dependent_output)) throw NeedsData("reads a tensor's values");
   const bool meta = op.hasKernelForDispatchKey(DispatchKey::Meta);
   if (meta && attempt(stack, [&](Stack& copy) { run_meta_kernel(op, copy); })) return true;
-  if (op.hasTag(at::Tag::dynamic_output_shape)) {
+  if (has_dynamic_shape(op)) {
     throw NeedsData("gives a result whose shape depends on a tensor's values");
   }
   if (is_in_place(op) || op.schema().returns().empty()) {
-    return_written(op, stack);
+    // add_ with a Scalar, for one, leaves its checks to the op that it calls.
+    if (!is_aten(op) || !op.hasTag(at::Tag::pointwise) || !run_composite_kernel(op, stack)) {
+      return_written(op, stack);
+    }
     return true;
   }
-  return false;
+  return infer_from_functional(op, stack, /*by_rule=*/true);
 }
 
 bool has_lazy_argument(const Stack& stack) {
@@ -169,7 +243,10 @@ void infer(const Op& op, Stack& stack, Effects& effects) {
   if (!infer_directly(op, stack)) {
     // A composite kernel's effects are those of the ops that it calls.
     if (is_aten(op) && run_composite_kernel(op, stack)) return;
-    probe(op, stack);
+    if (!is_aten(op) ||
+        !(infer_pointwise(op, stack) || infer_from_functional(op, stack, /*by_rule=*/false))) {
+      probe(op, stack);
+    }
   }
   note_effects(op, arguments, effects);
 }
@@ -192,8 +269,8 @@ bool infer_from_above(const Op& op, Stack& stack, Effects& effects) {
     infer(op, stack, effects);
     return true;
   }
-  const auto rule = find_rule(op);
-  if (all_strided && !rule && is_aten(op)) return false;
+  const auto rule = find_rule(op, stack);
+  if (all_strided && !rule && is_aten(op) && count_outs(op) == 0) return false;
 
   const Stack arguments = stack;
   const auto decompose = [&](Stack& copy) {
@@ -203,6 +280,9 @@ bool infer_from_above(const Op& op, Stack& stack, Effects& effects) {
     apply_rule(op, *rule, stack);
   } else if (all_strided && attempt(stack, decompose)) {
     return true;
+  } else if (all_strided && is_aten(op)) {
+    // Some composites resize their out= tensor without the dispatcher, which takes its data.
+    if (!infer_from_functional(op, stack, /*by_rule=*/false)) throw NeedsData("reads values");
   } else {
     probe(op, stack);
   }

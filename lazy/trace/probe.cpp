@@ -86,6 +86,8 @@ void probe(const c10::OperatorHandle& op, Stack& stack) {
   {
     const std::scoped_lock lock(mutex);
     if (const auto known = cache.find(key); known != cache.end()) {
+      log(LogLevel::kPhases, "{} has no shape rule: taking the types of its last run on zeros",
+          c10::toString(op.operator_name()));
       stack.clear();
       for (const TensorType& type : known->second) {
         const at::Tensor tensor = make_lazy(type.sizes, type.strides, type.dtype, type.device);

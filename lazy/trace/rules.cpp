@@ -17,15 +17,21 @@ class Registry {
     return *registry;
   }
 
-  std::shared_ptr<const ShapeRule> find(const c10::OperatorName& name) {
+  struct Entry {
+    std::shared_ptr<const ShapeRule> rule;
+    detail::RuleTable::Condition applies = nullptr;
+  };
+
+  Entry find(const c10::OperatorName& name) {
     const std::scoped_lock lock(mutex_);
     const auto found = rules_.find(name);
-    return found == rules_.end() ? nullptr : found->second;
+    return found == rules_.end() ? Entry() : found->second;
   }
 
-  void set(const c10::OperatorName& name, ShapeRule rule) {
+  void set(const c10::OperatorName& name, ShapeRule rule,
+           detail::RuleTable::Condition applies = nullptr) {
     const std::scoped_lock lock(mutex_);
-    rules_[name] = std::make_shared<ShapeRule>(std::move(rule));
+    rules_[name] = {std::make_shared<ShapeRule>(std::move(rule)), applies};
   }
 
   static c10::OperatorName parse(std::string_view op) {
@@ -37,11 +43,18 @@ class Registry {
   Registry() {
     detail::RuleTable table;
     detail::add_layer_rules(table);
-    for (auto& [op, rule] : table) set(parse(op), std::move(rule));
+    detail::add_loss_rules(table);
+    detail::add_pointwise_rules(table);
+    detail::add_spatial_rules(table);
+    detail::add_spectral_rules(table);
+    detail::add_tensor_rules(table);
+    for (auto& [op, rule, applies] : table.entries) {
+      set(parse(fmt::format("aten::{}", op)), std::move(rule), applies);
+    }
   }
 
   std::mutex mutex_;
-  std::unordered_map<c10::OperatorName, std::shared_ptr<const ShapeRule>> rules_;
+  std::unordered_map<c10::OperatorName, Entry> rules_;
 };
 
 }  // namespace
@@ -58,8 +71,25 @@ void set_shape_rule(std::string_view op, ShapeRule rule) {
   Registry::instance().set(name, std::move(rule));
 }
 
-std::shared_ptr<const ShapeRule> detail::find_rule(const c10::OperatorHandle& op) {
-  return Registry::instance().find(op.operator_name());
+std::shared_ptr<const ShapeRule> detail::find_rule(const c10::OperatorHandle& op,
+                                                   Arguments arguments) {
+  const auto [rule, applies] = Registry::instance().find(op.operator_name());
+  return applies == nullptr || applies(arguments) ? rule : nullptr;
+}
+
+at::DimVector detail::one_per_dimension(const c10::IValue& value, int64_t count,
+                                        std::string_view name) {
+  at::DimVector values = value.toDimVector();
+  if (values.size() == 1) return at::DimVector(count, values[0]);
+  TORCH_CHECK(std::ssize(values) == count, "expected ", name,
+              " to be a single integer value or a list of ", count, " values, but got ", name, "=",
+              at::IntArrayRef(values));
+  return values;
+}
+
+void detail::check_same_dtype(const at::Tensor& tensor, const at::Tensor& other) {
+  TORCH_CHECK(!other.defined() || other.dtype() == tensor.dtype(), "expected scalar type ",
+              tensor.scalar_type(), " but found ", other.scalar_type());
 }
 
 }  // namespace blockgraph

@@ -1,5 +1,6 @@
 #include "blockgraph/lazy/trace/stand_ins.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
@@ -33,18 +34,28 @@ at::Storage empty_storage(const at::Tensor& like, bool meta) {
       .storage();
 }
 
+void set_layout(const at::Tensor& lazy, const at::Tensor& like, int64_t offset) {
+  const size_t bytes =
+      at::detail::computeStorageNbytes(like.sizes(), like.strides(), lazy.itemsize(), offset);
+  lazy.storage().set_nbytes(std::max(lazy.storage().nbytes(), bytes));
+  if (lazy.is_same(like)) return;
+  lazy.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides(), offset);
+}
+
 /// An op's `out` argument, or the target of resize_, takes the shape that its stand-in was given.
 void adopt_shape(const StandIn& stand_in) {
   const auto& [original, tensor] = stand_in;
-  if (original.is_same(tensor) ||
-      (original.sizes() == tensor.sizes() && original.strides() == tensor.strides()))
-    return;
-  original.storage().set_nbytes(std::max(original.storage().nbytes(), tensor.storage().nbytes()));
-  original.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
-                                                        tensor.storage_offset());
+  if (original.sizes() != tensor.sizes() || original.strides() != tensor.strides()) {
+    set_layout(original, tensor, tensor.storage_offset());
+  }
 }
 
 }  // namespace
+
+void resize_like(const at::Tensor& out, const at::Tensor& result) {
+  // A kernel that failed to resize `out` has left it the new sizes over the old storage.
+  set_layout(out, out.sizes() == result.sizes() ? out : result, out.storage_offset());
+}
 
 void run_on_stand_ins(const c10::OperatorHandle& op, Stack& stack, StandIns kind,
                       c10::function_ref<void(Stack&)> kernel) {
@@ -55,6 +66,7 @@ void run_on_stand_ins(const c10::OperatorHandle& op, Stack& stack, StandIns kind
     replace_tensors(argument, [&](const at::Tensor& original) {
       at::Tensor tensor = original;
       if (is_lazy(original)) {
+        if (!meta) resize_like(original, original);
         tensor = over_storage(original, empty_storage(original, meta));
         if (!meta) tensor.set_requires_grad(original.requires_grad());
       }

@@ -11,4 +11,7 @@ enum class StandIns : uint8_t { kMeta, kZeros };
 void run_on_stand_ins(const c10::OperatorHandle& op, Stack& stack, StandIns kind,
                       c10::function_ref<void(Stack&)> kernel);
 
+/// Resizes the lazy tensor `out`, as a kernel would whose result is laid out like `result`.
+void resize_like(const at::Tensor& out, const at::Tensor& result);
+
 }  // namespace blockgraph::detail
