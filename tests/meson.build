@@ -81,3 +81,5 @@ benchmark(
   executable('benchmarks', 'bench/bench.cpp', cpp_args: '-g1', dependencies: [blockgraph_dep, examples_dep]),
   timeout: 1200,
 )
+
+subdir('coverage')

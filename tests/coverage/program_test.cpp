@@ -1,0 +1,163 @@
+#include <random>
+
+#include "coverage/cases.h"
+
+namespace program_test {
+
+using coverage::Tensors;
+
+/// A random program of views, writes and pure ops. It follows from the seed and from shapes alone,
+/// so it is the same when run and when traced.
+class Program {
+ public:
+  /// Writes to the last two of `sources`, and to their views, are made without grad.
+  Program(uint32_t seed, Tensors sources)
+      : engine_(seed), values_(std::move(sources)), of_model_{false, false, true, true} {}
+
+  Tensors run() {
+    for (int step = 0; step < 12; ++step) {
+      const size_t chosen = below(values_.size());
+      const Tensor x = values_[chosen];
+      const size_t kind = below(3);
+      values_.push_back(kind == 0 ? view(x) : kind == 1 ? write(x, of_model_[chosen]) : compute(x));
+      of_model_.push_back(kind != 2 && of_model_[chosen]);
+    }
+    return {any(), any(), values_.back()};
+  }
+
+ private:
+  size_t below(size_t limit) { return engine_() % limit; }
+  Tensor any() { return values_[below(values_.size())]; }
+  int64_t dim_of(const Tensor& x) { return static_cast<int64_t>(below(x.dim())); }
+
+  /// Broadcasts to `x`, and shares no memory with it.
+  Tensor operand_for(const Tensor& x) {
+    const Tensor other = any();
+    return other.sizes() == x.sizes() ? other.cos() : other.mean();
+  }
+
+  Tensor view(const Tensor& x) {
+    if (x.dim() == 0) return x.unsqueeze(0);
+    const int64_t dim = dim_of(x);
+    switch (below(8)) {
+      case 0:
+        return x.transpose(dim, -1);
+      case 1:
+        return x.select(dim, x.size(dim) / 2);
+      case 2:
+        return x.slice(dim, x.size(dim) / 3, {}, 2);
+      case 3:
+        return x.unsqueeze(dim);
+      case 4:
+        return x.reshape(-1);
+      case 5:
+        return x.contiguous();
+      case 6:
+        return x.narrow(dim, 0, (x.size(dim) + 1) / 2);
+      default:
+        return x.detach();
+    }
+  }
+
+  Tensor write(const Tensor& x, bool of_model) {
+    const at::AutoGradMode grad(below(4) != 0 && !of_model);
+    switch (below(7)) {
+      case 0:
+        return x.add_(operand_for(x));
+      case 1:
+        return x.mul_(0.5);
+      case 2:
+        return x.copy_(operand_for(x));
+      case 3:
+        return x.fill_(0.25);
+      case 4:
+        return x.masked_fill_(x > 0.5, -1);
+      case 5:
+        return x.uniform_();
+      default:
+        return x.neg_();
+    }
+  }
+
+  Tensor compute(const Tensor& x) {
+    switch (below(6)) {
+      case 0:
+        return x + operand_for(x);
+      case 1:
+        return x * operand_for(x);
+      case 2:
+        return (x * 2).sin();
+      case 3:
+        return x.clone();
+      case 4:
+        return torch::dropout(x, 0.5, true);
+      default:
+        return torch::stack({x, -x}).sum(-1);
+    }
+  }
+
+  std::mt19937 engine_;
+  Tensors values_;
+  std::vector<bool> of_model_;
+};
+
+struct Model : nn::Module {
+  explicit Model(uint32_t program) : seed(program) {}
+  Tensors forward(const Tensor& data, const Tensor& activation) {
+    return Program(seed, {data, activation, weight, state}).run();
+  }
+  uint32_t seed;
+  Tensor weight = register_parameter("weight", torch::randn({4, 6}));
+  Tensor state = register_buffer("state", torch::randn({4, 6}));
+};
+
+/// All that two calls leave behind. Counts those whose backward pass ran.
+Tensors observe(Model& model, const std::function<Tensors(Tensor, Tensor)>& forward,
+                int& backward_passes) {
+  Tensors seen;
+  torch::manual_seed(3);
+  for (int call = 0; call < 2; ++call) {
+    const Tensor data = torch::randn({4, 6});
+    const Tensor leaf = torch::randn({4, 6}, torch::requires_grad());
+    const Tensor activation = leaf * 2;
+    Tensor loss = leaf.sum();
+    for (const Tensor& result : forward(data, activation)) {
+      seen.insert(seen.end(), {result.detach().clone(), torch::tensor(result.requires_grad())});
+      loss = loss + result.square().sum();
+    }
+    seen.insert(seen.end(), {data, activation});
+    try {
+      loss.backward();
+      ++backward_passes;
+    } catch (const c10::Error&) {
+      seen.emplace_back();  // The program overwrote a tensor that backward needs.
+    }
+    seen.push_back(leaf.grad());
+    for (const Tensor& tensor : support::state_of(model)) seen.push_back(tensor);
+  }
+  return seen;
+}
+
+TEST(RandomProgram, ReplaysEqualToEager) {
+  constexpr int kPrograms = 400;
+  int eager_passes = 0, replay_passes = 0, rejected = 0;
+  for (uint32_t seed = 0; seed < kPrograms; ++seed) {
+    SCOPED_TRACE(seed);
+    const auto eager = support::seeded<Model>(seed);
+    Tensors expected;
+    try {
+      expected =
+          observe(*eager, [&](Tensor a, Tensor b) { return eager->forward(a, b); }, eager_passes);
+    } catch (const c10::Error&) {
+      ++rejected;  // Autograd forbids some writes to views.
+      continue;
+    }
+    const auto model = support::seeded<Model>(seed);
+    const auto net = bg::wrap(model);
+    EXPECT_NO_THROW(EXPECT_TRUE(support::same_bits(expected, observe(*model, net, replay_passes))));
+  }
+  EXPECT_LT(rejected, kPrograms / 10);
+  EXPECT_GT(replay_passes, kPrograms);
+}
+
+}  // namespace program_test
