@@ -21,7 +21,7 @@ constexpr size_t kDeadBits = std::popcount(at::LMASK);
 constexpr size_t kDegree = 32 * kWindow - kDeadBits;
 constexpr size_t kLimbs = (kDegree + 63) / 64;
 
-using Window = std::array<uint32_t, kWindow>;
+using EngineState = std::array<uint32_t, kWindow>;
 /// Bit i is the coefficient of t^i. A reduced one fills kLimbs; the rest is room for its square.
 using Polynomial = std::array<uint64_t, 2 * kLimbs>;
 
@@ -33,7 +33,7 @@ void extend(uint32_t* x) {
   }
 }
 
-void step(Window& window, uint64_t blocks) {
+void step(EngineState& window, uint64_t blocks) {
   std::array<uint32_t, 2 * kWindow> x{};
   std::ranges::copy(window, x.begin());
   for (; blocks > 0; --blocks) {
@@ -108,13 +108,13 @@ Polynomial power_of_t(uint64_t exponent) {
 }
 
 /// Moves `window` on by `words`. Its dead bits come out arbitrary.
-void jump(Window& window, uint64_t words) {
+void jump(EngineState& window, uint64_t words) {
   std::vector<uint32_t> x((kDegree / kWindow + 2) * kWindow);
   std::ranges::copy(window, x.begin());
   for (size_t start = 0; start + kWindow < x.size(); start += kWindow) extend(&x[start]);
 
   const Polynomial power = power_of_t(words);
-  Window sum{};
+  EngineState sum{};
   for (size_t i = 0; i < kDegree; ++i) {
     if (((power[i / 64] >> (i % 64)) & 1) == 0) continue;
     for (size_t j = 0; j < kWindow; ++j) sum[j] ^= x[i + j];
