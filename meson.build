@@ -21,6 +21,7 @@ torch_cflags = ['-isystem' + torch_includes[0], '-isystem' + torch_includes[1]]
 torch_libs = [
   '-L' + torch_prefix / 'lib',
   '-Wl,-rpath,' + torch_prefix / 'lib',
+  '-Wl,-rpath-link,' + torch_prefix / 'lib',
   '-ltorch_cpu',
   '-lc10',
 ]

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <torch/data/example.h>
 #include <torch/ordered_dict.h>
 
 #include <any>
@@ -99,6 +100,15 @@ struct Flatten<std::optional<T>> {
     bool has_value = optional.has_value();
     field("has_value()", has_value);
     if (has_value) field("", *optional);
+  }
+};
+
+template <class Data, class Target>
+  requires requires(torch::data::Example<Data, Target> example) { example.target; }
+struct Flatten<torch::data::Example<Data, Target>> {
+  static void visit(torch::data::Example<Data, Target>& example, auto&& field) {
+    field("data", example.data);
+    field("target", example.target);
   }
 };
 

@@ -5,12 +5,16 @@
 // Erases the types of a call for the trace cache, and restores them on its outcome.
 namespace blockgraph::detail {
 
-/// How a trace holds an argument: a copy with lazy tensors in it, or, if tracing cannot see into
-/// it, the caller's own object.
+/// A plain struct that the traced function could change.
+template <class Argument, class T = std::remove_reference_t<Argument>>
+concept MutableStruct = std::is_class_v<T> && std::is_aggregate_v<T> && std::copyable<T>;
+
+/// How a trace holds an argument: a copy with lazy tensors in it, or, if tracing can neither see
+/// into it nor safely copy it, the caller's own object.
 template <class Argument, class T = std::decay_t<Argument>>
 struct Holding {
   using Type = std::conditional_t<std::same_as<T, at::Tensor> || HasParts<T> || Comparable<T> ||
-                                      std::is_scalar_v<T>,
+                                      std::is_scalar_v<T> || MutableStruct<Argument>,
                                   T, std::remove_reference_t<Argument>&>;
 };
 template <class Argument, class T>

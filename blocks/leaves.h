@@ -17,11 +17,12 @@ concept PointerLike = (std::is_pointer_v<T> && !std::is_function_v<std::remove_p
 
 /// Whether a copy shows later that the value is still the same. Not so for what points elsewhere.
 template <class T>
-concept Comparable = std::convertible_to<const T&, std::string_view> ||
-                     std::same_as<T, c10::Scalar> || std::same_as<T, std::nullopt_t> ||
-                     (std::copyable<T> && std::equality_comparable<T> && !PointerLike<T> &&
-                      !std::ranges::view<T> && !std::ranges::range<T>) ||
-                     std::same_as<T, std::vector<bool>>;
+concept Comparable =
+    std::convertible_to<const T&, std::string_view> || std::same_as<T, c10::Scalar> ||
+    std::same_as<T, std::nullopt_t> ||
+    (std::copyable<T> && std::equality_comparable<T> && !PointerLike<T> && !std::ranges::view<T> &&
+     !std::ranges::range<T> && !std::same_as<T, c10::IValue>) ||
+    std::same_as<T, std::vector<bool>>;
 
 struct Constant {
   std::string name;

@@ -46,7 +46,8 @@ class Net : public Block {
         };
     std::tuple<detail::Held<Args>...> held(detail::hold(args)...);
     const auto call = detail::make_invocation<Result, detail::Held<Args>...>(&bound, held);
-    return Traced<Result>(std::make_shared<detail::TraceCache>(*this, call), bound);
+    constexpr bool kIsForward = std::same_as<Function, detail::Forward>;
+    return Traced<Result>(std::make_shared<detail::TraceCache>(*this, call, !kIsForward), bound);
   }
 
   /// Replays forward(args...), after tracing it if no cached trace fits the call.

@@ -58,7 +58,7 @@ std::vector<at::Tensor> PartAccess::all_tensors(const Part& part) {
   for (const Block& block : part.tensors_) tensors.push_back(block.origin().tensor);
   if (is_stage(part) || part.block_.type() != BlockType::kModule) return tensors;
   detail::ModelView view = Tree::of(part.block_).view("materialize", Tree::index_of(part.block_));
-  detail::Members(std::move(view.regions), view.registered)
+  detail::Members(std::move(view.regions), std::move(view.registered))
       .for_each_member([&](const at::Tensor& tensor, int /*owner*/) { tensors.push_back(tensor); });
   return tensors;
 }

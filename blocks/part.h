@@ -14,7 +14,7 @@ class BLOCKGRAPH_API Part {
   Part(const Block& block);  // NOLINT(google-explicit-constructor): a block is the usual part.
 
   /// Its parameters and buffers, a tied one once.
-  const std::vector<Block>& tensors() const { return tensors_; }
+  std::vector<Block> tensors() const { return tensors_; }
 
  private:
   friend class TracedGraph;

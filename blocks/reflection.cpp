@@ -4,11 +4,13 @@
 #include <dlfcn.h>
 #include <malloc.h>
 
+#include <atomic>
 #include <bit>
 #include <cstring>
 #include <unordered_map>
 
 #include "blockgraph/scope/call_stack.h"
+#include "blockgraph/scope/logger.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -50,6 +52,25 @@ bool new_is_malloc() {
          (of_new.dli_fname != nullptr && std::strstr(of_new.dli_fname, "libstdc++") != nullptr);
 }
 
+struct Object {
+  const std::type_info* type = nullptr;
+  void* start = nullptr;
+};
+
+/// The whole polymorphic object that `address` points into; no type if there is none.
+Object object_at(Word address) {
+  static const Word single = first_word(&typeid(std::runtime_error));
+  static const Word several = first_word(&typeid(std::iostream));
+  Word vtable = 0;
+  std::array<Word, 2> prefix{};  // A vtable follows the offset to the object's start, and its type.
+  Word kind = 0;
+  const bool found = try_read(address, {&vtable, 1}) && try_read(vtable - sizeof(prefix), prefix) &&
+                     try_read(prefix[1], {&kind, 1});
+  if (!found || (kind != single && kind != several)) return {};
+  return {std::bit_cast<const std::type_info*>(prefix[1]),
+          std::bit_cast<void*>(address + prefix[0])};
+}
+
 /// Where the heap block that holds the module ends; null unless the shared_ptr's control block
 /// shows that a plain `new` or make_shared made it. The size of the class is not known otherwise.
 std::byte* end_of_allocation(const std::shared_ptr<Module>& module) {
@@ -69,10 +90,17 @@ std::byte* end_of_allocation(const std::shared_ptr<Module>& module) {
     return name->second;
   };
   const std::string& control = name_of(*layout.control);
-  const std::string& type = name_of(*module);
+  const Module& object = *module;
+  const std::string& type = name_of(object);
   void* block = nullptr;
-  if (control.starts_with("std::_Sp_counted_ptr<" + type + "*,"))
-    block = dynamic_cast<void*>(module.get());
+  if (control.starts_with("std::_Sp_counted_ptr<") ||
+      (control.starts_with("std::_Sp_counted_deleter<") &&
+       control.find("*, std::default_delete<") != control.npos)) {
+    // These keep the pointer that they will delete right after their counts.
+    const Word owned = first_word(layout.control + 1);
+    void* start = dynamic_cast<void*>(module.get());
+    if (owned == std::bit_cast<Word>(start) || object_at(owned).start == start) block = start;
+  }
   if (control.starts_with("std::_Sp_counted_ptr_inplace<" + type + ", std::allocator<"))
     block = layout.control;
   return block == nullptr ? nullptr : static_cast<std::byte*>(block) + malloc_usable_size(block);
@@ -80,32 +108,13 @@ std::byte* end_of_allocation(const std::shared_ptr<Module>& module) {
 
 template <class T>
 std::span<Word> words_of(T& object) {
-  return {std::bit_cast<Word*>(&object), sizeof(T) / sizeof(Word)};
+  return {reinterpret_cast<Word*>(&object), sizeof(T) / sizeof(Word)};
 }
 
 std::span<Word> words_between(void* begin, void* end) {
   return {static_cast<Word*>(begin),
           static_cast<size_t>(static_cast<std::byte*>(end) - static_cast<std::byte*>(begin)) /
               sizeof(Word)};
-}
-
-struct Object {
-  const std::type_info* type = nullptr;
-  void* start = nullptr;
-};
-
-/// The whole polymorphic object that `address` points into; no type if there is none.
-Object object_at(Word address) {
-  static const Word single = *std::bit_cast<const Word*>(&typeid(std::runtime_error));
-  static const Word several = *std::bit_cast<const Word*>(&typeid(std::iostream));
-  Word vtable = 0;
-  std::array<Word, 2> prefix{};  // A vtable follows the offset to the object's start, and its type.
-  Word kind = 0;
-  const bool found = try_read(address, {&vtable, 1}) && try_read(vtable - sizeof(prefix), prefix) &&
-                     try_read(prefix[1], {&kind, 1});
-  if (!found || (kind != single && kind != several)) return {};
-  return {std::bit_cast<const std::type_info*>(prefix[1]),
-          std::bit_cast<void*>(address + prefix[0])};
 }
 
 /// The module that `words` start with a shared_ptr or a holder of, if they do.
@@ -138,6 +147,11 @@ void add_regions(const std::shared_ptr<Module>& module, int owner, std::vector<R
                              words_between(module.get() + 1, end)}) {
       if (!words.empty()) regions.push_back({words, owner, true});
     }
+  } else if (static std::atomic_flag warned; !warned.test_and_set()) {
+    log(LogLevel::kWarnings,
+        "the members of {} cannot be watched, so a replay will not notice a change to one. Make it "
+        "with a holder, make_shared or the standard new.",
+        module->name());
   }
   const auto add_values = [&](auto& registry) {
     for (auto& item : registry)
@@ -147,6 +161,15 @@ void add_regions(const std::shared_ptr<Module>& module, int owner, std::vector<R
   add_values(parameters_of(*module));
   add_values(buffers_of(*module));
   add_values(children_of(*module));
+}
+
+void add_gradients(std::span<const at::Tensor> tensors, std::vector<Region>& regions) {
+  for (const at::Tensor& tensor : tensors) {
+    if (!tensor.requires_grad() || !tensor.is_leaf()) continue;
+    regions.push_back({.words = words_of(tensor.mutable_grad()),
+                       .gradient = true,
+                       .keeps = std::make_shared<at::Tensor>(tensor)});
+  }
 }
 
 void add_unregistered(std::unordered_set<const void*> known, std::vector<Region>& regions) {
@@ -179,7 +202,7 @@ void add_unregistered(std::unordered_set<const void*> known, std::vector<Region>
       if (!module || !known.insert(module.get()).second) continue;
       const size_t first = regions.size();
       add_regions(module, region.owner, regions);
-      regions[first].unregistered = module;
+      regions[first].keeps = module;
       for (const auto& child : children_of(*module)) found.push_back(child.value());
     }
   }

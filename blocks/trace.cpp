@@ -4,8 +4,10 @@
 
 #include <algorithm>
 
+#include "blockgraph/blocks/reflection.h"
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/trace/lazy_tensor.h"
+#include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
@@ -43,13 +45,13 @@ std::optional<std::string> first_difference(auto&& now, auto&& traced, auto name
 
 }  // namespace
 
-Trace::Trace(const Block& root, const Invocation& call, bool assume_unequal)
+Trace::Trace(const Block& root, const Invocation& call, const TraceOptions& options)
     : tree_(Tree::of(root)),
       revision_(tree_.revision),
       types_(call.types),
       names_(call.arguments.names),
       constants_(call.arguments.constants),
-      capture_(record(call, assume_unequal)),
+      capture_(record(call, options)),
       data_(GraphAccess::data(capture_.graph)),
       replay_(data_),
       uses_offsets_(std::ranges::any_of(data_.nodes, [](const NodeData& node) {
@@ -60,33 +62,57 @@ Trace::Trace(const Block& root, const Invocation& call, bool assume_unequal)
   }
 }
 
-Capture Trace::record(const Invocation& call, bool assume_unequal) {
+Capture Trace::record(const Invocation& call, const TraceOptions& options) {
   if (is_lazy_mode()) fail("trace: this thread is already tracing. Call forward itself here.");
+  const std::scoped_lock lock(tree_.tracing);
   for (const BlockData& block : tree_.blocks) {
     if (block.type == BlockType::kModule)
       training_.emplace_back(&block, block.module->is_training());
   }
   ModelView model = tree_.view("trace");
   model.outer = current_scope();
+  if (options.watch_gradients) add_gradients(model.registered, model.regions);
   return capture(
       std::move(model), call.arguments.tensors, names_,
       [&](std::vector<at::Tensor> lazy) {
         shape_ = call.run(std::move(lazy));
         results_ = shape_.tensors.size();
+        // A mode that forward itself sets is one of its assignments.
+        std::erase_if(training_, [](const auto& entry) {
+          return entry.first->module->is_training() != entry.second;
+        });
         return std::exchange(shape_.tensors, {});
       },
-      assume_unequal);
+      options.assume_unequal);
 }
 
-std::optional<std::string> Trace::why_single_use() const {
-  if (capture_.changed_state)
-    return fmt::format("forward changes a member of {} that is no tensor", *capture_.changed_state);
+bool Trace::is_reusable() const {
+  return !capture_.changed_state &&
+         std::ranges::all_of(constants_, [](const Constant& c) { return c.value.has_value(); });
+}
+
+std::optional<std::string> Trace::why_short_lived() const {
+  std::optional<std::string> changed = capture_.changed_state;
+  if (!capture_.assignments.plain.empty()) changed = path_of(capture_.assignments.plain[0].owner);
+  if (changed) return fmt::format("forward changes a member of {} that is no tensor", *changed);
   for (const Constant& constant : constants_) {
     if (constant.value.has_value()) continue;
     return fmt::format("{} has neither operator== nor a specialisation of blockgraph::Flatten",
                        constant.name);
   }
   return std::nullopt;
+}
+
+void Trace::warn_of_lasting_change() const {
+  if (!capture_.changed_state) return;
+  log(LogLevel::kWarnings,
+      "trace: forward changed a container or a static of {}, which tracing cannot put back",
+      *capture_.changed_state);
+}
+
+std::string Trace::path_of(int module) const {
+  const BlockLabel& label = *tree_.modules.labels[module];
+  return display_path(label.path, label.class_name);
 }
 
 std::optional<Mismatch> Trace::check(const Invocation& call) const {
@@ -125,12 +151,10 @@ std::optional<Mismatch> Trace::check_model() const {
     return refuse("a lazy origin builder has been set since the trace");
   // A forward that assigns to its members is expected to find them changed.
   const bool stateful = capture_.changed_state || !capture_.assignments.empty();
-  if (const auto owner = capture_.members.find_change()) {
-    const BlockLabel& label = *tree_.modules.labels[*owner];
-    return stateful
-               ? incidental()
-               : refuse("a member of {} has changed since the trace, and forward may depend on it",
-                        display_path(label.path, label.class_name));
+  if (const Region* changed = capture_.members.find_change()) {
+    if (stateful || changed->gradient) return incidental();
+    return refuse("a member of {} has changed since the trace, and forward may depend on it",
+                  path_of(changed->owner));
   }
   if (capture_.changed_state && replayed_) return incidental();
 
@@ -183,8 +207,7 @@ Outcome Trace::replay(const Invocation& call) const {
   Outcome outcome = shape_;
   outcome.tensors = replay_(call.arguments.tensors);
   if (capture_.changed_state) replayed_ = true;
-  for (const auto& [member, output] : capture_.assignments)
-    *member = output ? outcome.tensors[*output] : at::Tensor();
+  capture_.assignments.apply(outcome.tensors);
   outcome.tensors.resize(results_);
   return outcome;
 }

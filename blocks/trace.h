@@ -16,23 +16,34 @@ struct Mismatch {
   std::string text;
 };
 
+struct TraceOptions {
+  /// Whether attention's `equal(query, key)` may be taken as false without computing either.
+  bool assume_unequal = true;
+  /// Whether the parameters' grad() count among the members.
+  bool watch_gradients = false;
+};
+
 /// One traced call, with all that must hold for its graph to stand for another.
 class Trace {
  public:
-  Trace(const Block& root, const Invocation& call, bool assume_unequal);
+  Trace(const Block& root, const Invocation& call, const TraceOptions& options);
   Trace(const Trace&) = delete;
   Trace& operator=(const Trace&) = delete;
 
   const Graph& graph() const { return capture_.graph; }
-  /// What makes every call need a trace of its own, if anything does.
-  std::optional<std::string> why_single_use() const;
+  /// Whether it can stand for another call than the traced one.
+  bool is_reusable() const;
+  /// What makes the next call likely to need a trace of its own, if anything does.
+  std::optional<std::string> why_short_lived() const;
+  void warn_of_lasting_change() const;
 
   std::optional<Mismatch> check(const Invocation& call) const;
   /// For a call that passed `check`, or that has just been traced.
   Outcome replay(const Invocation& call) const;
 
  private:
-  Capture record(const Invocation& call, bool assume_unequal);
+  Capture record(const Invocation& call, const TraceOptions& options);
+  std::string path_of(int module) const;
   std::optional<Mismatch> check_arguments(const Leaves& arguments) const;
   std::optional<Mismatch> check_model() const;
   std::optional<Mismatch> check_details(const Invocation& call) const;

@@ -15,13 +15,14 @@ struct TraceCache::State {
   using Entry = std::pair<std::type_index, std::shared_ptr<const Trace>>;
 
   Block root;
+  bool watch_gradients = false;
   /// The trace that the user asked for, if they did.
   std::unique_ptr<const Trace> stated;
   std::mutex mutex;
   size_t capacity = kDefaultCapacity;
   /// The most recently used first.
   std::vector<Entry> entries;
-  int single_uses = 0;
+  int short_lived = 0;
 
   std::vector<Entry> snapshot() {
     const std::scoped_lock lock(mutex);
@@ -55,24 +56,26 @@ struct TraceCache::State {
   }
 
   Outcome trace_and_replay(const Invocation& call, bool assume_unequal) {
-    const auto trace = std::make_shared<const Trace>(root, call, assume_unequal);
+    const auto trace =
+        std::make_shared<const Trace>(root, call, TraceOptions{assume_unequal, watch_gradients});
     Outcome outcome = trace->replay(call);
-    const auto reason = trace->why_single_use();
-    if (!reason) {
-      remember({call.types, trace});
-      return outcome;
+    if (trace->is_reusable()) remember({call.types, trace});
+    if (const auto reason = trace->why_short_lived()) {
+      // Once or twice is how a model fills a cache of its own.
+      const std::scoped_lock lock(mutex);
+      if (++short_lived == 3) log(LogLevel::kWarnings, "{}, so calls are traced anew", *reason);
     }
-    // Once is how a model fills a cache of its own.
-    const std::scoped_lock lock(mutex);
-    if (++single_uses == 2) log(LogLevel::kWarnings, "{}, so every call is traced anew", *reason);
     return outcome;
   }
 };
 
 TraceCache::TraceCache(const Block& root) : state_(new State{.root = root}) {}
 
-TraceCache::TraceCache(const Block& root, const Invocation& call) : TraceCache(root) {
-  state_->stated = std::make_unique<Trace>(root, call, true);
+TraceCache::TraceCache(const Block& root, const Invocation& call, bool watch_gradients)
+    : TraceCache(root) {
+  state_->watch_gradients = watch_gradients;
+  state_->stated = std::make_unique<Trace>(root, call, TraceOptions{true, watch_gradients});
+  state_->stated->warn_of_lasting_change();
 }
 
 TraceCache::~TraceCache() = default;

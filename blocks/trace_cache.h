@@ -33,8 +33,9 @@ class BLOCKGRAPH_API TraceCache {
 
   /// Traces whatever it is called with.
   explicit TraceCache(const Block& root);
-  /// Traces `call` now, and from then on refuses calls of another signature.
-  TraceCache(const Block& root, const Invocation& call);
+  /// Traces `call` now, and from then on refuses calls of another signature. A function other than
+  /// forward may well call zero_grad, so its traces `watch_gradients`.
+  TraceCache(const Block& root, const Invocation& call, bool watch_gradients);
   TraceCache(const TraceCache&) = delete;
   TraceCache& operator=(const TraceCache&) = delete;
   ~TraceCache();

@@ -209,13 +209,13 @@ ModelView Tree::view(std::string_view operation, int root) const {
       continue;
     }
     const at::Tensor tensor = block.tensor();
-    const auto [entry, is_new] = view.tensors.try_emplace(tensor.unsafeGetTensorImpl());
+    const auto [entry, is_new] = view.tensors.try_emplace(tensor.unsafeGetTensorImpl(), tensor);
     if (is_new) {
-      entry->second = {
-          .role = block.type == BlockType::kParameter ? Role::kParameter : Role::kBuffer,
-          .name = block.scope->path(),
-          .builder = block.identity->builder,
-          .scope = block.scope};
+      ModelTensor& facts = entry->second;
+      facts.role = block.type == BlockType::kParameter ? Role::kParameter : Role::kBuffer;
+      facts.name = block.scope->path();
+      facts.builder = block.identity->builder;
+      facts.scope = block.scope;
       view.registered.push_back(tensor);
     }
     std::vector<int>& owners = entry->second.owners;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <mutex>
 #include <unordered_map>
 
 #include "blockgraph/blocks/block.h"
@@ -54,6 +55,8 @@ class Tree {
   ModuleIndex modules;
   /// Counts the changes of builders, which put earlier traces out of date.
   std::atomic<uint64_t> revision = 0;
+  /// Held while tracing, during which forward may leave the members in any state.
+  mutable std::mutex tracing;
 
  private:
   struct Builder;

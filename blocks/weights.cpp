@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <range/v3/view/take.hpp>
+#include <unordered_set>
 
 #include "blockgraph/blocks/part_access.h"
 #include "blockgraph/blocks/safetensors.h"
@@ -101,6 +102,19 @@ at::Tensor conform(const at::Tensor& stored, const at::Tensor& target, at::Devic
       .copy_(stored);
 }
 
+/// No checkpoint has a mask that a constructor left in a plain member.
+void add_unregistered_tensors(const Part& part, std::vector<at::Tensor>& tensors) {
+  const auto storage = [](const at::Tensor& lazy) { return lazy.storage().unsafeGetStorageImpl(); };
+  std::unordered_set<const at::StorageImpl*> registered;
+  for (const detail::BlockData& block : Tree::of(PartAccess::block(part)).blocks) {
+    if (block.type != BlockType::kModule && is_lazy(block.tensor()))
+      registered.insert(storage(block.tensor()));
+  }
+  for (const at::Tensor& tensor : PartAccess::all_tensors(part)) {
+    if (is_lazy(tensor) && !registered.contains(storage(tensor))) tensors.push_back(tensor);
+  }
+}
+
 }  // namespace
 
 LoadReport load_weights(const Part& part, const std::filesystem::path& source,
@@ -126,19 +140,20 @@ LoadReport load_weights(const Part& part, const std::filesystem::path& source,
   for (const Load& load : matching.loads) progress.bytes_total += load.stored->bytes;
   detail::log(LogLevel::kPhases, "loading {} from {}", detail::byte_size(progress.bytes_total),
               source.string());
-  std::vector<at::Tensor> sharing_storage;
+  std::vector<at::Tensor> computed;
   for (Load& load : matching.loads) {
     load.data = load.transpose ? checkpoint.read(*load.stored).t() : checkpoint.read(*load.stored);
     if (detail::can_adopt_data(load.target)) {
       load.data = conform(load.data, load.target, options.device.value_or(load.target.device()));
     } else if (is_lazy(load.target)) {
-      sharing_storage.push_back(load.target);
+      computed.push_back(load.target);
     }
     progress.path = Tree::of(PartAccess::block(part)).blocks[load.block].scope->path();
     progress.bytes_done += load.stored->bytes;
     if (options.progress) options.progress(progress);
   }
-  detail::fill_deferred(sharing_storage, nullptr, options.device);
+  add_unregistered_tensors(part, computed);
+  detail::fill_deferred(computed, nullptr, options.device);
   for (Load& load : matching.loads) {
     const at::Tensor data = std::move(load.data);
     if (detail::can_adopt_data(load.target)) {

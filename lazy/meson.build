@@ -28,7 +28,9 @@ sources += files(
   'trace/lazy_tensor.cpp',
   'trace/leftovers.cpp',
   'trace/loss_rules.cpp',
+  'trace/member_changes.cpp',
   'trace/members.cpp',
+  'trace/outside_state.cpp',
   'trace/pointwise_rules.cpp',
   'trace/probe.cpp',
   'trace/reads.cpp',
@@ -41,6 +43,7 @@ sources += files(
   'trace/stand_ins.cpp',
   'trace/tensor_rules.cpp',
   'trace/twister.cpp',
+  'trace/words.cpp',
 )
 
 public_headers += [

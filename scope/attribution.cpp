@@ -142,7 +142,8 @@ bool Attributor::enter_sequence(Activation& act, const Group& group, std::span<c
   for (size_t i = 0; i < (one_op_each ? row.size() : std::min(row.size(), runs.size())); ++i) {
     cuts.push_back(group.begin + (one_op_each ? i : runs[i].begin));
   }
-  const Doubt doubt = one_op_each || runs.size() == row.size() ? nullptr : doubt_of(row);
+  Doubt doubt = doubt_order(act, group);
+  if (!doubt && !one_op_each && runs.size() != row.size()) doubt = doubt_of(row);
   cuts.push_back(group.end);
   for (size_t i = 0; i + 1 < cuts.size(); ++i) {
     activate(call_block(act, {row[i], doubt}, cuts[i]), {cuts[i], cuts[i + 1], group.depth + 1},

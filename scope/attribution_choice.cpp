@@ -62,13 +62,15 @@ Choice Attributor::choose_by_class(Activation& act, const Group& group) {
   const bool foreign = std::ranges::any_of(ops, &ObservedOp::reads_foreign);
   const auto [from, to] = step.opaque ? window(act, group) : std::pair(act.block, act.block);
   if (from == act.block && to == act.block) {
-    if (const int child = next_in_order(act, act.block, step); child != kNone) return {child};
+    if (const int child = next_in_order(act, act.block, step); child != kNone)
+      return {child, doubt_order(act, group)};
   }
   if (step.opaque && (from != act.block || to != act.block)) {
     return choose_in_window(act, step, from, to);
   }
   Rota& rota = act.rotas[{step.class_id, foreign, step.source.data()}];
   if (!rota.blocks) rota = make_rota(act, step, foreign);
+  if (rota.vouched) act.spelled.insert(rota.blocks->begin(), rota.blocks->end());
   return take_turn(act, rota);
 }
 
@@ -94,6 +96,21 @@ int Attributor::next_in_order(const Activation& act, int parent, const Step& met
       std::ranges::upper_bound(block.children, after), block.children.end(),
       [&](int child) { return at(child).has_tensors || candidates_.matches(child, method); });
   return next != block.children.end() && candidates_.matches(*next, method) ? *next : kNone;
+}
+
+Doubt Attributor::doubt_order(const Activation& act, const Group& group) const {
+  const auto is_base = [&](int id) {
+    return id >= 0 && outline_.classes[id] == "torch::nn::SequentialImpl";
+  };
+  const Step& step = step_of(group);
+  if (at(act.block).kind != Kind::kSequential || is_base(at(act.block).classes.front()) ||
+      step.opaque ||
+      (group.depth > 0 && is_base(ops_[group.begin].steps[group.depth - 1].class_id))) {
+    return nullptr;
+  }
+  std::vector<int> rivals = candidates_.below(act.block, step, false);
+  std::erase_if(rivals, [&](int b) { return at(b).has_tensors; });
+  return doubt_of(std::move(rivals));
 }
 
 Rota Attributor::make_rota(const Activation& act, const Step& method, bool foreign) const {
@@ -157,6 +174,9 @@ void Attributor::settle_doubts(Activation& act) {
     Doubt& wider = widened[{method->class_id, doubt.get()}];
     if (!wider) {
       std::vector<int> blocks = *doubt;
+      // A child that other lines call by its name is less likely than a module outside the tree.
+      if (std::ranges::all_of(blocks, [&](int b) { return act.spelled.contains(b); }))
+        blocks.push_back(act.block);
       for (const int child : at(act.block).children) {
         if (act.called.contains(child) || at(child).kind == Kind::kContainer) continue;
         if (method->opaque && at(child).has_tensors) continue;

@@ -37,6 +37,8 @@ struct Activation {
   int last_called = kNone;
   std::map<std::tuple<int, bool, const char*>, Rota> rotas;
   std::map<std::pair<int, int>, Doubt> windows;
+  /// The blocks whose name a calling line has spelled.
+  std::unordered_set<int> spelled;
   /// Calls that only their class placed.
   std::vector<std::pair<int, const Step*>> unvouched;
 };
@@ -89,6 +91,9 @@ class Attributor {
   int holder_elsewhere(const Activation& act, const Group& group) const;
   /// The next child of `parent` that matches, where the order of calls is known.
   int next_in_order(const Activation& act, int parent, const Step& method) const;
+  /// A subclass of Sequential may call its children in any order, unless it leaves that to its
+  /// base.
+  Doubt doubt_order(const Activation& act, const Group& group) const;
   Rota make_rota(const Activation& act, const Step& method, bool foreign) const;
   static Choice take_turn(const Activation& act, Rota& rota);
   /// Marks the ops of an anchored run that the call before or after it could have made.

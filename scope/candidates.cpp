@@ -90,9 +90,10 @@ std::vector<int> Candidates::spelled_out(int parent, const Step& method) const {
     todo.pop_back();
     for (const int child : outline_.blocks[block].children) {
       const std::string& name = outline_.blocks[child].name;
-      if (!is_index(name) && !has_word(method.source, name)) continue;
-      const int spelled = names + int{!is_index(name)};
       const bool match = matches(child, method);
+      // A local variable may have a child's name, but is not called.
+      if (!is_index(name) && !has_word(method.source, name, match ? "(-.[\"" : "")) continue;
+      const int spelled = names + int{!is_index(name)};
       // An item of a list is reached by a loop variable, but not so that item's own items.
       if (!is_index(name) || !match) todo.emplace_back(child, spelled);
       if (!match || spelled < most) continue;

@@ -24,6 +24,7 @@ unit_tests = executable(
   'blocks/summary_test.cpp',
   'blocks/weights_test.cpp',
   'lazy/cuda_test.cpp',
+  'lazy/state_test.cpp',
   cpp_args: '-g1',
   cpp_pch: 'pch/tests.h',
   dependencies: test_deps,

@@ -54,8 +54,8 @@ Graph::Graph(detail::GraphData data) {
   contents_ = std::move(contents);
 }
 
-const std::vector<Node>& Graph::nodes() const { return contents_->nodes; }
-const std::vector<Value>& Graph::values() const { return contents_->values; }
+Items<Node> Graph::nodes() const { return Items<Node>({contents_, &contents_->nodes}); }
+Items<Value> Graph::values() const { return Items<Value>({contents_, &contents_->values}); }
 std::span<const ValueId> Graph::inputs() const { return contents_->data.inputs; }
 std::span<const ValueId> Graph::outputs() const { return contents_->data.outputs; }
 
@@ -63,14 +63,14 @@ const Node& Graph::node(NodeId id) const {
   if (detail::index(id) >= nodes().size()) {
     detail::fail("node: id {} is not among this graph's {}.", detail::index(id), nodes().size());
   }
-  return nodes()[detail::index(id)];
+  return contents_->nodes[detail::index(id)];
 }
 
 const Value& Graph::value(ValueId id) const {
   if (detail::index(id) >= values().size()) {
     detail::fail("value: id {} is not among this graph's {}.", detail::index(id), values().size());
   }
-  return values()[detail::index(id)];
+  return contents_->values[detail::index(id)];
 }
 
 namespace detail {

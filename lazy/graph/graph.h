@@ -15,8 +15,10 @@
 
 namespace blockgraph {
 
+// NOLINTBEGIN(performance-enum-size): numbers, each with a type of its own.
 enum class NodeId : uint32_t {};
 enum class ValueId : uint32_t {};
+// NOLINTEND(performance-enum-size)
 
 /// An input, parameter, buffer or constant keeps its role when it is also returned.
 enum class Role : uint8_t { kInput, kParameter, kBuffer, kConstant, kActivation, kOutput };
@@ -81,12 +83,31 @@ class BLOCKGRAPH_API Node {
   NodeId id_;
 };
 
+/// The nodes or the values of a graph, which it keeps alive: a loop may run over a temporary's.
+template <class Item>
+class Items {
+ public:
+  explicit Items(std::shared_ptr<const std::vector<Item>> items) : items_(std::move(items)) {}
+  auto begin() const { return items_->begin(); }
+  auto end() const { return items_->end(); }
+  size_t size() const { return items_->size(); }
+  bool empty() const { return items_->empty(); }
+  BLOCKGRAPH_OUTLIVES_THIS const Item& operator[](size_t position) const {
+    return items_->at(position);
+  }
+  BLOCKGRAPH_OUTLIVES_THIS const Item& front() const { return (*this)[0]; }
+  BLOCKGRAPH_OUTLIVES_THIS const Item& back() const { return (*this)[size() - 1]; }
+
+ private:
+  std::shared_ptr<const std::vector<Item>> items_;
+};
+
 /// What one trace recorded. Copies are cheap and share the same nodes.
 class BLOCKGRAPH_API Graph {
  public:
   /// In program order.
-  const std::vector<Node>& nodes() const;
-  const std::vector<Value>& values() const;
+  Items<Node> nodes() const;
+  Items<Value> values() const;
   /// These throw for an id that is out of range.
   const Node& node(NodeId id) const;
   const Value& value(ValueId id) const;

@@ -7,7 +7,8 @@
 namespace blockgraph::detail {
 
 std::vector<NodeId> slice(const GraphData& graph, std::span<const ValueId> values,
-                          std::span<const NodeId> nodes) {
+                          std::span<const NodeId> nodes,
+                          const std::function<bool(ValueId)>& given) {
   std::vector<NodeId> found;
   std::unordered_set<NodeId> seen;
   std::unordered_map<uint32_t, size_t> writers_taken;
@@ -16,7 +17,7 @@ std::vector<NodeId> slice(const GraphData& graph, std::span<const ValueId> value
   };
   const auto read = [&](ValueId id, size_t time) {
     const ValueData& value = graph[id];
-    if (value.producer) take(*value.producer);
+    if (value.producer && !(given && given(id))) take(*value.producer);
     const std::vector<NodeId>& writers = graph.writers[value.storage];
     size_t& taken = writers_taken[value.storage];
     while (taken < writers.size() && index(writers[taken]) < time) take(writers[taken++]);

@@ -1,7 +1,5 @@
 #include "blockgraph/lazy/trace/capture.h"
 
-#include <ATen/CPUGeneratorImpl.h>
-
 #include <algorithm>
 #include <cpptrace/from_current.hpp>
 #include <unordered_set>
@@ -20,6 +18,7 @@ void add_member_owners(ModelView& model, const Members& members) {
   std::vector<std::pair<const at::TensorImpl*, int>> held;
   members.for_each_member([&](const at::Tensor& tensor, int owner) {
     held.emplace_back(tensor.unsafeGetTensorImpl(), owner);
+    model.tensors.try_emplace(tensor.unsafeGetTensorImpl(), tensor);
   });
   std::ranges::sort(held);
   // After `b->weight = a->weight`, b no longer holds a tensor that it registered.
@@ -30,35 +29,12 @@ void add_member_owners(ModelView& model, const Members& members) {
     }
   }
   for (const auto& [impl, owner] : held) {
-    ModelTensor& facts = model.tensors[impl];
+    ModelTensor& facts = model.tensors.at(impl);
     if (facts.role != Role::kConstant && !rebound.contains(owner)) continue;
     const auto place = std::ranges::lower_bound(facts.owners, owner);
     if (place == facts.owners.end() || *place != owner) facts.owners.insert(place, owner);
   }
 }
-
-/// Notices manual_seed in forward. Other threads may draw meanwhile, but a draw never leaves the
-/// engine at its very start.
-class SeedWatch {
- public:
-  bool undo_reseeding() const {
-    auto generator = at::detail::getDefaultCPUGenerator();
-    const std::scoped_lock lock(generator.mutex());
-    auto* impl = generator.get<at::CPUGeneratorImpl>();
-    const at::mt19937_data_pod now = impl->engine().data();
-    if (now.next_ != 0 || now.state_ == before_.data().state_) return false;
-    impl->set_engine(before_);
-    return true;
-  }
-
- private:
-  static at::mt19937 engine() {
-    auto generator = at::detail::getDefaultCPUGenerator();
-    const std::scoped_lock lock(generator.mutex());
-    return generator.get<at::CPUGeneratorImpl>()->engine();
-  }
-  at::mt19937 before_ = engine();
-};
 
 struct Failure {
   std::exception_ptr error;
@@ -114,26 +90,13 @@ void set_sites(GraphData& graph, const Site& site) {
   }
 }
 
-std::pair<const at::StorageImpl*, int64_t> state_of_data(const at::Tensor& tensor) {
-  return {tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr,
-          tensor.is_inference() ? 0 : tensor._version()};
-}
-
 }  // namespace
-
-UnreadTensor::UnreadTensor(const at::Tensor& tensor)
-    : tensor_(tensor.getIntrusivePtr()), state_(state_of_data(tensor)) {}
-
-bool UnreadTensor::has_changed() const {
-  const at::Tensor tensor(tensor_.lock());
-  return tensor.defined() && state_of_data(tensor) != state_;
-}
 
 Capture capture(ModelView model, std::span<const at::Tensor> inputs,
                 std::span<const std::string> names, TracedCall call, bool assume_unequal) {
   const LabelPtr& root = model.index->labels.front();
   log(LogLevel::kPhases, "tracing {} on {} tensors", root->class_name, inputs.size());
-  Members members(std::move(model.regions), std::exchange(model.registered, {}));
+  Members members(std::move(model.regions), std::move(model.registered));
   add_member_owners(model, members);
 
   const void* entry = __builtin_frame_address(0);
@@ -158,6 +121,12 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
   }
   if (std::ranges::any_of(graph.nodes, &NodeData::random) && seed.undo_reseeding()) {
     recorder.refuse("calls manual_seed, which a replay would not repeat. Seed before the call.");
+  }
+  if (const auto node = failure ? std::nullopt : find_local_generator(graph)) {
+    recorder.refuse(
+        "draws from a generator of its own making, which a replay would not make anew. Keep the "
+        "generator in a member, or pass it in.",
+        node);
   }
   std::vector<UnreadTensor> unread;
   members.for_each_member([&](const at::Tensor& tensor, int owner) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "blockgraph/lazy/trace/members.h"
+#include "blockgraph/lazy/trace/assignments.h"
 #include "blockgraph/lazy/trace/recorder.h"
 
 namespace blockgraph::detail {
@@ -15,29 +15,10 @@ struct ModelView {
   std::vector<Region> regions;
 };
 
-/// What a replay does to a Tensor member once its graph has run.
-struct Assignment {
-  at::Tensor* member = nullptr;
-  /// A position among the graph's outputs; nullopt clears the member.
-  std::optional<size_t> output;
-};
-
-/// A tensor of one of the user's modules that no op read. Forward may still have read its sizes, or
-/// its data through a pointer.
-class UnreadTensor {
- public:
-  explicit UnreadTensor(const at::Tensor& tensor);
-  bool has_changed() const;
-
- private:
-  WeakTensor tensor_;
-  std::pair<const at::StorageImpl*, int64_t> state_;
-};
-
 /// One traced call.
 struct Capture {
   Graph graph;
-  std::vector<Assignment> assignments;
+  Assignments assignments;
   MemberGuard members;
   std::vector<UnreadTensor> unread;
   /// Why the graph cannot be replayed, with the block, the line and a remedy.

@@ -1,6 +1,7 @@
 #include "blockgraph/lazy/trace/host_memory.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/ops/from_blob.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -98,6 +99,33 @@ void HostMemory::catch_up(Recorder& recorder, ValueId value, const at::Tensor& l
   recorder.emit(std::move(node));
 }
 
+bool HostMemory::follow_overwrite(Recorder& recorder, const c10::OperatorHandle& op,
+                                  const Stack& arguments) {
+  const at::Tensor& self = arguments[0].toTensor();
+  Watched* memory = find(recorder.graph, recorder.bindings.value_of(self));
+  if (memory == nullptr || memory->borrowed || memory->closed ||
+      !self.is_non_overlapping_and_dense() || self.nbytes() != memory->bytes) {
+    return false;
+  }
+  if (memory->bytes > kMaxFollowedBytes) {  // Weight init, which this spares reading the pages.
+    poison(self.storage(), kNoData);
+    watched_.erase(ValueId(memory->value));
+    return false;
+  }
+  const std::string& name = op.operator_name().name;
+  if (name != "aten::zero_" && (name != "aten::fill_" || !arguments[1].isScalar())) {
+    memory->uninitialised = false;
+    return false;
+  }
+  // Forward may hold a pointer from before the op, and go on writing through it.
+  const RealOps real;
+  at::from_blob(lazy_state(self)->host.get(), {self.numel()}, self.scalar_type())
+      .fill_(arguments.size() > 1 ? arguments[1].toScalar() : 0);
+  memory->seen = copy_bytes(memory->data, memory->bytes);
+  memory->uninitialised = false;
+  return true;
+}
+
 void HostMemory::before_node(Recorder& recorder, const c10::OperatorHandle& op,
                              const Stack& arguments, const Stack& results, const Effects& effects) {
   if (watched_.empty()) return;
@@ -107,16 +135,7 @@ void HostMemory::before_node(Recorder& recorder, const c10::OperatorHandle& op,
   });
   if (only_views) return;
 
-  if (overwrites(op)) {
-    const at::Tensor& self = arguments[0].toTensor();
-    const Watched* memory = find(recorder.graph, recorder.bindings.value_of(self));
-    // Weight init takes this way, which spares reading the pages.
-    if (memory != nullptr && !memory->borrowed && self.is_non_overlapping_and_dense() &&
-        self.nbytes() == memory->bytes) {
-      poison(self.storage(), kNoData);
-      watched_.erase(ValueId(memory->value));
-    }
-  }
+  if (overwrites(op) && follow_overwrite(recorder, op, arguments)) return;
   for_each_tensor(arguments, [&](const at::Tensor& argument) {
     catch_up(recorder, recorder.bindings.value_of(argument), argument);
   });

@@ -32,6 +32,9 @@ class HostMemory {
                    const Stack& results, const Effects& effects);
 
  private:
+  /// The largest tensor whose pointers are still watched after an op has overwritten all of it.
+  static constexpr size_t kMaxFollowedBytes = size_t{256} << 10;
+
   struct Watched {
     /// The value that covers the memory.
     ValueId value = kNoValue;
@@ -46,6 +49,8 @@ class HostMemory {
     bool closed = false;
   };
 
+  /// Whether the memory now has what the op wrote.
+  bool follow_overwrite(Recorder& recorder, const c10::OperatorHandle& op, const Stack& arguments);
   Watched* find(const GraphData& graph, ValueId value);
 
   /// By the first value of the storage.

@@ -45,33 +45,53 @@ std::vector<at::Tensor> survivors(Recorder& recorder) {
   return alive;
 }
 
+/// Where a replay finds what forward read from a member that it then replaced.
+void read_from_member(Recorder& recorder, const at::Tensor* member) {
+  if (!member->defined()) return;
+  if (const Bindings::Outside* read = recorder.bindings.find_outside(*member))
+    recorder.graph[read->value].source.member = member;
+}
+
 void restore_members(Recorder& recorder, const Members& members, Leftovers& result) {
   GraphData& graph = recorder.graph;
   const Members::Changes changes = members.find_changes(
-      [&](const void* address) { return recorder.bindings.alive_at(address); });
-  result.changed_state = changes.plain;
+      {[&](const void* address) { return recorder.bindings.alive_at(address); },
+       [&](const at::Tensor& tensor) { return recorder.references_to(tensor); }});
+  result.changed_state = changes.lasting;
+  const auto add_output = [&](const at::Tensor& tensor) -> Assignments::Output {
+    if (!tensor.defined()) return std::nullopt;
+    graph.outputs.push_back(recorder.read(tensor));
+    return graph.outputs.size() - 1;
+  };
+  for (const Members::Write& write : changes.writes) {
+    result.assignments.tensors.push_back(
+        {write.slot, add_output(write.after), write.stale.has_value()});
+  }
+  for (const Members::ListWrite& list : changes.lists) {
+    auto& items = result.assignments.lists.emplace_back(list.slot, 0).second;
+    for (const at::Tensor& tensor : list.after) items.push_back(add_output(tensor));
+    *list.slot = list.before;
+    if (!list.had_memory) list.slot->shrink_to_fit();
+  }
+  result.assignments.plain = changes.plain;
+  for (const Members::PlainWrite& write : changes.plain) *write.slot = write.before;
+
   std::vector<const Members::Write*> free;
   for (const Members::Write& write : changes.writes) {
-    Assignment& assignment = result.assignments.emplace_back(write.slot);
-    if (write.after.defined()) {
-      assignment.output = graph.outputs.size();
-      graph.outputs.push_back(recorder.read(write.after));
-    }
-  }
-  for (const Members::Write& write : changes.writes) {
-    // A flag that says "the cache is ready" cannot be put back, so the cache has to be ready.
-    if (changes.plain && is_lazy(write.after) && fill_cache(recorder, write.after)) continue;
+    // A flag that says "the cache is ready" may be among what lasts, so the cache has to be ready.
+    if (changes.lasting && is_lazy(write.after) && fill_cache(recorder, write.after)) continue;
     *write.slot = write.before;
-    const Bindings::Outside* read =
-        write.before.defined() ? recorder.bindings.find_outside(write.before) : nullptr;
-    if (read != nullptr && write.sole_holder) graph[read->value].source.member = write.slot;
-    if (read == nullptr || write.sole_holder) free.push_back(&write);
+    if (write.sole_holder) read_from_member(recorder, write.slot);
+    if (write.stale) *reinterpret_cast<Word*>(write.slot) = *write.stale;
+    if (write.sole_holder || recorder.bindings.find_outside(write.before) == nullptr)
+      free.push_back(&write);
   }
-  result.members = members.guard(free);
+  for (const at::Tensor* gradient : members.gradients()) read_from_member(recorder, gradient);
+  result.members = members.guard(free, changes.lists);
 }
 
 /// `state = state + x` in a place that cannot be seen: the old tensor, which has lost its last
-/// holder, gives its data to the lazy one that took its place.
+/// holder, gives its data to the lazy one that took its place, if only one fits.
 void repair(Recorder& recorder, std::span<const at::Tensor> escaped) {
   std::unordered_map<ValueId, const at::Tensor*> orphans;
   for (const auto& [impl, outside] : recorder.bindings.outside()) {
@@ -81,16 +101,17 @@ void repair(Recorder& recorder, std::span<const at::Tensor> escaped) {
   }
   for (const at::Tensor& lazy : escaped.first(std::min(escaped.size(), kMaxRepairs))) {
     poison(lazy.storage(),
-           "this tensor was stored during a trace, so it has a shape and no data. "
-           "Run forward eagerly to give it a value.");
+           "this tensor was stored during a trace, where it could not be taken back, so it has a "
+           "shape and no data. Assign or clear what holds it.");
     if (orphans.empty()) continue;
-    for (const ValueId source : sources_of(recorder.graph, recorder.bindings.value_of(lazy))) {
+    std::vector<ValueId> fits = sources_of(recorder.graph, recorder.bindings.value_of(lazy));
+    std::erase_if(fits, [&](ValueId source) {
       const auto orphan = orphans.find(source);
-      if (orphan == orphans.end() || orphan->second->dtype() != lazy.dtype()) continue;
-      become(lazy, *orphan->second);
-      orphans.erase(orphan);
-      break;
-    }
+      return orphan == orphans.end() || orphan->second->dtype() != lazy.dtype();
+    });
+    if (fits.size() != 1) continue;
+    become(lazy, *orphans[fits.front()]);
+    orphans.erase(fits.front());
   }
 }
 
@@ -144,8 +165,8 @@ Leftovers clear_leftovers(Recorder& recorder, Members members) {
   if (!escaped.empty()) {
     recorder.refuse(
         "makes a tensor that outlives the call where a replay cannot put it. Return it, or keep it "
-        "in a Tensor member of a registered module; if it is in a struct that is returned, "
-        "specialise blockgraph::Flatten for that struct.",
+        "in a Tensor, optional or vector member, and reset what holds it now. If that is a struct "
+        "that is passed or returned, specialise blockgraph::Flatten for it.",
         recorder.graph[recorder.bindings.value_of(escaped.front())].producer);
     repair(recorder, escaped);
   }

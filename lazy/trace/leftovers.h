@@ -5,7 +5,7 @@
 namespace blockgraph::detail {
 
 struct Leftovers {
-  std::vector<Assignment> assignments;
+  Assignments assignments;
   MemberGuard members;
   /// The module whose C++ state forward changed for good, as an index into the outline.
   std::optional<int> changed_state;

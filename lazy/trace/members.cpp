@@ -1,110 +1,69 @@
 #include "blockgraph/lazy/trace/members.h"
 
-#include <sys/uio.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <array>
 #include <bit>
 
 #include "blockgraph/lazy/graph/type_checks.h"
-#include "blockgraph/lazy/trace/lazy_tensor.h"
 
 namespace blockgraph::detail {
 namespace {
 
 static_assert(sizeof(at::Tensor) == sizeof(Word), "a Tensor is taken to be one pointer");
 
-constexpr size_t kMaxElementWords = 1 << 16;
+/// Of a vector that holds more than tensors. Every replay compares them.
+constexpr size_t kMaxPlainWords = 4096;
 
 Word word_of(const at::Tensor& tensor) { return std::bit_cast<Word>(tensor.unsafeGetTensorImpl()); }
 
-bool could_be_pointer(Word word) {
-  return word >= (1 << 16) && word < (Word{1} << 56) && word % sizeof(Word) == 0;
-}
-
-/// How a TensorImpl and a StorageImpl begin.
-struct Counted {
-  Word vtable;
-  uint32_t references, weak_references;
-  /// A TensorImpl's storage.
-  Word first_member;
-};
-
-/// Slack and empty optionals hold stale words, which may point at a mere copy of a vtable pointer.
-std::optional<Counted> counted_at(Word address, Word vtable) {
-  constexpr uint32_t kMaxReferences = 1 << 20;
-  std::array<Word, sizeof(Counted) / sizeof(Word)> words{};
-  if (!try_read(address, words)) return std::nullopt;
-  const auto object = std::bit_cast<Counted>(words);
-  const auto is_count = [](uint32_t count) { return count > 0 && count < kMaxReferences; };
-  const bool live =
-      object.vtable == vtable && is_count(object.references) && is_count(object.weak_references);
-  return live ? std::optional(object) : std::nullopt;
-}
-
-bool is_tensor_impl(Word address) {
-  static const auto vtables = [] {
-    const at::Tensor sample = lazy_tensor({});
-    return std::pair(*std::bit_cast<const Word*>(sample.unsafeGetTensorImpl()),
-                     *std::bit_cast<const Word*>(sample.storage().unsafeGetStorageImpl()));
-  }();
-  const auto tensor = counted_at(address, vtables.first);
-  return tensor && counted_at(tensor->first_member, vtables.second);
-}
-
 }  // namespace
 
-bool try_read(Word address, std::span<Word> into) {
-  if (!could_be_pointer(address)) return false;
-  const iovec local{into.data(), into.size_bytes()};
-  const iovec remote{std::bit_cast<void*>(address), into.size_bytes()};
-  return process_vm_readv(getpid(), &local, 1, &remote, 1, 0) == std::ssize(std::as_bytes(into));
-}
-
-std::span<Word> vector_at(std::span<const Word> words) {
-  if (words.size() < kVectorWords ||
-      !std::ranges::all_of(words.first(kVectorWords), could_be_pointer))
-    return {};
-  const Word begin = words[0];
-  const Word end = words[1];
-  const Word capacity = words[2];
-  if (begin >= end || end > capacity || capacity - begin > kMaxElementWords * sizeof(Word))
-    return {};
-  std::vector<Word> copy((end - begin) / sizeof(Word));
-  return try_read(begin, copy) ? std::span(std::bit_cast<Word*>(begin), copy.size())
-                               : std::span<Word>();
-}
-
-Members::Members(std::vector<Region> regions, std::span<const at::Tensor> known) {
-  for (const at::Tensor& tensor : known) pinned_[word_of(tensor)].tensor = tensor;
-  pinned_[word_of({})];
-  for (const Region& region : regions) {
-    regions_.push_back(region);
-    for (size_t i = 0; region.search && i < region.words.size(); ++i) {
-      if (pin(region.words[i])) continue;
-      const std::span<Word> items = vector_at(region.words.subspan(i));
-      if (items.empty() || !std::ranges::all_of(items, [&](Word item) { return pin(item); }))
-        continue;
-      regions_.push_back({.words = items,
-                          .owner = region.owner,
-                          .search = true,
-                          .container = region.words.subspan(i, kVectorWords)});
-      i += kVectorWords - 1;
-    }
+Members::Members(std::vector<Region> regions, std::vector<at::Tensor> known)
+    : regions_(std::move(regions)) {
+  for (at::Tensor& tensor : known) {
+    const Word word = word_of(tensor);
+    pinned_[word].tensor = std::exchange(tensor, {});
   }
+  pinned_[word_of({})];
+  for (size_t r = 0; r < regions_.size();) search(r++);
   for (const Region& region : regions_) {
-    before_.emplace_back(std::vector(region.words.begin(), region.words.end()),
-                         std::vector(region.container.begin(), region.container.end()));
+    before_.push_back({{region.words.begin(), region.words.end()},
+                       {region.container.begin(), region.container.end()}});
     for (const Word word : region.words) {
       if (const auto pinned = pinned_.find(word); pinned != pinned_.end()) ++pinned->second.holders;
     }
+  }
+  for (auto& [word, pinned] : pinned_) pinned.references = pinned.tensor.use_count();
+}
+
+void Members::search(size_t r) {
+  const Region region = regions_[r];
+  for (size_t i = 0; (region.search || region.gradient) && i < region.words.size(); ++i) {
+    if (pin(region.words[i])) continue;
+    const std::span<const Word> container = region.words.subspan(i);
+    const std::span<Word> items = vector_at(container);
+    if (items.empty() || vectors_.contains(container.data())) continue;
+    if (!std::ranges::all_of(items, [&](Word item) { return pin(item); }) &&
+        (items.size() > kMaxPlainWords || !owns_its_block(container))) {
+      continue;
+    }
+    vectors_[container.data()] = regions_.size();
+    regions_.push_back({.words = items,
+                        .owner = region.owner,
+                        .search = true,
+                        .container = container.first(kVectorWords),
+                        .parent = r});
+    i += kVectorWords - 1;
   }
 }
 
 bool Members::pin(Word word) {
   if (pinned_.contains(word)) return true;
-  if (!is_tensor_impl(word)) return false;
+  const auto head = heads_.contains(word) ? std::nullopt : head_at(word);
+  if (!head) return false;
+  if (!is_tensor_impl(*head)) {
+    heads_[word] = *head;
+    return false;
+  }
   using Pointer = c10::intrusive_ptr<at::TensorImpl, at::UndefinedTensorImpl>;
   pinned_[word].tensor = at::Tensor(Pointer::reclaim_copy(std::bit_cast<at::TensorImpl*>(word)));
   return true;
@@ -113,7 +72,7 @@ bool Members::pin(Word word) {
 void Members::for_each_member(c10::function_ref<void(const at::Tensor&, int)> visit) const {
   for (size_t r = 0; r < regions_.size(); ++r) {
     if (!regions_[r].search) continue;
-    for (const Word word : before_[r].first) {
+    for (const Word word : before_[r].words) {
       const auto pinned = pinned_.find(word);
       if (pinned != pinned_.end() && pinned->second.tensor.defined())
         visit(pinned->second.tensor, regions_[r].owner);
@@ -121,66 +80,69 @@ void Members::for_each_member(c10::function_ref<void(const at::Tensor&, int)> vi
   }
 }
 
-bool Members::exists(size_t region) const {
-  return std::ranges::equal(regions_[region].container, before_[region].second);
+std::vector<const at::Tensor*> Members::gradients() const {
+  std::vector<const at::Tensor*> slots;
+  for (const Region& region : regions_) {
+    if (region.gradient) slots.push_back(reinterpret_cast<at::Tensor*>(region.words.data()));
+  }
+  return slots;
 }
 
-Members::Changes Members::find_changes(c10::function_ref<at::Tensor(const void*)> tensor_at) const {
-  Changes changes;
+std::vector<bool> Members::existing() const {
+  std::vector<bool> exists(regions_.size());
   for (size_t r = 0; r < regions_.size(); ++r) {
     const Region& region = regions_[r];
-    for (size_t i = 0; i < region.words.size() && exists(r); ++i) {
-      Word& word = region.words[i];
-      if (word == before_[r].first[i]) continue;
-      const auto before = pinned_.find(before_[r].first[i]);
-      const auto pinned = pinned_.find(word);
-      at::Tensor after =
-          pinned != pinned_.end() ? pinned->second.tensor : tensor_at(std::bit_cast<void*>(word));
-      if (before == pinned_.end() || (pinned == pinned_.end() && !after.defined())) {
-        changes.plain = changes.plain.value_or(region.owner);
-        continue;
-      }
-      changes.writes.push_back({std::bit_cast<at::Tensor*>(&word), region.owner,
-                                before->second.tensor, std::move(after),
-                                before->second.holders == 1});
-    }
+    exists[r] = (!region.parent || exists[*region.parent]) &&
+                std::ranges::equal(region.container, before_[r].container);
   }
-  return changes;
+  return exists;
 }
 
-MemberGuard Members::guard(std::span<const Write* const> free) const {
+MemberGuard Members::guard(std::span<const Write* const> free,
+                           std::span<const ListWrite> lists) const {
   MemberGuard guard;
+  const std::vector<bool> exists = existing();
   for (size_t r = 0; r < regions_.size(); ++r) {
-    if (!exists(r)) continue;
-    guard.regions_.push_back(regions_[r]);
-    guard.words_.insert(guard.words_.end(), regions_[r].words.begin(), regions_[r].words.end());
+    if (exists[r]) guard.regions_->push_back(regions_[r]);
+  }
+  for (const ListWrite& list : lists) {
+    guard.regions_->push_back(
+        {{reinterpret_cast<Word*>(list.slot->data()), list.slot->size()}, list.owner});
   }
   for (const Write* write : free) {
-    const at::Tensor& now = *write->slot;
-    guard.assigned_[write->slot] = {
-        write->slot, now.defined() ? std::optional(TensorType::of(now)) : std::nullopt};
+    MemberGuard::Assigned& assigned = guard.assigned_[write->slot];
+    if (write->stale) continue;
+    assigned.slot = write->slot;
+    if (write->slot->defined()) assigned.type = TensorType::of(*write->slot);
+  }
+  for (const Region& region : *guard.regions_) {
+    for (const Word& word : region.words) {
+      guard.words_.push_back(word);
+      const auto assigned = guard.assigned_.find(&word);
+      if (assigned != guard.assigned_.end()) assigned->second.region = &region;
+    }
   }
   return guard;
 }
 
-std::optional<int> MemberGuard::find_change() const {
+const Region* MemberGuard::find_change() const {
+  static const Word undefined = word_of({});
   std::span<const Word> expected = words_;
-  for (const Region& region : regions_) {
-    if (!assigned_.empty() ||
-        !std::ranges::equal(region.words, expected.first(region.words.size()))) {
-      for (size_t i = 0; i < region.words.size(); ++i) {
-        const auto assigned = assigned_.find(&region.words[i]);
-        if (assigned == assigned_.end()) {
-          if (region.words[i] != expected[i]) return region.owner;
-          continue;
-        }
-        const auto& [slot, type] = assigned->second;
-        if (type ? !has_type(*slot, *type) : slot->defined()) return region.owner;
-      }
+  for (const Region& region : *regions_) {
+    const std::span<const Word> was = expected.first(region.words.size());
+    expected = expected.subspan(was.size());
+    if (std::ranges::equal(region.words, was)) continue;
+    if (region.gradient && region.words[0] != undefined && was[0] != undefined) continue;
+    for (size_t i = 0; i < was.size(); ++i) {
+      if (region.words[i] != was[i] && !assigned_.contains(&region.words[i])) return &region;
     }
-    expected = expected.subspan(region.words.size());
   }
-  return std::nullopt;
+  // Only now is it certain that each of these slots holds a Tensor.
+  for (const auto& [address, assigned] : assigned_) {
+    const auto& [region, slot, type] = assigned;
+    if (slot != nullptr && (type ? !has_type(*slot, *type) : slot->defined())) return region;
+  }
+  return nullptr;
 }
 
 }  // namespace blockgraph::detail

@@ -8,48 +8,46 @@
 #include <vector>
 
 #include "blockgraph/lazy/graph/tensor_type.h"
+#include "blockgraph/lazy/trace/words.h"
 
-// C++ has no reflection, so a module's members are watched as the words of its object. A word that
-// points at a TensorImpl is a Tensor member, which can be read, restored and assigned. Of any other
-// word it is only known whether it has changed. docs/architecture.md has the reasoning.
+// C++ has no reflection, so a module's members are watched as the words of its object. Tensors,
+// vectors of them and plain values can be restored and assigned. Of any other word it is only known
+// whether it has changed. docs/architecture.md has the reasoning.
 namespace blockgraph::detail {
-
-using Word = uintptr_t;
-inline constexpr size_t kVectorWords = 3;
-
-/// Reads through the kernel, which reports a bad address instead of raising a signal.
-bool try_read(Word address, std::span<Word> into);
-/// The elements of the std::vector that starts at the first of `words`; empty if none can.
-std::span<Word> vector_at(std::span<const Word> words);
 
 struct Region {
   std::span<Word> words;
   /// The module that it belongs to, as an index into the outline.
   int owner = 0;
-  /// Whether to look for Tensor members, and vectors of them, among the words.
+  /// Whether to look for Tensor members, and for vectors, among the words.
   bool search = false;
-  /// Set for a module that is not in the tree, which the region keeps alive.
-  std::shared_ptr<const void> unregistered;
+  /// Whether it is a parameter's grad(), of which a trace depends only on whether it is defined.
+  bool gradient = false;
+  /// What the words belong to, where the tree does not keep that alive.
+  std::shared_ptr<const void> keeps;
   /// For heap memory: the words of the container that owns it, in an earlier region. The region
-  /// exists only while they stay the same.
+  /// exists only while they stay the same, and while the region `parent` exists.
   std::span<const Word> container;
+  std::optional<size_t> parent;
 };
 
 /// Tells whether the members are still as a trace needs them.
 class MemberGuard {
  public:
-  /// The owner of the first member that is not.
-  std::optional<int> find_change() const;
+  /// The region of the first member that is not, or null.
+  const Region* find_change() const;
 
  private:
   friend class Members;
   /// A member that forward assigns may hold any tensor of the type that it had.
   struct Assigned {
-    const at::Tensor* slot;
+    const Region* region = nullptr;
+    /// Null where no Tensor lives before the call.
+    const at::Tensor* slot = nullptr;
     std::optional<TensorType> type;
   };
 
-  std::vector<Region> regions_;
+  std::shared_ptr<std::vector<Region>> regions_ = std::make_shared<std::vector<Region>>();
   std::vector<Word> words_;
   std::unordered_map<const void*, Assigned> assigned_;
 };
@@ -59,43 +57,74 @@ class Members {
  public:
   struct Write {
     at::Tensor* slot = nullptr;
-    int owner = 0;
     at::Tensor before, after;
     /// Whether no other member held `before`, so that any read of it was a read of this one.
     bool sole_holder = false;
+    /// Set if the slot is in an optional that was empty: the word that lay there.
+    std::optional<Word> stale;
+  };
+  struct ListWrite {
+    std::vector<at::Tensor>* slot = nullptr;
+    int owner = 0;
+    std::vector<at::Tensor> before, after;
+    bool had_memory = false;
+  };
+  struct PlainWrite {
+    Word* slot = nullptr;
+    int owner = 0;
+    Word before = 0, after = 0;
   };
   struct Changes {
     std::vector<Write> writes;
-    /// The owner of a changed word that is no Tensor member.
-    std::optional<int> plain;
+    std::vector<ListWrite> lists;
+    std::vector<PlainWrite> plain;
+    /// The owner of a change that cannot be undone. No plain one is listed then, since it may be a
+    /// part of that.
+    std::optional<int> lasting;
+  };
+  /// What the recording knows.
+  struct Recording {
+    /// The new tensor that lives at an address, if any.
+    c10::function_ref<at::Tensor(const void*)> tensor_at;
+    /// How many references it holds to an outside tensor.
+    c10::function_ref<int(const at::Tensor&)> references_to;
   };
 
   /// `known` has tensors that the words may point at, which spares asking the kernel about them.
-  Members(std::vector<Region> regions, std::span<const at::Tensor> known);
+  Members(std::vector<Region> regions, std::vector<at::Tensor> known);
 
   /// Calls `visit(tensor, owner)` for each Tensor member that the search found at the start.
   void for_each_member(c10::function_ref<void(const at::Tensor&, int)> visit) const;
+  std::vector<const at::Tensor*> gradients() const;
 
-  /// `tensor_at` gives the new tensor that lives at an address, if any.
-  Changes find_changes(c10::function_ref<at::Tensor(const void*)> tensor_at) const;
+  Changes find_changes(const Recording& recording) const;
 
-  /// Guards the words as they are now, but for the members in `free`.
-  MemberGuard guard(std::span<const Write* const> free) const;
+  /// Guards the words as they are now, with the restored `lists`, but for the members in `free`.
+  MemberGuard guard(std::span<const Write* const> free, std::span<const ListWrite> lists) const;
 
  private:
-  bool pin(Word word);
-  bool exists(size_t region) const;
-
+  class Comparison;
   struct Pinned {
     at::Tensor tensor;
     int holders = 0;
+    int references = 0;
+  };
+  struct Snapshot {
+    std::vector<Word> words, container;
   };
 
+  bool pin(Word word);
+  void search(size_t region);
+  std::vector<bool> existing() const;
+
   std::vector<Region> regions_;
-  /// For each region, its words and its container's.
-  std::vector<std::pair<std::vector<Word>, std::vector<Word>>> before_;
+  std::vector<Snapshot> before_;
   /// Held so that a tensor that forward drops can be put back.
   std::unordered_map<Word, Pinned> pinned_;
+  /// What the other pointers pointed at.
+  std::unordered_map<Word, Head> heads_;
+  /// The regions of the vectors that the search found, by the vector's address.
+  std::unordered_map<const Word*, size_t> vectors_;
 };
 
 }  // namespace blockgraph::detail

@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "blockgraph/lazy/graph/slice.h"
+#include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/run/sandbox.h"
 #include "blockgraph/lazy/trace/lazy_storage.h"
 #include "blockgraph/lazy/trace/reads.h"
@@ -242,16 +243,36 @@ at::Tensor Recorder::example_of(ValueId source) const {
 }
 
 at::Tensor Recorder::evaluate(ValueId value) {
-  const std::vector<NodeId> nodes = slice(graph, {&value, 1});
-  for (const NodeId node : nodes) {
-    if (!graph[node].random) continue;
-    throw NeedsData(fmt::format("a value that {} may draw at random", graph[node].name()));
+  const auto is_constant = [&](ValueId id) { return graph.writers[graph[id].storage].empty(); };
+  std::erase_if(evaluated_, [&](const auto& entry) { return !is_constant(entry.first); });
+  const std::vector<NodeId> nodes =
+      slice(graph, {&value, 1}, {}, [&](ValueId id) { return evaluated_.contains(id); });
+  // Keeping the latest results spares a loop that reads at every step from starting over.
+  int64_t room = int64_t{16} << 20;
+  std::vector<ValueId> outputs{value};
+  for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
+    if (graph[*node].random)
+      throw NeedsData(fmt::format("a value that {} may draw at random", graph[*node].name()));
+    for (const ValueId id : graph[*node].outputs) {
+      if (is_constant(id) && (room -= bytes_of(graph[id].type)) >= 0) outputs.push_back(id);
+    }
   }
-  const Plan plan(graph, nodes, {&value, 1});
+  const Plan plan(graph, nodes, outputs);
+  std::unordered_map<ValueId, at::Tensor> kept;
   std::vector<at::Tensor> sources;
-  for (const ValueId source : plan.sources()) sources.push_back(example_of(source));
+  for (const ValueId source : plan.sources()) {
+    sources.push_back(graph[source].producer ? kept[source] = evaluated_.at(source)
+                                             : example_of(source));
+  }
   const RealOps real;
-  return run_in_sandbox(graph, plan, std::move(sources)).front().detach();
+  const std::vector<at::Tensor> results = run_in_sandbox(graph, plan, std::move(sources));
+  for (size_t i = 1; i < outputs.size(); ++i) {
+    if (!results[i].has_storage()) continue;
+    kept[outputs[i]] = over_storage(results[i], results[i].storage())
+                           .set_requires_grad(results[i].requires_grad());
+  }
+  evaluated_ = std::move(kept);
+  return results.front().detach();
 }
 
 }  // namespace blockgraph::detail

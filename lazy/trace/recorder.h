@@ -7,11 +7,18 @@
 #include "blockgraph/lazy/trace/bindings.h"
 #include "blockgraph/lazy/trace/dispatch.h"
 #include "blockgraph/lazy/trace/host_memory.h"
+#include "blockgraph/lazy/trace/outside_state.h"
 
 namespace blockgraph::detail {
 
 /// What the model says of one of its tensors.
 struct ModelTensor {
+  explicit ModelTensor(const at::Tensor& original)
+      : tensor(original.getIntrusivePtr()), flags(original) {}
+
+  WeakTensor tensor;
+  /// As they were before the trace.
+  LeafFlags flags;
   Role role = Role::kConstant;
   std::string name;
   /// The modules that hold it, sorted, as indices into the outline.
@@ -67,8 +74,13 @@ class Recorder : public OpSink {
   void release();
   /// Whether `lazy` is one that ops get for an outside tensor, which this recorder keeps alive.
   bool is_stand_in(const at::Tensor& lazy);
+  /// How many references to an outside tensor this holds.
+  int references_to(const at::Tensor& tensor);
   /// Leaves `bindings` as the only holder of outside tensors here. Ends `evaluate`.
-  void forget_examples() { examples_.clear(); }
+  void forget_examples() {
+    examples_.clear();
+    evaluated_.clear();
+  }
 
   AutogradWatch& autograd() { return autograd_; }
   /// Where the present op was called from.
@@ -97,8 +109,11 @@ class Recorder : public OpSink {
   int observe(std::string_view name, const Stack& arguments);
   NodeId append(NodeData node, int op);
   at::Tensor adopt_copy(const at::Tensor& tensor, ValueId twin);
+  void adopt_original_of(const at::Tensor& copy);
+  Bindings::Outside& add_outside(const at::Tensor& tensor);
   at::Tensor build_origin(Bindings::Outside& outside);
   void sync_flags(const at::Tensor& lazy);
+  void sync_outside(Bindings::Outside& outside);
   void mirror(Bindings::Outside& outside);
 
   const void* entry_;
@@ -110,8 +125,13 @@ class Recorder : public OpSink {
   std::vector<int> node_ops_;
   int failed_op_ = kNone;
   int graph_task_;
+  bool released_ = false;
   std::optional<Refusal> refusal_;
   std::unordered_map<ValueId, at::Tensor> examples_;
+  /// Some results of the last `evaluate`, from which the next can go on.
+  std::unordered_map<ValueId, at::Tensor> evaluated_;
+  /// The model's tensors by their storage; filled on first need.
+  std::unordered_multimap<const at::StorageImpl*, const ModelTensor*> by_storage_;
   /// What the builders made, by the original; undefined while a builder runs.
   std::unordered_map<const at::TensorImpl*, at::Tensor> built_;
   std::vector<std::function<void()>> undo_;

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 
+#include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/run/sandbox.h"
 #include "blockgraph/lazy/trace/lazy_storage.h"
 #include "blockgraph/lazy/trace/recorder.h"
+#include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 
@@ -32,6 +34,7 @@ at::Tensor Recorder::stand_in(const at::Tensor& tensor) {
   }
   const bool ours = bindings.knows_storage(tensor);
   if (ours || (!tensor.requires_grad() && !model_.contains(tensor.unsafeGetTensorImpl()))) {
+    if (!ours) adopt_original_of(tensor);
     if (const auto twin = bindings.find_twin_of_copy(tensor)) return adopt_copy(tensor, *twin);
   }
   if (const LazyState* state = lazy_state(tensor);
@@ -45,11 +48,39 @@ at::Tensor Recorder::stand_in(const at::Tensor& tensor) {
   return adopt_outside(tensor);
 }
 
+/// `weight.data()` may reach an op before `weight` does, and has to follow it all the same.
+void Recorder::adopt_original_of(const at::Tensor& copy) {
+  if (!copy.has_storage() || copy.storage().use_count() == 1) return;
+  if (by_storage_.empty()) {
+    for (const auto& [impl, facts] : model_) {
+      if (impl->has_storage()) by_storage_.emplace(impl->storage().unsafeGetStorageImpl(), &facts);
+    }
+  }
+  const auto [first, last] = by_storage_.equal_range(copy.storage().unsafeGetStorageImpl());
+  for (auto entry = first; entry != last; ++entry) {
+    const at::Tensor original(entry->second->tensor.lock());
+    if (bindings.find_outside(original) == nullptr &&
+        has_type(original.tensor_data(), TensorType::of(copy)) &&
+        original.storage_offset() == copy.storage_offset()) {
+      add_outside(original);
+    }
+  }
+}
+
 at::Tensor Recorder::adopt_outside(const at::Tensor& tensor) {
+  return build_origin(add_outside(tensor));
+}
+
+Bindings::Outside& Recorder::add_outside(const at::Tensor& tensor) {
   const auto known = model_.find(tensor.unsafeGetTensorImpl());
-  const ModelTensor unknown;
+  const ModelTensor unknown(tensor);
   const ModelTensor& facts = known != model_.end() ? known->second : unknown;
+  // The graph starts from the flag as it was, so that it has forward's change to it.
+  const bool asks = asks_for_grad(tensor);
+  const bool toggled = facts.flags.requires_grad() == !asks;
+  if (toggled) tensor.set_requires_grad(!asks);
   Bindings::Outside& outside = bindings.add_outside(tensor, facts.role, facts.name);
+  if (toggled) tensor.set_requires_grad(asks);
   examples_[outside.value] = tensor;
   if (known == model_.end()) {
     if (at::Tensor copy = host_memory.borrow(tensor, outside.value); copy.defined()) {
@@ -57,7 +88,7 @@ at::Tensor Recorder::adopt_outside(const at::Tensor& tensor) {
     }
   }
   autograd_.note_source(tensor, outside.twin, outside.value);
-  return build_origin(outside);
+  return outside;
 }
 
 /// `tensor` shares memory and layout with a known value, and no op made it.
@@ -76,15 +107,20 @@ at::Tensor Recorder::adopt_copy(const at::Tensor& tensor, ValueId twin) {
   return lazy;
 }
 
-at::Tensor Recorder::build_origin(Bindings::Outside& outside) {
+void Recorder::sync_outside(Bindings::Outside& outside) {
   const at::Tensor& original = outside.original;
-  if (original.is_leaf() && asks_for_grad(original) != asks_for_grad(outside.twin) &&
+  if (!released_ && original.is_leaf() && asks_for_grad(original) != asks_for_grad(outside.twin) &&
       outside.twin.is_leaf()) {
     undo_.emplace_back(
         [original, was = asks_for_grad(outside.twin)] { original.set_requires_grad(was); });
     outside.twin.set_requires_grad(asks_for_grad(original));
     sync_flags(outside.twin);
   }
+}
+
+at::Tensor Recorder::build_origin(Bindings::Outside& outside) {
+  sync_outside(outside);
+  const at::Tensor& original = outside.original;
   const auto known = model_.find(original.unsafeGetTensorImpl());
   if (known == model_.end() || !known->second.builder) return outside.twin;
   const auto [entry, first_use] = built_.try_emplace(original.unsafeGetTensorImpl());
@@ -153,16 +189,38 @@ bool Recorder::is_stand_in(const at::Tensor& lazy) {
          std::ranges::any_of(built_, [&](const auto& entry) { return entry.second.is_same(lazy); });
 }
 
+int Recorder::references_to(const at::Tensor& tensor) {
+  const auto is_it = [&](const auto& entry) { return entry.second.is_same(tensor); };
+  return std::ranges::count_if(examples_, is_it) + int{bindings.find_outside(tensor) != nullptr};
+}
+
 void Recorder::finish() {
   autograd_.finish();
-  for (auto& [impl, outside] : bindings.outside()) {
-    if (!built_.contains(impl)) build_origin(outside);
+  for (const auto& [impl, facts] : model_) {
+    const at::Tensor tensor(facts.tensor.lock());
+    if (facts.flags.has_more_hooks(tensor)) {
+      refuse(fmt::format(
+          "registers a gradient hook on {}, which a replay cannot repeat. Register it once, "
+          "outside the traced function.",
+          facts.name.empty() ? "a member" : facts.name));
+    }
+    if (facts.flags.requires_grad() == !asks_for_grad(tensor) && !bindings.find_outside(tensor))
+      add_outside(tensor);
+  }
+  for (auto& [impl, outside] : bindings.outside()) sync_outside(outside);
+  for (const at::Tensor& lazy : bindings.alive()) {
+    if (bindings.find_lazy(lazy) != nullptr) sync_flags(lazy);
   }
 }
 
 void Recorder::release() {
+  if (std::exchange(released_, true)) return;
   for (auto undo = undo_.rbegin(); undo != undo_.rend(); ++undo) (*undo)();
   undo_.clear();
+  for (const auto& [impl, facts] : model_) {
+    const at::Tensor tensor(facts.tensor.lock());
+    if (tensor.defined()) facts.flags.restore(tensor);
+  }
   autograd_.release();
 }
 

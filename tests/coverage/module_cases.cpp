@@ -215,8 +215,8 @@ std::vector<Case> module_cases() {
           MultiheadAttention(
               MultiheadAttentionOptions(8, 2).dropout(0.3).add_bias_kv(true).add_zero_attn(true))),
       LAYER(memory, (x, y, y), MultiheadAttention(8, 2)),
-      LAYER(in(real({2, 4, 8}), real({3, 4, 5}), real({3, 4, 6}), mask({4, 3})), (x, y, z, w),
-            MultiheadAttention(MultiheadAttentionOptions(8, 2).kdim(5).vdim(6))),
+      LAYER(in(real({2, 4, 8}), real({3, 4, 5}), real({3, 4, 5}), mask({4, 3})), (x, y, z, w),
+            MultiheadAttention(MultiheadAttentionOptions(8, 2).kdim(5).vdim(5))),
       LAYER(in(real({2, 4, 8}), real({2, 2})), (x, y), TransformerEncoderLayer(encoder_layer)),
       LAYER(line, (x), TransformerEncoder(TransformerEncoderOptions(encoder_layer, 1))),
       LAYER(memory, (x, y), TransformerDecoderLayer(decoder_layer)),

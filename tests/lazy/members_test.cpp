@@ -46,6 +46,17 @@ struct Unregistering : nn::Module {
   std::vector<nn::LeakyReLU> listed{nn::LeakyReLU()};
 };
 
+TEST(Members, AModuleIsWatchedHoweverItWasAllocated) {
+  const Tensor x = torch::ones(2);
+  const std::shared_ptr<nn::Module> as_base(static_cast<nn::Module*>(new Scaled));
+  for (const std::shared_ptr<Scaled>& model : {std::shared_ptr<Scaled>(std::make_unique<Scaled>()),
+                                               std::dynamic_pointer_cast<Scaled>(as_base)}) {
+    const auto traced = bg::wrap(model).trace(x);
+    model->temperature = 2;
+    EXPECT_TRUE(refuses([&] { traced(x); }, {"a member of Scaled has changed"}));
+  }
+}
+
 TEST(Members, AnUnregisteredModuleIsWatchedToo) {
   const auto model = std::make_shared<Unregistering>();
   const auto net = bg::wrap(model);
@@ -68,6 +79,8 @@ TEST(Members, ABufferReadThroughAPointerIsNeverStale) {
   const auto traced = bg::wrap(model).trace(x);
   model->scale.fill_(3);
   EXPECT_TRUE(same_bits(traced(x), x * 3));
+  model->scale.data().fill_(4);
+  EXPECT_TRUE(same_bits(traced(x), x * 4));
 }
 
 TEST(Members, AReplacedTensorOutsideTheModelIsNeverStale) {

@@ -1,0 +1,122 @@
+#include "blockgraph/lazy/trace/outside_state.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include "blockgraph/lazy/trace/bindings.h"
+#include "blockgraph/lazy/trace/lazy_tensor.h"
+
+namespace blockgraph::detail {
+namespace {
+
+torch::autograd::hooks_list* hooks_of(const at::Tensor& tensor) {
+  const auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
+  return meta == nullptr ? nullptr : meta->cpp_hooks_list_.get();
+}
+
+const at::StorageImpl* storage_or_null(const at::Tensor& tensor) {
+  return tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
+}
+
+int64_t version_of(const at::Tensor& tensor) {
+  return tensor.is_inference() ? 0 : tensor._version();
+}
+
+std::string_view small_data(const at::Tensor& tensor) {
+  constexpr size_t kMaxBytes = 4096;
+  if (!tensor.has_storage() || !tensor.is_cpu() || is_lazy(tensor)) return {};
+  const at::Storage& storage = tensor.storage();
+  if (storage.nbytes() > kMaxBytes) return {};
+  return {static_cast<const char*>(storage.data()), storage.nbytes()};
+}
+
+/// Calls `change` on the default engine's data, under its lock.
+at::mt19937 edit_engine(c10::function_ref<void(at::mt19937_data_pod&)> change) {
+  auto generator = at::detail::getDefaultCPUGenerator();
+  const std::scoped_lock lock(generator.mutex());
+  auto* impl = generator.get<at::CPUGeneratorImpl>();
+  at::mt19937 engine = impl->engine();
+  at::mt19937_data_pod data = engine.data();
+  change(data);
+  engine.set_data(data);
+  impl->set_engine(engine);
+  return engine;
+}
+
+// Guarded by the generator's lock.
+int seed_watches = 0;
+std::optional<at::mt19937_data_pod> marked_engine;
+
+}  // namespace
+
+LeafFlags::LeafFlags(const at::Tensor& tensor) {
+  if (!tensor.is_leaf()) return;
+  requires_grad_ = asks_for_grad(tensor);
+  if (const auto* hooks = hooks_of(tensor)) hooks_ = hooks->size();
+}
+
+bool LeafFlags::has_more_hooks(const at::Tensor& tensor) const {
+  const auto* hooks = hooks_of(tensor);
+  return requires_grad_ && hooks != nullptr && hooks->size() > hooks_;
+}
+
+void LeafFlags::restore(const at::Tensor& tensor) const {
+  if (has_more_hooks(tensor)) hooks_of(tensor)->resize(hooks_);
+  if (requires_grad_ && *requires_grad_ != asks_for_grad(tensor))
+    tensor.set_requires_grad(*requires_grad_);
+}
+
+UnreadTensor::UnreadTensor(const at::Tensor& tensor)
+    : tensor_(tensor.getIntrusivePtr()),
+      storage_(storage_or_null(tensor)),
+      version_(version_of(tensor)),
+      bytes_(small_data(tensor)) {}
+
+bool UnreadTensor::has_changed() const {
+  const at::Tensor tensor(tensor_.lock());
+  return tensor.defined() && (storage_or_null(tensor) != storage_ ||
+                              version_of(tensor) != version_ || small_data(tensor) != bytes_);
+}
+
+// An engine that has just been seeded ignores its position, so that can mark it. Seeding it again,
+// even with the same seed, wipes the mark.
+SeedWatch::SeedWatch()
+    : before_(edit_engine([](at::mt19937_data_pod& data) {
+        ++seed_watches;
+        if (data.next_ != 0) return;
+        data.next_ = at::MERSENNE_STATE_N;
+        marked_engine = data;
+      })) {}
+
+SeedWatch::~SeedWatch() {
+  edit_engine([](at::mt19937_data_pod& data) {
+    if (--seed_watches > 0 || !marked_engine) return;
+    if (data.state_ == marked_engine->state_) data.next_ = 0;
+    marked_engine.reset();
+  });
+}
+
+bool SeedWatch::undo_reseeding() const {
+  bool reseeded = false;
+  edit_engine([&](at::mt19937_data_pod& data) {
+    reseeded = data.next_ == 0;
+    if (reseeded) data = before_.data();
+  });
+  return reseeded;
+}
+
+std::optional<NodeId> find_local_generator(const GraphData& graph) {
+  std::unordered_map<const c10::GeneratorImpl*, std::pair<NodeId, size_t>> uses;
+  for (uint32_t n = 0; n < graph.nodes.size(); ++n) {
+    for (const Argument& argument : graph.nodes[n].arguments) {
+      if (!argument.constant.isGenerator()) continue;
+      const at::Generator generator = argument.constant.toGenerator();
+      auto& [first, count] =
+          uses.try_emplace(generator.unsafeGetGeneratorImpl(), NodeId{n}, 0).first->second;
+      if (++count + 1 == generator.getIntrusivePtr().use_count()) return first;
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace blockgraph::detail

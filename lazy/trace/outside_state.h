@@ -1,0 +1,59 @@
+#pragma once
+
+#include <ATen/core/MT19937RNGEngine.h>
+
+#include "blockgraph/lazy/graph/graph_data.h"
+
+// State outside the graph that forward can reach without an op.
+namespace blockgraph::detail {
+
+/// What autograd keeps on a leaf.
+class LeafFlags {
+ public:
+  LeafFlags() = default;
+  explicit LeafFlags(const at::Tensor& tensor);
+
+  /// Unset for a tensor with a history.
+  std::optional<bool> requires_grad() const { return requires_grad_; }
+  bool has_more_hooks(const at::Tensor& tensor) const;
+  void restore(const at::Tensor& tensor) const;
+
+ private:
+  std::optional<bool> requires_grad_;
+  size_t hooks_ = 0;
+};
+
+/// A tensor of one of the user's modules that no op read. Forward may still have read its sizes, or
+/// its data through a pointer.
+class UnreadTensor {
+ public:
+  explicit UnreadTensor(const at::Tensor& tensor);
+  bool has_changed() const;
+
+ private:
+  WeakTensor tensor_;
+  const at::StorageImpl* storage_;
+  int64_t version_;
+  /// The data of a small tensor, since a write through data() leaves the version alone.
+  std::string bytes_;
+};
+
+/// Notices manual_seed in forward. Other threads may draw meanwhile, but a draw never leaves the
+/// engine at its very start.
+class SeedWatch {
+ public:
+  SeedWatch();
+  SeedWatch(const SeedWatch&) = delete;
+  SeedWatch& operator=(const SeedWatch&) = delete;
+  ~SeedWatch();
+
+  bool undo_reseeding() const;
+
+ private:
+  at::mt19937 before_;
+};
+
+/// The first node that draws from a generator which only the graph still holds.
+std::optional<NodeId> find_local_generator(const GraphData& graph);
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <optional>
+#include <span>
+
+// What can be told of a word of memory whose type is not known.
+namespace blockgraph::detail {
+
+using Word = uintptr_t;
+inline constexpr size_t kVectorWords = 3;
+
+/// Reads through the kernel, which reports a bad address instead of raising a signal.
+bool try_read(Word address, std::span<Word> into);
+/// Errs towards yes, also for memory that has been given back.
+bool looks_like_pointer(Word word);
+/// Whether `address` is in the program or one of its libraries, as a vtable is.
+bool is_static(Word address);
+
+inline Word first_word(const void* object) {
+  Word word = 0;
+  std::memcpy(&word, object, sizeof(word));
+  return word;
+}
+
+/// The first words of the object at an address.
+using Head = std::array<Word, 3>;
+std::optional<Head> head_at(Word address);
+/// Slack and empty optionals hold stale words, so a vtable alone does not tell.
+bool is_tensor_impl(const Head& head);
+
+/// The words that cover the elements of the std::vector which starts at the first of `words`;
+/// empty if none can.
+std::span<Word> vector_at(std::span<const Word> words);
+bool is_empty_vector(std::span<const Word> words);
+/// Whether malloc's header shows a block of just the capacity of that vector. Three ascending
+/// pointers can be much else.
+bool owns_its_block(std::span<const Word> words);
+
+}  // namespace blockgraph::detail
