@@ -40,6 +40,21 @@ helpers = [
   dependency('dl'),
 ]
 
+# A libtorch for CUDA has NCCL's backend, which takes the toolkit's headers to name.
+nccl = cpp.find_library(
+  'torch_cuda',
+  dirs: torch_prefix / 'lib',
+  has_headers: ['nccl.h', 'cuda_runtime.h'],
+  header_dependencies: torch,
+  required: false,
+)
+if nccl.found()
+  helpers += declare_dependency(
+    compile_args: '-DUSE_C10D_NCCL',
+    dependencies: [nccl, cpp.find_library('c10_cuda', dirs: torch_prefix / 'lib')],
+  )
+endif
+
 # Aggregates with defaults are filled in part throughout.
 add_project_arguments('-Wno-missing-field-initializers', language: 'cpp')
 
@@ -50,6 +65,15 @@ run_command('mkdir', '-p', links, check: true)
 foreach target : ['blocks', 'lazy', 'scope', 'blocks/blockgraph.h']
   run_command('ln', '-sf', meson.current_source_dir() / target, links, check: true)
 endforeach
+# See lazy/pipeline/gloo_declarations.h.
+if not cpp.has_header('gloo/config.h', dependencies: torch)
+  foreach name : ['algorithm', 'common/error', 'context', 'rendezvous/store', 'transport/device']
+    stub = fs.parent(links) / 'gloo' / name + '.h'
+    if not fs.exists(stub)
+      run_command('install', '-D', '-m644', '/dev/null', stub, check: true)
+    endif
+  endforeach
+endif
 headers = declare_dependency(compile_args: '-I' + fs.parent(links), dependencies: torch)
 
 sources = []

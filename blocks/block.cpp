@@ -82,7 +82,8 @@ std::string_view nearest_path(const Block& block, std::string_view path) {
 
 }  // namespace
 
-Block::Block(std::shared_ptr<torch::nn::Module> root) : tree_(std::make_shared<Tree>(root)) {}
+Block::Block(const std::shared_ptr<torch::nn::Module>& root)
+    : tree_(std::make_shared<Tree>(root)) {}
 
 const std::string& Block::name() const { return data_of(*this).name; }
 std::string Block::name_prefix() const { return path().substr(0, path().size() - name().size()); }

@@ -76,7 +76,7 @@ class BLOCKGRAPH_API Block {
 
  protected:
   /// Mirrors the whole tree of `root`.
-  explicit Block(std::shared_ptr<torch::nn::Module> root);
+  explicit Block(const std::shared_ptr<torch::nn::Module>& root);
 
  private:
   friend class detail::Tree;

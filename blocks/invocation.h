@@ -22,7 +22,7 @@ struct Holding<Argument, c10::ArrayRef<T>> {
   using Type = std::vector<T>;
 };
 template <class Argument>
-using Held = typename Holding<Argument>::Type;
+using Held = Holding<Argument>::Type;
 
 template <class Argument>
 Held<Argument> hold(Argument& argument) {
@@ -53,6 +53,7 @@ Leaves leaves_of(std::tuple<Args...>& arguments) {
   size_t index = 0;
   const auto add = [&]<class T>(T& argument) {
     leaves.add("argument " + std::to_string(index++), argument);
+    leaves.ends.push_back(leaves.tensors.size());
   };
   std::apply([&](auto&... each) { (add(each), ...); }, arguments);
   return leaves;
@@ -102,12 +103,13 @@ void write_back(std::remove_reference_t<Argument>& argument, Changed& changed) {
   }
 }
 
+/// `runner.call` turns an Invocation into an Outcome.
 template <class Result, class... Args>
-Result call_through(TraceCache& cache, const std::function<Result(Held<Args>&...)>* function,
+Result call_through(auto& runner, const std::function<Result(Held<Args>&...)>* function,
                     Args&&... args) {
   using Arguments = std::tuple<Held<Args>...>;
   Arguments held(hold(args)...);
-  Outcome outcome = cache.call(make_invocation<Result, Held<Args>...>(function, held));
+  Outcome outcome = runner.call(make_invocation<Result, Held<Args>...>(function, held));
   std::span<at::Tensor> tensors = outcome.tensors;
   const auto update_arguments = [&] {
     if (!outcome.arguments) return;

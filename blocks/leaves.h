@@ -90,6 +90,8 @@ struct Leaves {
   std::vector<at::Tensor> tensors;
   std::vector<std::string> names;
   std::vector<Constant> constants;
+  /// For each argument, how many tensors there are up to its end.
+  std::vector<size_t> ends;
 
   template <class T>
   void add(const std::string& name, T& value) {

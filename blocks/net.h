@@ -2,6 +2,7 @@
 
 #include <torch/nn/module.h>
 
+#include "blockgraph/blocks/pipeline.h"
 #include "blockgraph/blocks/traced.h"
 
 namespace blockgraph {
@@ -59,6 +60,12 @@ class Net : public Block {
       return detail::call_on(forward, *module_, held...);
     };
     return detail::call_through<Result>(*cache_, &bound, std::forward<Args>(args)...);
+  }
+
+  /// Runs function(module, args...) by the blocks' stages. The result keeps `function`.
+  template <class Function>
+  Pipeline<Module, Function> pipeline(Function function, PipelineOptions options = {}) const {
+    return {*this, module_, std::move(function), std::move(options)};
   }
 
   /// How many traces `operator()` holds. Past the capacity, 16 at first, the least recently used

@@ -2,6 +2,7 @@
 #include <unordered_map>
 
 #include "blockgraph/blocks/part_access.h"
+#include "blockgraph/blocks/traced.h"
 #include "blockgraph/blocks/tree.h"
 #include "blockgraph/lazy/graph/stages.h"
 #include "blockgraph/scope/text.h"
@@ -17,14 +18,11 @@ Part::Part(const Block& block) : block_(block), tensors_{block} {
   std::ranges::sort(tensors_, {}, Tree::index_of);
 }
 
-Part::Part(const Block& root, const Graph& graph, int stage) : Part(root) {
+Part::Part(const Block& root, const Graph& graph, const std::function<bool(int)>& has_stage)
+    : Part(root) {
   const detail::GraphData& data = detail::GraphAccess::data(graph);
   std::vector<int> stages = detail::stages_of(data);
   stages.resize(data.nodes.size());
-  if (std::ranges::count(stages, stage) == 0) {
-    detail::fail("stage: no op is in stage {}. Set it on a block with config().stage_id({}).",
-                 stage, stage);
-  }
   struct Use {
     bool here = false;
     int last = 0;
@@ -34,23 +32,33 @@ Part::Part(const Block& root, const Graph& graph, int stage) : Part(root) {
   for (size_t n = 0; n < data.nodes.size(); ++n) {
     for (const ValueId input : data.nodes[n].inputs) {
       const detail::ValueData& value = data[input];
-      if (value.role == Role::kConstant && stages[n] == stage)
+      if (value.role == Role::kConstant && has_stage(stages[n]))
         constants_->push_back(value.source.get());
       if (value.role != Role::kParameter && value.role != Role::kBuffer) continue;
       Use& use = uses[value.name];
-      use = {use.here || stages[n] == stage, stages[n]};
+      use = {use.here || has_stage(stages[n]), stages[n]};
     }
   }
-  int previous = std::ranges::min(stages);
+  int previous = stages.empty() ? 0 : std::ranges::min(stages);
   std::vector<Block> chosen;
   for (const Block& tensor : tensors_) {
     const auto use = uses.find(tensor.path());
     if (use != uses.end()) previous = use->second.last;
     if (use != uses.end() ? use->second.here
-                          : tensor.scope()->stage_id().value_or(previous) == stage)
+                          : has_stage(tensor.scope()->stage_id().value_or(previous)))
       chosen.push_back(tensor);
   }
   tensors_ = std::move(chosen);
+}
+
+Part TracedGraph::stage(int id) const {
+  std::vector<int> stages = detail::stages_of(detail::GraphAccess::data(graph()));
+  stages.resize(graph().nodes().size());
+  if (std::ranges::count(stages, id) == 0) {
+    detail::fail("stage: no op is in stage {}. Set it on a block with config().stage_id({}).", id,
+                 id);
+  }
+  return PartAccess::of_stages(cache_->root(), graph(), [id](int stage) { return stage == id; });
 }
 
 std::vector<at::Tensor> PartAccess::all_tensors(const Part& part) {

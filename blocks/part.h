@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "blockgraph/blocks/block.h"
@@ -17,9 +18,8 @@ class BLOCKGRAPH_API Part {
   std::vector<Block> tensors() const { return tensors_; }
 
  private:
-  friend class TracedGraph;
   friend struct PartAccess;
-  Part(const Block& root, const Graph& graph, int stage);
+  Part(const Block& root, const Graph& graph, const std::function<bool(int)>& has_stage);
 
   Block block_;
   std::vector<Block> tensors_;

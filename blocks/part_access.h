@@ -5,6 +5,10 @@
 namespace blockgraph {
 
 struct PartAccess {
+  static Part of_stages(const Block& root, const Graph& graph,
+                        const std::function<bool(int)>& has_stage) {
+    return {root, graph, has_stage};
+  }
   /// The block, or for a stage the root.
   static const Block& block(const Part& part) { return part.block_; }
   /// Its registered tensors, and those that it holds or reads without registering them.

@@ -52,6 +52,11 @@ bool new_is_malloc() {
          (of_new.dli_fname != nullptr && std::strstr(of_new.dli_fname, "libstdc++") != nullptr);
 }
 
+template <class T>
+std::byte* end_of(T& object) {
+  return reinterpret_cast<std::byte*>(&object) + sizeof(T);
+}
+
 struct Object {
   const std::type_info* type = nullptr;
   void* start = nullptr;
@@ -97,7 +102,7 @@ std::byte* end_of_allocation(const std::shared_ptr<Module>& module) {
       (control.starts_with("std::_Sp_counted_deleter<") &&
        control.find("*, std::default_delete<") != control.npos)) {
     // These keep the pointer that they will delete right after their counts.
-    const Word owned = first_word(layout.control + 1);
+    const Word owned = first_word(end_of(*layout.control));
     void* start = dynamic_cast<void*>(module.get());
     if (owned == std::bit_cast<Word>(start) || object_at(owned).start == start) block = start;
   }
@@ -144,7 +149,7 @@ void add_regions(const std::shared_ptr<Module>& module, int owner, std::vector<R
   regions.push_back({words_of(*module), owner});
   if (std::byte* end = end_of_allocation(module)) {
     for (const auto words : {words_between(dynamic_cast<void*>(module.get()), module.get()),
-                             words_between(module.get() + 1, end)}) {
+                             words_between(end_of(*module), end)}) {
       if (!words.empty()) regions.push_back({words, owner, true});
     }
   } else if (static std::atomic_flag warned; !warned.test_and_set()) {

@@ -35,7 +35,7 @@ fs::path folder_of(const fs::path& file);
 /// An open regular file. Transfers are whole or throw.
 class File {
  public:
-  enum class Mode { kRead, kCreate };
+  enum class Mode : uint8_t { kRead, kCreate };
 
   File(fs::path path, Mode mode);
   File(const File&) = delete;
@@ -63,7 +63,7 @@ class File {
 /// system has no locks it is simply not held.
 class FolderLock {
  public:
-  enum class Mode { kShared, kExclusive, kExclusiveIfFree };
+  enum class Mode : uint8_t { kShared, kExclusive, kExclusiveIfFree };
 
   FolderLock(const fs::path& folder, Mode mode);
   FolderLock(const FolderLock&) = delete;

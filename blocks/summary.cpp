@@ -8,6 +8,7 @@
 #include "blockgraph/blocks/tree.h"
 #include "blockgraph/lazy/graph/cost.h"
 #include "blockgraph/lazy/graph/stages.h"
+#include "blockgraph/lazy/passes/memory.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph {
@@ -139,6 +140,12 @@ Summary TracedGraph::summary(std::optional<int> depth) const {
     }
   }
   static_cast<Totals&>(summary) = summary.rows.front();
+  if (std::ranges::any_of(data.outputs, [&](ValueId id) { return data[id].type.requires_grad; })) {
+    const std::vector<NodeId> nodes = detail::all_nodes(data);
+    summary.peak_training_bytes =
+        unread_bytes() +
+        detail::MemoryModel(data).simulate(nodes, detail::checkpoint_regions(data, nodes)).peak;
+  }
   return summary;
 }
 

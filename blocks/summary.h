@@ -41,6 +41,10 @@ struct Summary : Totals {
   std::vector<SummaryRow> rows;
   /// The paths of the parameters that no op reads.
   std::vector<std::string> unused_parameters;
+  /// The most that tensors take during a forward and backward with the present checkpointing: the
+  /// model, the inputs, activations and gradients, but no optimizer's state. 0 if no result needs a
+  /// gradient.
+  int64_t peak_training_bytes = 0;
 };
 
 BLOCKGRAPH_API std::ostream& operator<<(std::ostream& stream, const Summary& summary);

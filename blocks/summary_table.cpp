@@ -93,6 +93,9 @@ std::ostream& operator<<(std::ostream& stream, const Summary& summary) {
       with_commas(summary.parameters), with_commas(summary.trainable), with_commas(summary.frozen),
       with_commas(summary.unused), detail::with_prefix(summary.multiply_adds),
       detail::byte_size(summary.activation_bytes), with_commas(summary.ops));
+  if (summary.peak_training_bytes > 0)
+    stream << fmt::format("Peak training memory: {}\n",
+                          detail::byte_size(summary.peak_training_bytes));
   if (!summary.unused_parameters.empty())
     stream << fmt::format("Unused: {}\n", fmt::join(summary.unused_parameters, ", "));
   if (summary.guessed_ops > 0) {

@@ -48,6 +48,7 @@ std::optional<std::string> first_difference(auto&& now, auto&& traced, auto name
 Trace::Trace(const Block& root, const Invocation& call, const TraceOptions& options)
     : tree_(Tree::of(root)),
       revision_(tree_.revision),
+      any_device_(options.device.has_value()),
       types_(call.types),
       names_(call.arguments.names),
       constants_(call.arguments.constants),
@@ -83,7 +84,7 @@ Capture Trace::record(const Invocation& call, const TraceOptions& options) {
         });
         return std::exchange(shape_.tensors, {});
       },
-      options.assume_unequal);
+      options);
 }
 
 bool Trace::is_reusable() const {
@@ -92,15 +93,21 @@ bool Trace::is_reusable() const {
 }
 
 std::optional<std::string> Trace::why_short_lived() const {
-  std::optional<std::string> changed = capture_.changed_state;
-  if (!capture_.assignments.plain.empty()) changed = path_of(capture_.assignments.plain[0].owner);
-  if (changed) return fmt::format("forward changes a member of {} that is no tensor", *changed);
+  if (const auto changed = changed_module())
+    return fmt::format("forward changes a member of {} that is no tensor", *changed);
   for (const Constant& constant : constants_) {
     if (constant.value.has_value()) continue;
     return fmt::format("{} has neither operator== nor a specialisation of blockgraph::Flatten",
                        constant.name);
   }
   return std::nullopt;
+}
+
+std::optional<std::string> Trace::changed_module() const {
+  const Assignments& assignments = capture_.assignments;
+  if (!assignments.plain.empty()) return path_of(assignments.plain[0].owner);
+  if (!assignments.lists.empty()) return path_of(assignments.lists[0].owner);
+  return capture_.changed_state;
 }
 
 void Trace::warn_of_lasting_change() const {
@@ -113,6 +120,12 @@ void Trace::warn_of_lasting_change() const {
 std::string Trace::path_of(int module) const {
   const BlockLabel& label = *tree_.modules.labels[module];
   return display_path(label.path, label.class_name);
+}
+
+TensorType Trace::expected_type(const at::Tensor& tensor, ValueId value) const {
+  TensorType type = data_[value].type;
+  if (any_device_) type.device = tensor.device();
+  return type;
 }
 
 std::optional<Mismatch> Trace::check(const Invocation& call) const {
@@ -135,7 +148,8 @@ std::optional<Mismatch> Trace::check_arguments(const Leaves& arguments) const {
   if (!name) name = first_difference(arguments.constants, constants_, &Constant::name);
   if (name) return refuse("the arguments differ from the traced ones at {}", *name);
   for (size_t i = 0; i < names_.size(); ++i) {
-    if (auto mismatch = check_shape(arguments.tensors[i], data_[data_.inputs[i]].type, names_[i]))
+    if (auto mismatch = check_shape(
+            arguments.tensors[i], expected_type(arguments.tensors[i], data_.inputs[i]), names_[i]))
       return mismatch;
   }
   return std::nullopt;
@@ -165,8 +179,11 @@ std::optional<Mismatch> Trace::check_model() const {
     if (!tensor.defined() && capture_.refusal) continue;
     if (!tensor.defined())
       return refuse("{} that forward read has been replaced or destroyed", name_of(value));
-    if (auto mismatch = check_shape(tensor, value.type, name_of(value))) return mismatch;
-    same &= !value.source.live || has_type(tensor, value.type);
+    if (!has_type(tensor, value.type)) {
+      const TensorType type = expected_type(tensor, id);
+      if (auto mismatch = check_shape(tensor, type, name_of(value))) return mismatch;
+      same &= !value.source.live || has_type(tensor, type);
+    }
     same &=
         !uses_offsets_ || !tensor.has_storage() || tensor.storage_offset() == value.storage_offset;
   }
@@ -182,7 +199,7 @@ std::optional<Mismatch> Trace::check_details(const Invocation& call) const {
   for (size_t i = 0; i < names_.size() && same; ++i) {
     const at::Tensor& tensor = call.arguments.tensors[i];
     const ValueId id = data_.inputs[i];
-    same &= has_type(tensor, data_[id].type);
+    same &= has_type(tensor, expected_type(tensor, id));
     same &= !uses_offsets_ || !tensor.has_storage() ||
             tensor.storage_offset() == data_[id].storage_offset;
     if (names_.size() == 1) break;
@@ -193,7 +210,17 @@ std::optional<Mismatch> Trace::check_details(const Invocation& call) const {
   return same ? std::nullopt : std::optional(incidental());
 }
 
-Outcome Trace::replay(const Invocation& call) const {
+Around Trace::start_checkpointing() const {
+  if (!data_.modes.grad) return {};
+  const std::scoped_lock lock(config_mutex_);
+  if (!checkpointing_ || checkpointing_->first.has_changed()) {
+    check_guessed_checkpoints(data_);
+    checkpointing_.emplace(data_, Checkpointing(GraphAccess::share(graph()), all_nodes(data_)));
+  }
+  return checkpointing_->second.start();
+}
+
+void Trace::require_data(const Invocation& call) const {
   if (capture_.refusal) throw Error(*capture_.refusal);
   for (size_t i = 0; i < names_.size(); ++i) {
     if (is_lazy(call.arguments.tensors[i]))
@@ -204,8 +231,26 @@ Outcome Trace::replay(const Invocation& call) const {
     fail("replay: {} has no data yet. Call blockgraph::materialize or load_weights first.",
          name_of(data_[id]));
   }
+}
+
+bool Trace::passes_guards(const Invocation& call) const {
+  try {
+    replay_.check_guards(call.arguments.tensors);
+  } catch (const GuardMiss&) {
+    return false;
+  }
+  return true;
+}
+
+void Trace::rehearse(const Invocation& call, const Around& around) const {
+  require_data(call);
+  replay_.rehearse(call.arguments.tensors, around);
+}
+
+Outcome Trace::replay(const Invocation& call) const {
+  require_data(call);
   Outcome outcome = shape_;
-  outcome.tensors = replay_(call.arguments.tensors);
+  outcome.tensors = replay_(call.arguments.tensors, start_checkpointing());
   if (capture_.changed_state) replayed_ = true;
   capture_.assignments.apply(outcome.tensors);
   outcome.tensors.resize(results_);

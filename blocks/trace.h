@@ -4,6 +4,8 @@
 
 #include "blockgraph/blocks/trace_cache.h"
 #include "blockgraph/blocks/tree.h"
+#include "blockgraph/lazy/graph/config_use.h"
+#include "blockgraph/lazy/run/checkpoint.h"
 #include "blockgraph/lazy/run/replay.h"
 
 namespace blockgraph::detail {
@@ -16,9 +18,7 @@ struct Mismatch {
   std::string text;
 };
 
-struct TraceOptions {
-  /// Whether attention's `equal(query, key)` may be taken as false without computing either.
-  bool assume_unequal = true;
+struct TraceOptions : CaptureOptions {
   /// Whether the parameters' grad() count among the members.
   bool watch_gradients = false;
 };
@@ -35,21 +35,36 @@ class Trace {
   bool is_reusable() const;
   /// What makes the next call likely to need a trace of its own, if anything does.
   std::optional<std::string> why_short_lived() const;
+  /// A module of which forward changes more than Tensor members.
+  std::optional<std::string> changed_module() const;
   void warn_of_lasting_change() const;
 
   std::optional<Mismatch> check(const Invocation& call) const;
   /// For a call that passed `check`, or that has just been traced.
   Outcome replay(const Invocation& call) const;
+  void rehearse(const Invocation& call, const Around& around) const;
+
+  // For a pipeline, which runs the graph in its own way.
+  const Capture& captured() const { return capture_; }
+  /// The call's C++ values, with no tensors.
+  const Outcome& shape() const { return shape_; }
+  size_t result_count() const { return results_; }
+  /// Whether the values that forward read are the same for `call`, as far as can be told ahead.
+  bool passes_guards(const Invocation& call) const;
 
  private:
   Capture record(const Invocation& call, const TraceOptions& options);
   std::string path_of(int module) const;
+  Around start_checkpointing() const;
+  void require_data(const Invocation& call) const;
+  TensorType expected_type(const at::Tensor& tensor, ValueId value) const;
   std::optional<Mismatch> check_arguments(const Leaves& arguments) const;
   std::optional<Mismatch> check_model() const;
   std::optional<Mismatch> check_details(const Invocation& call) const;
 
   const Tree& tree_;
   uint64_t revision_;
+  bool any_device_;
   std::type_index types_;
   std::vector<std::string> names_;
   std::vector<Constant> constants_;
@@ -63,6 +78,8 @@ class Trace {
   /// Whether an op addresses storage directly, so that offsets matter.
   bool uses_offsets_;
   mutable std::atomic<bool> replayed_ = false;
+  mutable std::mutex config_mutex_;
+  mutable std::optional<std::pair<ConfigWatch, Checkpointing>> checkpointing_;
 };
 
 }  // namespace blockgraph::detail

@@ -57,7 +57,7 @@ struct TraceCache::State {
 
   Outcome trace_and_replay(const Invocation& call, bool assume_unequal) {
     const auto trace =
-        std::make_shared<const Trace>(root, call, TraceOptions{assume_unequal, watch_gradients});
+        std::make_shared<const Trace>(root, call, TraceOptions{{assume_unequal}, watch_gradients});
     Outcome outcome = trace->replay(call);
     if (trace->is_reusable()) remember({call.types, trace});
     if (const auto reason = trace->why_short_lived()) {
@@ -74,7 +74,7 @@ TraceCache::TraceCache(const Block& root) : state_(new State{.root = root}) {}
 TraceCache::TraceCache(const Block& root, const Invocation& call, bool watch_gradients)
     : TraceCache(root) {
   state_->watch_gradients = watch_gradients;
-  state_->stated = std::make_unique<Trace>(root, call, TraceOptions{true, watch_gradients});
+  state_->stated = std::make_unique<Trace>(root, call, TraceOptions{{}, watch_gradients});
   state_->stated->warn_of_lasting_change();
 }
 
@@ -102,6 +102,7 @@ Outcome TraceCache::call(const Invocation& call) {
 }
 
 const Block& TraceCache::root() const { return state_->root; }
+const Trace& TraceCache::stated() const { return *state_->stated; }
 const Graph& TraceCache::graph() const { return state_->stated->graph(); }
 size_t TraceCache::size() const { return state_->snapshot().size(); }
 

@@ -10,6 +10,8 @@
 
 namespace blockgraph::detail {
 
+class Trace;
+
 /// What a call gave: its tensors, and the C++ values into which they go.
 struct Outcome {
   std::vector<at::Tensor> tensors;
@@ -43,7 +45,8 @@ class BLOCKGRAPH_API TraceCache {
   Outcome call(const Invocation& call);
 
   const Block& root() const;
-  /// That of the call given to the constructor.
+  /// These are of the call given to the constructor.
+  const Trace& stated() const;
   const Graph& graph() const;
   size_t size() const;
   void set_capacity(size_t capacity);

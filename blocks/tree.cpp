@@ -113,7 +113,8 @@ struct Tree::Builder {
     if (!identity) identity = std::make_shared<Identity>(Identity{.first = index});
     const ScopePtr outer = parent == kNone ? nullptr : tree.blocks[parent].scope;
     auto label = std::make_shared<const BlockLabel>(
-        outer ? join_path(outer->path(), block.name) : "", std::move(class_name), identity->config);
+        outer ? join_path(outer->path(), block.name) : "", std::move(class_name), identity->config,
+        parent == kNone ? nullptr : tree.modules.labels[tree.blocks[parent].outline]);
     if (!tree.by_path.emplace(label->path, index).second) {
       fail(
           "wrap: {} names two things at once. Give a module's parameters, buffers and children "
@@ -130,7 +131,8 @@ struct Tree::Builder {
 
   int add_module(const std::shared_ptr<Module>& module, const std::string& name, int parent) {
     module->name();  // Caches the name now, before several threads can trace at once.
-    const auto [known, is_new] = classes.try_emplace(&typeid(*module.get()));
+    const Module& object = *module;
+    const auto [known, is_new] = classes.try_emplace(&typeid(object));
     if (is_new) known->second = classes_of(*module);
     const std::vector<std::string>& names = known->second;
     std::vector<Outline::Block>& outline = tree.modules.outline.blocks;

@@ -19,20 +19,11 @@ void plan(const models::LlamaConfig& config, int stages, const std::filesystem::
     return llama;
   });
   const auto net = bg::wrap(model);
-  for (int64_t index = 0; auto&& layer : net["model.layers"].children()) {
-    layer.config().stage_id(index++ * stages / config.layers).activation_checkpointing(true);
-  }
+  net["model.layers"].config().activation_checkpointing(true);
 
-  const auto traced = net.trace(bg::lazy_tensor({8, 4096}, torch::kLong));
-  std::cout << traced.summary(2);
-  for (int stage = 0; stage < stages; ++stage) {
-    const bg::Part part = traced.stage(stage);
-    size_t bytes = 0;
-    for (const bg::Block& block : part.tensors()) bytes += block.origin().tensor.nbytes();
-    // A process that runs this stage would call bg::materialize(part) or bg::load_weights(part,
-    // ...).
-    std::cout << "Stage " << stage << " holds " << (bytes >> 20) << " MiB of weights.\n";
-  }
+  const auto traced = net.trace(bg::lazy_tensor({1, 4096}, torch::kLong));  // One micro-batch.
+  const bg::StageReport report = traced.balance_stages(stages, {.micro_batches = 4 * stages});
+  std::cout << traced.summary(2) << '\n' << report;
   bg::draw(traced.graph(), picture, {.depth = 3});
   std::cout << "Drew " << picture.string() << "\n\n";
 }

@@ -2,4 +2,10 @@
 foreach name : ['demo', 'llama', 'pretrained']
   executable(name, name + '.cpp', cpp_args: '-g1', dependencies: blockgraph_dep)
 endforeach
+train = executable(
+  'train',
+  'train.cpp',
+  cpp_args: ['-g1', '-DBLOCKGRAPH_DOCS="@0@"'.format(meson.project_source_root() / 'docs')],
+  dependencies: blockgraph_dep,
+)
 examples_dep = declare_dependency(include_directories: '.')

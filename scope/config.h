@@ -22,6 +22,8 @@ class BLOCKGRAPH_API BlockConfig {
     return *this;
   }
 
+  bool operator==(const BlockConfig&) const = default;
+
  private:
   std::optional<int> stage_id_;
   std::optional<bool> activation_checkpointing_;

@@ -36,6 +36,8 @@ struct BlockLabel {
   std::string class_name;
   /// Shared between all the paths of one module or tensor.
   std::shared_ptr<BlockConfig> config;
+  /// Null for the root and for a region.
+  std::shared_ptr<const BlockLabel> parent;
 };
 
 class Placer;

@@ -32,6 +32,23 @@ unit_tests = executable(
 )
 test('unit', unit_tests, protocol: 'gtest', timeout: 600)
 
+training_tests = executable(
+  'training_tests',
+  'support/checks.cpp',
+  'lazy/checkpoint_test.cpp',
+  'blocks/planning_test.cpp',
+  'lazy/pipeline_test.cpp',
+  'lazy/ranks_test.cpp',
+  'lazy/cuda_training_test.cpp',
+  cpp_args: '-g1',
+  cpp_pch: 'pch/tests.h',
+  dependencies: test_deps,
+  override_options: unoptimised,
+)
+test('training', training_tests, protocol: 'gtest', timeout: 600, is_parallel: false)
+
+test('train_example', train, args: ['--steps', '20', '--compare'], timeout: 600)
+
 # The library hides these, so they are compiled in.
 internal_tests = executable(
   'internal_tests',
@@ -40,8 +57,10 @@ internal_tests = executable(
   '../blocks/safetensors_json.cpp',
   '../blocks/safetensors_read.cpp',
   '../blocks/safetensors_write.cpp',
+  '../lazy/pipeline/schedule.cpp',
   '../lazy/trace/twister.cpp',
   'blocks/safetensors_test.cpp',
+  'lazy/schedule_test.cpp',
   'lazy/twister_test.cpp',
   dependencies: [headers, helpers, gtest],
   override_options: ['optimization=1', 'unity=on', 'unity_size=16'],
@@ -81,6 +100,12 @@ benchmark(
   'bench',
   executable('benchmarks', 'bench/bench.cpp', cpp_args: '-g1', dependencies: [blockgraph_dep, examples_dep]),
   timeout: 1200,
+)
+executable(
+  'training_benchmarks',
+  'bench/training.cpp',
+  cpp_args: '-g1',
+  dependencies: [blockgraph_dep, examples_dep],
 )
 
 subdir('coverage')

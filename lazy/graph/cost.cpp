@@ -2,6 +2,7 @@
 
 #include <c10/util/accumulate.h>
 
+#include <algorithm>
 #include <map>
 #include <unordered_map>
 
@@ -128,6 +129,24 @@ int64_t multiply_adds(const GraphData& graph, const NodeData& node) {
   };
   const auto cost = kCosts.find(node.name());
   return cost == kCosts.end() ? 0 : cost->second({graph, node});
+}
+
+bool only_makes_views(const GraphData& graph, const NodeData& node) {
+  return node.writes.empty() && !node.outputs.empty() &&
+         std::ranges::all_of(node.outputs,
+                             [&](ValueId id) { return graph[id].view_of.has_value(); });
+}
+
+double estimated_cost(const GraphData& graph, const NodeData& node) {
+  constexpr double kPerByte = 4;
+  if (only_makes_views(graph, node)) return 0;
+  double bytes = 0;
+  for (const ValueId id : node.outputs) bytes += bytes_of(graph[id].type);
+  // A look-up reads few of its table's rows, and a product's weights count among its multiply-adds.
+  for (const ValueId id : node.inputs) {
+    if (graph.base_of(id).role != Role::kParameter) bytes += bytes_of(graph[id].type);
+  }
+  return multiply_adds(graph, node) + kPerByte * bytes;
 }
 
 int64_t activation_bytes(const GraphData& graph, const NodeData& node) {

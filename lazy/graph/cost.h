@@ -7,6 +7,11 @@ namespace blockgraph::detail {
 /// The multiply-adds of a convolution, a matrix product, attention or a recurrent layer; else 0.
 int64_t multiply_adds(const GraphData& graph, const NodeData& node);
 
+bool only_makes_views(const GraphData& graph, const NodeData& node);
+
+/// The node's time in units of one multiply-add, with a few for each byte that it moves.
+double estimated_cost(const GraphData& graph, const NodeData& node);
+
 /// The bytes of the node's outputs that are no views.
 int64_t activation_bytes(const GraphData& graph, const NodeData& node);
 

@@ -99,5 +99,9 @@ NodeId GraphData::append(NodeData node) {
 
 const GraphData& GraphAccess::data(const Graph& graph) { return graph.contents_->data; }
 
+std::shared_ptr<const GraphData> GraphAccess::share(const Graph& graph) {
+  return {graph.contents_, &graph.contents_->data};
+}
+
 }  // namespace detail
 }  // namespace blockgraph

@@ -110,6 +110,9 @@ struct GraphData {
   const ValueData& operator[](ValueId id) const { return values[index(id)]; }
   ValueData& operator[](ValueId id) { return values[index(id)]; }
 
+  /// The first value over the memory of `id`.
+  const ValueData& base_of(ValueId id) const { return (*this)[(*this)[id].view_of.value_or(id)]; }
+
   /// Appends a node whose results are already in `values`, and derives its redundant fields.
   NodeId append(NodeData node);
 };
@@ -117,6 +120,7 @@ struct GraphData {
 struct GraphAccess {
   static Graph make(GraphData data) { return Graph(std::move(data)); }
   static const GraphData& data(const Graph& graph);
+  static std::shared_ptr<const GraphData> share(const Graph& graph);
 };
 
 }  // namespace blockgraph::detail

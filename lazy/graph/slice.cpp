@@ -7,17 +7,16 @@
 namespace blockgraph::detail {
 
 std::vector<NodeId> slice(const GraphData& graph, std::span<const ValueId> values,
-                          std::span<const NodeId> nodes,
-                          const std::function<bool(ValueId)>& given) {
+                          std::span<const NodeId> nodes, const SliceLimits& limits) {
   std::vector<NodeId> found;
   std::unordered_set<NodeId> seen;
   std::unordered_map<uint32_t, size_t> writers_taken;
   const auto take = [&](NodeId node) {
-    if (seen.insert(node).second) found.push_back(node);
+    if ((!limits.within || limits.within(node)) && seen.insert(node).second) found.push_back(node);
   };
   const auto read = [&](ValueId id, size_t time) {
     const ValueData& value = graph[id];
-    if (value.producer && !(given && given(id))) take(*value.producer);
+    if (value.producer && !(limits.given && limits.given(id))) take(*value.producer);
     const std::vector<NodeId>& writers = graph.writers[value.storage];
     size_t& taken = writers_taken[value.storage];
     while (taken < writers.size() && index(writers[taken]) < time) take(writers[taken++]);

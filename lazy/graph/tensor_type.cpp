@@ -1,3 +1,4 @@
+#include <ATen/EmptyTensor.h>
 #include <c10/util/accumulate.h>
 
 #include "blockgraph/lazy/graph/type_checks.h"
@@ -57,6 +58,11 @@ std::string_view detail::dtype_name(at::ScalarType dtype) {
 
 int64_t detail::bytes_of(const TensorType& type) {
   return type.numel() * static_cast<int64_t>(c10::elementSize(type.dtype));
+}
+
+int64_t detail::extent_of(const TensorType& type) {
+  if (type.strides.size() != type.sizes.size()) return 0;
+  return at::detail::computeStorageNbytes(type.sizes, type.strides, c10::elementSize(type.dtype));
 }
 
 bool detail::has_shape(const at::TensorBase& tensor, const TensorType& type) {

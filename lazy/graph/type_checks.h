@@ -10,6 +10,10 @@ namespace blockgraph::detail {
 std::string_view dtype_name(at::ScalarType dtype);
 int64_t bytes_of(const TensorType& type);
 
+/// From the first element to past the last, which is not `bytes_of` for a slice or an expand.
+int64_t extent_of(const TensorType& type);
+inline bool is_dense(const TensorType& type) { return extent_of(type) == bytes_of(type); }
+
 /// Compares sizes, dtype and device.
 bool has_shape(const at::TensorBase& tensor, const TensorType& type);
 /// Given equal sizes, whether the elements lie alike: the stride of a size of one plays no part.

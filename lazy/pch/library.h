@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 #include <torch/nn/module.h>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include <filesystem>
 #include <map>

@@ -1,5 +1,6 @@
 #include "blockgraph/lazy/run/custom_function.h"
 
+#include <ATen/ops/from_blob.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
@@ -15,7 +16,7 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
 /// Outlives the trace for as long as the autograd graph does.
-struct Backward : torch::CustomClassHolder {
+struct Backward {
   std::shared_ptr<const GraphData> graph;
   std::string name;
   size_t inputs = 0;
@@ -30,11 +31,11 @@ struct Application {
 struct TracedFunction : torch::autograd::Function<TracedFunction> {
   static variable_list forward(AutogradContext* context, at::TensorList inputs,
                                const Application* application) {
-    auto backward = c10::make_intrusive<Backward>();
-    backward->graph = application->node.backward;
-    backward->name = application->node.name();
-    backward->inputs = inputs.size();
-    context->saved_data["backward"] = c10::IValue::make_capsule(std::move(backward));
+    const auto backward = std::make_shared<Backward>(application->node.backward,
+                                                     application->node.name(), inputs.size());
+    // In a tensor, since a node that holds a capsule cannot list what it saved for checkpointing.
+    context->saved_data["backward"] =
+        at::from_blob(backward.get(), {1}, [backward](void*) {}, at::kByte);
     variable_list dirty;
     for (const at::Tensor& result : application->results) {
       const auto same = [&](const at::Tensor& input) { return input.is_same(result); };
@@ -46,8 +47,8 @@ struct TracedFunction : torch::autograd::Function<TracedFunction> {
   }
 
   static variable_list backward(AutogradContext* context, variable_list given) {
-    const auto capsule = context->saved_data["backward"].toCapsule();
-    const auto& backward = static_cast<const Backward&>(*capsule);
+    const auto& backward =
+        *static_cast<const Backward*>(context->saved_data["backward"].toTensor().const_data_ptr());
     if (!backward.graph) {
       fail(
           "replay: {} is applied inside the backward of a backward, and no deeper gradient was "

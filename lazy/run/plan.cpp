@@ -4,23 +4,17 @@
 #include <ATen/ops/empty_strided.h>
 
 #include <bit>
-#include <range/v3/range/conversion.hpp>
-#include <range/v3/view/iota.hpp>
-#include <range/v3/view/transform.hpp>
 #include <unordered_map>
 #include <unordered_set>
 
+#include "blockgraph/lazy/graph/block_calls.h"
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/run/custom_function.h"
+#include "blockgraph/lazy/run/random_streams.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 namespace {
-
-std::vector<NodeId> all_nodes(const GraphData& graph) {
-  return ranges::views::iota(0U, static_cast<uint32_t>(graph.nodes.size())) |
-         ranges::views::transform([](uint32_t n) { return NodeId{n}; }) | ranges::to_vector;
-}
 
 /// By bits, so that NaN equals itself and the two zeros differ.
 bool same_answer(const c10::IValue& a, const c10::IValue& b) {
@@ -86,6 +80,21 @@ class Plan::Run {
   Run& operator=(const Run&) = delete;
   ~Run() { switch_modes(graph_.modes); }
 
+  void execute_within(const Around& around, NodeId id) {
+    const NodeData& node = graph_[id];
+    std::vector<at::Tensor> inputs;
+    for (size_t next = next_read_; inputs.size() < node.inputs.size(); ++next) {
+      const uint32_t slot = plan_.reads_[next].slot;
+      if (slot != kNoSlot) inputs.push_back(slots_[slot]);
+    }
+    around(id, inputs, [&] {
+      made_.emplace();
+      execute(node);
+      return std::span<const at::Tensor>(*made_);
+    });
+    made_.reset();
+  }
+
   void execute(const NodeData& node) {
     if (node.modes != in_force_) switch_modes(node.modes);
     for (const Argument& argument : node.arguments) push(argument);
@@ -96,6 +105,8 @@ class Plan::Run {
           stack_.front();  // set_data returns nothing, but its target is a new value.
       node.op->callBoxed(stack_);
       stack_.push_back(std::move(self));
+    } else if (node.random) {
+      draw(graph_, node, [&] { node.op->callBoxed(stack_); });
     } else {
       node.op->callBoxed(stack_);
     }
@@ -198,6 +209,7 @@ class Plan::Run {
       for (const GradientHook& hook : value.hooks)
         static_cast<const at::TensorBase&>(tensor).register_hook(hook);
     }
+    if (made_) made_->push_back(tensor);
     if (slot != kNoSlot) slots_[slot] = std::move(tensor);
   }
 
@@ -205,20 +217,20 @@ class Plan::Run {
   const GraphData& graph_;
   std::vector<at::Tensor> slots_;
   torch::jit::Stack stack_;
+  /// The present node's outputs, where something watches them.
+  std::optional<std::vector<at::Tensor>> made_;
   size_t next_read_ = 0;
   size_t next_result_ = 0;
   Modes in_force_;
   std::optional<ModesGuard> modes_;
 };
 
-std::vector<at::Tensor> Plan::run(std::vector<at::Tensor> sources,
-                                  const std::function<void(NodeId)>& before) const {
+std::vector<at::Tensor> Plan::run(std::vector<at::Tensor> sources, const Around& around) const {
   Run run(*this, std::move(sources));
   for (const NodeId id : nodes_) {
     const NodeData& node = (*graph_)[id];
-    if (before) before(id);
     try {
-      run.execute(node);
+      around ? run.execute_within(around, id) : run.execute(node);
     } catch (const Error&) {
       throw;
     } catch (const c10::OutOfMemoryError&) {

@@ -13,6 +13,11 @@ class GuardMiss : public Error {
   using Error::Error;
 };
 
+/// Runs a node, and returns a tensor for each of its outputs.
+using RunNode = c10::function_ref<std::span<const at::Tensor>()>;
+/// Gets each node with a tensor for each of its inputs, and has to run it once.
+using Around = std::function<void(NodeId, std::span<const at::Tensor>, RunNode)>;
+
 /// Some nodes of a graph, ready to run from any number of threads. The graph must outlive it.
 class Plan {
  public:
@@ -26,9 +31,8 @@ class Plan {
   bool writes(size_t source) const { return written_[source]; }
 
   /// Takes a tensor for each source, and drops every tensor after its last use. A node that ran in
-  /// the modes around its trace runs in the thread's. `before` is told of each node.
-  std::vector<at::Tensor> run(std::vector<at::Tensor> sources,
-                              const std::function<void(NodeId)>& before = {}) const;
+  /// the modes around its trace runs in the thread's.
+  std::vector<at::Tensor> run(std::vector<at::Tensor> sources, const Around& around = {}) const;
 
  private:
   static constexpr uint32_t kNoSlot = std::numeric_limits<uint32_t>::max();

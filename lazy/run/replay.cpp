@@ -1,37 +1,20 @@
 #include "blockgraph/lazy/run/replay.h"
 
 #include <algorithm>
+#include <list>
 
 #include "blockgraph/lazy/graph/slice.h"
+#include "blockgraph/lazy/run/backup.h"
 #include "blockgraph/lazy/run/generators.h"
+#include "blockgraph/lazy/run/random_streams.h"
 #include "blockgraph/lazy/run/sandbox.h"
 
 namespace blockgraph::detail {
-namespace {
 
-/// A tensor as it was, down to its version.
-struct Backup {
-  explicit Backup(const at::Tensor& original)
-      : tensor(original),
-        alias(original.tensor_data()),
-        data(alias.clone()),
-        version(original.is_inference() ? 0 : original._version()) {}
-
-  void restore() const {
-    const c10::InferenceMode mode(tensor.is_inference());
-    const at::NoGradGuard no_grad;
-    alias.copy_(data);
-    tensor.set_data(alias);
-    if (tensor.is_inference()) return;
-    c10::VariableVersion counter = tensor.unsafeGetTensorImpl()->version_counter();
-    counter.set_version(version);
-  }
-
-  at::Tensor tensor, alias, data;
-  int64_t version;
-};
-
-}  // namespace
+at::Tensor fetch_source(const ValueData& value) {
+  if (!value.source.temporary) return value.source.get();
+  return copy_with_storage(value.source.kept).set_requires_grad(value.type.requires_grad);
+}
 
 Replay::Replay(const GraphData& graph)
     : graph_(graph), plan_(graph), input_positions_(graph.values.size(), kNone) {
@@ -65,28 +48,38 @@ std::vector<at::Tensor> Replay::gather(const Plan& plan, std::span<const at::Ten
   std::vector<at::Tensor> sources;
   sources.reserve(plan.sources().size());
   for (const ValueId id : plan.sources()) {
-    const Source& source = graph_[id].source;
-    if (const int position = input_positions_[index(id)]; position != kNone) {
-      sources.push_back(inputs[position]);
-    } else if (source.temporary) {
-      sources.push_back(
-          copy_with_storage(source.kept).set_requires_grad(graph_[id].type.requires_grad));
-    } else {
-      sources.push_back(source.get());
-    }
+    const int position = input_positions_[index(id)];
+    sources.push_back(position != kNone ? inputs[position] : fetch_source(graph_[id]));
   }
   return sources;
 }
 
-std::vector<at::Tensor> Replay::operator()(std::span<const at::Tensor> inputs) const {
+void Replay::check_guards(std::span<const at::Tensor> inputs) const {
   if (checks_) run_in_sandbox(graph_, *checks_, gather(*checks_, inputs));
+}
+
+void Replay::rehearse(std::span<const at::Tensor> inputs, const Around& around) const {
+  const RandomStream stream(0);
+  std::list<GeneratorGuard> generators;
+  for (const NodeData& node : graph_.nodes) {
+    for (const Argument& argument : node.arguments) {
+      if (argument.constant.isGenerator())
+        generators.emplace_front(argument.constant.toGenerator());
+    }
+  }
+  run_in_sandbox(graph_, plan_, gather(plan_, inputs), around);
+}
+
+std::vector<at::Tensor> Replay::operator()(std::span<const at::Tensor> inputs,
+                                           const Around& around) const {
+  check_guards(inputs);
   std::vector<at::Tensor> sources = gather(plan_, inputs);
   std::vector<Backup> backups;
   std::vector<at::Tensor> states;
   for (const size_t i : undo_sources_) backups.emplace_back(sources[i]);
   for (const at::Generator& generator : undo_generators_) states.push_back(state_of(generator));
   try {
-    return plan_.run(std::move(sources));
+    return plan_.run(std::move(sources), around);
   } catch (const GuardMiss&) {
     for (const Backup& backup : backups) backup.restore();
     for (size_t i = 0; i < states.size(); ++i) set_state(undo_generators_[i], states[i]);

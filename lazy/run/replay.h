@@ -4,13 +4,21 @@
 
 namespace blockgraph::detail {
 
+/// The tensor for one run of a parameter, a buffer or a constant.
+at::Tensor fetch_source(const ValueData& value);
+
 /// Runs a whole graph on its inputs and on the live tensors that it names.
 class Replay {
  public:
   explicit Replay(const GraphData& graph);
 
   /// Throws GuardMiss with nothing changed if a value that forward read is different now.
-  std::vector<at::Tensor> operator()(std::span<const at::Tensor> inputs) const;
+  std::vector<at::Tensor> operator()(std::span<const at::Tensor> inputs,
+                                     const Around& around = {}) const;
+  /// That check alone, of the guards that can be checked ahead.
+  void check_guards(std::span<const at::Tensor> inputs) const;
+  /// Runs the graph and leaves the model, the inputs and the generators as they were.
+  void rehearse(std::span<const at::Tensor> inputs, const Around& around) const;
 
  private:
   std::vector<at::Tensor> gather(const Plan& plan, std::span<const at::Tensor> inputs) const;

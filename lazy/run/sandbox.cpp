@@ -1,5 +1,8 @@
 #include "blockgraph/lazy/run/sandbox.h"
 
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/basic_ops.h>
+
 #include <unordered_map>
 
 namespace blockgraph::detail {
@@ -11,7 +14,29 @@ at::Tensor tensor_over(at::Storage storage, caffe2::TypeMeta dtype) {
   return at::detail::make_tensor<at::TensorImpl>(std::move(storage), keys, dtype);
 }
 
+/// Autograd's nodes are behind a shared_ptr or an intrusive_ptr, by the version of libtorch.
+template <class Pointer>
+Pointer make_unrunnable_node(const Pointer& /*example*/) {
+  using Node = std::conditional_t<true, torch::autograd::Error, Pointer>;
+  if constexpr (std::constructible_from<Pointer, std::shared_ptr<Node>>) {
+    return std::make_shared<Node>("this tensor stands in for another");
+  } else {
+    return c10::make_intrusive<Node>("this tensor stands in for another");
+  }
+}
+
 }  // namespace
+
+void require_grad_as_non_leaf(at::Tensor tensor) {
+  torch::autograd::create_gradient_edge(tensor,
+                                        make_unrunnable_node(torch::autograd::Edge().function));
+}
+
+at::Tensor with_grad_like(at::Tensor tensor, GradFlags flags) {
+  if (flags.requires_grad && flags.leaf) tensor.set_requires_grad(true);
+  if (flags.requires_grad && !flags.leaf) require_grad_as_non_leaf(tensor);
+  return tensor;
+}
 
 at::Tensor over_storage(const at::Tensor& like, const at::Storage& storage) {
   at::Tensor tensor = tensor_over(storage, like.dtype());
@@ -34,8 +59,7 @@ at::Tensor copy_with_storage(const at::Tensor& tensor) {
 }
 
 std::vector<at::Tensor> run_in_sandbox(const GraphData& graph, const Plan& plan,
-                                       std::vector<at::Tensor> sources,
-                                       const std::function<void(NodeId)>& before) {
+                                       std::vector<at::Tensor> sources, const Around& around) {
   const ModesGuard modes(graph.modes);
   std::unordered_map<const at::StorageImpl*, at::Storage> copies;
   for (size_t i = 0; i < sources.size(); ++i) {
@@ -47,12 +71,9 @@ std::vector<at::Tensor> run_in_sandbox(const GraphData& graph, const Plan& plan,
     if (!source.has_storage()) continue;
     const auto copy = copies.find(source.storage().unsafeGetStorageImpl());
     if (copy == copies.end()) continue;
-    // Some ops choose their kernel by requires_grad, and only a non-leaf may be written to.
-    const bool leaf = source.is_leaf();
-    source = over_storage(source, copy->second).set_requires_grad(source.requires_grad());
-    if (!leaf) source = source.clone();
+    source = with_grad_like(over_storage(source, copy->second), GradFlags::of(source));
   }
-  return plan.run(std::move(sources), before);
+  return plan.run(std::move(sources), around);
 }
 
 }  // namespace blockgraph::detail

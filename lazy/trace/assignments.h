@@ -15,8 +15,14 @@ struct Assignments {
     bool construct = false;
   };
 
+  struct List {
+    std::vector<at::Tensor>* slot = nullptr;
+    int owner = 0;
+    std::vector<Output> items;
+  };
+
   std::vector<Member> tensors;
-  std::vector<std::pair<std::vector<at::Tensor>*, std::vector<Output>>> lists;
+  std::vector<List> lists;
   std::vector<Members::PlainWrite> plain;
 
   bool empty() const { return tensors.empty() && lists.empty() && plain.empty(); }
@@ -27,7 +33,7 @@ struct Assignments {
       if (construct) std::construct_at(slot);
       *slot = get(output);
     }
-    for (const auto& [slot, items] : lists) {
+    for (const auto& [slot, owner, items] : lists) {
       slot->clear();
       for (const Output item : items) slot->push_back(get(item));
     }

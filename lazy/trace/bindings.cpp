@@ -74,7 +74,8 @@ void Bindings::bind(const at::Tensor& lazy, ValueId value) {
 
 at::Storage Bindings::twin_storage(const at::Tensor& original) {
   if (const auto* known = find_in(twin_storages_, storage_of(original))) return known->second;
-  at::Storage twin = make_lazy_storage(original.storage().nbytes(), original.device());
+  at::Storage twin =
+      make_lazy_storage(original.storage().nbytes(), device.value_or(original.device()));
   twin_storages_.try_emplace(storage_of(original), original.storage().getWeakStorageImpl(), twin);
   return twin;
 }

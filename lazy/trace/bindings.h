@@ -31,6 +31,9 @@ class Bindings {
 
   explicit Bindings(GraphData& graph) : graph_(graph) {}
 
+  /// If set, every twin is on it, wherever its original is.
+  std::optional<at::Device> device;
+
   /// Null if unknown, or if set_data has since given the tensor another storage.
   Lazy* find_lazy(const at::Tensor& tensor);
   Outside* find_outside(const at::Tensor& tensor);

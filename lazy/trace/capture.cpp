@@ -93,7 +93,8 @@ void set_sites(GraphData& graph, const Site& site) {
 }  // namespace
 
 Capture capture(ModelView model, std::span<const at::Tensor> inputs,
-                std::span<const std::string> names, TracedCall call, bool assume_unequal) {
+                std::span<const std::string> names, TracedCall call,
+                const CaptureOptions& options) {
   const LabelPtr& root = model.index->labels.front();
   log(LogLevel::kPhases, "tracing {} on {} tensors", root->class_name, inputs.size());
   Members members(std::move(model.regions), std::move(model.registered));
@@ -102,7 +103,8 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
   const void* entry = __builtin_frame_address(0);
   Placer placer(*model.index, entry);
   Recorder recorder(entry, &placer, model.tensors);
-  recorder.assume_unequal = assume_unequal;
+  recorder.assume_unequal = options.assume_unequal;
+  recorder.bindings.device = options.device;
   GraphData& graph = recorder.graph;
   graph.root = std::make_shared<Scope>(model.outer, root);
   const SeedWatch seed;

@@ -28,10 +28,17 @@ struct Capture {
   std::optional<std::string> changed_state;
 };
 
+struct CaptureOptions {
+  /// Whether attention's `equal(query, key)` may be taken as false without computing either.
+  bool assume_unequal = true;
+  /// Records as if every tensor were on this device.
+  std::optional<at::Device> device;
+};
+
 using TracedCall = c10::function_ref<std::vector<at::Tensor>(std::vector<at::Tensor>)>;
 
 /// Records `call` on lazy stand-ins for `inputs`, and leaves the model as it was, also on a throw.
 Capture capture(ModelView model, std::span<const at::Tensor> inputs,
-                std::span<const std::string> names, TracedCall call, bool assume_unequal);
+                std::span<const std::string> names, TracedCall call, const CaptureOptions& options);
 
 }  // namespace blockgraph::detail

@@ -8,6 +8,7 @@
 #include <mutex>
 #include <unordered_set>
 
+#include "blockgraph/lazy/run/random_streams.h"
 #include "blockgraph/lazy/trace/infer.h"
 
 namespace blockgraph::detail {
@@ -60,13 +61,18 @@ void cover(const c10::OperatorHandle& op) {
   known_here.insert(op);
 }
 
+c10::DispatchKeySet below_upper(c10::DispatchKeySet keys) {
+  return keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kUpper);
+}
+
 void descend(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack) {
   cover(op);
   if (infer_from_above(op, stack, *current_effects)) return;
-  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kUpper), &stack);
+  op.redispatchBoxed(below_upper(keys), &stack);
 }
 
 void upper_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  if (substitute_generator(op, *stack)) return op.redispatchBoxed(below_upper(keys), stack);
   // A thread that only inherited the keys, through at::launch for one, computes for real.
   if (current_sink == nullptr) {
     const RealOps real;
@@ -122,7 +128,7 @@ void replace_tensors(c10::IValue& value, c10::function_ref<at::Tensor(const at::
       replace_tensors(item, visit);
       list.set(i, std::move(item));
     }
-    value = std::move(list);
+    value = list;
   }
 }
 

@@ -35,7 +35,8 @@ void StreamPosition::seek() const {
 void DrawLog::add(NodeId node, const at::Generator& generator, std::optional<uint64_t> draws) {
   auto stream =
       std::ranges::find(streams_, generator, [](const Stream& s) { return s.next.generator; });
-  if (stream == streams_.end()) stream = streams_.insert(stream, {{generator}});
+  if (stream == streams_.end())
+    stream = streams_.insert(stream, Stream{.next = {.generator = generator}});
   if (!is_at(generator, stream->parked)) {
     stream->next = {generator, state_of(generator)};
     // One step on, so that seeding it to the very same state shows as well.

@@ -22,7 +22,7 @@ class HostMemory {
   at::Tensor back(const c10::OperatorHandle& op, const at::Tensor& result, ValueId value);
   /// If `original` does not own its memory, follows it and returns a copy.
   at::Tensor borrow(const at::Tensor& original, ValueId value);
-  bool was_written_by_an_op(ValueId borrowed) const;
+  bool was_written_by_an_op(ValueId value) const;
 
   /// Records what was written to the memory of `value` since it was last read. `lazy`, if given,
   /// stands for `value`, and afterwards for what it has become.

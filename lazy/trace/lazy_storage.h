@@ -37,9 +37,6 @@ at::Tensor make_lazy(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarT
 /// A lazy tensor over a storage of its own, laid out as `like` is.
 at::Tensor lazy_like(const at::Tensor& like, at::Device device);
 
-/// Gives `tensor` a grad_fn that is never run.
-void require_grad_as_non_leaf(at::Tensor tensor);
-
 /// Makes any access to the data throw `message`.
 void poison(const at::Storage& storage, std::string_view message);
 inline constexpr std::string_view kNoData =

@@ -1,7 +1,5 @@
 #include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
-#include <torch/csrc/autograd/function.h>
-#include <torch/csrc/autograd/functions/basic_ops.h>
 
 #include "blockgraph/lazy/run/sandbox.h"
 #include "blockgraph/lazy/trace/dispatch.h"
@@ -19,17 +17,6 @@ at::Storage make_storage(HostPages pages, size_t bytes, at::Device device) {
   auto* state = new LazyState{.session = current_session(), .host = std::move(pages)};
   return {at::Storage::use_byte_size_t(), bytes, at::DataPtr(data, state, &delete_state, device),
           c10::GetAllocator(at::kMeta), /*resizable=*/true};
-}
-
-/// Autograd's nodes are behind a shared_ptr or an intrusive_ptr, by the version of libtorch.
-template <class Pointer>
-Pointer make_unrunnable_node(const Pointer& /*example*/) {
-  using Node = std::conditional_t<true, torch::autograd::Error, Pointer>;
-  if constexpr (std::constructible_from<Pointer, std::shared_ptr<Node>>) {
-    return std::make_shared<Node>(std::string(kNoData));
-  } else {
-    return c10::make_intrusive<Node>(std::string(kNoData));
-  }
 }
 
 }  // namespace
@@ -89,11 +76,6 @@ at::Tensor make_lazy(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarT
 
 at::Tensor lazy_like(const at::Tensor& like, at::Device device) {
   return over_storage(like, make_lazy_storage(like.storage().nbytes(), device));
-}
-
-void require_grad_as_non_leaf(at::Tensor tensor) {
-  torch::autograd::create_gradient_edge(tensor,
-                                        make_unrunnable_node(torch::autograd::Edge().function));
 }
 
 }  // namespace detail

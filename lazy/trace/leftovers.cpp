@@ -68,7 +68,7 @@ void restore_members(Recorder& recorder, const Members& members, Leftovers& resu
         {write.slot, add_output(write.after), write.stale.has_value()});
   }
   for (const Members::ListWrite& list : changes.lists) {
-    auto& items = result.assignments.lists.emplace_back(list.slot, 0).second;
+    auto& items = result.assignments.lists.emplace_back(list.slot, list.owner).items;
     for (const at::Tensor& tensor : list.after) items.push_back(add_output(tensor));
     *list.slot = list.before;
     if (!list.had_memory) list.slot->shrink_to_fit();

@@ -7,6 +7,7 @@
 
 #include "blockgraph/lazy/graph/modes.h"
 #include "blockgraph/lazy/run/generators.h"
+#include "blockgraph/lazy/run/sandbox.h"
 #include "blockgraph/lazy/trace/lazy_storage.h"
 #include "blockgraph/lazy/trace/stand_ins.h"
 #include "blockgraph/scope/logger.h"

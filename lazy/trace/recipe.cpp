@@ -62,15 +62,17 @@ std::vector<at::Tensor> run_construction(const GraphData& graph, const DrawLog& 
   std::vector<at::Tensor> sources;
   for (const ValueId source : plan.sources()) sources.push_back(graph[source].source.kept);
   const StreamPosition* last = nullptr;
-  return run_in_sandbox(graph, plan, std::move(sources), [&](NodeId node) {
-    const StreamPosition* next = draws.find(node);
-    if (next == nullptr) return;
-    if (last != nullptr && last->draws && last->state.is_same(next->state)) {
-      skip_draws(next->generator, next->skip - last->skip - *last->draws);
+  const auto seek = [&](const StreamPosition& next) {
+    if (last != nullptr && last->draws && last->state.is_same(next.state)) {
+      skip_draws(next.generator, next.skip - last->skip - *last->draws);
     } else {
-      next->seek();
+      next.seek();
     }
-    last = next;
+    last = &next;
+  };
+  return run_in_sandbox(graph, plan, std::move(sources), [&](NodeId node, auto, RunNode run) {
+    if (const StreamPosition* next = draws.find(node)) seek(*next);
+    run();
   });
 }
 

@@ -108,6 +108,7 @@ void Recorder::record(const c10::OperatorHandle& op, Stack& stack) {
   const Stack given = stack;
   for (c10::IValue& argument : stack) {
     replace_tensors(argument, [&](const at::Tensor& tensor) { return stand_in(tensor); });
+    if (argument.isDevice() && bindings.device) argument = *bindings.device;
     if (argument.isStorage()) refuse("hands a raw Storage to an op. Use as_strided or view.");
   }
   const Stack arguments = stack;
@@ -246,7 +247,7 @@ at::Tensor Recorder::evaluate(ValueId value) {
   const auto is_constant = [&](ValueId id) { return graph.writers[graph[id].storage].empty(); };
   std::erase_if(evaluated_, [&](const auto& entry) { return !is_constant(entry.first); });
   const std::vector<NodeId> nodes =
-      slice(graph, {&value, 1}, {}, [&](ValueId id) { return evaluated_.contains(id); });
+      slice(graph, {&value, 1}, {}, {.given = [&](ValueId id) { return evaluated_.contains(id); }});
   // Keeping the latest results spares a loop that reads at every step from starting over.
   int64_t room = int64_t{16} << 20;
   std::vector<ValueId> outputs{value};
@@ -254,7 +255,8 @@ at::Tensor Recorder::evaluate(ValueId value) {
     if (graph[*node].random)
       throw NeedsData(fmt::format("a value that {} may draw at random", graph[*node].name()));
     for (const ValueId id : graph[*node].outputs) {
-      if (is_constant(id) && (room -= bytes_of(graph[id].type)) >= 0) outputs.push_back(id);
+      room -= bytes_of(graph[id].type);
+      if (is_constant(id) && room >= 0) outputs.push_back(id);
     }
   }
   const Plan plan(graph, nodes, outputs);

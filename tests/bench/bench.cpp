@@ -2,14 +2,11 @@
 // interleaved, on one thread.
 
 #include <blockgraph/blockgraph.h>
-#include <malloc.h>
 
-#include <chrono>
 #include <filesystem>
-#include <fstream>
-#include <iomanip>
 #include <iostream>
 
+#include "measure.h"
 #include "models/gpt2.h"
 #include "models/llama.h"
 #include "models/resnet.h"
@@ -18,56 +15,7 @@ namespace {
 
 namespace bg = blockgraph;
 namespace nn = torch::nn;
-using Action = std::function<void()>;
-
-double milliseconds(const Action& action) {
-  const auto start = std::chrono::steady_clock::now();
-  action();
-  return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start)
-      .count();
-}
-
-/// The median times, after a round of warming up.
-std::vector<double> medians(const std::vector<Action>& actions, int rounds) {
-  std::vector<std::vector<double>> times(actions.size());
-  for (int round = -1; round < rounds; ++round) {
-    for (size_t i = 0; i < actions.size(); ++i) {
-      const double time = milliseconds(actions[i]);
-      if (round >= 0) times[i].push_back(time);
-    }
-  }
-  std::vector<double> result;
-  for (std::vector<double>& each : times) {
-    std::ranges::sort(each);
-    result.push_back(each[each.size() / 2]);
-  }
-  return result;
-}
-
-double resident_megabytes(const std::string& field) {
-  std::ifstream status("/proc/self/status");
-  std::string word;
-  while (status >> word && word != field) {
-  }
-  double kibibytes = 0;
-  status >> kibibytes;
-  return kibibytes * 1024 / 1e6;
-}
-
-/// How far the resident memory peaks above what it is now.
-double peak_megabytes(const Action& action) {
-  malloc_trim(0);
-  std::ofstream("/proc/self/clear_refs") << "5";  // Resets the peak.
-  const double before = resident_megabytes("VmRSS:");
-  action();
-  return resident_megabytes("VmHWM:") - before;
-}
-
-void report(const std::string& what, double figure, const std::string& unit) {
-  std::cout << std::left << std::setw(60) << what << std::right << std::fixed
-            << std::setprecision(2) << std::setw(9) << figure << ' ' << unit << '\n'
-            << std::flush;
-}
+using namespace bench;
 
 /// First, while the process has done nothing but load libtorch.
 void giant_model() {

@@ -193,7 +193,7 @@ std::string compare_nodes(const bg::Graph& graph, const std::vector<Call>& calls
     }
     std::string results;
     for (const bg::ValueId value : node.outputs()) results += describe(graph.value(value).type());
-    if (results != call->results) return op + " gives " + results + "eager " + call->results;
+    if (results != call->results) return c10::str(op, " gives ", results, "eager ", call->results);
     ++call;
   }
   return call == calls.end() ? "" : call->op + " is no node";
@@ -242,21 +242,29 @@ std::string check(const Case& test, const Setting& setting, ProbeLog& probes, Ta
   ++tally.runs;
   const Tensors expected = aftermath(eager, eager_inputs, results);
 
-  const auto subject = std::make_shared<Subject>(test, setting);
-  const Tensors inputs = draw_inputs(test, setting);
-  try {
-    const ModesOf modes(setting);
-    probes.take();
-    const auto traced = bg::wrap(subject).trace(inputs);
-    if (std::string probed = probes.take(); !probed.empty()) return probed;
-    tally.nodes += std::ssize(EagerCalls::calls);
-    if (auto wrong = compare_nodes(traced.graph(), EagerCalls::calls); !wrong.empty()) return wrong;
-    results = traced(inputs);
-  } catch (const c10::Error& error) {
-    return error.msg();
+  const std::vector<Call> calls = EagerCalls::calls;
+  tally.nodes += std::ssize(calls);
+
+  for (const bool checkpointed : {false, true}) {
+    if (checkpointed && !setting.grad) break;
+    const auto subject = std::make_shared<Subject>(test, setting);
+    const Tensors inputs = draw_inputs(test, setting);
+    try {
+      const ModesOf modes(setting);
+      probes.take();
+      const auto net = bg::wrap(subject);
+      net.config().activation_checkpointing(checkpointed);
+      const auto traced = net.trace(inputs);
+      if (std::string probed = probes.take(); !probed.empty()) return probed;
+      if (auto wrong = compare_nodes(traced.graph(), calls); !wrong.empty()) return wrong;
+      results = traced(inputs);
+    } catch (const c10::Error& error) {
+      return error.msg();
+    }
+    const auto same = support::same_bits(expected, aftermath(*subject, inputs, results));
+    if (!same) return c10::str(checkpointed ? "checkpointed " : "", "replay: ", same.message());
   }
-  const auto same = support::same_bits(expected, aftermath(*subject, inputs, results));
-  return same ? "" : std::string("replay: ") + same.message();
+  return "";
 }
 
 void check_table(const std::vector<Case>& cases) {

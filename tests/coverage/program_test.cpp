@@ -7,15 +7,23 @@ namespace program_test {
 using coverage::Tensors;
 
 /// A random program of views, writes and pure ops. It follows from the seed and from shapes alone,
-/// so it is the same when run and when traced.
+/// so it is the same when run and when traced. Odd seeds checkpoint some nested regions of it.
 class Program {
  public:
   /// Writes to the last two of `sources`, and to their views, are made without grad.
   Program(uint32_t seed, Tensors sources)
-      : engine_(seed), values_(std::move(sources)), of_model_{false, false, true, true} {}
+      : engine_(seed / 2),
+        checkpointed_(seed % 2 == 1),
+        values_(std::move(sources)),
+        of_model_{false, false, true, true} {}
 
   Tensors run() {
+    std::optional<bg::ScopeGuard> outer;
+    std::optional<bg::ScopeGuard> inner;
     for (int step = 0; step < 12; ++step) {
+      if (step % 2 == 0) inner.reset();
+      if (step % 6 == 0) outer.emplace("outer", draw_config());
+      if (step % 2 == 0) inner.emplace("inner", draw_config());
       const size_t chosen = below(values_.size());
       const Tensor x = values_[chosen];
       const size_t kind = below(3);
@@ -27,6 +35,12 @@ class Program {
 
  private:
   size_t below(size_t limit) { return engine_() % limit; }
+  bg::BlockConfig draw_config() {
+    const size_t kind = below(4);
+    bg::BlockConfig config;
+    if (checkpointed_ && kind > 0) config.activation_checkpointing(kind > 1);
+    return config;
+  }
   Tensor any() { return values_[below(values_.size())]; }
   int64_t dim_of(const Tensor& x) { return static_cast<int64_t>(below(x.dim())); }
 
@@ -97,6 +111,7 @@ class Program {
   }
 
   std::mt19937 engine_;
+  bool checkpointed_;
   Tensors values_;
   std::vector<bool> of_model_;
 };
@@ -139,7 +154,7 @@ Tensors observe(Model& model, const std::function<Tensors(Tensor, Tensor)>& forw
 }
 
 TEST(RandomProgram, ReplaysEqualToEager) {
-  constexpr int kPrograms = 400;
+  constexpr int kPrograms = 800;
   int eager_passes = 0, replay_passes = 0, rejected = 0;
   for (uint32_t seed = 0; seed < kPrograms; ++seed) {
     SCOPED_TRACE(seed);

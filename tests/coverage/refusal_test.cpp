@@ -165,6 +165,7 @@ TEST(Refusal, NoArgumentCrashesARule) {
         try {
           op->callBoxed(stack);
         } catch (const std::exception&) {
+          continue;  // Most random arguments are invalid.
         }
       }
       return x;

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <iosfwd>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "blockgraph/lazy/graph/graph.h"
+
+namespace blockgraph {
+
+/// What `checkpoint_to_fit` chose.
+struct CheckpointReport {
+  /// The paths of the blocks.
+  std::vector<std::string> blocks;
+  /// As the summary predicts it now.
+  int64_t peak_training_bytes = 0;
+  /// The estimated time of what runs again, over that of forward.
+  double recomputed = 0;
+};
+
+/// The measured forward time of each node of one graph.
+class BLOCKGRAPH_API Profile {
+ public:
+  const Graph& graph() const { return graph_; }
+  /// Throws for an id that is out of range.
+  double seconds(NodeId node) const;
+
+ private:
+  friend class TracedGraph;
+  explicit Profile(Graph graph) : graph_(std::move(graph)) {}
+  Graph graph_;
+  std::vector<double> seconds_;
+};
+
+/// The traced call stands for one micro-batch, under 1F1B.
+struct StageOptions {
+  int micro_batches = 8;
+  /// Measured costs in place of estimated ones.
+  std::optional<Profile> profile = std::nullopt;
+};
+
+struct StageLoad {
+  /// The outermost block with which the stage begins.
+  std::string first_block;
+  /// Its share of the cost of forward, recomputation and backward.
+  double load = 0;
+  /// Of its parameters and buffers.
+  int64_t weight_bytes = 0;
+  /// With gradients and the activations of the micro-batches under way; without an optimizer's.
+  int64_t peak_bytes = 0;
+  /// To later stages, for each micro-batch's forward.
+  int64_t sent_bytes = 0;
+};
+
+struct StageReport {
+  std::vector<StageLoad> stages;
+  int micro_batches = 0;
+  /// The share of a step for which the average stage idles, if transfers take no time.
+  double bubble = 0;
+};
+
+BLOCKGRAPH_API std::ostream& operator<<(std::ostream& stream, const CheckpointReport& report);
+BLOCKGRAPH_API std::ostream& operator<<(std::ostream& stream, const StageReport& report);
+
+}  // namespace blockgraph

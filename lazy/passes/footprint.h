@@ -1,0 +1,20 @@
+#pragma once
+
+#include "blockgraph/lazy/graph/graph_data.h"
+
+namespace blockgraph::detail {
+
+/// What autograd keeps and needs for one node.
+struct Footprint {
+  /// The inputs and outputs whose memory it saves.
+  ValueIds saved;
+  /// Of the saved tensors that are neither, such as a dropout's mask.
+  int64_t inner_bytes = 0;
+  /// Of the largest gradient between the op's own steps.
+  int64_t scratch_bytes = 0;
+};
+
+/// Runs each node on lazy tensors, and looks at what it leaves in autograd's graph.
+std::vector<Footprint> footprints_of(const GraphData& graph);
+
+}  // namespace blockgraph::detail

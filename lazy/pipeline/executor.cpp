@@ -1,0 +1,308 @@
+#include "blockgraph/lazy/pipeline/executor.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/ThreadLocalState.h>
+#include <ATen/autocast_mode.h>
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <condition_variable>
+#include <latch>
+
+#include "blockgraph/lazy/pipeline/stage_run.h"
+#include "blockgraph/scope/logger.h"
+#include "blockgraph/scope/text.h"
+
+namespace blockgraph::detail {
+namespace {
+
+/// Messages between the stages of this process, and the first failure of any.
+class Mailbox {
+ public:
+  void put(int tag, Parcel parcel) {
+    const std::scoped_lock lock(mutex_);
+    parcels_[tag] = std::move(parcel);
+    changed_.notify_all();
+  }
+
+  /// Gives up as soon as a stage has failed.
+  Parcel take(int tag, std::chrono::milliseconds timeout) {
+    std::unique_lock lock(mutex_);
+    const bool came =
+        changed_.wait_for(lock, timeout, [&] { return stopped_ || parcels_.contains(tag); });
+    TORCH_CHECK(came, "it heard nothing from another stage within the timeout of ", timeout.count(),
+                " ms.");
+    auto entry = parcels_.extract(tag);
+    return entry && !stopped_ ? std::move(entry.mapped()) : std::nullopt;
+  }
+
+  /// With no `error` if the failure is another rank's.
+  void stop(std::exception_ptr error = nullptr) {
+    const std::scoped_lock lock(mutex_);
+    if (!std::exchange(stopped_, true)) error_ = std::move(error);
+    changed_.notify_all();
+  }
+
+  bool is_stopped() {
+    const std::scoped_lock lock(mutex_);
+    return stopped_;
+  }
+  /// Once the workers have ended.
+  const std::exception_ptr& error() const { return error_; }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::unordered_map<int, Parcel> parcels_;
+  bool stopped_ = false;
+  std::exception_ptr error_;
+};
+
+/// A stage that has failed goes on through its timetable and sends word of that in place of
+/// tensors, so that no rank is left waiting and the link stays in order.
+class Execution {
+ public:
+  Execution(PipelineStep& step, const StageWeights& weights)
+      : step_(step),
+        weights_(weights),
+        order_(simulate(step.timetable, std::vector<StageTimes>(step.stages()))),
+        arguments_(step.timetable.size()) {
+    for (size_t turn = 0; turn < order_.size(); ++turn) {
+      const Action& action = order_[turn];
+      const StagedGraph& staged = *step.batches[action.micro_batch].staged;
+      for (const size_t t : sent_by(action)) {
+        const Transfer& transfer = staged.cut().transfers[t];
+        const int to = action.backward ? transfer.from : transfer.to;
+        const Route& route = routes_[{action.micro_batch, t, action.backward}] = {
+            tags_++, step.worker_of(action.stage), step.worker_of(to),
+            staged.types_of(transfer, action.backward)};
+        if (step.is_local(to) && !step.is_local(action.stage)) arrivals_.emplace_back(turn, &route);
+      }
+    }
+  }
+
+  void work(int worker) {
+    // The casts that autocast cached go stale at the next optimizer step.
+    const auto clear = c10::make_scope_exit([] { at::autocast::clear_cache(); });
+    std::vector<size_t> turns;
+    for (size_t turn = 0; turn < order_.size(); ++turn) {
+      if (step_.worker_of(order_[turn].stage) == worker) turns.push_back(turn);
+    }
+    Runs runs;
+    auto arrival = arrivals_.begin();
+    for (size_t i = 0; i < turns.size(); ++i) {
+      if (step_.link != nullptr) {
+        // What the next action needs can then arrive while this one computes.
+        const size_t horizon = turns[std::min(i + step_.link->heeds_tags(), turns.size() - 1)];
+        for (; arrival != arrivals_.end() && arrival->first < horizon; ++arrival)
+          step_.link->expect(*arrival->second);
+      }
+      perform(order_[turns[i]], runs);
+    }
+  }
+
+  /// Throws on every rank if a stage has failed.
+  void check() {
+    std::string own;
+    try {
+      if (mailbox_.error()) std::rethrow_exception(mailbox_.error());
+    } catch (const std::exception& error) {
+      own = message_of(error);
+    }
+    std::vector<std::string> texts;
+    if (step_.link != nullptr) {
+      step_.link->finish_sends();
+      texts = step_.link->gather(own);
+    }
+    if (mailbox_.error()) std::rethrow_exception(mailbox_.error());
+    for (size_t rank = 0; rank < texts.size(); ++rank) {
+      if (!texts[rank].empty()) fail("{} (on rank {})", texts[rank], rank);
+    }
+  }
+
+  void share_results() {
+    std::vector<std::pair<at::Tensor*, Route>> awaited;
+    for (MicroBatch& batch : step_.batches) {
+      const GraphData& graph = batch.staged->graph();
+      for (size_t i = 0; i < step_.results; ++i) {
+        for (int to = 0; to < step_.link->size(); ++to) {
+          const Route route{tags_++,
+                            step_.worker_of(batch.staged->cut().output_stages[i]),
+                            to,
+                            {graph[graph.outputs[i]].type}};
+          if (route.from == to) continue;
+          if (route.from == step_.link->rank())
+            step_.link->send(route, std::vector{batch.outputs[i]});
+          if (to != step_.link->rank()) continue;
+          step_.link->expect(route);
+          awaited.emplace_back(&batch.outputs[i], route);
+        }
+      }
+    }
+    for (const auto& [output, route] : awaited) *output = step_.link->receive(route)->front();
+  }
+
+  int free_tag() const { return tags_; }
+
+  void commit(StageWeights& weights) const {
+    std::vector<at::Tensor> roots;
+    std::vector<at::Tensor> gradients;
+    for (const auto& of_worker : arguments_) {
+      for (const auto& [root, gradient] : of_worker) {
+        roots.push_back(root);
+        gradients.push_back(gradient);
+      }
+    }
+    weights.commit(std::move(roots), std::move(gradients));
+  }
+
+ private:
+  using Runs = std::map<std::pair<int, int>, StageRun>;
+
+  const StagedGraph::Stage& stage_of(const Action& action) const {
+    return step_.batches[action.micro_batch].staged->stages()[action.stage];
+  }
+  const std::vector<size_t>& sent_by(const Action& action) const {
+    return action.backward ? stage_of(action).incoming : stage_of(action).outgoing;
+  }
+  const std::vector<size_t>& received_by(const Action& action) const {
+    return action.backward ? stage_of(action).outgoing : stage_of(action).incoming;
+  }
+  const Route& route_of(const Action& action, size_t transfer) const {
+    return routes_.at({action.micro_batch, transfer, action.backward});
+  }
+  bool is_remote(const Route& route) const {
+    return step_.link != nullptr && route.from != route.to;
+  }
+
+  void perform(const Action& action, Runs& runs) {
+    StageRun::Lists lists;
+    for (const size_t transfer : received_by(action)) {
+      const Route& route = route_of(action, transfer);
+      Parcel parcel;
+      if (is_remote(route)) {
+        parcel = step_.link->receive(route);
+      } else {
+        guarded(action, [&] { parcel = mailbox_.take(route.tag, step_.timeout); });
+      }
+      if (!parcel) mailbox_.stop();
+      lists.push_back(std::move(parcel).value_or(std::vector<at::Tensor>()));
+    }
+    bool computed = false;
+    guarded(action, [&] {
+      if (mailbox_.is_stopped()) return;
+      lists = compute(action, runs, std::move(lists));
+      computed = true;
+    });
+    for (size_t i = 0; const size_t transfer : sent_by(action)) {
+      const Route& route = route_of(action, transfer);
+      Parcel parcel = computed ? Parcel(std::move(lists[i++])) : std::nullopt;
+      if (is_remote(route)) {
+        step_.link->send(route, parcel, static_cast<int>(2 * transfer + action.backward));
+      } else {
+        mailbox_.put(route.tag, std::move(parcel));
+      }
+    }
+  }
+
+  StageRun::Lists compute(const Action& action, Runs& runs, StageRun::Lists lists) {
+    log(LogLevel::kBlocks, "stage {}: {} of micro-batch {}", action.stage,
+        action.backward ? "backward" : "forward", action.micro_batch);
+    const auto run = runs.try_emplace({action.stage, action.micro_batch}, step_, action).first;
+    if (action.backward) {
+      lists = run->second.backward(lists);
+      std::ranges::move(run->second.argument_gradients(),
+                        std::back_inserter(arguments_[step_.worker_of(action.stage)]));
+    } else {
+      lists = run->second.forward(weights_, std::move(lists));
+    }
+    if (action.backward || !step_.train) runs.erase(run);
+    return lists;
+  }
+
+  void guarded(const Action& action, c10::function_ref<void()> body) {
+    try {
+      try {
+        body();
+      } catch (const c10::OutOfMemoryError&) {
+        throw;  // Callers catch this type in order to retry with less.
+      } catch (const std::exception& error) {
+        std::throw_with_nested(Error(fmt::format(
+            "pipeline: stage {} failed in the {} of micro-batch {}: {}", action.stage,
+            action.backward ? "backward" : "forward", action.micro_batch, message_of(error))));
+      } catch (...) {
+        std::throw_with_nested(Error(fmt::format("pipeline: stage {} failed.", action.stage)));
+      }
+    } catch (const std::exception&) {
+      mailbox_.stop(std::current_exception());
+    }
+  }
+
+  PipelineStep& step_;
+  const StageWeights& weights_;
+  /// One order of all actions that every rank agrees on, and in which each comes after all it
+  /// needs.
+  std::vector<TimedAction> order_;
+  /// By micro-batch, transfer and direction.
+  std::map<std::tuple<int, size_t, bool>, Route> routes_;
+  /// What other ranks send here, with the sender's turn.
+  std::vector<std::pair<size_t, const Route*>> arrivals_;
+  int tags_ = 0;
+  Mailbox mailbox_;
+  /// For each worker.
+  std::vector<std::vector<std::pair<at::Tensor, at::Tensor>>> arguments_;
+};
+
+}  // namespace
+
+void Executor::run_on_threads(size_t workers, const std::function<void(int)>& work) {
+  if (!threads_ || threads_->size() != workers) {
+    // The stages share the threads that one op would have. libtorch keeps that count for each
+    // thread as well as for those still to come, and the second is put back.
+    const int all = at::get_num_threads();
+    const auto started = std::make_shared<std::latch>(workers);
+    threads_ = std::make_unique<c10::ThreadPool>(workers, -1, [all, workers, started] {
+      static std::mutex mutex;
+      const std::scoped_lock lock(mutex);
+      const int share = std::max<int>(1, all / workers);
+      if (at::get_num_threads() != share) at::set_num_threads(share);
+      started->count_down();
+    });
+    started->wait();
+    if (all > 1) at::set_num_threads(all);
+  }
+  const at::ThreadLocalState state;
+  for (size_t worker = 0; worker < workers; ++worker) {
+    threads_->run([&, worker] {
+      const at::ThreadLocalStateGuard guard(state);
+      work(static_cast<int>(worker));
+    });
+  }
+  threads_->waitWorkComplete();
+}
+
+void Executor::run(PipelineStep& step) {
+  StageWeights weights(step);
+  if (step.link != nullptr && step.train && !ties_checked_) {
+    weights.check_ties();
+    ties_checked_ = true;
+  }
+  try {
+    Execution execution(step, weights);
+    if (step.link != nullptr || step.timetable.size() == 1) {
+      execution.work(step.link != nullptr ? step.link->rank() : 0);
+    } else {
+      run_on_threads(step.timetable.size(), [&](int worker) { execution.work(worker); });
+    }
+    execution.check();
+    if (step.link != nullptr) execution.share_results();
+    weights.exchange(execution.free_tag());
+    if (step.link != nullptr) step.link->finish_sends();
+    execution.commit(weights);
+  } catch (const std::exception&) {
+    weights.roll_back();
+    throw;
+  }
+}
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "blockgraph/lazy/pipeline/options.h"
+
+namespace blockgraph::detail {
+
+inline constexpr int kMaxMicroBatches = 65536;
+
+struct Action {
+  int stage = 0;
+  int micro_batch = 0;
+  bool backward = false;
+};
+
+/// For each worker, what it does in order. Stage s is on worker s % size().
+using Timetable = std::vector<std::vector<Action>>;
+
+/// `stages` is a multiple of `workers`.
+Timetable make_timetable(Schedule schedule, int stages, int workers, int micro_batches);
+Timetable forward_only(Timetable timetable);
+
+struct StageTimes {
+  double forward = 1, backward = 2;
+};
+
+struct TimedAction : Action {
+  double start = 0, end = 0;
+};
+
+/// Every action by its start, if each waits for the stage before it, or in backward the one after,
+/// and transfers take no time. Throws if the workers would wait for each other for ever.
+std::vector<TimedAction> simulate(const Timetable& timetable, std::span<const StageTimes> times);
+
+}  // namespace blockgraph::detail

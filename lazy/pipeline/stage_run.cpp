@@ -1,0 +1,125 @@
+#include "blockgraph/lazy/pipeline/stage_run.h"
+
+#include <c10/util/hash.h>
+#include <torch/csrc/autograd/engine.h>
+
+#include <algorithm>
+
+#include "blockgraph/lazy/run/random_streams.h"
+
+namespace blockgraph::detail {
+namespace {
+
+at::Tensor new_leaf(const at::Tensor& tensor) {
+  return tensor.variable_data().set_requires_grad(tensor.requires_grad());
+}
+
+/// The sender may have saved it, and autograd lets nothing write to a leaf.
+at::Tensor writable_copy(const at::Tensor& leaf) {
+  return at::empty_strided(leaf.sizes(), leaf.strides(), leaf.options()).copy_(leaf);
+}
+
+}  // namespace
+
+uint64_t StageRun::seed(bool backward) const {
+  // Streams that are near in (stage, micro-batch) must be far apart in the seed's low word.
+  return c10::twang_mix64(step_.seed ^
+                          c10::twang_mix64((uint64_t(action_.stage) << 33) +
+                                           2 * uint64_t(action_.micro_batch) + backward));
+}
+
+std::vector<at::Tensor> StageRun::gather(const StageWeights& weights) {
+  const GraphData& graph = batch_.staged->graph();
+  std::unordered_map<ValueId, at::Tensor> imports;
+  for (size_t t = 0; t < received_.size(); ++t) {
+    const std::vector<ValueId>& values = batch_.staged->cut().transfers[stage_.incoming[t]].values;
+    for (size_t i = 0; i < values.size(); ++i)
+      imports[values[i]] = received_[t][i] = step_.bring(received_[t][i], action_.stage);
+  }
+  std::vector<at::Tensor> sources;
+  for (size_t i = 0; i < stage_.plan.sources().size(); ++i) {
+    const ValueId id = stage_.plan.sources()[i];
+    if (const auto import = imports.find(id); import != imports.end()) {
+      sources.push_back(stage_.plan.writes(i) ? writable_copy(import->second) : import->second);
+    } else if (graph[id].role != Role::kInput) {
+      sources.push_back(weights.get(graph[id], action_.stage));
+    } else {
+      const size_t position = std::ranges::find(graph.inputs, id) - graph.inputs.begin();
+      const at::Tensor leaf = new_leaf(step_.bring(batch_.inputs[position], action_.stage));
+      if (leaf.requires_grad()) arguments_.emplace_back(batch_.origins[position], leaf);
+      sources.push_back(stage_.plan.writes(i) ? writable_copy(leaf) : leaf);
+    }
+  }
+  return sources;
+}
+
+StageRun::Lists StageRun::forward(const StageWeights& weights, Lists received) {
+  received_ = std::move(received);
+  const RandomStream stream(seed(false));
+  const std::vector<at::Tensor> outputs =
+      stage_.plan.run(gather(weights), stage_.checkpointing.start());
+  // Only its gradient is wanted of a received tensor from here on.
+  for (std::vector<at::Tensor>& tensors : received_) {
+    for (at::Tensor& tensor : tensors) {
+      if (!tensor.requires_grad()) tensor.reset();
+    }
+  }
+  auto next = outputs.begin();
+  Lists lists;
+  for (const size_t transfer : stage_.outgoing) {
+    lists.emplace_back();
+    sent_.emplace_back();
+    for (size_t left = batch_.staged->cut().transfers[transfer].values.size(); left > 0;
+         --left, ++next) {
+      const bool trained = step_.train && next->requires_grad();
+      sent_.back().push_back(trained ? torch::autograd::impl::gradient_edge(*next)
+                                     : torch::autograd::Edge());
+      lists.back().push_back(new_leaf(*next));
+    }
+  }
+  for (const size_t position : stage_.results) {
+    if (step_.train && position == 0) loss_ = *next;
+    batch_.outputs[position] = next++->detach();
+  }
+  return lists;
+}
+
+StageRun::Lists StageRun::backward(const Lists& gradients) {
+  torch::autograd::edge_list roots;
+  std::vector<at::Tensor> seeds;
+  if (loss_.defined() && loss_.requires_grad()) {
+    roots.push_back(torch::autograd::impl::gradient_edge(loss_));
+    seeds.push_back(at::full_like(loss_, batch_.weight));
+  }
+  // The last reader first, as eager's backward would come to them.
+  for (size_t t = sent_.size(); t-- > 0;) {
+    for (size_t i = 0; i < sent_[t].size(); ++i) {
+      const torch::autograd::Edge& edge = sent_[t][i];
+      if (!edge.is_valid() || !gradients[t][i].defined()) continue;
+      roots.push_back(edge);
+      seeds.push_back(gradients[t][i].to(edge.function->input_metadata(edge.input_nr).device()));
+    }
+  }
+  if (!roots.empty()) {
+    const RandomStream stream(seed(true));
+    torch::autograd::Engine::get_default_engine().execute(
+        roots, seeds, /*keep_graph=*/false, /*create_graph=*/false, /*accumulate_grad=*/true);
+  }
+  Lists lists = std::move(received_);
+  for (std::vector<at::Tensor>& tensors : lists) {
+    for (at::Tensor& tensor : tensors) {
+      if (tensor.defined()) tensor = at::Tensor(tensor.grad());
+    }
+  }
+  return lists;
+}
+
+std::vector<std::pair<at::Tensor, at::Tensor>> StageRun::argument_gradients() const {
+  std::vector<std::pair<at::Tensor, at::Tensor>> gradients;
+  for (const auto& [origin, leaf] : arguments_) {
+    if (leaf.grad().defined()) gradients.emplace_back(origin, leaf.grad().to(origin.device()));
+  }
+  return gradients;
+}
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <torch/csrc/autograd/edge.h>
+
+#include "blockgraph/lazy/pipeline/stage_weights.h"
+
+namespace blockgraph::detail {
+
+/// One micro-batch on one stage, from its forward to its backward. The lists of tensors are those
+/// of the stage's incoming or outgoing transfers.
+class StageRun {
+ public:
+  using Lists = std::vector<std::vector<at::Tensor>>;
+
+  StageRun(PipelineStep& step, const Action& action)
+      : step_(step),
+        action_(action),
+        batch_(step.batches[action.micro_batch]),
+        stage_(batch_.staged->stages()[action.stage]) {}
+
+  Lists forward(const StageWeights& weights, Lists received);
+  /// From the gradients of what it sent to those of what it received.
+  Lists backward(const Lists& gradients);
+
+  /// After backward: the call's arguments that need a gradient, each with this stage's part of it.
+  std::vector<std::pair<at::Tensor, at::Tensor>> argument_gradients() const;
+
+ private:
+  std::vector<at::Tensor> gather(const StageWeights& weights);
+  uint64_t seed(bool backward) const;
+
+  PipelineStep& step_;
+  Action action_;
+  MicroBatch& batch_;
+  const StagedGraph::Stage& stage_;
+  Lists received_;
+  /// Of what it sent. The edges alone, so that the tensors can go once the receiver is done.
+  std::vector<std::vector<torch::autograd::Edge>> sent_;
+  at::Tensor loss_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> arguments_;
+};
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,170 @@
+#include "blockgraph/lazy/pipeline/stage_weights.h"
+
+#include <c10/util/strides.h>
+#include <torch/csrc/autograd/autograd.h>
+
+#include <algorithm>
+#include <set>
+
+#include "blockgraph/lazy/graph/type_checks.h"
+#include "blockgraph/lazy/run/replay.h"
+#include "blockgraph/lazy/run/sandbox.h"
+#include "blockgraph/scope/text.h"
+
+namespace blockgraph::detail {
+
+at::Tensor PipelineStep::bring(const at::Tensor& tensor, int stage) const {
+  if (devices.empty() || !tensor.defined() || tensor.device() == devices[stage] ||
+      tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
+    return tensor;
+  }
+  const at::NoGradGuard no_grad;
+  at::Tensor moved;
+  if (!tensor.has_storage() || tensor.is_non_overlapping_and_dense()) {
+    moved = tensor.to(devices[stage]);
+  } else {
+    const int64_t extent = extent_of(TensorType::of(tensor)) / tensor.element_size();
+    const at::Tensor span = tensor.as_strided({extent}, {1}).to(devices[stage]);
+    moved = span.as_strided(tensor.sizes(), tensor.strides()).variable_data();
+  }
+  return moved.set_requires_grad(tensor.requires_grad());
+}
+
+StageWeights::StageWeights(const PipelineStep& step) : step_(step) {
+  std::set<const StagedGraph*> seen;
+  for (const MicroBatch& batch : step.batches) {
+    if (!seen.insert(batch.staged.get()).second) continue;
+    for (int stage = 0; stage < step.stages(); ++stage) {
+      const Plan& plan = batch.staged->stages()[stage].plan;
+      for (size_t i = 0; i < plan.sources().size(); ++i) {
+        const ValueData& value = batch.staged->graph()[plan.sources()[i]];
+        if (value.producer || value.role == Role::kInput || value.source.temporary) continue;
+        const at::Tensor tensor = value.source.get();
+        const auto [position, is_new] =
+            positions_.try_emplace(tensor.unsafeGetTensorImpl(), weights_.size());
+        if (is_new) weights_.push_back({tensor, value.name});
+        Weight& weight = weights_[position->second];
+        weight.written |= plan.writes(i);
+        weight.registered |= value.role != Role::kConstant;
+        weight.copies[stage];
+      }
+    }
+  }
+  for (Weight& weight : weights_) prepare(weight);
+}
+
+void StageWeights::prepare(Weight& weight) {
+  const at::Tensor& tensor = weight.tensor;
+  const auto home =
+      std::ranges::find_if(weight.copies, [&](auto& c) { return step_.is_local(c.first); });
+  if (home == weight.copies.end()) return;
+  const bool trained = step_.train && tensor.requires_grad();
+  if (const at::Tensor moved = step_.bring(tensor, home->first);
+      !moved.is_same(tensor) && (weight.registered || weight.written)) {
+    if (tensor.requires_grad()) tensor.mutable_grad() = step_.bring(tensor.grad(), home->first);
+    tensor.set_data(moved);
+  }
+  for (auto& [stage, copy] : weight.copies) {
+    if (!step_.is_local(stage)) continue;
+    const at::Tensor there = step_.bring(tensor, stage);
+    if (there.is_same(tensor) && (!trained || (weight.copies.size() == 1 && tensor.is_leaf())))
+      continue;
+    copy = there.variable_data().set_requires_grad(tensor.requires_grad());
+  }
+  if (weight.written) backups_.emplace_back(tensor);
+  if (!trained || home->second.defined()) return;
+  const at::Tensor& gradient = tensor.grad();
+  earlier_gradients_.emplace_back(tensor,
+                                  gradient.defined() ? gradient.detach().clone() : gradient);
+}
+
+at::Tensor StageWeights::get(const ValueData& value, int stage) const {
+  const at::Tensor tensor = fetch_source(value);
+  if (value.source.temporary) return step_.bring(tensor, stage);
+  const at::Tensor& copy = weights_[positions_.at(tensor.unsafeGetTensorImpl())].copies.at(stage);
+  return copy.defined() ? copy : tensor;
+}
+
+bool StageWeights::spans_ranks(const Weight& weight) const {
+  const int first = step_.worker_of(weight.copies.begin()->first);
+  return step_.link != nullptr && weight.tensor.requires_grad() &&
+         std::ranges::any_of(weight.copies,
+                             [&](auto& c) { return step_.worker_of(c.first) != first; });
+}
+
+void StageWeights::check_ties() const {
+  for (const Weight& weight : weights_) {
+    if (!spans_ranks(weight)) continue;
+    std::string own;
+    if (std::ranges::any_of(weight.copies, [&](auto& c) { return step_.is_local(c.first); })) {
+      const at::Tensor data = weight.tensor.detach().cpu().contiguous();
+      own = std::to_string(std::hash<std::string_view>()(
+          {static_cast<const char*>(data.const_data_ptr()), data.nbytes()}));
+    }
+    std::vector<std::string> all = step_.link->gather(own);
+    std::erase(all, "");
+    if (std::ranges::count(all, all[0]) == std::ssize(all)) continue;
+    fail(
+        "pipeline: the ranks that share {} hold different values of it. Construct the model under "
+        "one seed on every rank, or load it from one checkpoint.",
+        weight.name);
+  }
+}
+
+void StageWeights::exchange(int tag) {
+  for (Weight& weight : weights_) {
+    if (!step_.train || !weight.tensor.requires_grad()) continue;
+    std::set<int> holders;
+    for (const auto& [stage, copy] : weight.copies) {
+      holders.insert(step_.worker_of(stage));
+      if (copy.defined()) weight.gradients[stage] = copy.grad();
+    }
+    if (!spans_ranks(weight)) continue;
+    TensorType type = TensorType::of(weight.tensor);
+    type.strides = c10::contiguous_strides(type.sizes);
+    std::vector<std::pair<int, Route>> awaited;
+    for (const auto& [stage, copy] : weight.copies) {
+      for (const int to : holders) {
+        const Route route{tag++, step_.worker_of(stage), to, {type}};
+        if (route.from == to) continue;
+        if (route.from == step_.link->rank()) step_.link->send(route, std::vector{copy.grad()});
+        if (to != step_.link->rank()) continue;
+        step_.link->expect(route);
+        awaited.emplace_back(stage, route);
+      }
+    }
+    for (const auto& [stage, route] : awaited)
+      weight.gradients[stage] = step_.link->receive(route)->front();
+    // A sparse gradient has reached the others dense, and has to be summed here as it is there.
+    for (auto& [stage, gradient] : weight.gradients) {
+      if (gradient.defined() && gradient.is_sparse()) gradient = gradient.to_dense();
+    }
+  }
+}
+
+void StageWeights::commit(std::vector<at::Tensor> roots, std::vector<at::Tensor> gradients) {
+  for (Weight& weight : weights_) {
+    at::Tensor sum;
+    for (const auto& [stage, gradient] : std::exchange(weight.gradients, {})) {
+      if (!gradient.defined()) continue;
+      const at::Tensor part = gradient.to(weight.tensor.device());
+      if (!sum.defined()) {
+        sum = part;
+      } else {
+        sum = sum.is_sparse() ? part + sum : sum.add_(part);
+      }
+    }
+    weight.copies.clear();
+    if (!sum.defined()) continue;
+    roots.push_back(weight.tensor);
+    gradients.push_back(std::move(sum));
+  }
+  if (!roots.empty()) torch::autograd::backward(roots, gradients);
+}
+
+void StageWeights::roll_back() const {
+  for (const Backup& backup : backups_) backup.restore();
+  for (const auto& [tensor, gradient] : earlier_gradients_) tensor.mutable_grad() = gradient;
+}
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "blockgraph/lazy/pipeline/link.h"
+#include "blockgraph/lazy/pipeline/schedule.h"
+#include "blockgraph/lazy/pipeline/staged_graph.h"
+
+namespace blockgraph::detail {
+
+struct MicroBatch {
+  std::shared_ptr<const StagedGraph> staged;
+  /// For each of the graph's inputs: the data, and what its gradient flows back through, if any.
+  std::vector<at::Tensor> inputs, origins;
+  /// Its share of the samples.
+  double weight = 1;
+  /// Filled in by the run, for each of the graph's outputs that this process gets.
+  std::vector<at::Tensor> outputs;
+};
+
+/// One call of a pipeline, as each of its processes knows it.
+struct PipelineStep {
+  std::vector<MicroBatch> batches;
+  Timetable timetable;
+  /// Whether the first output is a loss to differentiate.
+  bool train = false;
+  /// How many of the outputs every rank gets.
+  size_t results = 0;
+  uint64_t seed = 0;
+  std::span<const at::Device> devices;
+  std::chrono::milliseconds timeout{};
+  /// Null if all workers are threads of this process.
+  Link* link = nullptr;
+
+  int stages() const { return static_cast<int>(batches[0].staged->stages().size()); }
+  int worker_of(int stage) const { return stage % static_cast<int>(timetable.size()); }
+  bool is_local(int stage) const { return link == nullptr || worker_of(stage) == link->rank(); }
+  /// `tensor` on the stage's device, with its strides.
+  at::Tensor bring(const at::Tensor& tensor, int stage) const;
+};
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,101 @@
+#include "blockgraph/lazy/run/saved_tensors.h"
+
+#include <torch/csrc/autograd/variable.h>
+#include <torch/csrc/dynamo/compiled_autograd.h>
+
+#include <algorithm>
+#include <unordered_set>
+
+namespace blockgraph::detail {
+namespace {
+
+namespace compiled = torch::dynamo::autograd;
+using torch::autograd::SavedVariable;
+using SavedArguments = std::unordered_map<const SavedVariable*, compiled::TensorArg*>;
+
+// An explicit instantiation may name a private member, and so hands it to this friend.
+template <auto kMember>
+struct SavedArgumentsAccess {
+  friend const SavedArguments& saved_arguments(const compiled::TensorArgs& arguments) {
+    return arguments.*kMember;
+  }
+};
+const SavedArguments& saved_arguments(const compiled::TensorArgs& arguments);
+template struct SavedArgumentsAccess<&compiled::TensorArgs::_saved_variables>;
+
+std::optional<size_t> find_operand(const at::Tensor& saved, std::span<const at::Tensor> inputs,
+                                   std::span<const at::Tensor> outputs) {
+  size_t position = 0;
+  for (const auto operands : {inputs, outputs}) {
+    for (const at::Tensor& operand : operands) {
+      if (operand.has_storage() &&
+          operand.storage().unsafeGetStorageImpl() == saved.storage().unsafeGetStorageImpl()) {
+        return position;
+      }
+      ++position;
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::vector<AutogradNode> AutogradMark::nodes_since(std::span<const at::Tensor> inputs,
+                                                    std::span<const at::Tensor> outputs) const {
+  std::vector<AutogradNode> nodes;
+  const uint64_t end = at::sequence_number::peek();
+  if (end == first_) return nodes;
+  std::unordered_set<const void*> seen;
+  const auto take = [&](const AutogradNode& node) {
+    if (node && node->sequence_nr() >= first_ && node->sequence_nr() < end &&
+        node->thread_id() == at::RecordFunction::currentThreadId() &&
+        seen.insert(node.get()).second) {
+      nodes.push_back(node);
+    }
+  };
+  // Not through grad_fn(), which would rebuild a view's.
+  const auto take_history = [&](const at::TensorBase& tensor) {
+    if (const auto* meta = torch::autograd::impl::get_autograd_meta(tensor)) take(meta->grad_fn_);
+  };
+  for (const auto operands : {outputs, inputs}) {
+    for (const at::Tensor& tensor : operands) {
+      take_history(tensor);
+      if (tensor.is_view()) take_history(tensor._base());
+    }
+  }
+  for (size_t done = 0; done < nodes.size();) {
+    const AutogradNode node = nodes[done++];
+    for (const torch::autograd::Edge& edge : node->next_edges()) take(edge.function);
+  }
+  return nodes;
+}
+
+std::vector<SavedTensor> saved_tensors(std::span<const AutogradNode> nodes,
+                                       std::span<const at::Tensor> inputs,
+                                       std::span<const at::Tensor> outputs) {
+  std::vector<SavedTensor> saved;
+  for (const AutogradNode& node : nodes) {
+    // Compiled autograd has each node list its members.
+    compiled::AutogradCompilerCall call(compiled::SizeInput::STATIC);
+    try {
+      compiled::CompiledNodeArgs collector(call, call.node_calls.lookup(node));
+      node->compiled_args(collector);
+    } catch (const std::exception&) {
+      continue;
+    }
+    const SavedArguments& found = saved_arguments(call.tensor_args);
+    std::vector<std::pair<const SavedVariable*, compiled::TensorArg*>> ordered(found.begin(),
+                                                                               found.end());
+    std::ranges::sort(ordered, {}, [](const auto& entry) { return entry.second->id; });
+    for (const auto& [variable, argument] : ordered) {
+      if (!argument->defined()) continue;
+      const at::Tensor& tensor = call.tensor_args.inputs[argument->index()];
+      if (!tensor.has_storage() || tensor.layout() != at::kStrided || tensor.numel() <= 1) continue;
+      saved.push_back(
+          {const_cast<SavedVariable*>(variable), tensor, find_operand(tensor, inputs, outputs)});
+    }
+  }
+  return saved;
+}
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,175 @@
+"""Measures checkpointing and pipelines beside PyTorch's own, in alternating processes."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.utils.checkpoint import checkpoint
+
+WIDTH = 256
+HEADS = 4
+MICRO_BATCHES = 16
+ROUNDS = 3
+
+Step = Callable[[], None]
+
+
+def attend(qkv: torch.Tensor) -> torch.Tensor:
+    batch, length, _ = qkv.shape
+    q, k, v = (
+        t.view(batch, length, HEADS, -1).transpose(1, 2) for t in qkv.split(WIDTH, 2)
+    )
+    y = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+    return y.transpose(1, 2).reshape(batch, length, WIDTH)
+
+
+class Block(nn.Module):  # type: ignore[misc]
+    """The layer of examples/models/gpt2.h, without dropout."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.qkv = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
+        self.project = nn.Linear(WIDTH, WIDTH)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(WIDTH),
+            nn.Linear(WIDTH, 4 * WIDTH),
+            nn.GELU(approximate="tanh"),
+            nn.Linear(4 * WIDTH, WIDTH),
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = x + self.project(attend(self.qkv(x)))
+        return x + self.mlp(x)
+
+
+def layers(count: int) -> nn.Sequential:
+    return nn.Sequential(*(Block() for _ in range(count)))
+
+
+def checkpointing_step(checkpointed: bool) -> Step:
+    model = layers(24)
+    data = torch.randn(8, 256, WIDTH)
+
+    def step() -> None:
+        model.zero_grad(set_to_none=False)
+        x = data
+        for layer in model:
+            x = checkpoint(layer, x, use_reentrant=False) if checkpointed else layer(x)
+        x.square().mean().backward()
+
+    return step
+
+
+def one_stage_step() -> Step:
+    model = layers(8)
+    data = torch.randn(32, 128, WIDTH)
+
+    def step() -> None:
+        model.zero_grad()
+        for x in data.chunk(MICRO_BATCHES):
+            (model(x).square().mean() / MICRO_BATCHES).backward()
+
+    return step
+
+
+def pipeline_step() -> Step:
+    dist.init_process_group("gloo")
+    rank = dist.get_rank()
+    model = layers(4)
+    data = torch.randn(32, 128, WIDTH)
+    schedule = Schedule1F1B(
+        PipelineStage(model, rank, 2, torch.device("cpu")),
+        MICRO_BATCHES,
+        loss_fn=lambda y, _: y.square().mean(),
+    )
+
+    def step() -> None:
+        model.zero_grad()
+        if rank == 0:
+            schedule.step(data)
+        else:
+            schedule.step(target=data)
+        dist.barrier()
+
+    return step
+
+
+def resident_megabytes(field: str) -> float:
+    words = Path("/proc/self/status").read_text(encoding="ascii").split()
+    return float(words[words.index(field) + 1]) * 1024 / 1e6
+
+
+def measure_here(mode: str, unit: str) -> float:
+    torch.set_num_threads(1)
+    if mode in ("plain", "checkpoint"):
+        step = checkpointing_step(mode == "checkpoint")
+    else:
+        step = one_stage_step() if mode == "stage" else pipeline_step()
+    step()
+    if unit == "megabytes":
+        Path("/proc/self/clear_refs").write_text("5", encoding="ascii")
+        before = resident_megabytes("VmRSS:")
+        step()
+        return resident_megabytes("VmHWM:") - before
+    times = []
+    for _ in range(3):
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def measure(program: list[str], mode: str, unit: str) -> float:
+    environment = dict(os.environ, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+    if unit == "megabytes":  # So that malloc gives every tensor back when it is freed.
+        environment["MALLOC_MMAP_THRESHOLD_"] = "65536"
+    launcher = []
+    if mode == "processes":
+        torchrun = str(Path(sys.executable).with_name("torchrun"))
+        launcher = [torchrun, "--nproc-per-node=2", "--master-addr=127.0.0.1", "--no-python"]
+    run = subprocess.run(
+        [*launcher, *program, mode, unit],
+        env=environment,
+        check=True,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    return max(float(line) for line in run.stdout.split())
+
+
+def compare(binary: str) -> None:
+    ours = [binary]
+    theirs = [sys.executable, __file__]
+    rows = [
+        ("24 layers, plain", "plain", "plain", "megabytes"),
+        ("24 layers, checkpointed", "checkpoint", "checkpoint", "megabytes"),
+        ("24 layers, plain", "plain", "plain", "seconds"),
+        ("24 layers, checkpointed", "checkpoint", "checkpoint", "seconds"),
+        ("8 layers, one stage", "stage", "stage", "seconds"),
+        ("8 layers, two threads", "threads", "processes", "seconds"),
+        ("8 layers, two processes", "processes", "processes", "seconds"),
+    ]
+    print(f"{'':26}{'':10}{'blockgraph':>12}{'PyTorch':>12}{'ratio':>8}")
+    for title, our_mode, their_mode, unit in rows:
+        pairs = [
+            (measure(ours, our_mode, unit), measure(theirs, their_mode, unit))
+            for _ in range(ROUNDS if unit == "seconds" else 1)
+        ]
+        a, b = (statistics.median(side) for side in zip(*pairs, strict=True))
+        print(f"{title:26}{unit:10}{a:12.2f}{b:12.2f}{a / b:8.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 3:
+        # In one write, since two ranks share the pipe.
+        sys.stdout.write(f"{measure_here(sys.argv[1], sys.argv[2])}\n")
+    else:
+        compare(sys.argv[1])
