@@ -7,6 +7,7 @@
 #include <unordered_set>
 
 #include "blockgraph/lazy/graph/cost.h"
+#include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/run/sandbox.h"
 #include "blockgraph/lazy/run/saved_tensors.h"
 #include "blockgraph/lazy/trace/dispatch.h"
@@ -65,6 +66,10 @@ Footprint observe_footprint(const GraphData& graph, NodeId id) {
     }
     footprint.scratch_bytes = largest_inner_gradient(made);
   });
+  // oneDNN convolves copies in a layout of its own, unless the channels come last.
+  const TensorType& input = graph[node.inputs[0]].type;
+  if (node.name().starts_with("aten::conv") && input.device.is_cpu() && input.strides.back() == 1)
+    footprint.scratch_bytes += bytes_of(input) + bytes_of(graph[node.outputs[0]].type);
   return footprint;
 }
 

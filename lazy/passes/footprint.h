@@ -10,7 +10,7 @@ struct Footprint {
   ValueIds saved;
   /// Of the saved tensors that are neither, such as a dropout's mask.
   int64_t inner_bytes = 0;
-  /// Of the largest gradient between the op's own steps.
+  /// Of what backward needs for a moment, such as a gradient between the op's own steps.
   int64_t scratch_bytes = 0;
 };
 

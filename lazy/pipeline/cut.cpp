@@ -165,7 +165,8 @@ std::vector<std::string> first_blocks(const GraphData& graph, const Cut& cut) {
   std::vector<const Scope*> first(cut.nodes.size());
   for (const BlockCall& call : block_calls(graph)) {
     const int stage = cut.stages[call.begin];
-    if (first[stage] == nullptr && cut.stages[call.end - 1] == stage &&
+    const auto stages = std::span(cut.stages).subspan(call.begin, call.end - call.begin);
+    if (first[stage] == nullptr && std::ranges::count(stages, stage) == std::ssize(stages) &&
         !is_container(call.scope->class_name())) {
       first[stage] = call.scope;
     }

@@ -99,8 +99,9 @@ void loading() {
 int main() try {
   giant_model();
   torch::set_num_threads(1);
-  trace_and_replay("ResNet-50, 1x3x224x224", models::resnet50(), torch::randn({1, 3, 224, 224}), 9);
-  trace_and_replay("GPT-2, 1x64", models::Gpt2(), torch::randint(50257, {1, 64}, torch::kLong), 5);
+  trace_and_replay("ResNet-50, 1x3x224x224", models::resnet50(), torch::randn({1, 3, 224, 224}),
+                   20);
+  trace_and_replay("GPT-2, 1x64", models::Gpt2(), torch::randint(50257, {1, 64}, torch::kLong), 12);
   trace_and_replay("1,000 ops on 4 floats", tiny_ops(1000), torch::ones(4), 101);
   scaling();
   guard_cost();

@@ -25,7 +25,9 @@ inline double milliseconds(const Action& action) {
 inline std::vector<double> medians(const std::vector<Action>& actions, int rounds) {
   std::vector<std::vector<double>> times(actions.size());
   for (int round = -1; round < rounds; ++round) {
-    for (size_t i = 0; i < actions.size(); ++i) {
+    for (size_t turn = 0; turn < actions.size(); ++turn) {
+      // The order changes, since malloc gives memory back and faults it in again on alternate runs.
+      const size_t i = (turn + round + 1) % actions.size();
       const double time = milliseconds(actions[i]);
       if (round >= 0) times[i].push_back(time);
     }

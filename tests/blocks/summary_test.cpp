@@ -59,6 +59,7 @@ TEST(Summary, ShowsStagesAndCheckpointsAsTheyAreSetNow) {
             "Parameters: 73 (41 trainable, 32 frozen, 6 unused)\n"
             "Multiply-adds: 280\n"
             "Activations: 352 B from 7 ops\n"
+            "Peak training memory: 920 B\n"
             "Unused: spare.weight, spare.bias\n");
 }
 
