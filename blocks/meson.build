@@ -15,6 +15,7 @@ sources += files(
   'summary_table.cpp',
   'trace.cpp',
   'trace_cache.cpp',
+  'traced.cpp',
   'tree.cpp',
   'weights.cpp',
 )

@@ -48,7 +48,8 @@ class Net : public Block {
     std::tuple<detail::Held<Args>...> held(detail::hold(args)...);
     const auto call = detail::make_invocation<Result, detail::Held<Args>...>(&bound, held);
     constexpr bool kIsForward = std::same_as<Function, detail::Forward>;
-    return Traced<Result>(std::make_shared<detail::TraceCache>(*this, call, !kIsForward), bound);
+    return Traced<Result>(std::make_shared<detail::TraceCache>(*this, call, !kIsForward),
+                          std::make_shared<const std::any>(bound));
   }
 
   /// Replays forward(args...), after tracing it if no cached trace fits the call.

@@ -39,9 +39,8 @@ void check_options(PipelineOptions& options) {
 
 /// Micro-batches overlap, so none may depend on what the one before it left in a member.
 void refuse_state(const Trace& trace) {
-  const Capture& capture = trace.captured();
-  if (capture.refusal) throw Error(*capture.refusal);
   const GraphData& graph = GraphAccess::data(trace.graph());
+  if (graph.refusal) throw Error(*graph.refusal);
   const auto refuse = [](const std::string& cause) {
     fail(
         "pipeline: {}, so a micro-batch would depend on the one before it. Keep that state in a "

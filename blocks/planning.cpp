@@ -113,21 +113,24 @@ Profile TracedGraph::measure(const detail::Invocation& call) const {
   const detail::Trace& trace = cache_->stated();
   if (const auto mismatch = trace.check(call); mismatch && !mismatch->incidental)
     throw Error(mismatch->text);
+  const detail::Runner& runner = cache_->runner();
+  runner.require_data(call.arguments.tensors);
   using Clock = std::chrono::steady_clock;
   Profile profile(graph());
   profile.seconds_.assign(graph().nodes().size(), std::numeric_limits<double>::infinity());
   constexpr int kRuns = 3;
   for (int run = 0; run < kRuns; ++run) {
-    trace.rehearse(call, [&](NodeId node, auto, detail::RunNode run_node) {
-      const Clock::time_point start = Clock::now();
-      for (const at::Tensor& output : run_node()) {
-        if (output.is_cpu()) continue;
-        const c10::impl::VirtualGuardImpl device(output.device().type());
-        device.synchronizeStream(device.getStream(output.device()));
-      }
-      double& best = profile.seconds_[detail::index(node)];
-      best = std::min(best, std::chrono::duration<double>(Clock::now() - start).count());
-    });
+    runner.replay().rehearse(
+        call.arguments.tensors, [&](NodeId node, auto, detail::RunNode run_node) {
+          const Clock::time_point start = Clock::now();
+          for (const at::Tensor& output : run_node()) {
+            if (output.is_cpu()) continue;
+            const c10::impl::VirtualGuardImpl device(output.device().type());
+            device.synchronizeStream(device.getStream(output.device()));
+          }
+          double& best = profile.seconds_[detail::index(node)];
+          best = std::min(best, std::chrono::duration<double>(Clock::now() - start).count());
+        });
   }
   return profile;
 }

@@ -24,10 +24,6 @@ Mismatch refuse(fmt::format_string<Args...> format, Args&&... args) {
 
 Mismatch incidental() { return {true, {}}; }
 
-std::string name_of(const ValueData& value) {
-  return value.name.empty() ? "an unregistered tensor" : value.name;
-}
-
 std::optional<Mismatch> check_shape(const at::Tensor& tensor, const TensorType& type,
                                     std::string_view name) {
   if (has_shape(tensor, type)) return std::nullopt;
@@ -54,14 +50,10 @@ Trace::Trace(const Block& root, const Invocation& call, const TraceOptions& opti
       constants_(call.arguments.constants),
       capture_(record(call, options)),
       data_(GraphAccess::data(capture_.graph)),
-      replay_(data_),
+      runner_(capture_.graph),
       uses_offsets_(std::ranges::any_of(data_.nodes, [](const NodeData& node) {
         return node.name().starts_with("aten::as_strided");
-      })) {
-  for (const Value& value : graph().values()) {
-    if (!value.producer() && value.role() != Role::kInput) sources_.push_back(value.id());
-  }
-}
+      })) {}
 
 Capture Trace::record(const Invocation& call, const TraceOptions& options) {
   if (is_lazy_mode()) fail("trace: this thread is already tracing. Call forward itself here.");
@@ -173,10 +165,10 @@ std::optional<Mismatch> Trace::check_model() const {
   if (capture_.changed_state && replayed_) return incidental();
 
   bool same = std::ranges::none_of(capture_.unread, &UnreadTensor::has_changed);
-  for (const ValueId id : sources_) {
+  for (const ValueId id : runner_.sources()) {
     const ValueData& value = data_[id];
     const at::Tensor tensor = value.source.get();
-    if (!tensor.defined() && capture_.refusal) continue;
+    if (!tensor.defined() && data_.refusal) continue;
     if (!tensor.defined())
       return refuse("{} that forward read has been replaced or destroyed", name_of(value));
     if (!has_type(tensor, value.type)) {
@@ -210,49 +202,26 @@ std::optional<Mismatch> Trace::check_details(const Invocation& call) const {
   return same ? std::nullopt : std::optional(incidental());
 }
 
-Around Trace::start_checkpointing() const {
-  if (!data_.modes.grad) return {};
-  const std::scoped_lock lock(config_mutex_);
-  if (!checkpointing_ || checkpointing_->first.has_changed()) {
-    check_guessed_checkpoints(data_);
-    checkpointing_.emplace(data_, Checkpointing(GraphAccess::share(graph()), all_nodes(data_)));
-  }
-  return checkpointing_->second.start();
-}
-
-void Trace::require_data(const Invocation& call) const {
-  if (capture_.refusal) throw Error(*capture_.refusal);
-  for (size_t i = 0; i < names_.size(); ++i) {
-    if (is_lazy(call.arguments.tensors[i]))
-      fail("replay: {} is lazy and has no data. Pass a real tensor.", names_[i]);
-  }
-  for (const ValueId id : sources_) {
-    if (!is_lazy(data_[id].source.get())) continue;
-    fail("replay: {} has no data yet. Call blockgraph::materialize or load_weights first.",
-         name_of(data_[id]));
-  }
-}
-
 bool Trace::passes_guards(const Invocation& call) const {
   try {
-    replay_.check_guards(call.arguments.tensors);
+    runner_.replay().check_guards(call.arguments.tensors);
   } catch (const GuardMiss&) {
     return false;
   }
   return true;
 }
 
-void Trace::rehearse(const Invocation& call, const Around& around) const {
-  require_data(call);
-  replay_.rehearse(call.arguments.tensors, around);
+Outcome Trace::replay(const Invocation& call, const Runner& runner) const {
+  std::vector<at::Tensor> outputs = runner(call.arguments.tensors);
+  if (capture_.changed_state) replayed_ = true;
+  capture_.assignments.apply(outputs);
+  return outcome_of(std::move(outputs));
 }
 
-Outcome Trace::replay(const Invocation& call) const {
-  require_data(call);
+Outcome Trace::outcome_of(std::vector<at::Tensor> outputs) const {
   Outcome outcome = shape_;
-  outcome.tensors = replay_(call.arguments.tensors, start_checkpointing());
-  if (capture_.changed_state) replayed_ = true;
-  capture_.assignments.apply(outcome.tensors);
+  outcome.extras.assign(outputs.begin() + std::ssize(data_.outputs), outputs.end());
+  outcome.tensors = std::move(outputs);
   outcome.tensors.resize(results_);
   return outcome;
 }

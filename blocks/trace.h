@@ -4,9 +4,7 @@
 
 #include "blockgraph/blocks/trace_cache.h"
 #include "blockgraph/blocks/tree.h"
-#include "blockgraph/lazy/graph/config_use.h"
-#include "blockgraph/lazy/run/checkpoint.h"
-#include "blockgraph/lazy/run/replay.h"
+#include "blockgraph/lazy/run/runner.h"
 
 namespace blockgraph::detail {
 
@@ -40,9 +38,15 @@ class Trace {
   void warn_of_lasting_change() const;
 
   std::optional<Mismatch> check(const Invocation& call) const;
-  /// For a call that passed `check`, or that has just been traced.
-  Outcome replay(const Invocation& call) const;
-  void rehearse(const Invocation& call, const Around& around) const;
+  /// The parts of that which concern the call's shapes and constants, and the model.
+  std::optional<Mismatch> check_arguments(const Leaves& arguments) const;
+  std::optional<Mismatch> check_model() const;
+  const Runner& runner() const { return runner_; }
+  /// For a call that passed `check`, or that has just been traced. `runner` may be of a rewritten
+  /// graph.
+  Outcome replay(const Invocation& call, const Runner& runner) const;
+  /// From the outputs of the graph, and any more that a rewrite added.
+  Outcome outcome_of(std::vector<at::Tensor> outputs) const;
 
   // For a pipeline, which runs the graph in its own way.
   const Capture& captured() const { return capture_; }
@@ -55,11 +59,7 @@ class Trace {
  private:
   Capture record(const Invocation& call, const TraceOptions& options);
   std::string path_of(int module) const;
-  Around start_checkpointing() const;
-  void require_data(const Invocation& call) const;
   TensorType expected_type(const at::Tensor& tensor, ValueId value) const;
-  std::optional<Mismatch> check_arguments(const Leaves& arguments) const;
-  std::optional<Mismatch> check_model() const;
   std::optional<Mismatch> check_details(const Invocation& call) const;
 
   const Tree& tree_;
@@ -73,13 +73,10 @@ class Trace {
   Outcome shape_;
   Capture capture_;
   const GraphData& data_;
-  Replay replay_;
-  std::vector<ValueId> sources_;
+  Runner runner_;
   /// Whether an op addresses storage directly, so that offsets matter.
   bool uses_offsets_;
   mutable std::atomic<bool> replayed_ = false;
-  mutable std::mutex config_mutex_;
-  mutable std::optional<std::pair<ConfigWatch, Checkpointing>> checkpointing_;
 };
 
 }  // namespace blockgraph::detail

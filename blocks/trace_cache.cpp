@@ -6,18 +6,26 @@
 #include <mutex>
 
 #include "blockgraph/blocks/trace.h"
+#include "blockgraph/lazy/passes/inference.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 
 struct TraceCache::State {
-  using Entry = std::pair<std::type_index, std::shared_ptr<const Trace>>;
+  struct Entry {
+    std::type_index types;
+    std::shared_ptr<const Trace> trace;
+    std::shared_ptr<const Runner> runner;
+    bool operator==(const Entry&) const = default;
+  };
 
   Block root;
   bool watch_gradients = false;
   /// The trace that the user asked for, if they did.
-  std::unique_ptr<const Trace> stated;
+  std::optional<Entry> stated;
+  std::vector<std::function<Graph(const Graph&)>> rewrites;
+  std::shared_ptr<const Inference> inference;
   std::mutex mutex;
   size_t capacity = kDefaultCapacity;
   /// The most recently used first.
@@ -43,9 +51,9 @@ struct TraceCache::State {
 
   std::optional<Outcome> try_cached(const Invocation& call) {
     for (const Entry& entry : snapshot()) {
-      if (entry.first != call.types || entry.second->check(call)) continue;
+      if (entry.types != call.types || entry.trace->check(call)) continue;
       try {
-        Outcome outcome = entry.second->replay(call);
+        Outcome outcome = entry.trace->replay(call, *entry.runner);
         remember(entry);
         return outcome;
       } catch (const GuardMiss& miss) {
@@ -55,12 +63,20 @@ struct TraceCache::State {
     return std::nullopt;
   }
 
-  Outcome trace_and_replay(const Invocation& call, bool assume_unequal) {
-    const auto trace =
+  Entry trace(const Invocation& call, bool assume_unequal) const {
+    const auto made =
         std::make_shared<const Trace>(root, call, TraceOptions{{assume_unequal}, watch_gradients});
-    Outcome outcome = trace->replay(call);
-    if (trace->is_reusable()) remember({call.types, trace});
-    if (const auto reason = trace->why_short_lived()) {
+    if (rewrites.empty()) return {call.types, made, {made, &made->runner()}};
+    Graph graph = made->graph();
+    for (const auto& rewrite : rewrites) graph = rewrite(graph);
+    return {call.types, made, std::make_shared<Runner>(graph)};
+  }
+
+  Outcome trace_and_replay(const Invocation& call, bool assume_unequal) {
+    const Entry entry = trace(call, assume_unequal);
+    Outcome outcome = entry.trace->replay(call, *entry.runner);
+    if (entry.trace->is_reusable()) remember(entry);
+    if (const auto reason = entry.trace->why_short_lived()) {
       // Once or twice is how a model fills a cache of its own.
       const std::scoped_lock lock(mutex);
       if (++short_lived == 3) log(LogLevel::kWarnings, "{}, so calls are traced anew", *reason);
@@ -74,8 +90,34 @@ TraceCache::TraceCache(const Block& root) : state_(new State{.root = root}) {}
 TraceCache::TraceCache(const Block& root, const Invocation& call, bool watch_gradients)
     : TraceCache(root) {
   state_->watch_gradients = watch_gradients;
-  state_->stated = std::make_unique<Trace>(root, call, TraceOptions{{}, watch_gradients});
-  state_->stated->warn_of_lasting_change();
+  state_->stated = state_->trace(call, true);
+  stated().warn_of_lasting_change();
+}
+
+TraceCache::TraceCache(const TraceCache& other, std::function<Graph(const Graph&)> rewrite)
+    : TraceCache(other.root()) {
+  if (other.state_->inference)
+    fail("transform: this trace is optimized already. Transform it first.");
+  state_->watch_gradients = other.state_->watch_gradients;
+  state_->stated = other.state_->stated;
+  state_->stated->runner = std::make_shared<Runner>(rewrite(other.graph()));
+  state_->rewrites = other.state_->rewrites;
+  state_->rewrites.push_back(std::move(rewrite));
+}
+
+TraceCache::TraceCache(const TraceCache& other, ForInference /*tag*/) : TraceCache(other.root()) {
+  const Trace& trace = other.stated();
+  if (other.state_->inference) fail("optimize_for_inference: this trace is optimized already.");
+  if (const auto reason = trace.why_short_lived())
+    fail("optimize_for_inference: {}, so no one graph stands for every call.", *reason);
+  if (!trace.captured().assignments.empty())
+    log(LogLevel::kWarnings,
+        "optimize_for_inference: the members that forward assigns stay as they are");
+  if (const auto mismatch = trace.check_model(); mismatch && !mismatch->incidental)
+    throw Error(mismatch->text);
+  state_->stated = other.state_->stated;
+  state_->inference = std::make_shared<Inference>(other.graph());
+  state_->stated->runner = std::make_shared<Runner>(state_->inference->graph());
 }
 
 TraceCache::~TraceCache() = default;
@@ -83,9 +125,14 @@ TraceCache::~TraceCache() = default;
 Outcome TraceCache::call(const Invocation& call) {
   // Inside another trace, the function's ops belong to that.
   if (is_lazy_mode() && call.run) return call.run(call.arguments.tensors);
+  if (state_->inference) {
+    if (const auto mismatch = stated().check_arguments(call.arguments)) throw Error(mismatch->text);
+    runner().require_data(call.arguments.tensors);
+    return stated().outcome_of((*state_->inference)(call.arguments.tensors));
+  }
   if (state_->stated) {
-    const auto mismatch = state_->stated->check(call);
-    if (!mismatch) return state_->stated->replay(call);
+    const auto mismatch = stated().check(call);
+    if (!mismatch) return stated().replay(call, runner());
     if (!mismatch->incidental) throw Error(mismatch->text);
     if (!call.run) {
       fail(
@@ -102,8 +149,9 @@ Outcome TraceCache::call(const Invocation& call) {
 }
 
 const Block& TraceCache::root() const { return state_->root; }
-const Trace& TraceCache::stated() const { return *state_->stated; }
-const Graph& TraceCache::graph() const { return state_->stated->graph(); }
+const Trace& TraceCache::stated() const { return *state_->stated->trace; }
+const Runner& TraceCache::runner() const { return *state_->stated->runner; }
+const Graph& TraceCache::graph() const { return runner().graph(); }
 size_t TraceCache::size() const { return state_->snapshot().size(); }
 
 void TraceCache::set_capacity(size_t capacity) {

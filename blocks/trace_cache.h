@@ -10,6 +10,7 @@
 
 namespace blockgraph::detail {
 
+class Runner;
 class Trace;
 
 /// What a call gave: its tensors, and the C++ values into which they go.
@@ -18,6 +19,8 @@ struct Outcome {
   std::shared_ptr<const void> result;
   /// Set if the call changed its arguments. Their tensors follow the result's.
   std::shared_ptr<const void> arguments;
+  /// The outputs that a rewrite added.
+  std::vector<at::Tensor> extras;
 };
 
 /// A call with its C++ types erased.
@@ -38,6 +41,11 @@ class BLOCKGRAPH_API TraceCache {
   /// Traces `call` now, and from then on refuses calls of another signature. A function other than
   /// forward may well call zero_grad, so its traces `watch_gradients`.
   TraceCache(const Block& root, const Invocation& call, bool watch_gradients);
+  /// The trace that `other` was given, and its variants, each rewritten once more.
+  TraceCache(const TraceCache& other, std::function<Graph(const Graph&)> rewrite);
+  /// That trace as a snapshot for inference.
+  struct ForInference {};
+  TraceCache(const TraceCache& other, ForInference tag);
   TraceCache(const TraceCache&) = delete;
   TraceCache& operator=(const TraceCache&) = delete;
   ~TraceCache();
@@ -47,6 +55,7 @@ class BLOCKGRAPH_API TraceCache {
   const Block& root() const;
   /// These are of the call given to the constructor.
   const Trace& stated() const;
+  const Runner& runner() const;
   const Graph& graph() const;
   size_t size() const;
   void set_capacity(size_t capacity);

@@ -4,8 +4,12 @@
 #include "blockgraph/blocks/part.h"
 #include "blockgraph/blocks/planning.h"
 #include "blockgraph/blocks/summary.h"
+#include "blockgraph/lazy/passes/editor.h"
 
 namespace blockgraph {
+
+/// A value of a trace's graph, or the path of a block for all its outputs.
+using Tap = std::variant<std::string, Value>;
 
 /// All of a trace that does not depend on its result type. Copies share the trace.
 class BLOCKGRAPH_API TracedGraph {
@@ -35,6 +39,8 @@ class BLOCKGRAPH_API TracedGraph {
 
  protected:
   explicit TracedGraph(std::shared_ptr<detail::TraceCache> cache) : cache_(std::move(cache)) {}
+  std::shared_ptr<detail::TraceCache> edited(std::function<void(GraphEditor&)> edit) const;
+  std::shared_ptr<detail::TraceCache> tapped(std::vector<Tap> taps) const;
   std::shared_ptr<detail::TraceCache> cache_;
 
  private:
@@ -52,19 +58,66 @@ class Traced : public TracedGraph {
   /// and autocast settings get a trace of their own on first use.
   template <class... Args>
   Result operator()(Args&&... args) const {
-    const auto* function =
-        std::any_cast<std::function<Result(detail::Held<Args> & ...)>>(function_.get());
-    return detail::call_through<Result>(*cache_, function, std::forward<Args>(args)...);
+    return call(*cache_, std::forward<Args>(args)...);
+  }
+
+  /// The same function with its graph edited. `edit` is kept, and gets each variant of the trace
+  /// too.
+  Traced transform(std::function<void(GraphEditor&)> edit) const {
+    return {edited(std::move(edit)), function_};
+  }
+
+  /// A function that is called like this one, and returns a pair of its result and the tapped
+  /// tensors, each as it was when made and with its history. For a void function, those tensors
+  /// alone.
+  auto with_outputs(std::vector<Tap> taps) const {
+    return [traced = Traced(tapped(std::move(taps)), function_)]<class... Args>(Args&&... args) {
+      struct {
+        detail::Outcome call(const detail::Invocation& invocation) {
+          detail::Outcome outcome = cache.call(invocation);
+          extras = std::move(outcome.extras);
+          return outcome;
+        }
+        detail::TraceCache& cache;
+        std::vector<at::Tensor> extras;
+      } runner{*traced.cache_, {}};
+      if constexpr (std::is_void_v<Result>) {
+        traced.call(runner, std::forward<Args>(args)...);
+        return std::move(runner.extras);
+      } else {
+        Result result = traced.call(runner, std::forward<Args>(args)...);
+        return std::pair(std::move(result), std::move(runner.extras));
+      }
+    };
   }
 
  private:
   template <class Module>
   friend class Net;
-  Traced(std::shared_ptr<detail::TraceCache> cache, std::any function)
-      : TracedGraph(std::move(cache)),
-        function_(std::make_shared<const std::any>(std::move(function))) {}
+  template <class Other>
+  friend Traced<Other> optimize_for_inference(const Traced<Other>& traced);
+
+  Traced(std::shared_ptr<detail::TraceCache> cache, std::shared_ptr<const std::any> function)
+      : TracedGraph(std::move(cache)), function_(std::move(function)) {}
+
+  template <class... Args>
+  Result call(auto& runner, Args&&... args) const {
+    const auto* function =
+        std::any_cast<std::function<Result(detail::Held<Args> & ...)>>(function_.get());
+    return detail::call_through<Result>(runner, function, std::forward<Args>(args)...);
+  }
 
   std::shared_ptr<const std::any> function_;
 };
+
+/// A faster function for the traced shapes, without grad, on a snapshot of the weights. It folds
+/// batch norms, fuses activations and residual adds, packs weights and reuses buffers, by what a
+/// short timing finds faster. Results differ from eager's by rounding. Throws for a trace that
+/// trains.
+template <class Result>
+Traced<Result> optimize_for_inference(const Traced<Result>& traced) {
+  return {std::make_shared<detail::TraceCache>(*traced.cache_, detail::TraceCache::ForInference()),
+          traced.function_};
+}
 
 }  // namespace blockgraph

@@ -2,6 +2,7 @@
 foreach name : ['demo', 'llama', 'pretrained']
   executable(name, name + '.cpp', cpp_args: '-g1', dependencies: blockgraph_dep)
 endforeach
+own_pass = executable('own_pass', 'own_pass.cpp', cpp_args: '-g1', dependencies: blockgraph_dep)
 train = executable(
   'train',
   'train.cpp',

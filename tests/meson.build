@@ -47,6 +47,19 @@ training_tests = executable(
 )
 test('training', training_tests, protocol: 'gtest', timeout: 600, is_parallel: false)
 
+graph_tests = executable(
+  'graph_tests',
+  'support/checks.cpp',
+  'lazy/toolkit_test.cpp',
+  'lazy/passes_test.cpp',
+  'lazy/inference_test.cpp',
+  cpp_args: '-g1',
+  cpp_pch: 'pch/tests.h',
+  dependencies: test_deps,
+  override_options: ['optimization=0', 'unity=on', 'unity_size=2'],
+)
+test('graph', graph_tests, protocol: 'gtest', timeout: 600)
+test('own_pass_example', own_pass)
 test('train_example', train, args: ['--steps', '20', '--compare'], timeout: 600)
 
 # The library hides these, so they are compiled in.
@@ -101,11 +114,13 @@ benchmark(
   executable('benchmarks', 'bench/bench.cpp', cpp_args: '-g1', dependencies: [blockgraph_dep, examples_dep]),
   timeout: 1200,
 )
-executable(
-  'training_benchmarks',
-  'bench/training.cpp',
-  cpp_args: '-g1',
-  dependencies: [blockgraph_dep, examples_dep],
-)
+foreach name : ['training', 'inference']
+  executable(
+    name + '_benchmarks',
+    'bench' / name + '.cpp',
+    cpp_args: '-g1',
+    dependencies: [blockgraph_dep, examples_dep],
+  )
+endforeach
 
 subdir('coverage')

@@ -33,6 +33,9 @@ int64_t transposed(const Operands& x) { return x[0].numel() * filter_size(x[1]);
 int64_t any_convolution(const Operands& x) {
   return x.constant(6).toBool() ? transposed(x) : convolution(x);
 }
+int64_t packed_convolution(const Operands& x) {
+  return x.outputs() * filter_size(x[*x.node.op->schema().argumentIndexWithName("W")]);
+}
 int64_t product(const Operands& x) { return x.outputs() * last_size(x[0]); }
 int64_t added_product(const Operands& x) { return x.outputs() * last_size(x[1]); }
 int64_t bilinear(const Operands& x) { return x.outputs() * filter_size(x[2]); }
@@ -101,6 +104,9 @@ int64_t multiply_adds(const GraphData& graph, const NodeData& node) {
       {"aten::conv_transpose2d", transposed},
       {"aten::conv_transpose3d", transposed},
       {"aten::convolution", any_convolution},
+      {"mkldnn::_convolution_pointwise", packed_convolution},
+      {"mkldnn::_convolution_pointwise_", packed_convolution},
+      {"mkldnn::_linear_pointwise", product},
       {"aten::linear", product},
       {"aten::matmul", product},
       {"aten::linalg_matmul", product},

@@ -1,3 +1,4 @@
+#include <mutex>
 #include <range/v3/range/conversion.hpp>
 #include <range/v3/view/transform.hpp>
 
@@ -6,51 +7,64 @@
 
 namespace blockgraph {
 
-const TensorType& Value::type() const { return data_->type; }
-Role Value::role() const { return data_->role; }
-const std::string& Value::name() const { return data_->name; }
-std::optional<NodeId> Value::producer() const { return data_->producer; }
-std::optional<ValueId> Value::view_of() const { return data_->view_of; }
+const TensorType& Value::type() const { return (*graph_)[id_].type; }
+Role Value::role() const { return (*graph_)[id_].role; }
+const std::string& Value::name() const { return (*graph_)[id_].name; }
+std::optional<NodeId> Value::producer() const { return (*graph_)[id_].producer; }
+std::optional<ValueId> Value::view_of() const { return (*graph_)[id_].view_of; }
 
-const std::string& Node::op_name() const { return data_->name(); }
-std::span<const ValueId> Node::inputs() const { return data_->inputs; }
-std::span<const ValueId> Node::outputs() const { return data_->outputs; }
-const Scope& Node::scope() const { return *data_->site.scope; }
-SourceLocation Node::location() const { return data_->site.location; }
-Placement Node::placement() const { return data_->site.placement; }
+const std::string& Node::op_name() const { return (*graph_)[id_].name(); }
+std::span<const ValueId> Node::inputs() const { return (*graph_)[id_].inputs; }
+std::span<const ValueId> Node::outputs() const { return (*graph_)[id_].outputs; }
+const Scope& Node::scope() const { return *(*graph_)[id_].site.scope; }
+SourceLocation Node::location() const { return (*graph_)[id_].site.location; }
+Placement Node::placement() const { return (*graph_)[id_].site.placement; }
 
 std::vector<Attribute> Node::attributes() const {
   std::vector<Attribute> attributes;
-  for (size_t i = 0; i < data_->arguments.size(); ++i) {
-    const detail::Argument& argument = data_->arguments[i];
+  for (size_t i = 0; i < (*graph_)[id_].arguments.size(); ++i) {
+    const detail::Argument& argument = (*graph_)[id_].arguments[i];
     if (argument.kind != detail::Argument::Kind::kConstant || argument.constant.isTensor())
       continue;
-    attributes.push_back({data_->op->schema().arguments()[i].name(), argument.constant});
+    attributes.push_back({(*graph_)[id_].op->schema().arguments()[i].name(), argument.constant});
   }
   return attributes;
 }
 
 std::vector<std::string> Node::candidates() const {
-  if (!data_->site.candidates) return {};
-  return *data_->site.candidates |
+  if (!(*graph_)[id_].site.candidates) return {};
+  return *(*graph_)[id_].site.candidates |
          ranges::views::transform([](const auto& label) { return label->path; }) |
          ranges::to_vector;
+}
+
+std::span<const ValueId> Node::writes() const { return (*graph_)[id_].writes; }
+bool Node::is_random() const { return (*graph_)[id_].random; }
+
+std::optional<Graph> Node::subgraph() const {
+  const auto& backward = (*graph_)[id_].backward;
+  if (!backward) return std::nullopt;
+  detail::GraphData copy = *backward;
+  copy.root = (*graph_)[id_].site.scope;
+  std::erase(copy.outputs, detail::kNoValue);
+  return detail::GraphAccess::make(std::move(copy));
 }
 
 struct Graph::Contents {
   detail::GraphData data;
   std::vector<Node> nodes;
   std::vector<Value> values;
+  mutable std::once_flag readers_found;
+  mutable std::vector<c10::SmallVector<NodeId, 2>> readers;
 };
 
 Graph::Graph(detail::GraphData data) {
   auto contents = std::make_shared<Contents>(std::move(data));
-  for (uint32_t id = 0; const auto& node : contents->data.nodes) {
-    contents->nodes.push_back({node, NodeId{id++}});
-  }
-  for (uint32_t id = 0; const auto& value : contents->data.values) {
-    contents->values.push_back({value, ValueId{id++}});
-  }
+  const detail::GraphData& kept = contents->data;
+  for (uint32_t id = 0; id < kept.nodes.size(); ++id)
+    contents->nodes.push_back(detail::GraphAccess::handle(kept, NodeId{id}));
+  for (uint32_t id = 0; id < kept.values.size(); ++id)
+    contents->values.push_back(detail::GraphAccess::handle(kept, ValueId{id}));
   contents_ = std::move(contents);
 }
 
@@ -73,7 +87,45 @@ const Value& Graph::value(ValueId id) const {
   return contents_->values[detail::index(id)];
 }
 
+std::vector<Node> Graph::readers(const Value& value) const {
+  const ValueId id = detail::GraphAccess::own(contents_->data, value, "readers");
+  auto& readers = contents_->readers;
+  std::call_once(contents_->readers_found, [&] {
+    readers.resize(contents_->values.size());
+    for (const Node& node : contents_->nodes) {
+      for (const ValueId input : node.inputs()) {
+        auto& list = readers[detail::index(input)];
+        if (list.empty() || list.back() != node.id()) list.push_back(node.id());
+      }
+    }
+  });
+  std::vector<Node> found;
+  for (const NodeId reader : readers[detail::index(id)]) found.push_back(node(reader));
+  return found;
+}
+
 namespace detail {
+
+void GraphAccess::refuse_stranger(std::string_view operation, const Node& node) {
+  fail("{}: {} in {} belongs to another graph. Import it, or look it up in this one.", operation,
+       node.op_name(), where(owner(node)[node.id()].site));
+}
+
+void GraphAccess::refuse_stranger(std::string_view operation, const Value& value) {
+  fail("{}: {} belongs to another graph. Import it, or look it up in this one.", operation,
+       owner(value).describe(value.id()));
+}
+
+std::string GraphData::describe(ValueId id) const {
+  const ValueData& value = (*this)[id];
+  if (!value.producer)
+    return fmt::format("%{} ({})", index(id), value.name.empty() ? "a constant" : value.name);
+  return fmt::format("%{} from {}", index(id), describe(*value.producer));
+}
+
+std::string GraphData::describe(NodeId id) const {
+  return fmt::format("{} in {}", (*this)[id].name(), where((*this)[id].site));
+}
 
 at::Tensor Source::get() const {
   if (member != nullptr) return *member;

@@ -25,10 +25,10 @@ enum class Role : uint8_t { kInput, kParameter, kBuffer, kConstant, kActivation,
 
 namespace detail {
 struct GraphData;
-struct NodeData;
-struct ValueData;
 struct GraphAccess;
 }  // namespace detail
+
+class Graph;
 
 /// One tensor at one point of the program. An in-place op yields a new value, a view of the old.
 /// Like `Node`, this is a handle that is valid as long as its graph.
@@ -43,10 +43,12 @@ class BLOCKGRAPH_API Value {
   /// The value whose memory this one shares.
   std::optional<ValueId> view_of() const;
 
+  bool operator==(const Value&) const = default;
+
  private:
-  friend class Graph;
-  Value(const detail::ValueData& data, ValueId id) : data_(&data), id_(id) {}
-  const detail::ValueData* data_;
+  friend struct detail::GraphAccess;
+  Value(const detail::GraphData& graph, ValueId id) : graph_(&graph), id_(id) {}
+  const detail::GraphData* graph_;
   ValueId id_;
 };
 
@@ -76,10 +78,19 @@ class BLOCKGRAPH_API Node {
   /// For a guess, the paths of the blocks that the op or its caller may be in.
   std::vector<std::string> candidates() const;
 
+  /// The inputs that it changes in place.
+  std::span<const ValueId> writes() const;
+  /// Whether it may draw from a generator.
+  bool is_random() const;
+  /// The backward of a custom autograd::Function, which stands in the graph as one such node.
+  std::optional<Graph> subgraph() const;
+
+  bool operator==(const Node&) const = default;
+
  private:
-  friend class Graph;
-  Node(const detail::NodeData& data, NodeId id) : data_(&data), id_(id) {}
-  const detail::NodeData* data_;
+  friend struct detail::GraphAccess;
+  Node(const detail::GraphData& graph, NodeId id) : graph_(&graph), id_(id) {}
+  const detail::GraphData* graph_;
   NodeId id_;
 };
 
@@ -111,6 +122,9 @@ class BLOCKGRAPH_API Graph {
   /// These throw for an id that is out of range.
   const Node& node(NodeId id) const;
   const Value& value(ValueId id) const;
+
+  /// In program order, each once.
+  std::vector<Node> readers(const Value& value) const;
 
   std::span<const ValueId> inputs() const;
   /// The results, then the tensors that forward leaves in arguments and members.

@@ -34,6 +34,8 @@ struct Source {
   const at::Tensor* member = nullptr;
   /// Whether eager makes this tensor anew on each call, so that no change to it may last.
   bool temporary = false;
+  /// Whether nobody else has the memory of `kept`, so that it stays as it is.
+  bool literal = false;
 
   /// Undefined if the tensor is gone.
   at::Tensor get() const;
@@ -105,6 +107,8 @@ struct GraphData {
   /// What was in force around the traced function.
   Modes modes;
   ScopePtr root;
+  /// Why it cannot be run, with the block, the line and a remedy.
+  std::optional<std::string> refusal;
 
   const NodeData& operator[](NodeId id) const { return nodes[index(id)]; }
   const ValueData& operator[](ValueId id) const { return values[index(id)]; }
@@ -112,6 +116,10 @@ struct GraphData {
 
   /// The first value over the memory of `id`.
   const ValueData& base_of(ValueId id) const { return (*this)[(*this)[id].view_of.value_or(id)]; }
+
+  /// For messages: "aten::relu in h.0 (gpt.cpp:12)", and "%7 from" that.
+  std::string describe(NodeId id) const;
+  std::string describe(ValueId id) const;
 
   /// Appends a node whose results are already in `values`, and derives its redundant fields.
   NodeId append(NodeData node);
@@ -121,6 +129,18 @@ struct GraphAccess {
   static Graph make(GraphData data) { return Graph(std::move(data)); }
   static const GraphData& data(const Graph& graph);
   static std::shared_ptr<const GraphData> share(const Graph& graph);
+
+  static Node handle(const GraphData& graph, NodeId id) { return {graph, id}; }
+  static Value handle(const GraphData& graph, ValueId id) { return {graph, id}; }
+  static const GraphData& owner(const auto& handle) { return *handle.graph_; }
+  /// The id of a node or a value, which must be one of `graph`.
+  template <class Handle>
+  static auto own(const GraphData& graph, const Handle& handle, std::string_view operation) {
+    if (handle.graph_ != &graph) refuse_stranger(operation, handle);
+    return handle.id();
+  }
+  [[noreturn]] static void refuse_stranger(std::string_view operation, const Node& node);
+  [[noreturn]] static void refuse_stranger(std::string_view operation, const Value& value);
 };
 
 }  // namespace blockgraph::detail

@@ -18,7 +18,12 @@ std::vector<NodeId> slice(const GraphData& graph, std::span<const ValueId> value
     const ValueData& value = graph[id];
     if (value.producer && !(limits.given && limits.given(id))) take(*value.producer);
     const std::vector<NodeId>& writers = graph.writers[value.storage];
-    size_t& taken = writers_taken[value.storage];
+    if (writers.empty()) return;
+    const auto [entry, is_new] = writers_taken.try_emplace(value.storage);
+    size_t& taken = entry->second;
+    if (is_new && limits.first_writer)
+      taken = std::ranges::lower_bound(writers, NodeId(limits.first_writer(value.storage))) -
+              writers.begin();
     while (taken < writers.size() && index(writers[taken]) < time) take(writers[taken++]);
   };
 

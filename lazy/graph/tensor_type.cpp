@@ -65,6 +65,17 @@ int64_t detail::extent_of(const TensorType& type) {
   return at::detail::computeStorageNbytes(type.sizes, type.strides, c10::elementSize(type.dtype));
 }
 
+std::optional<std::string> detail::difference(const TensorType& type, const TensorType& wanted) {
+  if (type.sizes != wanted.sizes || type.dtype != wanted.dtype || type.device != wanted.device)
+    return fmt::format("it is {}, not {}", type.to_string(), wanted.to_string());
+  bool same = type.strides.size() == wanted.strides.size();
+  for (size_t d = 0; same && d < type.strides.size() && type.numel() > 0; ++d)
+    same = type.sizes[d] == 1 || type.strides[d] == wanted.strides[d];
+  if (same) return std::nullopt;
+  return fmt::format("its strides are [{}], not [{}]", fmt::join(type.strides, ", "),
+                     fmt::join(wanted.strides, ", "));
+}
+
 bool detail::has_shape(const at::TensorBase& tensor, const TensorType& type) {
   return tensor.defined() && tensor.sizes() == at::IntArrayRef(type.sizes) &&
          tensor.scalar_type() == type.dtype && tensor.device() == type.device;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string_view>
 
 #include "blockgraph/lazy/graph/tensor_type.h"
@@ -13,6 +14,9 @@ int64_t bytes_of(const TensorType& type);
 /// From the first element to past the last, which is not `bytes_of` for a slice or an expand.
 int64_t extent_of(const TensorType& type);
 inline bool is_dense(const TensorType& type) { return extent_of(type) == bytes_of(type); }
+
+/// Why `type` cannot stand for `wanted`, if it cannot. requires_grad plays no part.
+std::optional<std::string> difference(const TensorType& type, const TensorType& wanted);
 
 /// Compares sizes, dtype and device.
 bool has_shape(const at::TensorBase& tensor, const TensorType& type);

@@ -65,6 +65,7 @@ Footprint observe_footprint(const GraphData& graph, NodeId id) {
       }
     }
     footprint.scratch_bytes = largest_inner_gradient(made);
+    footprint.gives_views = std::ranges::any_of(outputs, &at::Tensor::is_view);
   });
   // oneDNN convolves copies in a layout of its own, unless the channels come last.
   const TensorType& input = graph[node.inputs[0]].type;

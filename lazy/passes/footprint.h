@@ -12,6 +12,8 @@ struct Footprint {
   int64_t inner_bytes = 0;
   /// Of what backward needs for a moment, such as a gradient between the op's own steps.
   int64_t scratch_bytes = 0;
+  /// Whether autograd takes a result for a view, be it of a tensor that only the op knows.
+  bool gives_views = false;
 };
 
 /// Runs each node on lazy tensors, and looks at what it leaves in autograd's graph.

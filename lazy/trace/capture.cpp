@@ -159,20 +159,17 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
     if (graph[output].role == Role::kActivation) graph[output].role = Role::kOutput;
   }
 
-  std::optional<std::string> refusal;
   if (const auto& why = recorder.refusal()) {
-    refusal = fmt::format("replay: {} {}", where(sites[why->op]), why->text);
+    graph.refusal = fmt::format("replay: {} {}", where(sites[why->op]), why->text);
   }
   std::optional<std::string> changed_state;
   if (leftovers.changed_state) {
     const BlockLabel& label = *model.index->labels[*leftovers.changed_state];
     changed_state = display_path(label.path, label.class_name);
   }
-  return {GraphAccess::make(std::move(graph)),
-          std::move(leftovers.assignments),
-          std::move(leftovers.members),
-          std::move(unread),
-          std::move(refusal),
+  return {GraphAccess::make(std::move(graph)), std::move(leftovers.assignments),
+          std::move(leftovers.members), std::move(unread),
+
           std::move(changed_state)};
 }
 

@@ -21,8 +21,6 @@ struct Capture {
   Assignments assignments;
   MemberGuard members;
   std::vector<UnreadTensor> unread;
-  /// Why the graph cannot be replayed, with the block, the line and a remedy.
-  std::optional<std::string> refusal;
   /// The block where forward changed C++ state that cannot be put back. The trace then stands for
   /// the one call that has half happened.
   std::optional<std::string> changed_state;

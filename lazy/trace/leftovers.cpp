@@ -136,6 +136,7 @@ void settle_sources(Recorder& recorder) {
             writer);
       }
       if (!source.kept.defined()) source.kept = original;
+      source.literal = true;
       const uint32_t storage = graph[outside.value].storage;
       source.temporary =
           original.has_storage() && (!graph.writers[storage].empty() ||

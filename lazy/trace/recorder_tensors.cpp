@@ -21,7 +21,8 @@ at::Tensor Recorder::add_input(const at::Tensor& example, std::string name) {
 at::Tensor Recorder::add_literal(const at::Tensor& tensor) {
   at::Tensor twin = bindings.define_twin(tensor, Role::kConstant, "");
   const ValueId value = bindings.value_of(twin);
-  graph[value].source.kept = examples_[value] = tensor;
+  graph[value].source = {.kept = tensor, .literal = true};
+  examples_[value] = tensor;
   return twin;
 }
 

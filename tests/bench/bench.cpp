@@ -37,7 +37,6 @@ void giant_model() {
 template <class Model>
 void trace_and_replay(const std::string& name, Model model, const torch::Tensor& x, int rounds) {
   const auto net = bg::wrap(model);
-  report(name + ": trace, warm", medians({[&] { net.trace(x); }}, 9)[0], "ms");
   const auto traced = net.trace(x);
   const auto steps = medians(
       {[&] { traced(x).sum().backward(); }, [&] { model->forward(x).sum().backward(); }}, rounds);
@@ -61,16 +60,39 @@ nn::Sequential tiny_ops(int ops) {
 
 void scaling() {
   const torch::Tensor x = torch::ones(4);
-  const auto job = [&](int ops) -> Action {
-    return [&x, model = tiny_ops(ops)] { bg::wrap(model).trace(x).summary(); };
+  using Traced = bg::Traced<torch::Tensor>;
+  struct Job {
+    nn::Sequential model;
+    Traced traced;
   };
-  const std::vector<Action> jobs{job(10'000), job(100'000)};
-  const double small = peak_megabytes(jobs[0]);
-  report("Wrap, trace and summary, 100,000 ops against 10,000", peak_megabytes(jobs[1]) / small,
-         "times the memory");
-  const auto times = medians(jobs, 3);
-  report("Wrap, trace and summary, 100,000 ops against 10,000", times[1] / times[0],
-         "times the time");
+  const auto job = [&](int ops) {
+    const nn::Sequential model = tiny_ops(ops);
+    return Job{model, bg::wrap(model).trace(x)};
+  };
+  const Job small = job(10'000);
+  const Job large = job(100'000);
+  const auto compare = [&](const std::string& name, const std::function<void(const Job&)>& work) {
+    const std::vector<Action> actions{[&] { work(small); }, [&] { work(large); }};
+    const double memory = peak_megabytes(actions[1]) / peak_megabytes(actions[0]);
+    const auto times = medians(actions, 6);
+    report(name + ", 100,000 ops against 10,000", times[1] / times[0],
+           c10::str("times the time (", std::lround(times[1]), " ms)"));
+    report(name + ", 100,000 ops against 10,000", memory, "times the memory");
+  };
+  compare("Wrap and trace", [&](const Job& j) { bg::wrap(j.model).trace(x); });
+  compare("Sort", [](const Job& j) {
+    const bg::Graph& graph = j.traced.graph();
+    bg::toposort(graph, {}, {graph.outputs()[0]});
+  });
+  compare("The four passes", [](const Job& j) {
+    j.traced.transform([](bg::GraphEditor& editor) {
+      bg::eliminate_dead_code(editor);
+      bg::eliminate_common_subexpressions(editor);
+      bg::fold_constants(editor);
+      bg::rewrite_in_place(editor);
+    });
+  });
+  compare("Summary", [](const Job& j) { j.traced.summary(); });
 }
 
 void guard_cost() {

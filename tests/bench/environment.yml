@@ -1,4 +1,4 @@
-# The Python peers that peers.py measures, on the same libtorch as the library.
+# The Python peers that the benchmarks measure, on the same libtorch as the library.
 name: blockgraph-peers
 channels:
   - conda-forge
@@ -6,3 +6,8 @@ channels:
 dependencies:
   - python=3.13
   - pytorch=2.14.1=cpu_mkl*
+  - pip
+  - pip:
+      - onnxruntime==1.30.0
+      - onnx==1.23.1
+      - onnxscript==0.7.2

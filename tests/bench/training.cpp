@@ -1,6 +1,6 @@
-// One measurement a run, for peers.py, which has the same layers in Python; or with no arguments,
-// predicted against measured memory.
-// usage: training_benchmarks [plain|checkpoint|stage|threads|processes seconds|megabytes]
+// One measurement a run, for training_peers.py, which has the same layers in Python; or with no
+// arguments, predicted against measured memory. usage: training_benchmarks
+// [plain|checkpoint|stage|threads|processes seconds|megabytes]
 
 #include <blockgraph/blockgraph.h>
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from peer_models import Layer
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.utils.checkpoint import checkpoint
@@ -22,36 +23,8 @@ ROUNDS = 3
 Step = Callable[[], None]
 
 
-def attend(qkv: torch.Tensor) -> torch.Tensor:
-    batch, length, _ = qkv.shape
-    q, k, v = (
-        t.view(batch, length, HEADS, -1).transpose(1, 2) for t in qkv.split(WIDTH, 2)
-    )
-    y = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-    return y.transpose(1, 2).reshape(batch, length, WIDTH)
-
-
-class Block(nn.Module):  # type: ignore[misc]
-    """The layer of examples/models/gpt2.h, without dropout."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.qkv = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
-        self.project = nn.Linear(WIDTH, WIDTH)
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(WIDTH),
-            nn.Linear(WIDTH, 4 * WIDTH),
-            nn.GELU(approximate="tanh"),
-            nn.Linear(4 * WIDTH, WIDTH),
-        )
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        x = x + self.project(attend(self.qkv(x)))
-        return x + self.mlp(x)
-
-
 def layers(count: int) -> nn.Sequential:
-    return nn.Sequential(*(Block() for _ in range(count)))
+    return nn.Sequential(*(Layer(WIDTH, HEADS) for _ in range(count)))
 
 
 def checkpointing_step(checkpointed: bool) -> Step:
@@ -134,7 +107,12 @@ def measure(program: list[str], mode: str, unit: str) -> float:
     launcher = []
     if mode == "processes":
         torchrun = str(Path(sys.executable).with_name("torchrun"))
-        launcher = [torchrun, "--nproc-per-node=2", "--master-addr=127.0.0.1", "--no-python"]
+        launcher = [
+            torchrun,
+            "--nproc-per-node=2",
+            "--master-addr=127.0.0.1",
+            "--no-python",
+        ]
     run = subprocess.run(
         [*launcher, *program, mode, unit],
         env=environment,

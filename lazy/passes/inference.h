@@ -1,0 +1,38 @@
+#pragma once
+
+#include <mutex>
+
+#include "blockgraph/lazy/run/replay.h"
+
+namespace blockgraph::detail {
+
+/// A graph that is optimized for inference, with the buffers that its ops write to. Safe to call
+/// from several threads, each of which gets buffers of its own.
+class Inference {
+ public:
+  explicit Inference(const Graph& traced);
+
+  /// Before its buffers are planned.
+  const Graph& graph() const { return graph_; }
+  std::vector<at::Tensor> operator()(std::span<const at::Tensor> inputs) const;
+
+ private:
+  struct Placement {
+    size_t buffer = 0;
+    TensorType type;
+  };
+
+  void plan_buffers();
+  std::vector<at::Tensor> take_buffers() const;
+
+  Graph graph_;
+  /// With out= variants, whose tensors are further inputs.
+  GraphData planned_;
+  std::vector<std::pair<int64_t, at::Device>> buffers_;
+  std::vector<Placement> placements_;
+  std::optional<Replay> replay_;
+  mutable std::mutex mutex_;
+  mutable std::vector<std::vector<at::Tensor>> idle_;
+};
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <mutex>
+
+#include "blockgraph/lazy/graph/config_use.h"
+#include "blockgraph/lazy/run/checkpoint.h"
+#include "blockgraph/lazy/run/replay.h"
+
+namespace blockgraph::detail {
+
+/// Replays a graph under the blocks' config as it is at each call.
+class Runner {
+ public:
+  explicit Runner(Graph graph);
+
+  const Graph& graph() const { return graph_; }
+  const Replay& replay() const { return replay_; }
+  /// The values that no op made and that are no inputs.
+  const std::vector<ValueId>& sources() const { return sources_; }
+
+  /// Throws if the graph is refused, or if an input or a source has no data.
+  void require_data(std::span<const at::Tensor> inputs) const;
+  /// For inputs of the graph's types.
+  std::vector<at::Tensor> operator()(std::span<const at::Tensor> inputs) const;
+
+ private:
+  Around start_checkpointing() const;
+
+  Graph graph_;
+  const GraphData& data_;
+  Replay replay_;
+  std::vector<ValueId> sources_;
+  mutable std::mutex mutex_;
+  mutable std::optional<std::pair<ConfigWatch, Checkpointing>> checkpointing_;
+};
+
+/// "an unregistered tensor" for one that has no name.
+std::string name_of(const ValueData& value);
+
+/// Checks `inputs` against the graph's, and copies those with other strides.
+std::vector<at::Tensor> conform_inputs(const GraphData& graph, std::span<const at::Tensor> inputs);
+
+}  // namespace blockgraph::detail

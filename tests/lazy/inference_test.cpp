@@ -1,0 +1,145 @@
+#include <thread>
+
+#include "models/resnet.h"
+#include "models/unet.h"
+#include "support/memory.h"
+#include "support/training.h"
+
+namespace inference_test {
+
+using support::refuses;
+
+/// The tolerance that the docs state.
+testing::AssertionResult near(const Tensor& a, const Tensor& b) {
+  if (a.sizes() != b.sizes() || a.strides() != b.strides())
+    return testing::AssertionFailure() << a.sizes() << a.strides();
+  const double error = ((a - b).abs().max() / b.abs().max()).item<double>();
+  return error <= 1e-4 ? testing::AssertionSuccess()
+                       : testing::AssertionFailure() << "off by " << error;
+}
+
+/// Running statistics and affine weights that make a wrong fold show.
+void unsettle(nn::Module& model) {
+  const torch::NoGradGuard no_grad;
+  for (const auto& item : model.named_buffers()) {
+    if (item.value().is_floating_point()) item.value().uniform_(0.5, 1.5);
+  }
+  for (Tensor& parameter : model.parameters()) {
+    if (parameter.dim() == 1) parameter.uniform_(0.5, 1.5);
+  }
+  model.eval();
+}
+
+template <class Model>
+bg::Graph expect_like_eager(Model model, const Tensor& x) {
+  unsettle(*model.ptr());
+  const Tensor state = support::generator_state();
+  const auto traced = bg::wrap(model).trace(bg::lazy_tensor(x.sizes(), x.options()));
+  const auto fast = bg::optimize_for_inference(traced);
+  EXPECT_TRUE(support::same_bits(state, support::generator_state()));
+  const Tensor first = fast(x);
+  const Tensor other = x.flip(-1);
+  EXPECT_TRUE(near(fast(other), model->forward(other)));
+  EXPECT_TRUE(near(first, model->forward(x)));
+  EXPECT_FALSE(first.requires_grad());
+  EXPECT_EQ(fast.summary().multiply_adds, traced.summary().multiply_adds);
+  return fast.graph();
+}
+
+const models::ResNetConfig kResNet{.bottleneck = true, .depths = {2, 1, 1, 1}, .classes = 10};
+
+TEST(Inference, TheExampleModelsStayNearEager) {
+  const bg::Graph resnet = expect_like_eager(models::ResNet(kResNet), torch::randn({2, 3, 64, 64}));
+  EXPECT_TRUE(bg::nodes_of(resnet, "aten::batch_norm").empty());
+  EXPECT_FALSE(bg::nodes_in(resnet, "layer1.1.conv2").empty());
+  const bg::Graph gpt =
+      expect_like_eager(models::Gpt2(support::small_gpt(0.1)), support::tokens(2, 32));
+  EXPECT_TRUE(bg::nodes_of(gpt, "aten::dropout").empty());
+  expect_like_eager(models::UNet(models::UNetConfig{}), torch::randn({1, 3, 32, 32}));
+}
+
+struct Mixed : nn::Module {
+  Tensor forward(const Tensor& x) {
+    Tensor y = torch::leaky_relu(a(x), 0.2);
+    const Tensor gate = y.mean({2, 3}, true).sigmoid();
+    Tensor z = norm(depthwise(y * gate));
+    z.select(1, 0).mul_(2);
+    z += y;
+    const Tensor both = b(z) + b(torch::hardtanh(b(y), -0.5, 0.5));
+    return head(torch::silu(both).view({x.size(0), 8, -1}).transpose(1, 2)).tanh() + both.sum();
+  }
+  nn::Conv2d a =
+      register_module("a", nn::Conv2d(nn::Conv2dOptions(1, 8, {3, 1}).stride(2).dilation({2, 1})));
+  nn::Conv2d depthwise = register_module(
+      "depthwise", nn::Conv2d(nn::Conv2dOptions(8, 8, 3).padding(1).groups(8).bias(false)));
+  nn::BatchNorm2d norm =
+      register_module("norm", nn::BatchNorm2d(nn::BatchNorm2dOptions(8).affine(false)));
+  nn::Conv2d b = register_module("b", nn::Conv2d(8, 8, 1));
+  nn::Linear head = register_module("head", nn::Linear(8, 64));
+};
+
+TEST(Inference, AwkwardPatternsStayNearEagerWithAndWithoutOneDnn) {
+  const Tensor x = torch::randn({2, 1, 64, 64});
+  expect_like_eager(nn::ModuleHolder<Mixed>(), x);
+  at::globalContext().setUserEnabledMkldnn(false);
+  const bg::Graph graph = expect_like_eager(nn::ModuleHolder<Mixed>(), x);
+  at::globalContext().setUserEnabledMkldnn(true);
+  for (const bg::Node& node : graph.nodes())
+    EXPECT_THAT(node.op_name(), testing::StartsWith("aten::"));
+}
+
+TEST(Inference, ItIsASnapshotThatChecksItsArguments) {
+  nn::Sequential model(nn::Conv1d(2, 4, 3), nn::BatchNorm1d(4),
+                       nn::LayerNorm(std::vector<int64_t>{6}), nn::Dropout(), nn::Linear(6, 2));
+  model->to(torch::kDouble);
+  const Tensor x = torch::randn({3, 2, 8}, torch::kDouble);
+  EXPECT_TRUE(refuses([&] { bg::optimize_for_inference(bg::wrap(model).trace(x)); },
+                      {"aten::batch_norm in 1", "eval()"}));
+  model->eval();
+  const auto fast = bg::optimize_for_inference(bg::wrap(model).trace(x));
+  const Tensor expected = model->forward(x);
+  for (const Tensor& parameter : model->parameters()) parameter.data().zero_();
+  model->train();
+  EXPECT_TRUE(near(fast(x.transpose(0, 2).contiguous().transpose(0, 2)), expected));
+  EXPECT_TRUE(refuses([&] { fast(x[0]); }, {"argument 0 is float64[2, 8]"}));
+  const c10::InferenceMode inference;
+  EXPECT_TRUE(near(fast(x), expected));
+}
+
+struct Caching : nn::Module {
+  Tensor forward(const Tensor& x) { return x * total.add_(x.sum()); }
+  Tensor total = register_buffer("total", torch::zeros({}));
+};
+
+TEST(Inference, StateThatForwardWritesStaysTheModels) {
+  const auto model = std::make_shared<Caching>();
+  const auto fast = bg::optimize_for_inference(bg::wrap(model).trace(torch::ones(2)));
+  fast(torch::ones(2));
+  EXPECT_TRUE(support::same_bits(fast(torch::ones(2)), torch::full({2}, 4.0)));
+  EXPECT_EQ(model->total.item<float>(), 4);
+}
+
+TEST(Inference, BuffersAreReusedAndEachThreadHasItsOwn) {
+  const auto body = [](Tensor x) {
+    for (int i = 0; i < 6; ++i) x = torch::mm(x, x).softmax(1);
+    return torch::cat({x, x}).sum(0);
+  };
+  const Tensor x = torch::randn({64, 64});
+  const auto fast = bg::optimize_for_inference(support::wrap_lambda([](Tensor y) {
+                                                 for (int i = 0; i < 6; ++i)
+                                                   y = torch::mm(y.tanh(), y);
+                                                 return y.sum(0);
+                                               }).trace(x));
+  fast(x);
+  EXPECT_LT(support::TensorMemory::get().peak_of([&] { fast(x); }), x.nbytes());
+
+  const auto shared = bg::optimize_for_inference(support::wrap_lambda(body).trace(x));
+  std::vector<std::jthread> threads;
+  for (int t = 0; t < 3; ++t) {
+    threads.emplace_back([&, input = x * (t + 1)] {
+      for (int call = 0; call < 30; ++call) EXPECT_TRUE(near(shared(input), body(input)));
+    });
+  }
+}
+
+}  // namespace inference_test
