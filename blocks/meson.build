@@ -4,6 +4,7 @@ sources += files(
   'micro_batches.cpp',
   'part.cpp',
   'pipeline.cpp',
+  'pipeline_traces.cpp',
   'planning.cpp',
   'reflection.cpp',
   'safetensors_files.cpp',

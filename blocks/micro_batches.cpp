@@ -1,5 +1,7 @@
 #include "blockgraph/blocks/micro_batches.h"
 
+#include <ATen/OpMathType.h>
+
 #include <algorithm>
 
 #include "blockgraph/lazy/trace/lazy_tensor.h"
@@ -30,7 +32,6 @@ BatchSplit::BatchSplit(const Leaves& arguments, const PipelineOptions& options)
     if (first == nullptr) {
       first = &name;
       samples_ = tensor.size(*dim);
-      first_dim_ = *dim;
     } else if (tensor.size(*dim) != samples_) {
       fail(
           "pipeline: {} has {} samples, but {} has {}. Say in split_dims which arguments to split, "
@@ -73,36 +74,56 @@ MicroBatch BatchSplit::micro_batch(int number) const {
     batch.inputs.push_back(
         input.set_requires_grad(whole.requires_grad() && at::GradMode::is_enabled()));
   }
+  batch.written.resize(batch.inputs.size());
   return batch;
 }
 
-std::optional<int64_t> BatchSplit::join_dim(std::span<const MicroBatch> batches,
-                                            size_t position) const {
-  const auto type_in = [&](int number) -> const TensorType& {
-    const GraphData& graph = batches[number].staged->graph();
-    return graph[graph.outputs[position]].type;
-  };
-  if (type_in(0).sizes.empty() && at::isFloatingType(type_in(0).dtype)) return std::nullopt;
-  for (const int64_t dim : {first_dim_, int64_t{0}}) {
-    bool fits = dim < std::ssize(type_in(0).sizes);
-    for (int number = 0; fits && number < count_; ++number)
-      fits = type_in(number).sizes[dim] % (start_of(number + 1) - start_of(number)) == 0;
-    if (fits) return dim;
+void BatchSplit::check_writes(const GraphData& graph) const {
+  for (size_t i = 0; i < dims_.size() && count_ > 1; ++i) {
+    const std::vector<NodeId>& writers = graph.writers[graph[graph.inputs[i]].storage];
+    if (dims_[i] || writers.empty()) continue;
+    fail("pipeline: {} writes to {}, which every micro-batch gets whole. Return the value instead.",
+         graph.describe(writers[0]), arguments_.names[i]);
   }
-  fail(
-      "pipeline: result {} is {} for a micro-batch of {}, so it can be neither joined nor "
-      "averaged. "
-      "Return a tensor with the samples along dimension {}, or a floating-point mean.",
-      position, type_in(0).to_string(), start_of(1), first_dim_);
+}
+
+void BatchSplit::plan_joins(std::span<const MicroBatch> batches, size_t results,
+                            c10::function_ref<Graph()> whole) {
+  std::optional<Graph> unsplit;
+  for (size_t position = 0; position < results; ++position) {
+    const auto type_in = [&](const GraphData& graph) -> const TensorType& {
+      return graph[graph.outputs.at(position)].type;
+    };
+    const TensorType& first = type_in(batches[0].staged->graph());
+    std::optional<int64_t>& dim = join_dims_.emplace_back();
+    if (count_ == 1 || (first.sizes.empty() && at::isFloatingType(first.dtype))) continue;
+    if (!unsplit) unsplit = whole();
+    const TensorType& joined = type_in(GraphAccess::data(*unsplit));
+    dim = std::ranges::mismatch(joined.sizes, first.sizes).in1 - joined.sizes.begin();
+    bool fits = *dim < std::ssize(joined.sizes) && joined.sizes[*dim] == samples_;
+    for (int number = 0; fits && number < count_; ++number) {
+      at::DimVector part = joined.sizes;
+      part[*dim] = start_of(number + 1) - start_of(number);
+      fits = type_in(batches[number].staged->graph()).sizes == part;
+    }
+    if (fits) continue;
+    fail(
+        "pipeline: result {} is {} for {} samples and {} for {}, so its parts can be neither "
+        "joined "
+        "nor averaged. Return a tensor with one dimension for the samples, or a scalar mean.",
+        position, first.to_string(), start_of(1), joined.to_string(), samples_);
+  }
 }
 
 at::Tensor BatchSplit::join(std::span<const MicroBatch> batches, size_t position) const {
   std::vector<at::Tensor> parts;
   for (const MicroBatch& batch : batches) parts.push_back(batch.outputs[position]);
-  if (const auto dim = join_dim(batches, position)) return at::cat(parts, *dim);
-  at::Tensor mean = parts[0] * batches[0].weight;
-  for (size_t i = 1; i < parts.size(); ++i) mean += parts[i] * batches[i].weight;
-  return mean;
+  if (parts.size() == 1) return parts[0];
+  if (join_dims_[position]) return at::cat(parts, *join_dims_[position]);
+  const at::ScalarType wide = at::toOpMathType(parts[0].scalar_type());
+  at::Tensor mean = parts[0].to(wide) * batches[0].weight;
+  for (size_t i = 1; i < parts.size(); ++i) mean += parts[i].to(wide) * batches[i].weight;
+  return mean.to(parts[0].scalar_type());
 }
 
 }  // namespace blockgraph::detail

@@ -13,10 +13,14 @@ class BatchSplit {
 
   /// With the inputs and the weight filled in.
   MicroBatch micro_batch(int number) const;
+  /// Throws if the graph of a micro-batch writes to an argument that all of them get.
+  void check_writes(const GraphData& graph) const;
+  /// Finds how the first `results` outputs join, or throws. Where the samples lie in a tensor shows
+  /// only beside its shape for the `whole` batch.
+  void plan_joins(std::span<const MicroBatch> batches, size_t results,
+                  c10::function_ref<Graph()> whole);
   /// Output `position` of the whole batch.
   at::Tensor join(std::span<const MicroBatch> batches, size_t position) const;
-  /// The dimension of that output to join along; nullopt for a scalar. Throws if there is none.
-  std::optional<int64_t> join_dim(std::span<const MicroBatch> batches, size_t position) const;
 
  private:
   int64_t start_of(int number) const;
@@ -26,7 +30,8 @@ class BatchSplit {
   int64_t samples_ = 0;
   /// For each tensor.
   std::vector<std::optional<int64_t>> dims_;
-  int64_t first_dim_ = 0;
+  /// For each result; nullopt for a mean.
+  std::vector<std::optional<int64_t>> join_dims_;
 };
 
 }  // namespace blockgraph::detail

@@ -3,12 +3,11 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <c10/util/hash.h>
 
-#include <list>
 #include <sstream>
 
 #include "blockgraph/blocks/micro_batches.h"
 #include "blockgraph/blocks/part_access.h"
-#include "blockgraph/blocks/trace.h"
+#include "blockgraph/blocks/pipeline_traces.h"
 #include "blockgraph/lazy/pipeline/executor.h"
 #include "blockgraph/lazy/trace/lazy_tensor.h"
 #include "blockgraph/scope/logger.h"
@@ -19,7 +18,7 @@ namespace {
 
 constexpr int kMaxThreads = 1024;
 
-void check_options(PipelineOptions& options) {
+PipelineOptions checked(PipelineOptions options) {
   if (options.micro_batches < 1 || options.micro_batches > kMaxMicroBatches) {
     fail("pipeline: micro_batches is {}, and must be from 1 to {}.", options.micro_batches,
          kMaxMicroBatches);
@@ -35,28 +34,7 @@ void check_options(PipelineOptions& options) {
          options.timeout.count());
   // This gives "cuda" its index, and refuses it where there is none.
   for (at::Device& device : options.devices) device = lazy_tensor({0}, device).device();
-}
-
-/// Micro-batches overlap, so none may depend on what the one before it left in a member.
-void refuse_state(const Trace& trace) {
-  const GraphData& graph = GraphAccess::data(trace.graph());
-  if (graph.refusal) throw Error(*graph.refusal);
-  const auto refuse = [](const std::string& cause) {
-    fail(
-        "pipeline: {}, so a micro-batch would depend on the one before it. Keep that state in a "
-        "buffer that forward changes in place, or if it is set only once, call the model once "
-        "first.",
-        cause);
-  };
-  if (const auto changed = trace.changed_module())
-    refuse("forward changes a member of " + *changed);
-  if (trace.shape().arguments && trace.is_reusable()) refuse("the function assigns to an argument");
-  for (const NodeData& node : graph.nodes) {
-    for (const ValueId input : node.inputs) {
-      if (graph[input].source.member != nullptr)
-        refuse(where(node.site) + " reads a member that forward then replaces");
-    }
-  }
+  return options;
 }
 
 /// "0 from wte, 1 from h.6"
@@ -71,53 +49,15 @@ std::string describe_stages(const StagedGraph& staged) {
 }  // namespace
 
 struct PipelineRunner::State {
-  struct CutTrace {
-    std::type_index types;
-    std::shared_ptr<const Trace> trace;
-    std::optional<ConfigWatch> config;
-    std::shared_ptr<const StagedGraph> staged;
-  };
-
   Block root;
   PipelineOptions options;
+  PipelineTraces traces{root, options.devices};
   std::optional<Link> link;
   Executor executor;
   /// One call at a time.
   std::mutex mutex;
-  /// The most recently used first.
-  std::list<CutTrace> traces;
   std::optional<Part> part;
   std::weak_ptr<const StagedGraph> part_of;
-
-  /// The model may be on several devices by now, which forward itself could not run on.
-  std::optional<at::Device> tracing_device() const {
-    if (options.devices.empty()) return std::nullopt;
-    const bool cuda_autocast = Modes::current().autocast[1] != at::ScalarType::Undefined;
-    return cuda_autocast ? options.devices[link ? link->rank() % options.devices.size() : 0]
-                         : at::kCPU;
-  }
-
-  const CutTrace& find_trace(const Invocation& call) {
-    const auto found = std::ranges::find_if(traces, [&](const CutTrace& entry) {
-      return entry.types == call.types && !entry.trace->check(call) &&
-             entry.trace->passes_guards(call);
-    });
-    if (found != traces.end()) {
-      traces.splice(traces.begin(), traces, found);
-    } else {
-      auto trace =
-          std::make_shared<const Trace>(root, call, TraceOptions{{.device = tracing_device()}});
-      refuse_state(*trace);
-      if (traces.size() == TraceCache::kDefaultCapacity) traces.pop_back();
-      traces.push_front({call.types, std::move(trace)});
-    }
-    CutTrace& entry = traces.front();
-    if (!entry.config || entry.config->has_changed()) {
-      entry.staged = std::make_shared<StagedGraph>(entry.trace->graph(), options.devices);
-      entry.config.emplace(GraphAccess::data(entry.trace->graph()));
-    }
-    return entry;
-  }
 
   int count_workers(const StagedGraph& staged) const {
     const int stages = static_cast<int>(staged.stages().size());
@@ -138,14 +78,15 @@ struct PipelineRunner::State {
   }
 
   /// Returns the trace of the last micro-batch.
-  std::shared_ptr<const Trace> plan(Kind kind, const Invocation& call, const BatchSplit& split,
+  std::shared_ptr<const Trace> plan(Kind kind, const Invocation& call, BatchSplit& split,
                                     PipelineStep& step) {
     std::shared_ptr<const Trace> last;
     Invocation each = call;
     for (int number = 0; number < options.micro_batches; ++number) {
       MicroBatch& batch = step.batches.emplace_back(split.micro_batch(number));
       each.arguments.tensors = batch.inputs;
-      const CutTrace& entry = find_trace(each);
+      const PipelineTraces::Entry& entry = traces.for_micro_batch(each);
+      split.check_writes(entry.staged->graph());
       batch.staged = entry.staged;
       batch.outputs.resize(entry.staged->graph().outputs.size());
       if (last && (last->result_count() != entry.trace->result_count() ||
@@ -162,6 +103,7 @@ struct PipelineRunner::State {
         make_timetable(options.schedule, step.stages(), workers, options.micro_batches);
     if (!step.train) step.timetable = forward_only(std::move(step.timetable));
     step.results = last->result_count();
+    step.assigned = first_assignments(*last);
     // Evaluation may skip blocks, which are this rank's all the same.
     if (!part || (kind != Kind::kForward && part_of.lock() != step.batches.back().staged)) {
       part = PartAccess::of_stages(root, last->graph(), [&](int s) { return step.is_local(s); });
@@ -169,8 +111,8 @@ struct PipelineRunner::State {
     }
     if (step.train) check_loss(step);
     if (kind == Kind::kPrepare) return last;
-    for (size_t position = 0; position < step.results; ++position)
-      split.join_dim(step.batches, position);
+    split.plan_joins(step.batches, step.results,
+                     [&] { return traces.for_whole_batch(call)->graph(); });
     require_data(call, step);
     return last;
   }
@@ -258,9 +200,8 @@ struct PipelineRunner::State {
 };
 
 PipelineRunner::PipelineRunner(const Block& root, PipelineOptions options)
-    : state_(new State{root, std::move(options)}) {
-  PipelineOptions& kept = state_->options;
-  check_options(kept);
+    : state_(new State{root, checked(std::move(options))}) {
+  const PipelineOptions& kept = state_->options;
   if (!kept.backend) return;
   const size_t rank = kept.backend->getRank();
   state_->link.emplace(
@@ -299,7 +240,8 @@ Outcome PipelineRunner::run(Kind kind, const Invocation& call) {
   if (kind == Kind::kPrepare) return {};
 
   state.executor.run(step);
-  // A member that forward assigns ends with the last micro-batch's tensor, where that was made.
+  // A member that forward assigns ends with the last micro-batch's tensor, where that was made. The
+  // first time it does on every rank, so that all go on to trace alike.
   Assignments assignments = last->captured().assignments;
   const std::vector<at::Tensor>& outputs = step.batches.back().outputs;
   std::erase_if(assignments.tensors, [&](const Assignments::Member& member) {

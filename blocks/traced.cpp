@@ -5,19 +5,8 @@
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph {
-namespace {
 
 using detail::GraphAccess;
-
-/// Whether ids mean the same in both.
-bool has_same_ops(const detail::GraphData& a, const detail::GraphData& b) {
-  return std::ranges::equal(a.nodes, b.nodes,
-                            [](const detail::NodeData& x, const detail::NodeData& y) {
-                              return x.op == y.op && x.inputs == y.inputs && x.outputs == y.outputs;
-                            });
-}
-
-}  // namespace
 
 std::shared_ptr<detail::TraceCache> TracedGraph::edited(
     std::function<void(GraphEditor&)> edit) const {
@@ -43,7 +32,7 @@ std::shared_ptr<detail::TraceCache> TracedGraph::tapped(std::vector<Tap> taps) c
       if (const auto* path = std::get_if<std::string>(&tap)) {
         for (const Value& value : outputs_of(graph, *path)) editor.add_output(value);
       } else if (&GraphAccess::data(stated) == &GraphAccess::data(graph) ||
-                 has_same_ops(GraphAccess::data(stated), GraphAccess::data(graph))) {
+                 detail::has_same_ops(GraphAccess::data(stated), GraphAccess::data(graph))) {
         editor.add_output(graph.value(std::get<Value>(tap).id()));
       } else {
         detail::fail(

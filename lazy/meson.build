@@ -33,6 +33,7 @@ sources += files(
   'pipeline/cut.cpp',
   'pipeline/executor.cpp',
   'pipeline/link.cpp',
+  'pipeline/saved_state.cpp',
   'pipeline/schedule.cpp',
   'pipeline/stage_run.cpp',
   'pipeline/stage_weights.cpp',

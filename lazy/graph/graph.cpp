@@ -149,6 +149,12 @@ NodeId GraphData::append(NodeData node) {
   return id;
 }
 
+bool has_same_ops(const GraphData& a, const GraphData& b) {
+  return std::ranges::equal(a.nodes, b.nodes, [](const NodeData& x, const NodeData& y) {
+    return x.op == y.op && x.inputs == y.inputs && x.outputs == y.outputs;
+  });
+}
+
 const GraphData& GraphAccess::data(const Graph& graph) { return graph.contents_->data; }
 
 std::shared_ptr<const GraphData> GraphAccess::share(const Graph& graph) {

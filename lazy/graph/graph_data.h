@@ -125,6 +125,9 @@ struct GraphData {
   NodeId append(NodeData node);
 };
 
+/// Whether ids mean the same in both.
+bool has_same_ops(const GraphData& a, const GraphData& b);
+
 struct GraphAccess {
   static Graph make(GraphData data) { return Graph(std::move(data)); }
   static const GraphData& data(const Graph& graph);

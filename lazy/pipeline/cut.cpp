@@ -24,6 +24,7 @@ class Cutter {
     check_guessed_stages(graph_, cut_.stages);
     check_order();
     check_gaps();
+    check_generators();
     for (const NodeId node : all_nodes(graph_)) {
       for (const ValueId input : graph_[node].inputs) supply(input, stage(node), node);
     }
@@ -55,6 +56,23 @@ class Cutter {
         gap - cut_.nodes.begin(),
         gap == cut_.nodes.begin() ? "" : "after " + describe(gap[-1].back()) + ", ",
         describe(next->front()));
+  }
+
+  void check_generators() const {
+    std::map<const c10::GeneratorImpl*, NodeId> first_draws;
+    for (const NodeId id : all_nodes(graph_)) {
+      for (const Argument& argument : graph_[id].arguments) {
+        if (!argument.constant.isGenerator()) continue;
+        const NodeId first =
+            first_draws.emplace(argument.constant.toGenerator().unsafeGetGeneratorImpl(), id)
+                .first->second;
+        if (stage(first) == stage(id)) continue;
+        fail(
+            "pipeline: {} and {} draw from one generator, in an order that would vary. Give each "
+            "stage its own, or pass none.",
+            describe(first), describe(id));
+      }
+    }
   }
 
   [[noreturn]] void refuse_backflow(NodeId later, std::string_view verb, NodeId earlier,
@@ -132,20 +150,29 @@ class Cutter {
     const std::vector<NodeId>& writers = graph_.writers[storage];
     const auto writer =
         std::ranges::lower_bound(writers, to, {}, [&](NodeId n) { return stage(n); });
-    if (writer != writers.end() && stage(*writer) == to && !imported_.emplace(to, storage).second) {
+    const bool writes = writer != writers.end() && stage(*writer) == to;
+    if (writes && !imported_.emplace(to, storage).second) {
       fail(
           "pipeline: {} writes to a tensor from an earlier stage, and {} needs another view of it. "
           "Write to a clone, or make the views in one stage with the write.",
           describe(*writer), describe(reader));
     }
-    if (!graph_[value].producer) return;
+    const auto from = last_to_touch(value, to);
+    if (!from) return;
+    const auto refuse = [&](NodeId node, std::string_view action) {
+      fail("pipeline: {} {} from {}. Put both in one stage.", describe(node), action,
+           describe(*from));
+    };
+    if (writes && graph_.base_of(value).role == Role::kInput)
+      refuse(*writer, "writes to an argument that it gets");
     for (const NodeId node : cut_.nodes[to]) {
-      if (!graph_[node].name().starts_with("aten::as_strided") ||
-          graph_[graph_[node].inputs[0]].storage != storage) {
+      if (graph_[node].inputs.empty() || graph_[graph_[node].inputs[0]].storage != storage)
         continue;
-      }
-      fail("pipeline: {} calls as_strided on a tensor from {}. Put both in one stage.",
-           describe(node), describe(*graph_[value].producer));
+      if (graph_[node].name().starts_with("aten::as_strided"))
+        refuse(node, "calls as_strided on a tensor");
+      // Eager's backward would see that, where it refuses any other write to what it saved.
+      if (writes && graph_[node].name() == "aten::data")
+        refuse(node, "writes through data() to a tensor");
     }
   }
 

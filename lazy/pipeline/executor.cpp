@@ -124,7 +124,10 @@ class Execution {
     std::vector<std::pair<at::Tensor*, Route>> awaited;
     for (MicroBatch& batch : step_.batches) {
       const GraphData& graph = batch.staged->graph();
-      for (size_t i = 0; i < step_.results; ++i) {
+      for (size_t i = 0; i < graph.outputs.size(); ++i) {
+        const bool assigned =
+            &batch == &step_.batches.back() && std::ranges::count(step_.assigned, i) > 0;
+        if (i >= step_.results && !assigned) continue;
         for (int to = 0; to < step_.link->size(); ++to) {
           const Route route{tags_++,
                             step_.worker_of(batch.staged->cut().output_stages[i]),
@@ -154,6 +157,11 @@ class Execution {
       }
     }
     weights.commit(std::move(roots), std::move(gradients));
+    for (const MicroBatch& batch : step_.batches) {
+      for (size_t i = 0; i < batch.written.size(); ++i) {
+        if (batch.written[i].defined()) batch.origins[i].detach().copy_(batch.written[i]);
+      }
+    }
   }
 
  private:

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "blockgraph/lazy/pipeline/saved_state.h"
 #include "blockgraph/lazy/run/random_streams.h"
 
 namespace blockgraph::detail {
@@ -48,6 +49,7 @@ std::vector<at::Tensor> StageRun::gather(const StageWeights& weights) {
       const at::Tensor leaf = new_leaf(step_.bring(batch_.inputs[position], action_.stage));
       if (leaf.requires_grad()) arguments_.emplace_back(batch_.origins[position], leaf);
       sources.push_back(stage_.plan.writes(i) ? writable_copy(leaf) : leaf);
+      if (stage_.plan.writes(i)) batch_.written[position] = sources.back().variable_data();
     }
   }
   return sources;
@@ -56,8 +58,17 @@ std::vector<at::Tensor> StageRun::gather(const StageWeights& weights) {
 StageRun::Lists StageRun::forward(const StageWeights& weights, Lists received) {
   received_ = std::move(received);
   const RandomStream stream(seed(false));
+  std::vector<at::Tensor> sources = gather(weights);
+  std::vector<at::Tensor> written;
+  for (size_t i = 0; i < sources.size() && step_.train; ++i) {
+    const ValueData& value = batch_.staged->graph()[stage_.plan.sources()[i]];
+    if (stage_.plan.writes(i) && !value.producer && value.role != Role::kInput)
+      written.push_back(sources[i]);
+  }
+  SavedState state(std::move(written));
   const std::vector<at::Tensor> outputs =
-      stage_.plan.run(gather(weights), stage_.checkpointing.start());
+      stage_.plan.run(std::move(sources), state.watch(stage_.checkpointing.start()));
+  state.copy();
   // Only its gradient is wanted of a received tensor from here on.
   for (std::vector<at::Tensor>& tensors : received_) {
     for (at::Tensor& tensor : tensors) {

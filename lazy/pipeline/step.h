@@ -14,6 +14,8 @@ struct MicroBatch {
   double weight = 1;
   /// Filled in by the run, for each of the graph's outputs that this process gets.
   std::vector<at::Tensor> outputs;
+  /// Likewise, for each input that a stage has written to, what has become of it.
+  std::vector<at::Tensor> written;
 };
 
 /// One call of a pipeline, as each of its processes knows it.
@@ -24,6 +26,8 @@ struct PipelineStep {
   bool train = false;
   /// How many of the outputs every rank gets.
   size_t results = 0;
+  /// More that every rank gets, of the last micro-batch alone.
+  std::vector<size_t> assigned;
   uint64_t seed = 0;
   std::span<const at::Device> devices;
   std::chrono::milliseconds timeout{};

@@ -14,12 +14,6 @@
 
 namespace blockgraph::detail {
 
-VersionCheck::VersionCheck(const at::Tensor& tensor) {
-  if (tensor.is_inference()) return;
-  counter_ = tensor.unsafeGetTensorImpl()->version_counter();
-  version_ = counter_->current_version();
-}
-
 at::Tensor CheckpointFrame::Claim::take() {
   const std::scoped_lock lock(frame_->mutex_);
   if (!recomputed_.defined()) frame_->recompute();

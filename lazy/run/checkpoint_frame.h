@@ -5,6 +5,7 @@
 
 #include "blockgraph/lazy/run/checkpoint.h"
 #include "blockgraph/lazy/run/sandbox.h"
+#include "blockgraph/lazy/run/saved_tensors.h"
 
 namespace blockgraph::detail {
 
@@ -16,18 +17,6 @@ struct Checkpointing::Layout {
 
 /// Where each random node of one run began.
 using DrawStarts = std::unordered_map<NodeId, at::Generator>;
-
-/// A tensor's version at one moment, which does not keep its memory alive.
-class VersionCheck {
- public:
-  VersionCheck() = default;
-  explicit VersionCheck(const at::Tensor& tensor);
-  bool is_stale() const { return counter_ && counter_->current_version() != version_; }
-
- private:
-  std::optional<c10::VariableVersion> counter_;
-  uint32_t version_ = 0;
-};
 
 /// One run of one region: its inputs, and what backward will want of it.
 class CheckpointFrame : public std::enable_shared_from_this<CheckpointFrame> {

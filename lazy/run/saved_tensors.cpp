@@ -72,7 +72,7 @@ std::vector<AutogradNode> AutogradMark::nodes_since(std::span<const at::Tensor> 
 
 std::vector<SavedTensor> saved_tensors(std::span<const AutogradNode> nodes,
                                        std::span<const at::Tensor> inputs,
-                                       std::span<const at::Tensor> outputs) {
+                                       std::span<const at::Tensor> outputs, bool with_scalars) {
   std::vector<SavedTensor> saved;
   for (const AutogradNode& node : nodes) {
     // Compiled autograd has each node list its members.
@@ -90,7 +90,9 @@ std::vector<SavedTensor> saved_tensors(std::span<const AutogradNode> nodes,
     for (const auto& [variable, argument] : ordered) {
       if (!argument->defined()) continue;
       const at::Tensor& tensor = call.tensor_args.inputs[argument->index()];
-      if (!tensor.has_storage() || tensor.layout() != at::kStrided || tensor.numel() <= 1) continue;
+      if (!tensor.has_storage() || tensor.layout() != at::kStrided ||
+          (tensor.numel() <= 1 && !with_scalars))
+        continue;
       saved.push_back(
           {const_cast<SavedVariable*>(variable), tensor, find_operand(tensor, inputs, outputs)});
     }

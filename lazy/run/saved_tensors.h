@@ -32,10 +32,27 @@ struct SavedTensor {
   std::optional<size_t> operand;
 };
 
-/// The strided tensors of several elements that `nodes` saved. Leaves out those of a node that does
+/// The strided tensors that `nodes` saved. Leaves out those of a node that does
 /// not list them.
 std::vector<SavedTensor> saved_tensors(std::span<const AutogradNode> nodes,
                                        std::span<const at::Tensor> inputs,
-                                       std::span<const at::Tensor> outputs);
+                                       std::span<const at::Tensor> outputs,
+                                       bool with_scalars = false);
+
+/// A tensor's version at one moment, which does not keep its memory alive.
+class VersionCheck {
+ public:
+  VersionCheck() = default;
+  explicit VersionCheck(const at::Tensor& tensor) {
+    if (tensor.is_inference()) return;
+    counter_ = tensor.unsafeGetTensorImpl()->version_counter();
+    version_ = counter_->current_version();
+  }
+  bool is_stale() const { return counter_ && counter_->current_version() != version_; }
+
+ private:
+  std::optional<c10::VariableVersion> counter_;
+  uint32_t version_ = 0;
+};
 
 }  // namespace blockgraph::detail

@@ -121,14 +121,18 @@ Tensors flash_attention(Arguments a) {
           at::empty({query.size(0), query.size(2), query.size(1)}, options).transpose(1, 2)};
 }
 
-/// The workspace's size is oneDNN's secret, and lstm does not return it.
+/// lstm does not return the workspace, so its size only serves to predict memory. It holds four
+/// gates for each step, and three states and their gradients on either side of the layer.
 Tensors mkldnn_rnn_layer(Arguments a) {
   const at::Tensor& input = a[0].toTensor();
   const at::Tensor& hidden = a[5].toTensor();
   const at::Tensor& cell = a[6].toTensor();
-  return {input.new_empty({input.size(0), input.size(1), a[10].toInt()}),
-          hidden.new_empty(hidden.sizes()), cell.new_empty(cell.sizes()),
-          input.new_empty({0}, at::kByte)};
+  const int64_t width = a[10].toInt();
+  const int64_t per_sample =
+      4 * input.size(0) * width + 12 * (input.size(0) + 1) * std::max(width, input.size(2));
+  return {input.new_empty({input.size(0), input.size(1), width}), hidden.new_empty(hidden.sizes()),
+          cell.new_empty(cell.sizes()),
+          input.new_empty({per_sample * input.size(1) * int64_t{sizeof(float)}}, at::kByte)};
 }
 
 Tensors embedding_bag(Arguments a, bool for_backward) {

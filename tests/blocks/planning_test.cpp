@@ -36,6 +36,19 @@ TEST(Memory, ThePredictionFollowsTheFlags) {
   EXPECT_EQ(gpt.net.trace(gpt.x).summary().peak_training_bytes, 0);
 }
 
+TEST(Memory, AnLstmsHiddenWorkspaceCounts) {
+  for (const auto& [inputs, width] : {std::pair(64, 64), std::pair(32, 128), std::pair(128, 48)}) {
+    const nn::LSTM lstm(nn::LSTMOptions(inputs, width).num_layers(4));
+    const Tensor x = torch::randn({32, 16, inputs});
+    const auto traced = bg::wrap(lstm).trace_with(
+        [](nn::LSTMImpl& m, const Tensor& t) { return std::get<0>(m.forward(t)).sum(); }, x);
+    const int64_t measured = x.nbytes() + 4 * traced.summary().parameters +
+                             support::TensorMemory::get().peak_of([&] { traced(x).backward(); });
+    EXPECT_NEAR(static_cast<double>(traced.summary().peak_training_bytes) / measured, 1, 0.15)
+        << width;
+  }
+}
+
 int64_t smallest_budget(const bg::TracedGraph& traced) {
   const std::string message = refuses([&] { traced.checkpoint_to_fit(1); }, {}).message();
   std::smatch match;

@@ -1,3 +1,4 @@
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/autocast_mode.h>
 
 #include "models/resnet.h"
@@ -173,6 +174,64 @@ TEST(Pipeline, ForwardJoinsAnyResultAlongTheSplitDimension) {
   EXPECT_STREQ(text, "text");
 }
 
+TEST(Pipeline, ForwardFindsTheSamplesInEachResult) {
+  const nn::LSTM lstm(nn::LSTMOptions(3, 2).num_layers(2).batch_first(true));
+  const Tensor x = torch::randn({8, 2, 3});
+  const auto [output, state] = bg::wrap(lstm).pipeline(kForward).forward(x);
+  const auto [expected, expected_state] = lstm.ptr()->forward(x);
+  EXPECT_TRUE(close({output, std::get<0>(state)}, {expected, std::get<0>(expected_state)}));
+  const auto net = bg::wrap(std::make_shared<Scalar>());
+  EXPECT_TRUE(
+      refuses([&] { net.pipeline([](Scalar&, const Tensor& t) { return t.sum(0); }).forward(x); },
+              {"neither joined"}));
+  EXPECT_TRUE(refuses(
+      [&] {
+        net.pipeline([](Scalar&, const Tensor& t) { return t.transpose(0, 1).flatten(); })
+            .forward(x);
+      },
+      {"float32[12] for 2 samples and float32[48] for 8"}));
+}
+
+struct Rescaling : nn::Module {
+  explicit Rescaling(int how) : how(how) {}
+  Tensor forward(const Tensor& x) {
+    const Tensor h = a(x.mul_(2));
+    {
+      const torch::NoGradGuard no_grad;
+      const Tensor next = scale * 0.5 + h.abs().mean();
+      if (how == 0) scale.data().copy_(next);
+      if (how == 1) scale.set_data(next);
+      if (how == 2) scale.copy_(next);
+      gain.mul_(0.9);
+    }
+    return b(h / scale * gain).square().mean();
+  }
+  int how;
+  nn::Linear a = register_module("a", nn::Linear(3, 3));
+  nn::Linear b = register_module("b", nn::Linear(3, 3));
+  Tensor gain = register_parameter("gain", torch::ones(3));
+  Tensor scale = register_buffer("scale", torch::ones({}));
+};
+
+TEST(Pipeline, BackwardSeesTheStateOfItsOwnForwardAndArgumentsTheirWrites) {
+  for (int how = 0; how < 6; ++how) {
+    const auto eager = support::seeded<Rescaling>(how % 3);
+    const auto model = support::seeded<Rescaling>(how % 3);
+    const auto net = bg::wrap(model);
+    net["b"].config().stage_id(1);
+    net.config().activation_checkpointing(how >= 3);
+    const Tensor x = torch::randn({8, 3});
+    const Tensor copy = x.clone();
+    const auto pipeline = net.pipeline(kForward);
+    EXPECT_TRUE(same_bits(
+        run_steps(*eager,
+                  [&] { return accumulate(4, [&](Tensor t) { return eager->forward(t); }, x); }),
+        run_steps(*model, [&] { return pipeline.step(copy); })))
+        << how;
+    EXPECT_TRUE(same_bits(x, copy));
+  }
+}
+
 TEST(Pipeline, ItFollowsShapesConfigModeAndAutocast) {
   const auto model = support::seeded<Gpt>(support::small_gpt(0.5));
   const auto net = bg::wrap(model);
@@ -247,6 +306,7 @@ TEST(PipelineFaults, BadStagesAreRefusedUpFrontByBlock) {
 struct Stateful : Scalar {
   Tensor total = register_buffer("total", torch::zeros({}));
   Tensor last = torch::zeros({});
+  Tensor offset;
   int calls = 0;
 };
 
@@ -278,7 +338,39 @@ TEST(PipelineFaults, WhatStagesCouldNotKeepApartIsRefused) {
   EXPECT_TRUE(
       refuses(step([](Stateful& m, const Tensor& x) { return m.last = m.last + (x * m.w).mean(); }),
               {"reads a member that forward then replaces"}));
+  EXPECT_TRUE(refuses(step([](Stateful& m, const Tensor& x) {
+                        if (!m.offset.defined()) m.offset = x.mean(0);
+                        return ((x - m.offset) * m.w).mean();
+                      }),
+                      {"aten::mean", "then takes another path"}));
+  EXPECT_TRUE(refuses(step([](Stateful& m, const Tensor& x) {
+                        return (x * m.w).mean() * m.total.add_(1).item<float>();
+                      }),
+                      {"follows from total, which forward changes"}));
+  EXPECT_TRUE(refuses(step([](Stateful& m, const Tensor& x) {
+                        const Tensor gate = (x * m.w).sigmoid();
+                        return in_stage(1, [&] {
+                          gate.data().clamp_(0.4, 0.6);
+                          return gate.mean();
+                        });
+                      }),
+                      {"writes through data()"}));
+  const at::Generator generator = at::detail::createCPUGenerator(1);
+  EXPECT_TRUE(refuses(
+      step([&](Stateful& m, const Tensor& x) {
+        const Tensor noisy = in_stage(0, [&] { return x * m.w + torch::rand({2}, generator); });
+        return in_stage(1, [&] { return (noisy + torch::rand({2}, generator)).mean(); });
+      }),
+      {"draw from one generator"}));
+  const auto adding = [](Stateful& m, const Tensor& x, const Tensor& sum) {
+    return sum.add_(x.sum()) * m.w;
+  };
+  EXPECT_TRUE(
+      refuses([&] { bg::wrap(model).pipeline(adding).step(torch::ones(4), torch::zeros({})); },
+              {"writes to argument 1"}));
+  EXPECT_FALSE(model->offset.defined());
   EXPECT_EQ(model->calls, 0);
+  step([](Stateful& m, const Tensor& x) { return m.offset = (x * m.w).mean(); })();
   step([](Stateful& m, const Tensor& x) { return m.last = (x * m.w).mean(); })();
   EXPECT_EQ(model->last.item<float>(), 3);
 }

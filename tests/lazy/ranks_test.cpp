@@ -197,6 +197,26 @@ TEST(Ranks, SkipsIntegersMasksAndStridesCrossThreeProcesses) {
   });
 }
 
+struct Masking : support::Skipping {
+  Tensor forward(const Tensor& x) {
+    if (!mask.defined()) mask = torch::ones({4, 4}).tril();
+    return b(a(x).matmul(mask)).mean();
+  }
+  Tensor mask;
+};
+
+TEST(Ranks, ACacheThatOneRankFillsReachesAll) {
+  on_ranks(2, [](const Backend& backend) {
+    const auto model = support::seeded<Masking>();
+    const auto net = bg::wrap(model);
+    net["b"].config().stage_id(1);
+    const auto pipeline = net.pipeline(support::kForward, {.backend = backend});
+    const Tensor x = torch::randn({4, 4});
+    const std::vector losses{pipeline.step(x), pipeline.step(x)};
+    EXPECT_TRUE(close(losses, {model->forward(x), model->forward(x)}));
+  });
+}
+
 TEST(Ranks, DisagreementsAndErrorsReachEveryRank) {
   on_ranks(2, [](const Backend& backend) {
     const int rank = backend->getRank();
