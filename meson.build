@@ -3,7 +3,7 @@ project(
   'cpp',
   version: '0.1.0',
   meson_version: '>=1.3',
-  default_options: ['cpp_std=c++20', 'warning_level=3', 'optimization=2', 'debug=false'],
+  default_options: ['cpp_std=c++20', 'warning_level=3', 'optimization=2', 'debug=false', 'b_ndebug=true'],
 )
 
 cpp = meson.get_compiler('cpp')

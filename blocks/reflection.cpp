@@ -178,6 +178,7 @@ void add_gradients(std::span<const at::Tensor> tensors, std::vector<Region>& reg
 }
 
 void add_unregistered(std::unordered_set<const void*> known, std::vector<Region>& regions) {
+  const PageCache pages;
   std::vector<std::shared_ptr<Module>> found;
   // Whether the words start with a pointer to a module, new or known.
   const auto note = [&](std::span<const Word> words) {
@@ -193,6 +194,8 @@ void add_unregistered(std::unordered_set<const void*> known, std::vector<Region>
         ++i;
         continue;
       }
+      const auto first = first_item(region.words.subspan(i));
+      if (!first || object_at(*first).type == nullptr) continue;
       const std::span<Word> items = vector_at(region.words.subspan(i));
       size_t item = 0;
       while (item < items.size() && note(items.subspan(item))) item += 2;

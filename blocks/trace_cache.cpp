@@ -127,7 +127,7 @@ Outcome TraceCache::call(const Invocation& call) {
   if (is_lazy_mode() && call.run) return call.run(call.arguments.tensors);
   if (state_->inference) {
     if (const auto mismatch = stated().check_arguments(call.arguments)) throw Error(mismatch->text);
-    runner().require_data(call.arguments.tensors);
+    runner().check_call(call.arguments.tensors);
     return stated().outcome_of((*state_->inference)(call.arguments.tensors));
   }
   if (state_->stated) {

@@ -11,6 +11,12 @@ at::IntArrayRef strides_of(const at::TensorBase& tensor) {
   return tensor.layout() == at::kStrided ? tensor.strides() : at::IntArrayRef();
 }
 
+bool same_numbers(at::IntArrayRef a, at::IntArrayRef b) {
+  int64_t differences = a.size() != b.size();
+  for (size_t i = 0; differences == 0 && i < a.size(); ++i) differences = a[i] ^ b[i];
+  return differences == 0;
+}
+
 }  // namespace
 
 TensorType TensorType::of(const at::TensorBase& tensor) {
@@ -76,9 +82,11 @@ std::optional<std::string> detail::difference(const TensorType& type, const Tens
                      fmt::join(wanted.strides, ", "));
 }
 
+// These run for every op of a replay, so they go to the TensorImpl and loop by hand.
 bool detail::has_shape(const at::TensorBase& tensor, const TensorType& type) {
-  return tensor.defined() && tensor.sizes() == at::IntArrayRef(type.sizes) &&
-         tensor.scalar_type() == type.dtype && tensor.device() == type.device;
+  const at::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  return tensor.defined() && same_numbers(impl.sizes(), type.sizes) &&
+         impl.dtype() == c10::scalarTypeToTypeMeta(type.dtype) && impl.device() == type.device;
 }
 
 bool detail::has_layout(const at::TensorBase& tensor, const TensorType& type) {
@@ -91,7 +99,7 @@ bool detail::has_layout(const at::TensorBase& tensor, const TensorType& type) {
 }
 
 bool detail::has_type(const at::TensorBase& tensor, const TensorType& type) {
-  return has_shape(tensor, type) && strides_of(tensor) == at::IntArrayRef(type.strides) &&
+  return has_shape(tensor, type) && same_numbers(strides_of(tensor), type.strides) &&
          tensor.requires_grad() == type.requires_grad;
 }
 

@@ -8,12 +8,24 @@
 #include "blockgraph/lazy/run/generators.h"
 #include "blockgraph/lazy/run/random_streams.h"
 #include "blockgraph/lazy/run/sandbox.h"
+#include "blockgraph/lazy/trace/lazy_tensor.h"
+#include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 
+std::string name_of(const ValueData& value) {
+  return value.name.empty() ? "an unregistered tensor" : value.name;
+}
+
 at::Tensor fetch_source(const ValueData& value) {
-  if (!value.source.temporary) return value.source.get();
-  return copy_with_storage(value.source.kept).set_requires_grad(value.type.requires_grad);
+  at::Tensor tensor = value.source.get();
+  if (!tensor.defined())
+    fail("replay: {} has been destroyed. Keep its model alive.", name_of(value));
+  if (is_lazy(tensor))
+    fail("replay: {} has no data yet. Call blockgraph::materialize or load_weights first.",
+         name_of(value));
+  if (!value.source.temporary) return tensor;
+  return copy_with_storage(tensor).set_requires_grad(value.type.requires_grad);
 }
 
 Replay::Replay(const GraphData& graph)

@@ -8,10 +8,6 @@
 namespace blockgraph {
 namespace detail {
 
-std::string name_of(const ValueData& value) {
-  return value.name.empty() ? "an unregistered tensor" : value.name;
-}
-
 Runner::Runner(Graph graph)
     : graph_(std::move(graph)), data_(GraphAccess::data(graph_)), replay_(data_) {
   for (const Value& value : graph_.values()) {
@@ -20,19 +16,15 @@ Runner::Runner(Graph graph)
 }
 
 void Runner::require_data(std::span<const at::Tensor> inputs) const {
+  check_call(inputs);
+  for (const ValueId id : sources_) fetch_source(data_[id]);
+}
+
+void Runner::check_call(std::span<const at::Tensor> inputs) const {
   if (data_.refusal) throw Error(*data_.refusal);
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (is_lazy(inputs[i]))
       fail("replay: {} is lazy and has no data. Pass a real tensor.", data_[data_.inputs[i]].name);
-  }
-  for (const ValueId id : sources_) {
-    if (data_[id].source.literal) continue;
-    const at::Tensor tensor = data_[id].source.get();
-    if (!tensor.defined())
-      fail("replay: {} has been destroyed. Keep its model alive.", name_of(data_[id]));
-    if (!is_lazy(tensor)) continue;
-    fail("replay: {} has no data yet. Call blockgraph::materialize or load_weights first.",
-         name_of(data_[id]));
   }
 }
 
@@ -47,7 +39,7 @@ Around Runner::start_checkpointing() const {
 }
 
 std::vector<at::Tensor> Runner::operator()(std::span<const at::Tensor> inputs) const {
-  require_data(inputs);
+  check_call(inputs);
   return replay_(inputs, start_checkpointing());
 }
 

@@ -18,7 +18,9 @@ class Runner {
   /// The values that no op made and that are no inputs.
   const std::vector<ValueId>& sources() const { return sources_; }
 
-  /// Throws if the graph is refused, or if an input or a source has no data.
+  /// Throws if the graph is refused, or if an input has no data.
+  void check_call(std::span<const at::Tensor> inputs) const;
+  /// That, and the same for the sources.
   void require_data(std::span<const at::Tensor> inputs) const;
   /// For inputs of the graph's types.
   std::vector<at::Tensor> operator()(std::span<const at::Tensor> inputs) const;
@@ -33,9 +35,6 @@ class Runner {
   mutable std::mutex mutex_;
   mutable std::optional<std::pair<ConfigWatch, Checkpointing>> checkpointing_;
 };
-
-/// "an unregistered tensor" for one that has no name.
-std::string name_of(const ValueData& value);
 
 /// Checks `inputs` against the graph's, and copies those with other strides.
 std::vector<at::Tensor> conform_inputs(const GraphData& graph, std::span<const at::Tensor> inputs);

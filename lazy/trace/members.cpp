@@ -24,6 +24,7 @@ Members::Members(std::vector<Region> regions, std::vector<at::Tensor> known)
     pinned_[word].tensor = std::exchange(tensor, {});
   }
   pinned_[word_of({})];
+  const PageCache pages;
   for (size_t r = 0; r < regions_.size();) search(r++);
   for (const Region& region : regions_) {
     before_.push_back({{region.words.begin(), region.words.end()},
@@ -40,6 +41,8 @@ void Members::search(size_t r) {
   for (size_t i = 0; (region.search || region.gradient) && i < region.words.size(); ++i) {
     if (pin(region.words[i])) continue;
     const std::span<const Word> container = region.words.subspan(i);
+    const auto first = first_item(container);
+    if (!first || (!pin(*first) && !owns_its_block(container))) continue;
     const std::span<Word> items = vector_at(container);
     if (items.empty() || vectors_.contains(container.data())) continue;
     if (!std::ranges::all_of(items, [&](Word item) { return pin(item); }) &&
@@ -60,7 +63,7 @@ bool Members::pin(Word word) {
   if (pinned_.contains(word)) return true;
   const auto head = heads_.contains(word) ? std::nullopt : head_at(word);
   if (!head) return false;
-  if (!is_tensor_impl(*head)) {
+  if (!is_tensor_impl(word, *head)) {
     heads_[word] = *head;
     return false;
   }
@@ -131,7 +134,9 @@ const Region* MemberGuard::find_change() const {
   for (const Region& region : *regions_) {
     const std::span<const Word> was = expected.first(region.words.size());
     expected = expected.subspan(was.size());
-    if (std::ranges::equal(region.words, was)) continue;
+    Word differences = 0;  // Most regions are a word or two, for which calling memcmp costs more.
+    for (size_t i = 0; i < was.size(); ++i) differences |= region.words.data()[i] ^ was.data()[i];
+    if (differences == 0) continue;
     if (region.gradient && region.words[0] != undefined && was[0] != undefined) continue;
     for (size_t i = 0; i < was.size(); ++i) {
       if (region.words[i] != was[i] && !assigned_.contains(&region.words[i])) return &region;

@@ -4,6 +4,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <bit>
 #include <vector>
 
@@ -25,13 +26,33 @@ bool is_counted(const Head& head, Word vtable) {
   return head[0] == vtable && is_count(head[1]) && is_count(head[1] >> 32);
 }
 
-}  // namespace
+thread_local PageCache* page_cache = nullptr;
 
-bool try_read(Word address, std::span<Word> into) {
-  if (!could_be_address(address)) return false;
+bool read_through_kernel(Word address, std::span<Word> into) {
   const iovec local{into.data(), into.size_bytes()};
   const iovec remote{std::bit_cast<void*>(address), into.size_bytes()};
   return process_vm_readv(getpid(), &local, 1, &remote, 1, 0) == std::ssize(std::as_bytes(into));
+}
+
+}  // namespace
+
+PageCache::PageCache() : outer_(std::exchange(page_cache, this)) {}
+PageCache::~PageCache() { page_cache = outer_; }
+
+bool try_read(Word address, std::span<Word> into) {
+  constexpr size_t kWords = PageCache::kPageWords;
+  if (!could_be_address(address)) return false;
+  const Word number = address / sizeof(Word) / kWords;
+  const size_t offset = address / sizeof(Word) % kWords;
+  if (page_cache == nullptr || offset + into.size() > kWords)
+    return read_through_kernel(address, into);
+  PageCache::Page& page = page_cache->pages_[number % page_cache->pages_.size()];
+  if (std::exchange(page.number, number) != number) {
+    if (!page.words) page.words = std::make_unique_for_overwrite<std::array<Word, kWords>>();
+    page.readable = read_through_kernel(number * kWords * sizeof(Word), *page.words);
+  }
+  if (page.readable) std::copy_n(page.words->begin() + offset, into.size(), into.begin());
+  return page.readable;
 }
 
 bool looks_like_pointer(Word word) {
@@ -51,26 +72,30 @@ std::optional<Head> head_at(Word address) {
   return try_read(address, head) ? std::optional(head) : std::nullopt;
 }
 
-bool is_tensor_impl(const Head& head) {
+bool is_tensor_impl(Word address, const Head& head) {
   static const auto vtables = [] {
     const at::Tensor sample = lazy_tensor({});
     return std::pair(first_word(sample.unsafeGetTensorImpl()),
                      first_word(sample.storage().unsafeGetStorageImpl()));
   }();
-  if (!is_counted(head, vtables.first)) return false;
-  const auto storage = head_at(head[2]);
-  return storage && is_counted(*storage, vtables.second);
+  Head now{};
+  return is_counted(head, vtables.first) && read_through_kernel(address, now) &&
+         is_counted(now, vtables.first) && read_through_kernel(now[2], now) &&
+         is_counted(now, vtables.second);
+}
+
+std::optional<Word> first_item(std::span<const Word> words) {
+  Word first = 0;
+  const bool ascending = words.size() >= kVectorWords && words[0] < words[1] &&
+                         words[1] <= words[2] &&
+                         words[2] - words[0] <= kMaxElementWords * sizeof(Word);
+  return ascending && try_read(words[0], {&first, 1}) ? std::optional(first) : std::nullopt;
 }
 
 std::span<Word> vector_at(std::span<const Word> words) {
-  if (words.size() < kVectorWords) return {};
+  if (!first_item(words)) return {};
   const Word begin = words[0];
   const Word end = words[1];
-  const Word capacity = words[2];
-  if (!could_be_address(begin) || begin >= end || end > capacity ||
-      capacity - begin > kMaxElementWords * sizeof(Word)) {
-    return {};
-  }
   std::vector<Word> copy((end - begin + sizeof(Word) - 1) / sizeof(Word));
   return try_read(begin, copy) ? std::span(std::bit_cast<Word*>(begin), copy.size())
                                : std::span<Word>();

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <cstring>
+#include <memory>
 #include <optional>
 #include <span>
 
@@ -14,6 +15,27 @@ inline constexpr size_t kVectorWords = 3;
 
 /// Reads through the kernel, which reports a bad address instead of raising a signal.
 bool try_read(Word address, std::span<Word> into);
+/// While one lives, this thread's `try_read` asks the kernel once for a page, and answers from that
+/// copy.
+class PageCache {
+ public:
+  PageCache();
+  PageCache(const PageCache&) = delete;
+  PageCache& operator=(const PageCache&) = delete;
+  ~PageCache();
+
+ private:
+  friend bool try_read(Word address, std::span<Word> into);
+  static constexpr size_t kPageWords = 4096 / sizeof(Word);
+  struct Page {
+    Word number = 0;
+    bool readable = false;
+    std::unique_ptr<std::array<Word, kPageWords>> words;
+  };
+  std::array<Page, 61> pages_;
+  PageCache* outer_;
+};
+
 /// Errs towards yes, also for memory that has been given back.
 bool looks_like_pointer(Word word);
 /// Whether `address` is in the program or one of its libraries, as a vtable is.
@@ -28,12 +50,15 @@ inline Word first_word(const void* object) {
 /// The first words of the object at an address.
 using Head = std::array<Word, 3>;
 std::optional<Head> head_at(Word address);
-/// Slack and empty optionals hold stale words, so a vtable alone does not tell.
-bool is_tensor_impl(const Head& head);
+/// Slack and empty optionals hold stale words, so a vtable alone does not tell. A yes is never from
+/// a PageCache.
+bool is_tensor_impl(Word address, const Head& head);
 
 /// The words that cover the elements of the std::vector which starts at the first of `words`;
 /// empty if none can.
 std::span<Word> vector_at(std::span<const Word> words);
+/// The first of those, for far less than it takes to check them all.
+std::optional<Word> first_item(std::span<const Word> words);
 bool is_empty_vector(std::span<const Word> words);
 /// Whether malloc's header shows a block of just the capacity of that vector. Three ascending
 /// pointers can be much else.

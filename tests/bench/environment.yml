@@ -6,7 +6,6 @@ channels:
 dependencies:
   - python=3.13
   - pytorch=2.14.1=cpu_mkl*
-  - numpy=2
   - pip
   - pip:
       - onnxruntime==1.30.0

@@ -10,9 +10,11 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-import onnxruntime
 import torch
 from peer_models import Gpt2, resnet50
+
+# After torch, which needs a newer libstdc++ than this would load.
+import onnxruntime  # isort: skip
 
 ROUNDS = 3
 
