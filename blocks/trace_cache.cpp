@@ -123,6 +123,9 @@ TraceCache::TraceCache(const TraceCache& other, ForInference /*tag*/) : TraceCac
 TraceCache::~TraceCache() = default;
 
 Outcome TraceCache::call(const Invocation& call) {
+  if (is_lazy_mode() && (state_->inference || !state_->rewrites.empty()))
+    fail(
+        "replay: an edited graph cannot be called while this thread traces. Edit the outer trace.");
   // Inside another trace, the function's ops belong to that.
   if (is_lazy_mode() && call.run) return call.run(call.arguments.tensors);
   if (state_->inference) {

@@ -23,7 +23,8 @@ Compacted compact(const GraphData& graph, std::span<const NodeId> nodes,
   };
   for (const ValueId input : inputs) {
     ValueData& value = made[made.inputs.emplace_back(copy(input))];
-    if (value.role != Role::kInput) value.name = "input " + std::to_string(made.inputs.size() - 1);
+    if (value.role != Role::kInput)
+      value.name = "argument " + std::to_string(made.inputs.size() - 1);
     value.role = Role::kInput;
     value.hooks.clear();
   }

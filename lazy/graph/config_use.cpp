@@ -94,6 +94,7 @@ ConfigSet blocks_with_unsure_borders(const GraphData& graph) {
       for (const BlockLabel* label = candidate.get(); label; label = label->parent.get())
         ++inside[label];
     }
+    // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): the result is a set.
     for (const auto& [label, count] : inside) {
       if (count < node.site.candidates->size()) unsure.insert(label->config.get());
     }

@@ -38,7 +38,7 @@ class Draft {
   /// The input of its producer whose memory it shares.
   std::optional<ValueId> alias_of(ValueId value) const;
   /// Whether it only computes its outputs.
-  bool is_pure(NodeId node) const;
+  bool is_pure(NodeId id) const;
 
   /// The present nodes by their keys.
   std::vector<NodeId> by_key() const;
@@ -95,7 +95,7 @@ class Draft {
   };
 
   void set_erased(NodeId node, bool erased);
-  void swap_input(NodeId node, std::span<const uint32_t> positions, ValueId to);
+  void swap_input(NodeId id, std::span<const uint32_t> positions, ValueId to);
   void swap_outputs(std::span<const uint32_t> positions, ValueId to);
   void notify(c10::function_ref<void(GraphObserver&)> event);
   template <class Item>

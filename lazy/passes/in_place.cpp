@@ -54,7 +54,9 @@ class InPlacePass {
       }
       for (const ValueId value : node.outputs) {
         Memory& made = memory(value);
-        made.special |= !graph[value].hooks.empty();
+        // A custom op, which counts as random, may return a tensor that it keeps.
+        made.special |=
+            !graph[value].hooks.empty() || (node.random && !node.name().starts_with("aten::"));
         made.has_views |=
             footprints[index(id)].gives_views || (graph[value].view_of && node.writes.empty());
         made.has_history |= graph[value].type.requires_grad;

@@ -18,6 +18,7 @@ enum class Schedule : uint8_t {
   kInterleaved1F1B,
 };
 
+// NOLINTBEGIN(readability-redundant-member-init): with it, a caller may leave a field out unwarned.
 struct PipelineOptions {
   int micro_batches = 4;
   Schedule schedule = Schedule::k1F1B;
@@ -34,6 +35,7 @@ struct PipelineOptions {
   /// The longest wait for another worker.
   std::chrono::milliseconds timeout = std::chrono::minutes(10);
 };
+// NOLINTEND(readability-redundant-member-init)
 
 struct ConnectOptions {
   /// This rank's device. A CUDA one selects NCCL where libtorch has it; else it is Gloo.

@@ -64,8 +64,7 @@ std::vector<AutogradNode> AutogradMark::nodes_since(std::span<const at::Tensor> 
     }
   }
   for (size_t done = 0; done < nodes.size();) {
-    const AutogradNode node = nodes[done++];
-    for (const torch::autograd::Edge& edge : node->next_edges()) take(edge.function);
+    for (const torch::autograd::Edge& edge : nodes[done++]->next_edges()) take(edge.function);
   }
   return nodes;
 }

@@ -71,7 +71,12 @@ struct Pair : nn::Module {
   Tensor cache = register_buffer("cache", torch::ones({2, 3}));
 };
 
-struct Outer : nn::Module {
+struct Paired : nn::Module {
+  Tensor gain = register_parameter("gain", torch::ones(3));
+  std::shared_ptr<Pair> pair = register_module("pair", std::make_shared<Pair>());
+};
+
+struct Outer : Paired {
   Tensor forward(const Tensor& x) {
     const Tensor y = x * gain;
     const auto [a, b] = pair->forward(y + 1, y);
@@ -79,8 +84,6 @@ struct Outer : nn::Module {
     y.add_(1);
     return c.t() + d.detach();
   }
-  Tensor gain = register_parameter("gain", torch::ones(3));
-  std::shared_ptr<Pair> pair = register_module("pair", std::make_shared<Pair>());
 };
 
 TEST(Checkpoint, AnOverwrittenSavedTensorFailsAsInEager) {
@@ -93,7 +96,7 @@ TEST(Checkpoint, AnOverwrittenSavedTensorFailsAsInEager) {
       refuses([&] { net(x).sum().backward(); }, {"aten::mul in pair", "modified by an inplace"}));
 }
 
-struct Twice : Outer {
+struct Twice : Paired {
   Tensor forward(const Tensor& x) {
     const Tensor y = x * gain;
     const Tensor first = y + 1;

@@ -197,11 +197,13 @@ TEST(Ranks, SkipsIntegersMasksAndStridesCrossThreeProcesses) {
   });
 }
 
-struct Masking : support::Skipping {
+struct Masking : nn::Module {
   Tensor forward(const Tensor& x) {
     if (!mask.defined()) mask = torch::ones({4, 4}).tril();
     return b(a(x).matmul(mask)).mean();
   }
+  nn::Linear a = register_module("a", nn::Linear(4, 4));
+  nn::Linear b = register_module("b", nn::Linear(4, 4));
   Tensor mask;
 };
 

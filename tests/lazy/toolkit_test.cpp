@@ -132,7 +132,7 @@ TEST(Toolkit, AnExtractedBlockRunsOnTheLiveParameters) {
   EXPECT_TRUE(same_bits(y, eager->forward(x.contiguous())));
   y.sum().backward();
   EXPECT_TRUE(eager->ln_1->weight.grad().defined());
-  EXPECT_TRUE(refuses([&] { layer({x[0]}); }, {"input 0 is float32[8, 32]"}));
+  EXPECT_TRUE(refuses([&] { layer({x[0]}); }, {"argument 0 is float32[8, 32]"}));
 
   net["h"].config().activation_checkpointing(true);
   const auto regions = bg::checkpoint_graphs(graph);
@@ -303,6 +303,7 @@ TEST(Editor, AReplacementMayNotChangeWhoSeesAWrite) {
   const torch::NoGradGuard no_grad;  // Another variant of the trace, which is edited as well.
   EXPECT_TRUE(same_bits(shifted(x), x.exp() + (x.cos() - 0.5).relu()));
   EXPECT_TRUE(same_bits(traced(x), x.exp() + x.cos().relu()));
+  EXPECT_TRUE(refuses([&] { support::wrap_lambda(shifted)(x); }, {"edited graph"}));
 }
 
 }  // namespace toolkit_test
