@@ -133,6 +133,11 @@ Outcome TraceCache::call(const Invocation& call) {
     runner().check_call(call.arguments.tensors);
     return stated().outcome_of((*state_->inference)(call.arguments.tensors));
   }
+  // Each check walks the whole model, so in other modes the variants come first.
+  const bool variants_first =
+      state_->stated && Modes::current() != GraphAccess::data(graph()).modes;
+  if (auto outcome = variants_first ? state_->try_cached(call) : std::nullopt)
+    return std::move(*outcome);
   if (state_->stated) {
     const auto mismatch = stated().check(call);
     if (!mismatch) return stated().replay(call, runner());
@@ -143,7 +148,8 @@ Outcome TraceCache::call(const Invocation& call) {
           "C++ types as the traced ones. Convert them, or trace again.");
     }
   }
-  if (auto outcome = state_->try_cached(call)) return std::move(*outcome);
+  if (auto outcome = variants_first ? std::nullopt : state_->try_cached(call))
+    return std::move(*outcome);
   try {
     return state_->trace_and_replay(call, true);
   } catch (const GuardMiss&) {  // Only an assumption can miss on the very call that was traced.

@@ -97,7 +97,8 @@ std::vector<NodeId> toposort(const Graph& graph, const std::vector<ValueId>& inp
   for (const ValueId id : outputs) graph.value(id);
   for (const auto& [before, after] : extra) graph.node(std::max(before, after));
   const detail::GraphData& data = GraphAccess::data(graph);
-  return detail::sort_nodes(data, detail::slice_between(data, inputs, outputs), extra);
+  const std::vector<NodeId> nodes = detail::slice_between(data, inputs, outputs);
+  return extra.empty() ? nodes : detail::sort_nodes(data, nodes, extra);
 }
 
 bool depends_on(const Graph& graph, const Node& a, const Node& b) {

@@ -37,13 +37,13 @@ bool Rewrites::attempt(NodeId node, c10::function_ref<void()> edits) {
 PassReport run_pass(GraphEditor& editor, std::string name,
                     c10::function_ref<void(Draft&, const std::vector<NodeId>&, Rewrites&)> pass) {
   Draft& draft = Draft::of(editor);
-  editor.validate();
+  if (!draft.observers.empty()) editor.validate();
   const size_t start = draft.mark();
   std::vector<bool> banned(draft.graph().nodes.size());
   while (true) {
     Rewrites rewrites(draft, banned);
     pass(draft, draft.refresh(), rewrites);
-    if (is_valid(editor)) {
+    if (rewrites.made_.empty() || is_valid(editor)) {
       rewrites.report_.pass = std::move(name);
       return rewrites.report_;
     }
@@ -65,7 +65,6 @@ PassReport run_pass(GraphEditor& editor, std::string name,
       made = std::move(again.made_);
     }
     draft.revert(start);
-    if (made.empty()) return {.pass = std::move(name)};
     banned[index(made[valid].first)] = true;
   }
 }
