@@ -15,5 +15,6 @@ dependencies:
   - range-v3=0.12
   - cpptrace=1.0.4
   - nlohmann_json=3.12
+  - libpng=1.6
   - gtest=1.18
   - graphviz=14.1

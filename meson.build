@@ -37,6 +37,7 @@ helpers = [
   dependency('range-v3', modules: 'range-v3::range-v3', include_type: 'system'),
   dependency('cpptrace', modules: 'cpptrace::cpptrace', include_type: 'system'),
   dependency('nlohmann_json', include_type: 'system'),
+  dependency('libpng', include_type: 'system'),
   dependency('dl'),
 ]
 

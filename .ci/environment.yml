@@ -9,3 +9,5 @@ dependencies:
   - shellcheck=0.11
   - ruff=0.16
   - mypy=2.3
+  - typescript=5.9
+  - biome=2.4

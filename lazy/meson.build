@@ -1,6 +1,8 @@
 sources += files(
   'draw/dot.cpp',
   'draw/draw.cpp',
+  'draw/look.cpp',
+  'draw/output.cpp',
   'draw/picture.cpp',
   'graph/block_calls.cpp',
   'graph/compact.cpp',

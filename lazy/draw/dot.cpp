@@ -2,6 +2,7 @@
 #include <ostream>
 
 #include "blockgraph/lazy/draw/draw.h"
+#include "blockgraph/lazy/draw/look.h"
 #include "blockgraph/lazy/draw/picture.h"
 #include "blockgraph/lazy/graph/print.h"
 #include "blockgraph/scope/text.h"
@@ -64,10 +65,6 @@ std::string label(std::string_view title, const std::vector<std::string>& notes,
   }
   return fmt::format(R"(label=<<TABLE BORDER="0" CELLSPACING="0" CELLPADDING="0">{}</TABLE>>)",
                      rows);
-}
-
-std::string_view short_op(std::string_view name) {
-  return name.starts_with("aten::") ? name.substr(name.rfind(':') + 1) : name;
 }
 
 Colours colours_of(const std::set<int>& stages) {

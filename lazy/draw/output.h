@@ -1,0 +1,27 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+// How pictures get to disk. `operation` is the public function, for messages.
+namespace blockgraph::detail {
+
+/// The file's extension in lower case, without the dot. If it has none, throws and names `offered`.
+std::string format_of(std::string_view operation, const std::filesystem::path& file,
+                      std::string_view offered);
+
+/// Creates missing folders and replaces the file in one step, so a failure leaves no part of it.
+void write_file(std::string_view operation, const std::filesystem::path& file,
+                std::string_view contents);
+
+/// What Graphviz's `dot` makes of `source` in `format`.
+std::string run_dot(std::string_view operation, std::string_view format, std::string_view source);
+
+bool is_dot(std::string_view format);
+
+/// Writes DOT text as it is to a .dot or .gv file, and through Graphviz to any other.
+void write_picture(std::string_view operation, const std::filesystem::path& file,
+                   std::string_view source);
+
+}  // namespace blockgraph::detail
