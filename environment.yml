@@ -16,5 +16,6 @@ dependencies:
   - cpptrace=1.0.4
   - nlohmann_json=3.12
   - libpng=1.6
+  - zlib=1.3
   - gtest=1.18
   - graphviz=14.1
