@@ -34,7 +34,7 @@ bool starts_with_any(std::string_view text, std::initializer_list<std::string_vi
 }
 
 /// The file name of the executable or shared library that holds `address`.
-std::string object_at(uintptr_t address) {
+std::string binary_at(uintptr_t address) {
   std::pair<uintptr_t, const char*> query{address, ""};
   dl_iterate_phdr(
       [](dl_phdr_info* object, size_t /*size*/, void* data) {
@@ -71,7 +71,7 @@ bool is_library_header(std::string_view file) {
 }
 
 std::vector<Frame> resolve(uintptr_t address) {
-  const std::string object = object_at(address);
+  const std::string object = binary_at(address);
   if (starts_with_any(object, {"libblockgraph.", "libstdc++.", "libgcc_s.", "libcpptrace."})) {
     return {Frame{.library = true}};
   }

@@ -25,7 +25,7 @@ bool has_word(std::string_view line, std::string_view word, std::string_view the
   return false;
 }
 
-bool is_index(std::string_view name) { return name.find_first_not_of("0123456789") == name.npos; }
+bool is_number(std::string_view name) { return name.find_first_not_of("0123456789") == name.npos; }
 
 }  // namespace
 
@@ -92,10 +92,10 @@ std::vector<int> Candidates::spelled_out(int parent, const Step& method) const {
       const std::string& name = outline_.blocks[child].name;
       const bool match = matches(child, method);
       // A local variable may have a child's name, but is not called.
-      if (!is_index(name) && !has_word(method.source, name, match ? "(-.[\"" : "")) continue;
-      const int spelled = names + int{!is_index(name)};
+      if (!is_number(name) && !has_word(method.source, name, match ? "(-.[\"" : "")) continue;
+      const int spelled = names + int{!is_number(name)};
       // An item of a list is reached by a loop variable, but not so that item's own items.
-      if (!is_index(name) || !match) todo.emplace_back(child, spelled);
+      if (!is_number(name) || !match) todo.emplace_back(child, spelled);
       if (!match || spelled < most) continue;
       if (spelled > most) best.clear();
       most = spelled;

@@ -23,9 +23,10 @@ struct Jump {
   }
 };
 
-class Cutter {
+class LoopCutter {
  public:
-  Cutter(std::span<const ObservedOp> ops, size_t depth, std::span<const std::vector<int>> anchors)
+  LoopCutter(std::span<const ObservedOp> ops, size_t depth,
+             std::span<const std::vector<int>> anchors)
       : ops_(ops), depth_(depth), anchors_(anchors) {
     for (size_t i = 0; i < ops.size(); ++i) {
       uint64_t path = 0;
@@ -177,7 +178,7 @@ class Cutter {
 
 std::vector<Run> cut_into_calls(std::span<const ObservedOp> ops, size_t depth,
                                 std::span<const std::vector<int>> anchors) {
-  return Cutter(ops, depth, anchors).cut();
+  return LoopCutter(ops, depth, anchors).cut();
 }
 
 }  // namespace blockgraph::detail

@@ -28,10 +28,10 @@ int64_t filter_size(const TensorType& weight) {
   return c10::multiply_integers(weight.sizes.begin() + 1, weight.sizes.end());
 }
 
-int64_t convolution(const Operands& x) { return x.outputs() * filter_size(x[1]); }
+int64_t convolution_cost(const Operands& x) { return x.outputs() * filter_size(x[1]); }
 int64_t transposed(const Operands& x) { return x[0].numel() * filter_size(x[1]); }
 int64_t any_convolution(const Operands& x) {
-  return x.constant(6).toBool() ? transposed(x) : convolution(x);
+  return x.constant(6).toBool() ? transposed(x) : convolution_cost(x);
 }
 int64_t packed_convolution(const Operands& x) {
   return x.outputs() * filter_size(x[*x.node.op->schema().argumentIndexWithName("W")]);
@@ -97,9 +97,9 @@ int64_t einsum(const Operands& x) {
 
 int64_t multiply_adds(const GraphData& graph, const NodeData& node) {
   static const std::unordered_map<std::string_view, int64_t (*)(const Operands&)> kCosts{
-      {"aten::conv1d", convolution},
-      {"aten::conv2d", convolution},
-      {"aten::conv3d", convolution},
+      {"aten::conv1d", convolution_cost},
+      {"aten::conv2d", convolution_cost},
+      {"aten::conv3d", convolution_cost},
       {"aten::conv_transpose1d", transposed},
       {"aten::conv_transpose2d", transposed},
       {"aten::conv_transpose3d", transposed},

@@ -16,7 +16,7 @@ namespace {
 
 namespace autograd = torch::autograd;
 
-constexpr std::string_view kRemedy = "Train eagerly, or replay under NoGradGuard.";
+constexpr std::string_view kEagerRemedy = "Train eagerly, or replay under NoGradGuard.";
 
 /// Unlike Tensor::grad_fn, this neither rebuilds a view's nor throws.
 auto history_of(const at::Tensor& tensor) {
@@ -110,7 +110,7 @@ void AutogradWatch::explain_history(const at::Tensor& lazy) {
     recorder_.refuse(
         fmt::format(
             "gives a tensor the backward {}, which no op or plain autograd::Function made. {}",
-            function->name(), kRemedy),
+            function->name(), kEagerRemedy),
         recorder_.graph[value].producer);
   }
   note_history(lazy, value, false);
@@ -154,7 +154,7 @@ void AutogradWatch::record_function(const Function& function) {
     node.backward = trace_backward(recorder_, *function, results, node.arguments[2].values);
   } catch (const std::exception& error) {
     recorder_.refuse(fmt::format("applies {}, whose backward cannot be traced: {} {}", node.name(),
-                                 message_of(error), kRemedy),
+                                 message_of(error), kEagerRemedy),
                      last ? recorder_.graph[*last].producer : std::nullopt);
     for (const at::Tensor& result : results) {
       if (result.defined()) note_history(result, bindings.value_of(result), false);
@@ -174,7 +174,7 @@ void AutogradWatch::finish() {
   const auto refuse = [&](std::string_view what, ValueId value) {
     recorder_.refuse(fmt::format("registers a gradient hook on {}, which a replay cannot repeat. "
                                  "Register it on `x.view_as(x)` and use that. {}",
-                                 what, kRemedy),
+                                 what, kEagerRemedy),
                      recorder_.graph[value].producer);
   };
   for (const auto& [edge, target] : edges_) {
