@@ -1,5 +1,7 @@
 #pragma once
 
+#include "blockgraph/version.h"
+
 /// Marks what the shared library exports; everything else is hidden.
 #define BLOCKGRAPH_API __attribute__((visibility("default")))
 

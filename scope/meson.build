@@ -5,6 +5,7 @@ sources += files(
   'call_stack.cpp',
   'candidates.cpp',
   'config.cpp',
+  'libtorch_check.cpp',
   'log.cpp',
   'loop_cuts.cpp',
   'placer.cpp',

@@ -1,0 +1,6 @@
+name: blockgraph-packager
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - rattler-build=0.63
