@@ -161,10 +161,8 @@ std::string Block::to_string(std::optional<int> depth) const {
                         block.scope->class_name(), type_name(block.type));
     if (block.type != BlockType::kModule && block.tensor().defined())
       text += " " + TensorType::of(block.tensor()).to_string();
-    const BlockConfig& config = *block.identity->config;
-    if (const auto stage = config.stage_id()) text += fmt::format(" stage_id={}", *stage);
-    if (const auto on = config.activation_checkpointing())
-      text += fmt::format(" activation_checkpointing={}", *on);
+    if (const std::string config = detail::config_text(*block.identity->config); !config.empty())
+      text += ' ' + config;
     if (block.identity->first != b)
       text += " same as " + tree_->blocks[block.identity->first].scope->path();
     const bool folded = level == depth && block.end > b + 1;

@@ -58,18 +58,15 @@ struct PipelineRunner::State {
   std::mutex mutex;
   std::optional<Part> part;
   std::weak_ptr<const StagedGraph> part_of;
+  std::optional<Timeline> timeline;
 
   int count_workers(const StagedGraph& staged) const {
     const int stages = static_cast<int>(staged.stages().size());
-    const bool interleaved = options.schedule == Schedule::kInterleaved1F1B;
     const int workers =
-        link ? link->size()
-             : options.workers.value_or(interleaved && stages > 1 ? stages / 2 : stages);
-    if (stages % workers != 0 || (options.schedule == Schedule::k1F1B && stages != workers)) {
-      fail(
-          "pipeline: the model has {} stages ({}), but {} {}. 1F1B needs one for each stage, and "
-          "the other schedules the same number of stages on each.",
-          stages, describe_stages(staged), link ? "the world size is" : "workers is", workers);
+        link ? link->size() : options.workers.value_or(default_workers(options.schedule, stages));
+    if (!can_share(options.schedule, stages, workers)) {
+      fail("pipeline: the model has {} stages ({}), but {} {}. {}", stages, describe_stages(staged),
+           link ? "the world size is" : "workers is", workers, kSharingRule);
     }
     if (!link && workers > kMaxThreads)
       fail("pipeline: {} workers are more than the {} threads that one process may have.", workers,
@@ -157,7 +154,7 @@ struct PipelineRunner::State {
   /// seed.
   void agree(Kind kind, PipelineStep& step, const std::exception_ptr& error) {
     constexpr std::array kTopics{"whether this is prepare, step or forward",
-                                 "the schedule or the number of micro-batches",
+                                 "the schedule, the number of micro-batches or the timeline",
                                  "the shapes of the arguments", "the graph or its stages"};
     std::string own;
     try {
@@ -170,7 +167,8 @@ struct PipelineRunner::State {
           shapes = c10::hash_combine(shapes, c10::get_hash(input.sizes()));
       }
       own = fmt::format("{} {} {} {} {}", step.seed, static_cast<int>(kind),
-                        c10::get_hash(options.schedule, options.micro_batches), shapes, graphs);
+                        c10::get_hash(options.schedule, options.micro_batches, options.timeline),
+                        shapes, graphs);
     } catch (const std::exception& cause) {
       own = "!" + message_of(cause);
     }
@@ -239,7 +237,11 @@ Outcome PipelineRunner::run(Kind kind, const Invocation& call) {
   if (state.link) state.agree(kind, step, error);
   if (kind == Kind::kPrepare) return {};
 
+  Timekeeper timekeeper;
+  if (state.options.timeline) step.timekeeper = &timekeeper;
   state.executor.run(step);
+  if (state.options.timeline)
+    state.timeline = timekeeper.finish(static_cast<int>(step.timetable.size()), step.link);
   // A member that forward assigns ends with the last micro-batch's tensor, where that was made. The
   // first time it does on every rank, so that all go on to trace alike.
   Assignments assignments = last->captured().assignments;
@@ -262,6 +264,13 @@ Part PipelineRunner::part() const {
         "arguments of a step first.");
   }
   return *state_->part;
+}
+
+Timeline PipelineRunner::timeline() const {
+  const std::scoped_lock lock(state_->mutex);
+  if (!state_->timeline)
+    fail("pipeline: no call has been timed. Set the option .timeline = true, and call step first.");
+  return *state_->timeline;
 }
 
 std::vector<at::Tensor> PipelineRunner::parameters() const {

@@ -3,6 +3,7 @@
 #include "blockgraph/blocks/invocation.h"
 #include "blockgraph/blocks/part.h"
 #include "blockgraph/lazy/pipeline/options.h"
+#include "blockgraph/lazy/pipeline/timeline.h"
 
 namespace blockgraph {
 
@@ -21,6 +22,7 @@ class BLOCKGRAPH_API PipelineRunner {
   Outcome run(Kind kind, const Invocation& call);
   Part part() const;
   std::vector<at::Tensor> parameters() const;
+  Timeline timeline() const;
 
  private:
   struct State;
@@ -69,6 +71,9 @@ class Pipeline {
   Part part() const { return runner_->part(); }
   /// Their parameters, for the optimizer. With threads, all of them, and at any time.
   std::vector<at::Tensor> parameters() const { return runner_->parameters(); }
+
+  /// Of the last step or forward, with the stages of every rank. Takes the option `timeline`.
+  Timeline timeline() const { return runner_->timeline(); }
 
  private:
   template <class>

@@ -1,20 +1,19 @@
 // Chooses and judges a config from a trace alone.
 
-#include <c10/core/impl/VirtualGuardImpl.h>
-
 #include <algorithm>
-#include <chrono>
 #include <numeric>
 #include <ostream>
 
 #include "blockgraph/blocks/trace.h"
 #include "blockgraph/blocks/traced.h"
+#include "blockgraph/lazy/draw/profile_match.h"
 #include "blockgraph/lazy/graph/cost.h"
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/passes/balance.h"
 #include "blockgraph/lazy/passes/budget.h"
 #include "blockgraph/lazy/pipeline/cut.h"
 #include "blockgraph/lazy/pipeline/schedule.h"
+#include "blockgraph/lazy/run/stopwatch.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph {
@@ -57,8 +56,7 @@ std::vector<double> forward_costs(const Graph& graph, const StageOptions& option
     detail::fail("stages: micro_batches is {}, and must be from 1 to {}.", options.micro_batches,
                  detail::kMaxMicroBatches);
   }
-  if (options.profile && &GraphAccess::data(options.profile->graph()) != &data)
-    detail::fail("stages: the profile is of another trace. Call profile on this one.");
+  if (options.profile) detail::require_profile_of("stages", data, *options.profile);
   std::vector<double> costs;
   for (const NodeId node : detail::all_nodes(data)) {
     costs.push_back(options.profile ? options.profile->seconds(node)
@@ -67,46 +65,93 @@ std::vector<double> forward_costs(const Graph& graph, const StageOptions& option
   return costs;
 }
 
-StageReport report_stages(const GraphData& graph, const detail::MemoryModel& memory,
-                          std::span<const double> forward, int micro_batches) {
-  const detail::Cut cut = detail::cut_by_stage(graph);
-  const std::vector<double> backward = detail::backward_costs(graph, memory, forward);
-  const int count = static_cast<int>(cut.nodes.size());
-  StageReport report{std::vector<StageLoad>(count), micro_batches};
-  std::vector<detail::StageTimes> times(count, {0, 0});
-  double total = 0;
-  for (int s = 0; s < count; ++s) {
-    for (const NodeId node : cut.nodes[s]) {
-      times[s].forward += forward[detail::index(node)];
-      times[s].backward += backward[detail::index(node)];
+/// One step of the stages as they are set, played through on costs.
+struct PlannedStep {
+  PlannedStep(const GraphData& graph, const detail::MemoryModel& memory,
+              std::span<const double> forward, const StageOptions& options)
+      : cut(detail::cut_by_stage(graph)),
+        times(cut.nodes.size(), {0, 0}),
+        recomputed(times.size()) {
+    const int stages = static_cast<int>(times.size());
+    workers = options.workers.value_or(detail::default_workers(options.schedule, stages));
+    if (!detail::can_share(options.schedule, stages, workers))
+      detail::fail("stages: there are {}, but workers is {}. {}", stages, workers,
+                   detail::kSharingRule);
+    const detail::BackwardCosts backward = detail::backward_costs(graph, memory, forward);
+    for (size_t n = 0; n < graph.nodes.size(); ++n) {
+      times[cut.stages[n]].forward += forward[n];
+      times[cut.stages[n]].backward += backward.whole[n];
+      recomputed[cut.stages[n]] += backward.recomputed[n];
     }
+    actions = detail::simulate(
+        detail::make_timetable(options.schedule, stages, workers, options.micro_batches), times);
+    duration = std::ranges::max(actions, {}, &detail::TimedAction::end).end;
+  }
+
+  detail::Cut cut;
+  /// For each stage.
+  std::vector<detail::StageTimes> times;
+  std::vector<double> recomputed;
+  int workers = 1;
+  std::vector<detail::TimedAction> actions;
+  double duration = 0;
+};
+
+StageReport report_stages(const GraphData& graph, const detail::MemoryModel& memory,
+                          std::span<const double> forward, const StageOptions& options) {
+  const PlannedStep step(graph, memory, forward, options);
+  const detail::Cut& cut = step.cut;
+  std::vector<int> under_way(cut.nodes.size());
+  std::vector<int> most = under_way;
+  for (const detail::TimedAction& action : step.actions)
+    most[action.stage] =
+        std::max(most[action.stage], under_way[action.stage] += action.backward ? -1 : 1);
+  StageReport report{std::vector<StageLoad>(most.size()), options.micro_batches};
+  double total = 0;
+  for (size_t s = 0; std::string& path : detail::first_blocks(graph, cut)) {
     const detail::MemoryUse use =
         memory.simulate(cut.nodes[s], detail::checkpoint_regions(graph, cut.nodes[s]));
     StageLoad& stage = report.stages[s];
-    total += stage.load = times[s].forward + times[s].backward;
+    stage.first_block = std::move(path);
+    total += stage.load = step.times[s].forward + step.times[s].backward;
     stage.weight_bytes = use.weights;
-    stage.peak_bytes = use.weights + use.gradients + use.working +
-                       (std::min(count - s, micro_batches) - 1) * use.held;
+    stage.peak_bytes = use.weights + use.gradients + use.working + (most[s++] - 1) * use.held;
   }
-  for (size_t s = 0; std::string& path : detail::first_blocks(graph, cut))
-    report.stages[s++].first_block = std::move(path);
   for (const detail::Transfer& transfer : cut.transfers) {
     for (const ValueId value : transfer.values)
       report.stages[transfer.from].sent_bytes += detail::bytes_of(graph[value].type);
   }
   if (total == 0) return report;
   for (StageLoad& stage : report.stages) stage.load /= total;
-  const auto actions =
-      detail::simulate(detail::make_timetable(Schedule::k1F1B, count, count, micro_batches), times);
-  const double duration = std::ranges::max(actions, {}, &detail::TimedAction::end).end;
-  report.bubble = std::max(0.0, 1 - total * micro_batches / (duration * count));
+  report.bubble = std::max(0.0, 1 - total * options.micro_batches / (step.duration * step.workers));
   return report;
 }
 
 }  // namespace
 
-double Profile::seconds(NodeId node) const {
-  return seconds_[detail::index(graph_.node(node).id())];
+Timeline TracedGraph::timeline(const StageOptions& options) const {
+  using enum Timeline::Kind;
+  const GraphData& data = GraphAccess::data(graph());
+  const PlannedStep step(data, detail::MemoryModel(data), forward_costs(graph(), options), options);
+  std::map<std::pair<int, bool>, std::vector<int>> senders;
+  for (const detail::Transfer& transfer : step.cut.transfers) {
+    senders[{transfer.to, false}].push_back(transfer.from);
+    senders[{transfer.from, true}].push_back(transfer.to);
+  }
+  Timeline timeline{.workers = step.workers, .in_seconds = options.profile.has_value()};
+  const double unit = timeline.in_seconds || step.duration == 0 ? 1 : step.duration;
+  for (const detail::TimedAction& action : step.actions) {
+    const auto add = [&](Timeline::Kind kind, double end, int from = 0) {
+      timeline.events.push_back(
+          {kind, action.stage, action.micro_batch, action.start / unit, end / unit, from});
+    };
+    for (const int from : senders[{action.stage, action.backward}])
+      add(kTransfer, action.start, from);
+    add(action.backward ? kBackward : kForward, action.end);
+    if (const double again = step.recomputed[action.stage]; action.backward && again > 0)
+      add(kRecompute, action.start + again);
+  }
+  return timeline;
 }
 
 Profile TracedGraph::measure(const detail::Invocation& call) const {
@@ -115,24 +160,19 @@ Profile TracedGraph::measure(const detail::Invocation& call) const {
     throw Error(mismatch->text);
   const detail::Runner& runner = cache_->runner();
   runner.require_data(call.arguments.tensors);
-  using Clock = std::chrono::steady_clock;
-  Profile profile(graph());
-  profile.seconds_.assign(graph().nodes().size(), std::numeric_limits<double>::infinity());
+  std::vector<double> best(graph().nodes().size(), std::numeric_limits<double>::infinity());
   constexpr int kRuns = 3;
   for (int run = 0; run < kRuns; ++run) {
     runner.replay().rehearse(
         call.arguments.tensors, [&](NodeId node, auto, detail::RunNode run_node) {
-          const Clock::time_point start = Clock::now();
-          for (const at::Tensor& output : run_node()) {
-            if (output.is_cpu()) continue;
-            const c10::impl::VirtualGuardImpl device(output.device().type());
-            device.synchronizeStream(device.getStream(output.device()));
-          }
-          double& best = profile.seconds_[detail::index(node)];
-          best = std::min(best, std::chrono::duration<double>(Clock::now() - start).count());
+          const detail::Stopwatch stopwatch;
+          const std::span<const at::Tensor> outputs = run_node();
+          double& seconds = best[detail::index(node)];
+          seconds = std::min(seconds,
+                             stopwatch.seconds(outputs.empty() ? at::kCPU : outputs[0].device()));
         });
   }
-  return profile;
+  return {graph(), std::move(best)};
 }
 
 int64_t TracedGraph::unread_bytes() const {
@@ -176,8 +216,7 @@ CheckpointReport TracedGraph::checkpoint_to_fit(int64_t bytes) const {
 
 StageReport TracedGraph::stage_report(const StageOptions& options) const {
   const GraphData& data = GraphAccess::data(graph());
-  return report_stages(data, detail::MemoryModel(data), forward_costs(graph(), options),
-                       options.micro_batches);
+  return report_stages(data, detail::MemoryModel(data), forward_costs(graph(), options), options);
 }
 
 StageReport TracedGraph::balance_stages(int stages, const StageOptions& options) const {
@@ -186,14 +225,14 @@ StageReport TracedGraph::balance_stages(int stages, const StageOptions& options)
   const GraphData& data = GraphAccess::data(graph());
   const std::vector<double> forward = forward_costs(graph(), options);
   const detail::MemoryModel memory(data);
-  std::vector<double> costs = detail::backward_costs(data, memory, forward);
+  std::vector<double> costs = detail::backward_costs(data, memory, forward).whole;
   std::ranges::transform(costs, forward, costs.begin(), std::plus());
 
   ConfigChange change(cache_->root());
   change.for_each([](BlockConfig& config) { config.stage_id(std::nullopt); });
   for (const auto& [block, stage] : detail::choose_stages(data, change.modules(), costs, stages))
     change.of(*block).stage_id(stage);
-  StageReport report = report_stages(data, memory, forward, options.micro_batches);
+  StageReport report = report_stages(data, memory, forward, options);
   change.keep();
   return report;
 }

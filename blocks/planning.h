@@ -5,7 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "blockgraph/lazy/graph/graph.h"
+#include "blockgraph/lazy/draw/profile.h"
+#include "blockgraph/lazy/pipeline/options.h"
+#include "blockgraph/lazy/pipeline/timeline.h"
 
 namespace blockgraph {
 
@@ -19,23 +21,11 @@ struct CheckpointReport {
   double recomputed = 0;
 };
 
-/// The measured forward time of each node of one graph.
-class BLOCKGRAPH_API Profile {
- public:
-  const Graph& graph() const { return graph_; }
-  /// Throws for an id that is out of range.
-  double seconds(NodeId node) const;
-
- private:
-  friend class TracedGraph;
-  explicit Profile(Graph graph) : graph_(std::move(graph)) {}
-  Graph graph_;
-  std::vector<double> seconds_;
-};
-
-/// The traced call stands for one micro-batch, under 1F1B.
+/// The traced call stands for one micro-batch. The first three are as in `PipelineOptions`.
 struct StageOptions {
   int micro_batches = 8;
+  Schedule schedule = Schedule::k1F1B;
+  std::optional<int> workers = std::nullopt;
   /// Measured costs in place of estimated ones.
   std::optional<Profile> profile = std::nullopt;
 };
@@ -56,7 +46,7 @@ struct StageLoad {
 struct StageReport {
   std::vector<StageLoad> stages;
   int micro_batches = 0;
-  /// The share of a step for which the average stage idles, if transfers take no time.
+  /// The share of a step for which the average worker idles, if transfers take no time.
   double bubble = 0;
 };
 

@@ -55,6 +55,7 @@ class Tally {
       row.activation_bytes += bytes;
       ++row.ops;
       row.guessed_ops += int64_t{node.site.placement == Placement::kGuessed};
+      row.ops_without_line += int64_t{node.site.opaque};
       row.checkpointed_ops += int64_t{checkpointed};
       if (!stage) continue;
       const auto place = std::ranges::lower_bound(row.stages, *stage);

@@ -22,6 +22,8 @@ struct Totals {
   int64_t activation_bytes = 0;
   int64_t ops = 0;
   int64_t guessed_ops = 0;
+  /// Those that come from code without debug info.
+  int64_t ops_without_line = 0;
 };
 
 struct SummaryRow : Totals {

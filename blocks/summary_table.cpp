@@ -98,9 +98,16 @@ std::ostream& operator<<(std::ostream& stream, const Summary& summary) {
                           detail::byte_size(summary.peak_training_bytes));
   if (!summary.unused_parameters.empty())
     stream << fmt::format("Unused: {}\n", fmt::join(summary.unused_parameters, ", "));
-  if (summary.guessed_ops > 0) {
+  if (summary.ops_without_line > 0) {
+    stream << fmt::format("Compiling the model with -g1 would add source lines to {} ops{}.\n",
+                          with_commas(summary.ops_without_line),
+                          summary.guessed_ops == 0
+                              ? ""
+                              : fmt::format(", and settle most of the {} whose block is a guess",
+                                            with_commas(summary.guessed_ops)));
+  } else if (summary.guessed_ops > 0) {
     stream << fmt::format(
-        "The block of {} ops is a guess. Debug info (-g1) settles most, and a ScopeGuard any.\n",
+        "The block of {} ops is a guess. A ScopeGuard in its forward settles that.\n",
         with_commas(summary.guessed_ops));
   }
   return stream;

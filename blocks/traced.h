@@ -29,6 +29,8 @@ class BLOCKGRAPH_API TracedGraph {
   StageReport balance_stages(int stages, const StageOptions& options = {}) const;
   /// Of the stages as they are set. Throws if a pipeline could not run them.
   StageReport stage_report(const StageOptions& options = {}) const;
+  /// The step that those stages would make, by the same costs.
+  Timeline timeline(const StageOptions& options = {}) const;
 
   /// Times each node on real arguments, as the best of three runs. The model stays as it is.
   template <class... Args>

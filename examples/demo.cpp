@@ -40,7 +40,8 @@ bool show(const bg::Net<Model>& net, Model& model, const torch::Tensor& input,
 
   const std::string name = stem.string();
   bg::draw(traced.graph(), name + ".png", {.depth = 2});
-  bg::draw(traced.graph(), name + ".svg", {.depth = 9});
+  bg::draw(traced.graph(), name + ".svg");
+  bg::draw(traced.graph(), name + ".html");
   std::ofstream(name + ".txt") << net << '\n' << traced.summary() << '\n' << traced.graph();
 
   const auto eager = step(model, [&] { return model.forward(input); });
@@ -76,9 +77,10 @@ int main(int argc, char** argv) try {
   const bool resnet = show_resnet(folder);
   const bool gpt = show_gpt(folder);
   std::cout << "\nIn " << folder.string() << ":\n"
-            << "  resnet50.png, gpt2.png  the blocks, coloured by stage\n"
-               "  resnet50.svg, gpt2.svg  every op\n"
-               "  resnet50.txt, gpt2.txt  the whole tree, summary and graph\n";
+            << "  resnet50.html, gpt2.html  pages to explore\n"
+               "  resnet50.png, gpt2.png    the blocks, coloured by stage\n"
+               "  resnet50.svg, gpt2.svg    the layers within them\n"
+               "  resnet50.txt, gpt2.txt    the whole tree, summary and graph\n";
   return resnet && gpt ? 0 : 1;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

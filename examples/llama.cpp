@@ -24,7 +24,7 @@ void plan(const models::LlamaConfig& config, int stages, const std::filesystem::
   const auto traced = net.trace(bg::lazy_tensor({1, 4096}, torch::kLong));  // One micro-batch.
   const bg::StageReport report = traced.balance_stages(stages, {.micro_batches = 4 * stages});
   std::cout << traced.summary(2) << '\n' << report;
-  bg::draw(traced.graph(), picture, {.depth = 3});
+  bg::draw(traced.graph(), picture);
   std::cout << "Drew " << picture.string() << "\n\n";
 }
 
@@ -32,8 +32,8 @@ void plan(const models::LlamaConfig& config, int stages, const std::filesystem::
 
 int main(int argc, char** argv) try {
   const auto folder = std::filesystem::absolute(argc > 1 ? argv[1] : "out");
-  plan(models::llama_7b(), 4, folder / "llama_7b.svg");
-  plan(models::llama_70b(), 8, folder / "llama_70b.svg");
+  plan(models::llama_7b(), 4, folder / "llama_7b.html");
+  plan(models::llama_70b(), 8, folder / "llama_70b.html");
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

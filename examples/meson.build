@@ -1,5 +1,5 @@
 # One source each, so a precompiled header would save nothing.
-foreach name : ['demo', 'llama', 'pretrained']
+foreach name : ['demo', 'llama', 'pictures', 'pretrained']
   executable(name, name + '.cpp', cpp_args: '-g1', dependencies: blockgraph_dep)
 endforeach
 own_pass = executable('own_pass', 'own_pass.cpp', cpp_args: '-g1', dependencies: blockgraph_dep)

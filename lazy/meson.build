@@ -1,9 +1,17 @@
 sources += files(
   'draw/dot.cpp',
   'draw/draw.cpp',
+  'draw/explorer.cpp',
+  'draw/figures.cpp',
+  'draw/flat_dot.cpp',
   'draw/look.cpp',
   'draw/output.cpp',
+  'draw/page.cpp',
   'draw/picture.cpp',
+  'draw/profile.cpp',
+  'draw/profile_file.cpp',
+  'draw/sketch.cpp',
+  'draw/timeline_picture.cpp',
   'graph/block_calls.cpp',
   'graph/compact.cpp',
   'graph/config_use.cpp',
@@ -40,6 +48,9 @@ sources += files(
   'pipeline/stage_run.cpp',
   'pipeline/stage_weights.cpp',
   'pipeline/staged_graph.cpp',
+  'pipeline/step.cpp',
+  'pipeline/timekeeper.cpp',
+  'pipeline/timeline.cpp',
   'run/checkpoint.cpp',
   'run/checkpoint_frame.cpp',
   'run/custom_function.cpp',
@@ -82,8 +93,23 @@ sources += files(
   'trace/words.cpp',
 )
 
+script = ''
+foreach name : ['model', 'layout', 'shapes', 'colors', 'canvas', 'panels', 'search', 'main']
+  script += fs.read('draw/page' / name + '.js')
+endforeach
+sources += configure_file(
+  input: 'draw/page_files.cpp.in',
+  output: 'page_files.cpp',
+  configuration: {
+    'MARKUP': fs.read('draw/page/body.html'),
+    'STYLES': fs.read('draw/page/page.css'),
+    'SCRIPT': script,
+  },
+)
+
 public_headers += [
   'lazy/draw/draw.h',
+  'lazy/draw/profile.h',
   'lazy/graph/graph.h',
   'lazy/graph/order.h',
   'lazy/graph/queries.h',
@@ -91,6 +117,7 @@ public_headers += [
   'lazy/passes/editor.h',
   'lazy/passes/passes.h',
   'lazy/pipeline/options.h',
+  'lazy/pipeline/timeline.h',
   'lazy/run/program.h',
   'lazy/trace/lazy_tensor.h',
   'lazy/trace/shape_rule.h',

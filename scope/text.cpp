@@ -32,6 +32,14 @@ std::string display_path(const Scope& scope) {
   return display_path(scope.path(), scope.class_name());
 }
 
+std::string config_text(const BlockConfig& config) {
+  std::vector<std::string> settings;
+  if (const auto stage = config.stage_id()) settings.push_back(fmt::format("stage_id={}", *stage));
+  if (const auto on = config.activation_checkpointing())
+    settings.push_back(fmt::format("activation_checkpointing={}", *on));
+  return fmt::to_string(fmt::join(settings, " "));
+}
+
 std::string short_location(const SourceLocation& location) {
   if (location.line == 0) return {};
   return fmt::format("{}:{}", std::filesystem::path(location.file).filename().string(),

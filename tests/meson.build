@@ -14,7 +14,6 @@ unit_tests = executable(
   'blocks/models_test.cpp',
   'scope/example_placement_test.cpp',
   'lazy/autograd_test.cpp',
-  'lazy/draw_test.cpp',
   'lazy/graph_test.cpp',
   'lazy/idioms_test.cpp',
   'lazy/members_test.cpp',
@@ -61,6 +60,21 @@ graph_tests = executable(
 test('graph', graph_tests, protocol: 'gtest', timeout: 600)
 test('own_pass_example', own_pass)
 test('train_example', train, args: ['--steps', '20', '--compare'], timeout: 600)
+
+draw_tests = executable(
+  'draw_tests',
+  'support/checks.cpp',
+  'support/browser.cpp',
+  'lazy/page_test.cpp',
+  'lazy/draw_test.cpp',
+  'lazy/profile_test.cpp',
+  'lazy/timeline_test.cpp',
+  cpp_args: '-g1',
+  cpp_pch: 'pch/tests.h',
+  dependencies: [test_deps, dependency('nlohmann_json', include_type: 'system')],
+  override_options: unoptimised,
+)
+test('draw', draw_tests, protocol: 'gtest', timeout: 600)
 
 # The library hides these, so they are compiled in.
 internal_tests = executable(

@@ -1,261 +1,305 @@
-#include <map>
-#include <ostream>
+// The graph as nested frames, with a box for each op, closed block and tensor.
 
-#include "blockgraph/lazy/draw/draw.h"
-#include "blockgraph/lazy/draw/look.h"
+#include <numeric>
+
+#include "blockgraph/lazy/draw/formats.h"
 #include "blockgraph/lazy/draw/picture.h"
 #include "blockgraph/lazy/graph/print.h"
 #include "blockgraph/scope/text.h"
 
-namespace blockgraph {
-namespace detail {
+namespace blockgraph::detail {
 namespace {
 
-constexpr size_t kMaxBoxes = 300;
+/// Without tensors, which about double it.
+constexpr size_t kEasyBoxes = 120;
 
-struct Colours {
-  std::string_view line, box, cluster;
-};
-// The Okabe-Ito hues, which colour-blind readers tell apart, each with two tints.
-constexpr std::array<Colours, 6> kStageColours{{{"#0072B2", "#C7E0EF", "#F0F7FB"},
-                                                {"#B87F00", "#F9E3B3", "#FEF9EE"},
-                                                {"#009E73", "#BFE7DC", "#EFF9F6"},
-                                                {"#B0558A", "#F0D7E5", "#FBF4F8"},
-                                                {"#D55E00", "#F5D2B8", "#FCF4EE"},
-                                                {"#7A7400", "#F7F2A8", "#FDFCEC"}}};
-constexpr Colours kPlain{"#5F6B7A", "#E6EBF1", "#F9FAFB"};
-constexpr std::string_view kNote = R"(<FONT POINT-SIZE="9" COLOR="#47515E">)";
-
-/// Users' text inside an HTML-like label, where Graphviz also expands backslashes.
-std::string escape(std::string_view text) {
-  std::string escaped;
-  for (const char c : text) {
-    switch (c) {
-      case '&':
-        escaped += "&amp;";
-        break;
-      case '<':
-        escaped += "&lt;";
-        break;
-      case '>':
-        escaped += "&gt;";
-        break;
-      case '"':
-        escaped += "&quot;";
-        break;
-      case ']':
-        escaped += "&#93;";
-        break;
-      case '\\':
-        escaped += "\\\\";
-        break;
-      default:
-        escaped += static_cast<unsigned char>(c) < ' ' ? ' ' : c;
-    }
-  }
-  return escaped;
-}
-
-/// A table, since Graphviz sets the lines of a plain label too close.
-std::string label(std::string_view title, const std::vector<std::string>& notes, bool bold = true) {
-  std::string rows =
-      fmt::format("<TR><TD>{}{}{}</TD></TR>", bold ? "<B>" : "", escape(title), bold ? "</B>" : "");
-  for (const std::string& note : notes) {
-    if (!note.empty()) rows += fmt::format("<TR><TD>{}{}</FONT></TD></TR>", kNote, escape(note));
-  }
-  return fmt::format(R"(label=<<TABLE BORDER="0" CELLSPACING="0" CELLPADDING="0">{}</TABLE>>)",
-                     rows);
-}
-
-Colours colours_of(const std::set<int>& stages) {
-  return stages.size() == 1 ? kStageColours.at(*stages.begin() % kStageColours.size()) : kPlain;
-}
-
-class DotWriter {
+class NestedDot {
  public:
-  DotWriter(const GraphData& graph, std::ostream& stream, const DrawOptions& options)
+  NestedDot(const GraphData& graph, const Figures& figures, const DrawOptions& options)
       : graph_(graph),
-        stream_(stream),
-        picture_(graph),
-        depth_(options.depth ? *options.depth : picture_.fitting_depth(kMaxBoxes)),
+        figures_(figures),
+        picture_(graph, options.roll),
+        depth_(options.depth ? *options.depth : picture_.fitting_depth(kEasyBoxes)),
         parameters_(options.parameters),
-        box_of_call_(picture_.calls.size(), kNone) {
-    for (int call = 0; call < std::ssize(picture_.calls); ++call) {
-      const int parent = picture_.calls[call].parent;
-      box_of_call_[call] = parent != kNone ? box_of_call_[parent] : kNone;
-      if (box_of_call_[call] == kNone && picture_.is_closed(call, depth_))
-        box_of_call_[call] = call;
+        stand_in_(graph.nodes.size()),
+        box_of_(graph.nodes.size()),
+        tensors_in_(picture_.groups.size()) {
+    std::iota(stand_in_.begin(), stand_in_.end(), 0);
+    add_boxes(0);
+    for (size_t n = 0; n < stand_in_.size(); ++n) {
+      stand_in_[n] = stand_in_[stand_in_[n]];
+      box_of_[n] = box_of_[stand_in_[n]];
+      costs_[box_of_[n]] += figures.costs[n];
     }
+    add_tensors();
   }
 
-  void write() {
-    stream_ << "digraph blockgraph {\n"
-               "graph [fontname=Helvetica fontsize=11 nodesep=0.25 ranksep=0.25 pad=0.2 "
-               "labeljust=l newrank=true];\n"
-               "node [fontname=Helvetica fontsize=11 shape=box height=0.3 margin=\"0.12,0.05\"];\n"
-               "edge [color=\"#7B8794\" arrowsize=0.6];\n";
-    write_call(0);
-    write_edges();
-    write_legend();
-    stream_ << "}\n";
+  DotText write() {
+    Coloring coloring(figures_.color, costs_);
+    text_ = dot_preamble();
+    write_group(0, coloring);
+    text_ += edges_;
+    std::vector<LegendEntry> legend{
+        {"op or block", dot_op_style(coloring.of({}, kNone).box, kGrey.line)}};
+    for (const auto& [order, entry] : marks_) legend.push_back(entry);
+    std::ranges::move(coloring.legend(), std::back_inserter(legend));
+    text_ += dot_legend(title(), legend) + "}\n";
+    return {std::move(text_), boxes_.size() + tensor_count_};
   }
 
  private:
-  static std::string title_of(const Scope& scope) {
-    const int call = scope.call_number();
-    return call == 0 ? display_path(scope)
-                     : fmt::format("{} (call {})", display_path(scope), call + 1);
+  using Kind = Picture::Group::Kind;
+  /// What the legend may have to explain after the roles, in its order.
+  enum Mark : uint8_t { kView = 8, kRepeats, kCheckpointed, kGuessed, kCritical };
+
+  struct Box {
+    Picture::Item item;
+    int home = 0;
+  };
+  struct Tensor {
+    int home = kNone;
+    /// The last of the values that it stands for.
+    ValueId latest{};
+    std::set<size_t> readers;
+    std::vector<size_t> outputs;
+    /// The boxes to which the critical path leads from it.
+    std::set<size_t> critical_readers;
+  };
+
+  void add_box(Picture::Item item, int home, size_t begin, size_t end) {
+    std::fill(box_of_.begin() + begin, box_of_.begin() + end, boxes_.size());
+    boxes_.push_back({item, home});
+    costs_.emplace_back();
   }
 
-  /// Whether checkpointing begins at this call.
-  static bool is_checkpointed(const Scope& scope) {
-    return scope.config().activation_checkpointing().value_or(false);
-  }
-
-  static std::string describe(const Scope& scope) {
-    const auto own = scope.config().activation_checkpointing();
-    return fmt::format("{}{}", scope.class_name(),
-                       !own   ? ""
-                       : *own ? ", checkpointed"
-                              : ", not checkpointed");
-  }
-
-  void write_box(const std::string& id, const std::string& text, const Colours& colours,
-                 bool guessed, bool checkpointed) {
-    stream_ << fmt::format(
-        "{} [{} style=\"filled,rounded{}\" fillcolor=\"{}\" color=\"{}\" penwidth={}];\n", id, text,
-        guessed ? ",dashed" : "", colours.box, colours.line, checkpointed ? 2.5 : 1);
-    any_guessed_ |= guessed;
-    any_checkpointed_ |= checkpointed;
-  }
-
-  /// "1×64×56×56", of the node's first result.
-  std::string shape_of(NodeId id) const {
-    const ValueIds& outputs = graph_[id].outputs;
-    if (outputs.empty()) return {};
-    const at::DimVector& sizes = graph_[outputs[0]].type.sizes;
-    return fmt::format("{}{}", sizes.empty() ? "scalar" : fmt::to_string(fmt::join(sizes, "×")),
-                       outputs.size() > 1 ? ", ..." : "");
-  }
-
-  void write_closed(int index) {
-    const Picture::Call& call = picture_.calls[index];
-    std::vector<std::string_view> ops;
-    for (const NodeId id : call.nodes) ops.push_back(short_op(graph_[id].name()));
-    const std::string contents = call.is_small()
-                                     ? fmt::to_string(fmt::join(ops, ", "))
-                                     : fmt::format("{} op{}", call.ops, call.ops == 1 ? "" : "s");
-    write_box(fmt::format("c{}", index),
-              label(title_of(*call.scope), {describe(*call.scope) + ": " + contents,
-                                            call.last ? shape_of(*call.last) : ""}),
-              colours_of(call.stages), call.guessed == call.ops && call.ops > 0,
-              is_checkpointed(*call.scope));
-  }
-
-  void write_call(int index) {
-    if (box_of_call_[index] == index) return write_closed(index);
-    const Picture::Call& call = picture_.calls[index];
-    const Colours colours = colours_of(call.stages);
-    const bool checkpointed = is_checkpointed(*call.scope);
-    any_checkpointed_ |= checkpointed;
-    // The root's frame would only push the inputs aside, so its name goes into the legend.
-    if (index != 0) {
-      stream_ << fmt::format(
-          "subgraph cluster_{} {{\nlabel=<<B>{}</B>  {}{}</FONT>>; style=\"filled,rounded\"; "
-          "fillcolor=\"{}\"; color=\"{}\"; penwidth={};\n",
-          index, escape(title_of(*call.scope)), kNote, escape(describe(*call.scope)),
-          call.depth % 2 == 0 ? "#FFFFFF" : colours.cluster, colours.line,
-          checkpointed ? 2.5 : 0.7);
+  void add_boxes(int number) {
+    const Picture::Group& group = picture_.groups[number];
+    if (group.kind == Kind::kRepeats) {
+      const size_t period = group.ops() / group.items.size();
+      for (size_t n = group.begin; n < group.end; ++n)
+        stand_in_[n] = group.begin + (n - group.begin) % period;
     }
-    for (const NodeId id : call.nodes) {
-      std::set<int> stage;
-      if (!picture_.stages.empty()) stage = {picture_.stages[detail::index(id)]};
-      write_box(box_of(id), label(short_op(graph_[id].name()), {shape_of(id)}, false),
-                colours_of(stage), graph_[id].site.placement == Placement::kGuessed, false);
+    if (picture_.is_closed(number, depth_))
+      return add_box({true, number}, std::max(group.parent, 0), group.begin, group.end);
+    for (const Picture::Item item : group.items) {
+      item.is_group ? add_boxes(item.index) : add_box(item, number, item.index, item.index + 1);
+      if (group.kind == Kind::kRepeats) break;
     }
-    for (const int inner : call.calls) write_call(inner);
-    if (index != 0) stream_ << "}\n";
   }
 
-  std::string box_of(NodeId node) const {
-    const int call = box_of_call_[picture_.call_of_node[index(node)]];
-    return call != kNone ? fmt::format("c{}", call) : fmt::format("n{}", index(node));
+  ValueId stand_in(ValueId id) const {
+    const std::optional<NodeId> producer = graph_[id].producer;
+    return producer ? twin_of(graph_, id, NodeId(stand_in_[index(*producer)])) : id;
   }
 
-  void write_tensor(const std::string& id, std::string_view title, const TensorType& type,
-                    bool end) {
-    stream_ << fmt::format("{} [{} {}];\n", id, label(title, {type.to_string()}),
-                           end ? R"(shape=ellipse margin="0.02,0.02" color="#1F2933")"
-                               : R"(shape=note color="#7B8794")");
-  }
-
-  /// The box that a value comes from, drawn on first use if it is a tensor's; empty if hidden.
-  std::string origin_of(ValueId id, bool force) {
-    const ValueData& value = graph_[id];
-    if (value.producer) return box_of(*value.producer);
-    if (value.role != Role::kInput && !parameters_ && !force) return {};
-    std::string box = fmt::format("v{}", index(id));
-    if (drawn_.insert(id).second) {
-      write_tensor(box, value.name.empty() ? role_name(value.role) : value.name, value.type,
-                   value.role == Role::kInput);
-    }
-    return box;
-  }
-
-  void write_edges() {
-    for (const ValueId input : graph_.inputs) origin_of(input, true);
-    std::set<std::pair<std::string, std::string>> edges;
-    for (uint32_t n = 0; n < graph_.nodes.size(); ++n) {
-      const std::string to = box_of(NodeId{n});
-      for (const ValueId input : graph_.nodes[n].inputs) {
-        const std::string from = origin_of(input, false);
-        if (from.empty() || from == to || !edges.emplace(from, to).second) continue;
-        stream_ << fmt::format("{} -> {};\n", from, to);
+  void add_tensors() {
+    tensors_.resize(graph_.values.size());
+    for (size_t n = 0; n < graph_.nodes.size(); ++n) {
+      for (const ValueId id : graph_.nodes[n].outputs) tensors_[index(stand_in(id))].latest = id;
+      if (stand_in_[n] != n) continue;
+      for (const ValueId id : graph_.nodes[n].inputs) {
+        const std::optional<NodeId> producer = graph_[id].producer;
+        if (producer && box_of_[index(*producer)] == box_of_[n]) continue;
+        Tensor& tensor = tensors_[index(stand_in(id))];
+        tensor.readers.insert(box_of_[n]);
+        tensor.home = picture_.around(tensor.home, boxes_[box_of_[n]].home);
+        if (figures_.is_timed() && producer && figures_.ready[index(*producer)].next == NodeId(n))
+          tensor.critical_readers.insert(box_of_[n]);
       }
     }
-    for (size_t i = 0; i < graph_.outputs.size(); ++i) {
-      const std::string from = origin_of(graph_.outputs[i], true);
-      write_tensor(fmt::format("o{}", i), fmt::format("output {}", i),
-                   graph_[graph_.outputs[i]].type, true);
-      stream_ << fmt::format("{} -> o{};\n", from, i);
+    for (size_t i = 0; i < graph_.outputs.size(); ++i)
+      tensors_[index(stand_in(graph_.outputs[i]))].outputs.push_back(i);
+    for (uint32_t v = 0; v < tensors_.size(); ++v) {
+      if (!is_shown(ValueId{v})) continue;
+      const ValueData& value = graph_.values[v];
+      int home = tensors_[v].home;
+      if (value.producer)
+        home = picture_.around(home, boxes_[box_of_[index(*value.producer)]].home);
+      const bool outermost = value.role == Role::kInput || !tensors_[v].outputs.empty();
+      tensors_in_[outermost ? 0 : home].push_back(ValueId{v});
+      ++tensor_count_;
     }
   }
 
-  void write_legend() {
-    std::string cells = fmt::format(R"(<TD><FONT POINT-SIZE="14"><B>{}</B></FONT>{}</TD>)",
-                                    escape(title_of(*graph_.root)),
-                                    is_checkpointed(*graph_.root) ? ", checkpointed" : "");
-    for (const int stage : picture_.calls[0].stages) {
-      const Colours colours = colours_of({stage});
-      cells += fmt::format(R"(<TD BGCOLOR="{}" COLOR="{}" BORDER="1">stage {}</TD>)", colours.box,
-                           colours.line, stage);
+  bool is_shown(ValueId id) const {
+    const ValueData& value = graph_[id];
+    const Tensor& tensor = tensors_[index(id)];
+    if (value.role == Role::kInput || !tensor.outputs.empty()) return true;
+    if (value.producer) {
+      return stand_in(id) == id &&
+             (!tensor.readers.empty() || !boxes_[box_of_[index(*value.producer)]].item.is_group);
     }
-    if (any_checkpointed_) cells += R"(<TD BORDER="3" COLOR="#5F6B7A">checkpointed</TD>)";
-    if (any_guessed_)
-      cells += R"(<TD BORDER="1" COLOR="#5F6B7A" STYLE="dashed">block guessed</TD>)";
-    stream_ << R"(labelloc=t; label=<<TABLE BORDER="0" CELLSPACING="6" CELLPADDING="3"><TR>)"
-            << cells << "</TR></TABLE>>;\n";
+    if (!parameters_ || tensor.readers.empty()) return false;
+    // A large closed block hides the weights that are its alone.
+    const Picture::Item reader = boxes_[*tensor.readers.begin()].item;
+    return tensor.readers.size() > 1 || !reader.is_group || picture_.is_small(reader.index);
+  }
+
+  std::string title() const {
+    std::string text = picture_.groups[0].title;
+    if (picture_.is_checkpointed(0)) text += ", checkpointed";
+    if (!figures_.is_timed()) return text;
+    return fmt::format(
+        "{}: {}, critical path {}", text, duration_text(figures_.ready.back().in_sequence),
+        duration_text(std::ranges::max(figures_.ready, {}, &Ready::in_parallel).in_parallel));
+  }
+
+  int stage_of(size_t begin, size_t end) const {
+    if (picture_.stages.empty() || begin == end) return kNone;
+    const auto [low, high] =
+        std::ranges::minmax(std::span(picture_.stages).first(end).subspan(begin));
+    return low == high ? low : kNone;
+  }
+
+  /// The stage, where it is not that of the frame around.
+  std::string stage_text(int stage, int home) const {
+    const Picture::Group& frame = picture_.groups[home];
+    const bool known = home != 0 && stage_of(frame.begin, frame.end) == stage;
+    return stage == kNone || known ? "" : fmt::format(", stage {}", stage);
+  }
+
+  std::string group_title(int number) {
+    const Picture::Group& group = picture_.groups[number];
+    if (picture_.is_checkpointed(number))
+      marks_[kCheckpointed] = {"checkpointed", dot_op_style("white", kGrey.line) + " penwidth=2.5"};
+    if (group.kind != Kind::kRepeats) return group.title;
+    marks_[kRepeats] = {"×n: n equal layers", dot_op_style("white", kGrey.line)};
+    return fmt::format("{} ×{}", group.title, group.items.size());
+  }
+
+  std::string contents_of(int number) const {
+    const Picture::Group& group = picture_.groups[number];
+    if (group.kind == Kind::kRepeats) return contents_of(group.items[0].index) + " each";
+    if (!picture_.is_small(number))
+      return fmt::format("{} op{}", with_commas(group.ops()), group.ops() == 1 ? "" : "s");
+    std::vector<std::string_view> ops;
+    for (size_t n = group.begin; n < group.end; ++n)
+      ops.push_back(short_op(graph_.nodes[n].name()));
+    return fmt::to_string(fmt::join(ops, ", "));
+  }
+
+  void write_box(size_t box, Coloring& coloring) {
+    const auto [item, home] = boxes_[box];
+    const size_t begin = item.is_group ? picture_.groups[item.index].begin : item.index;
+    const size_t end = item.is_group ? picture_.groups[item.index].end : begin + 1;
+    const int stage = stage_of(begin, end);
+    std::string title;
+    std::string note = stage_text(stage, home);
+    std::string tooltip;
+    if (item.is_group) {
+      title = group_title(item.index);
+      note = fmt::format("{}{}: {}", picture_.kind_text(item.index), note, contents_of(item.index));
+      tooltip = fmt::format("{}, {}", title, note);
+    } else {
+      tooltip = graph_.nodes[begin].name();
+      title = short_op(tooltip);
+      note.erase(0, 2);
+      for (const auto& [name, value] : facts_of(graph_, NodeId(begin), figures_, picture_.stages))
+        tooltip += fmt::format(", {}: {}", name, value);
+    }
+    const auto is_guess = [](const NodeData& n) { return n.site.placement == Placement::kGuessed; };
+    const bool guessed =
+        begin < end &&
+        std::ranges::all_of(std::span(graph_.nodes).first(end).subspan(begin), is_guess);
+    if (guessed) marks_[kGuessed] = {"block guessed", dot_op_style("white", kGrey.line, true)};
+    const Tints tints = coloring.of(costs_[box], stage);
+    text_ += fmt::format(
+        "b{} [{} {} {} penwidth={}];\n", box,
+        dot_label(title, std::array{shorten(note, 60), figures_.text(costs_[box])}, item.is_group),
+        dot_tooltip(tooltip), dot_op_style(tints.box, tints.line, guessed),
+        item.is_group && picture_.is_checkpointed(item.index) ? 2.5 : 1);
+  }
+
+  void write_tensor(ValueId id) {
+    const ValueData& value = graph_[id];
+    const Tensor& tensor = tensors_[index(id)];
+    const Role role = value.producer && !tensor.outputs.empty() ? Role::kOutput : value.role;
+    // What a closed block makes and then changes in place is no view to those outside.
+    const std::optional<NodeId> maker = graph_.base_of(id).producer;
+    const bool view = value.view_of && !(maker && value.producer &&
+                                         box_of_[index(*maker)] == box_of_[index(*value.producer)]);
+    if (view)
+      marks_[kView] = {"view, or changed in place", dot_tensor_style(Role::kActivation, true)};
+    marks_[static_cast<int>(role)] = {
+        role == Role::kActivation ? "tensor" : std::string(role_name(role)),
+        dot_tensor_style(role)};
+    const std::string title = tensor_title(value, tensor.outputs);
+    std::array<std::string, 2> notes{type_text(value.type)};
+    if (value.producer && figures_.is_timed())
+      notes[1] = figures_.ready[index(*graph_[tensor.latest].producer)].text();
+    text_ += fmt::format(
+        "v{} [{} {} {}];\n", index(id),
+        dot_label(title, notes, role == Role::kInput || role == Role::kOutput),
+        dot_tooltip(fmt::format("{} {}", title.empty() ? graph_.describe(id) : title, notes[0])),
+        dot_tensor_style(role, view));
+
+    const auto add_edge = [&](const std::string& ends, bool critical) {
+      edges_ +=
+          fmt::format("{} [weight={}{}];\n", ends, value.producer || role == Role::kInput ? 4 : 1,
+                      critical ? fmt::format(R"( color="{}" penwidth=2.2)", kInk) : "");
+      if (critical) marks_[kCritical] = {"thick arrows: critical path", "shape=plain"};
+    };
+    if (value.producer) {
+      const Ready* ready =
+          figures_.is_timed() ? &figures_.ready[index(*graph_[tensor.latest].producer)] : nullptr;
+      add_edge(fmt::format("b{} -> v{}", box_of_[index(*value.producer)], index(id)),
+               !tensor.critical_readers.empty() ||
+                   (ready != nullptr && ready->critical && !ready->next));
+    }
+    for (const size_t reader : tensor.readers)
+      add_edge(fmt::format("v{} -> b{}", index(id), reader),
+               tensor.critical_readers.contains(reader));
+  }
+
+  void write_group(int number, Coloring& coloring) {
+    const Picture::Group& group = picture_.groups[number];
+    // The root's frame would only push the inputs aside, and the first repeat has that of them all.
+    const bool closed = picture_.is_closed(number, depth_);
+    const bool framed =
+        !closed && number != 0 && picture_.groups[group.parent].kind != Kind::kRepeats;
+    if (framed) {
+      const int stage = stage_of(group.begin, group.end);
+      const Tints tints = stage_tints(figures_.color == ColorBy::kStage ? stage : kNone);
+      const std::string title = group_title(number);
+      const std::string note = picture_.kind_text(number) + stage_text(stage, group.parent);
+      text_ += fmt::format(
+          "subgraph cluster_{} {{\n{}; {}; style=\"filled,rounded\"; fillcolor=\"{}\"; "
+          "color=\"{}\"; penwidth={};\n",
+          number, dot_label(title, std::array{shorten(note, 60)}), dot_tooltip(title),
+          group.depth % 2 == 0 ? "#FFFFFF" : tints.ground, tints.line,
+          picture_.is_checkpointed(number) ? 2.5 : 0.7);
+    }
+    for (const ValueId id : tensors_in_[number]) write_tensor(id);
+    if (closed) return write_box(next_box_++, coloring);
+    for (const Picture::Item item : group.items) {
+      item.is_group ? write_group(item.index, coloring) : write_box(next_box_++, coloring);
+      if (group.kind == Kind::kRepeats) break;
+    }
+    if (framed) text_ += "}\n";
   }
 
   const GraphData& graph_;
-  std::ostream& stream_;
+  const Figures& figures_;
   Picture picture_;
   int depth_;
   bool parameters_;
-  /// The closed call that each call is, or is inside.
-  std::vector<int> box_of_call_;
-  std::set<ValueId> drawn_;
-  bool any_checkpointed_ = false;
-  bool any_guessed_ = false;
+  /// For each node, the one that is drawn for it: itself, or its twin in the first of some repeats.
+  std::vector<size_t> stand_in_;
+  std::vector<size_t> box_of_;
+  /// In the order in which they are written.
+  std::vector<Box> boxes_;
+  std::vector<Cost> costs_;
+  std::vector<Tensor> tensors_;
+  std::vector<std::vector<ValueId>> tensors_in_;
+  size_t tensor_count_ = 0, next_box_ = 0;
+  std::map<int, LegendEntry> marks_;
+  std::string text_, edges_;
 };
 
 }  // namespace
-}  // namespace detail
 
-void write_dot(const Graph& graph, std::ostream& stream, const DrawOptions& options) {
-  if (options.depth && *options.depth < 0)
-    detail::fail("draw: the depth is {}, and cannot be negative.", *options.depth);
-  detail::DotWriter(detail::GraphAccess::data(graph), stream, options).write();
+DotText nested_dot(const GraphData& graph, const Figures& figures, const DrawOptions& options) {
+  return NestedDot(graph, figures, options).write();
 }
 
-}  // namespace blockgraph
+}  // namespace blockgraph::detail

@@ -75,8 +75,11 @@ std::string dot_text(std::string_view text) { return escape_markup(doubled_backs
 
 // A table, since Graphviz sets the lines of a plain label too close.
 std::string dot_label(std::string_view title, std::span<const std::string> notes, bool bold) {
-  std::string rows = fmt::format("<TR><TD>{}{}{}</TD></TR>", bold ? "<B>" : "",
-                                 title.empty() ? " " : dot_text(shorten(title)), bold ? "</B>" : "");
+  std::string rows;
+  if (!title.empty() || notes.empty()) {
+    rows = fmt::format("<TR><TD>{}{}{}</TD></TR>", bold ? "<B>" : "",
+                       title.empty() ? " " : dot_text(shorten(title)), bold ? "</B>" : "");
+  }
   for (const std::string& note : notes) {
     if (note.empty()) continue;
     rows += fmt::format(R"(<TR><TD><FONT POINT-SIZE="9" COLOR="{}">{}</FONT></TD></TR>)", kFaintInk,
@@ -105,8 +108,8 @@ std::string dot_tensor_style(Role role, bool view) {
   return fmt::format(
       R"(shape={} style="filled{}" fillcolor=white color="{}" penwidth={} peripheries={} )"
       R"(margin="0.08,0.03" height=0.2)",
-      shape, view ? ",dotted" : "", end ? kInk : kGrey.line,
-      role == Role::kInput ? 2 : 1, role == Role::kOutput ? 2 : 1);
+      shape, view ? ",dotted" : "", end ? kInk : kGrey.line, role == Role::kInput ? 2 : 1,
+      role == Role::kOutput ? 2 : 1);
 }
 
 std::string dot_legend(std::string_view title, std::span<const LegendEntry> entries) {

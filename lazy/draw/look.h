@@ -26,9 +26,9 @@ inline constexpr Tints kYellow{"#7A7400", "#F7F2A8", "#FDFCEC"};
 inline constexpr Tints kGrey{"#5F6B7A", "#E6EBF1", "#F9FAFB"};
 inline constexpr std::array kStageTints{kBlue, kOrange, kGreen, kPurple, kVermilion, kYellow};
 /// Four steps of one hue, each darker than the last.
-inline constexpr std::array<std::string_view, 4> kHeat{"#F3F1EC", "#FDE3B4", "#FBB669", "#F0803C"};
+inline constexpr std::array<std::string_view, 4> kHeat{"#F3F1EC", "#FDE3B4", "#FBB669", "#F58A45"};
 inline constexpr std::string_view kInk = "#1F2933";
-inline constexpr std::string_view kFaintInk = "#47515E";
+inline constexpr std::string_view kFaintInk = "#343F4B";
 
 /// At most `length` characters, with an ellipsis in place of the middle.
 std::string shorten(std::string_view text, size_t length = 36);

@@ -97,13 +97,22 @@ std::string run_dot(std::string_view operation, std::string_view format, std::st
   pid_t child = 0;
   if (const int error =
           posix_spawnp(&child, program.c_str(), &actions, nullptr, arguments.data(), environ)) {
-    fail("{}: this picture needs Graphviz's dot on PATH ({}). Install Graphviz; .dot files need none.",
-         operation, std::generic_category().message(error));
+    fail(
+        "{}: this picture needs Graphviz's dot on PATH ({}). Install Graphviz; .dot files need "
+        "none.",
+        operation, std::generic_category().message(error));
   }
   int status = 0;
   while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
   }
-  if (status != 0) fail("{}: Graphviz could not write .{}: {}", operation, format, errors.contents());
+  if (errors.contents().starts_with("Format: ")) {
+    fail(
+        "{}: .{} is no format that Graphviz writes. Take .svg, .png or .pdf, or .html for a traced "
+        "graph.",
+        operation, format);
+  }
+  if (status != 0)
+    fail("{}: Graphviz could not write .{}: {}", operation, format, errors.contents());
   return output.contents();
 }
 

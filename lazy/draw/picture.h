@@ -1,42 +1,75 @@
 #pragma once
 
-#include <set>
+#include <limits>
 
 #include "blockgraph/lazy/graph/graph_data.h"
 
 namespace blockgraph::detail {
 
-/// A graph's nodes gathered into the calls that they ran in.
+/// A graph's nodes as a tree of stretches: the calls that they ran in, and groups of those.
 struct Picture {
-  struct Call {
-    const Scope* scope = nullptr;
-    int parent = kNone;
-    int depth = 0;
-    std::vector<int> calls;
-    /// Its own nodes, without those of the calls inside it.
-    std::vector<NodeId> nodes;
-    /// These count what is inside, too.
-    size_t ops = 0;
-    size_t guessed = 0;
-    std::set<int> stages;
-    std::optional<NodeId> last;
-
-    /// Whether one box can name all its ops, as for most of torch::nn's layers.
-    bool is_small() const { return calls.empty() && ops > 0 && ops <= 3; }
+  struct Item {
+    bool is_group = false;
+    /// Of a group or a node.
+    int index = 0;
   };
 
-  explicit Picture(const GraphData& graph);
+  struct Group {
+    enum class Kind : uint8_t {
+      kCall,
+      /// Calls that differ in their weights alone, each feeding the next.
+      kRepeats,
+      /// Some items of a call that has too many to lay out at once.
+      kPart,
+    };
 
-  /// Whether the call is one box: it is at the depth limit, or small.
-  bool is_closed(int call, int depth) const;
-  /// The deepest limit that gives at most `boxes` boxes, and at least 1.
+    Kind kind = Kind::kCall;
+    /// Of the call, the first repeat, or the call that it is a part of.
+    const Scope* scope = nullptr;
+    std::string title;
+    /// Its nodes.
+    size_t begin = 0, end = 0;
+    /// In program order.
+    std::vector<Item> items;
+    int parent = kNone;
+    /// How many groups lie around it, and how many of them are calls.
+    int level = 0, depth = 0;
+
+    size_t ops() const { return end - begin; }
+  };
+
+  Picture(const GraphData& graph, bool roll, size_t max_items = std::numeric_limits<size_t>::max());
+
+  /// Whether one box can name all its ops, as for most of torch::nn's layers.
+  bool is_small(int group) const;
+  /// Whether a call is one box: it is at the depth limit, or small.
+  bool is_closed(int group, int depth) const;
+  /// The deepest limit that gives at most `boxes` boxes, repeats counting once, and at least 1.
   int fitting_depth(size_t boxes) const;
+  /// The innermost group around both. Either may be kNone.
+  int around(int a, int b) const;
+  /// For each value, the innermost group around all that make and read it. The root's for inputs
+  /// and outputs, and kNone for one that is never used.
+  std::vector<int> homes(const GraphData& graph) const;
 
-  /// The root's comes first, and each comes after its parent.
-  std::vector<Call> calls;
-  std::vector<int> call_of_node;
-  /// Empty if no stage is set.
+  /// Whether checkpointing begins at this group.
+  bool is_checkpointed(int group) const;
+  /// "Gpt2Block, checkpointed"
+  std::string kind_text(int group) const;
+
+  /// The root's comes first.
+  std::vector<Group> groups;
+  /// The innermost.
+  std::vector<int> group_of_node;
+  /// For each node; empty if no stage is set.
   std::vector<int> stages;
 };
+
+/// The output of `node` that has the place which `value` has among those of its own producer.
+ValueId twin_of(const GraphData& graph, ValueId value, NodeId node);
+/// For each value, its places among the graph's outputs.
+std::vector<std::vector<size_t>> output_positions(const GraphData& graph);
+/// "fc.weight", "output 0", or nothing for an activation.
+std::string tensor_title(const ValueData& value, std::span<const size_t> output_positions);
 
 }  // namespace blockgraph::detail

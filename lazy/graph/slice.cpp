@@ -1,18 +1,18 @@
 #include "blockgraph/lazy/graph/slice.h"
 
 #include <algorithm>
+#include <queue>
 #include <unordered_map>
-#include <unordered_set>
 
 namespace blockgraph::detail {
 
 std::vector<NodeId> slice(const GraphData& graph, std::span<const ValueId> values,
                           std::span<const NodeId> nodes, const SliceLimits& limits) {
-  std::vector<NodeId> found;
-  std::unordered_set<NodeId> seen;
+  // A node needs only earlier ones, so with the latest first, those taken twice come up together.
+  std::priority_queue<NodeId> pending;
   std::unordered_map<uint32_t, size_t> writers_taken;
   const auto take = [&](NodeId node) {
-    if ((!limits.within || limits.within(node)) && seen.insert(node).second) found.push_back(node);
+    if (!limits.within || limits.within(node)) pending.push(node);
   };
   const auto read = [&](ValueId id, size_t time) {
     const ValueData& value = graph[id];
@@ -29,11 +29,13 @@ std::vector<NodeId> slice(const GraphData& graph, std::span<const ValueId> value
 
   for (const NodeId node : nodes) take(node);
   for (const ValueId value : values) read(value, graph.nodes.size());
-  for (size_t done = 0; done < found.size();) {
-    const NodeId node = found[done++];
+  std::vector<NodeId> found;
+  while (!pending.empty()) {
+    const NodeId node = found.emplace_back(pending.top());
+    while (!pending.empty() && pending.top() == node) pending.pop();
     for (const ValueId input : graph[node].inputs) read(input, index(node));
   }
-  std::ranges::sort(found);
+  std::ranges::reverse(found);
   return found;
 }
 

@@ -116,9 +116,10 @@ std::vector<size_t> cheapest_cuts(std::span<const Border> borders, int stages, d
 
 }  // namespace
 
-std::vector<double> backward_costs(const GraphData& graph, const MemoryModel& memory,
-                                   std::span<const double> forward) {
+BackwardCosts backward_costs(const GraphData& graph, const MemoryModel& memory,
+                             std::span<const double> forward) {
   std::vector<double> costs(graph.nodes.size());
+  std::vector<double> recomputed = costs;
   const auto has_gradient = [&](ValueId id) { return graph[id].type.requires_grad; };
   for (size_t n = 0; n < costs.size(); ++n) {
     if (std::ranges::any_of(graph.nodes[n].outputs, has_gradient)) costs[n] = 2 * forward[n];
@@ -126,10 +127,12 @@ std::vector<double> backward_costs(const GraphData& graph, const MemoryModel& me
   const std::vector<NodeId> nodes = all_nodes(graph);
   for (const BlockCall& region : checkpoint_regions(graph, nodes)) {
     const auto inside = std::span(nodes).subspan(region.begin, region.end - region.begin);
-    for (const NodeId node : memory.recomputation(inside).nodes)
+    for (const NodeId node : memory.recomputation(inside).nodes) {
       costs[index(node)] += forward[index(node)];
+      recomputed[index(node)] += forward[index(node)];
+    }
   }
-  return costs;
+  return {std::move(costs), std::move(recomputed)};
 }
 
 std::vector<std::pair<const Scope*, int>> choose_stages(const GraphData& graph,

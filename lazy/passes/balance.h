@@ -5,9 +5,14 @@
 
 namespace blockgraph::detail {
 
-/// For each node, the cost of its backward, recomputation included, given that of each forward.
-std::vector<double> backward_costs(const GraphData& graph, const MemoryModel& memory,
-                                   std::span<const double> forward);
+/// For each node: the cost of its backward, and the part of that which is recomputation.
+struct BackwardCosts {
+  std::vector<double> whole, recomputed;
+};
+
+/// Given the cost of each node's forward.
+BackwardCosts backward_costs(const GraphData& graph, const MemoryModel& memory,
+                             std::span<const double> forward);
 
 /// Cuts the graph into `stages` stretches at the borders of `eligible` blocks, such that the
 /// costliest is within 2% of the least possible, and then the least data crosses. Returns the

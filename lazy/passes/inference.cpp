@@ -2,13 +2,13 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 
-#include <chrono>
 #include <map>
 
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/passes/inference_steps.h"
 #include "blockgraph/lazy/run/runner.h"
 #include "blockgraph/lazy/run/sandbox.h"
+#include "blockgraph/lazy/run/stopwatch.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
 
@@ -109,17 +109,17 @@ std::optional<c10::OperatorHandle> out_variant(const GraphData& graph, const Nod
 }  // namespace
 
 std::vector<double> time_each(std::span<const std::function<void()>> actions) {
-  using Clock = std::chrono::steady_clock;
   constexpr int kLeastRounds = 3;
   constexpr int kMostRounds = 50;
-  const Clock::time_point enough = Clock::now() + std::chrono::milliseconds(20);
+  constexpr double kEnoughSeconds = 0.02;
+  const Stopwatch all;
   std::vector<double> best(actions.size(), std::numeric_limits<double>::infinity());
-  for (int round = 0; round < kLeastRounds || (round < kMostRounds && Clock::now() < enough);
-       ++round) {
+  for (int round = 0;
+       round < kLeastRounds || (round < kMostRounds && all.seconds() < kEnoughSeconds); ++round) {
     for (size_t i = 0; i < actions.size(); ++i) {
-      const Clock::time_point start = Clock::now();
+      const Stopwatch one;
       actions[i]();
-      best[i] = std::min(best[i], std::chrono::duration<double>(Clock::now() - start).count());
+      best[i] = std::min(best[i], one.seconds());
     }
   }
   return best;

@@ -188,18 +188,27 @@ class Execution {
     for (const size_t transfer : received_by(action)) {
       const Route& route = route_of(action, transfer);
       Parcel parcel;
-      if (is_remote(route)) {
-        parcel = step_.link->receive(route);
-      } else {
-        guarded(action, [&] { parcel = mailbox_.take(route.tag, step_.timeout); });
-      }
+      const Transfer& ends = step_.batches[action.micro_batch].staged->cut().transfers[transfer];
+      step_.time({.kind = Timeline::Kind::kTransfer,
+                  .stage = action.stage,
+                  .micro_batch = action.micro_batch,
+                  .from = action.backward ? ends.to : ends.from},
+                 [&] {
+                   if (is_remote(route)) {
+                     parcel = step_.link->receive(route);
+                   } else {
+                     guarded(action, [&] { parcel = mailbox_.take(route.tag, step_.timeout); });
+                   }
+                 });
       if (!parcel) mailbox_.stop();
       lists.push_back(std::move(parcel).value_or(std::vector<at::Tensor>()));
     }
     bool computed = false;
     guarded(action, [&] {
       if (mailbox_.is_stopped()) return;
-      lists = compute(action, runs, std::move(lists));
+      const auto kind = action.backward ? Timeline::Kind::kBackward : Timeline::Kind::kForward;
+      step_.time({kind, action.stage, action.micro_batch},
+                 [&] { lists = compute(action, runs, std::move(lists)); });
       computed = true;
     });
     for (size_t i = 0; const size_t transfer : sent_by(action)) {

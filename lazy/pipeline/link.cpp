@@ -148,12 +148,11 @@ void Link::finish_sends() {
   sends_.clear();
 }
 
-std::vector<std::string> Link::gather(const std::string& text) {
-  constexpr int64_t kBytes = 2000;
+std::vector<std::string> Link::gather(const std::string& text, int64_t bytes) {
   std::vector<std::string> texts;
   attempt(std::nullopt, [&] {
-    const at::Tensor own = at::zeros({kBytes + 1}, at::kByte);
-    text.copy(static_cast<char*>(own.mutable_data_ptr()), kBytes);
+    const at::Tensor own = at::zeros({bytes + 1}, at::kByte);
+    text.copy(static_cast<char*>(own.mutable_data_ptr()), bytes);
     std::vector<at::Tensor> inputs{own.to(device_)};
     std::vector<std::vector<at::Tensor>> outputs(1);
     for (int r = 0; r < size(); ++r) outputs[0].push_back(at::empty_like(inputs[0]));

@@ -46,8 +46,8 @@ class Link {
   void send(const Route& route, const Parcel& parcel, int lane = 0);
   void finish_sends();
 
-  /// Every rank's text, cut to 2,000 bytes.
-  std::vector<std::string> gather(const std::string& text);
+  /// Every rank's text, cut to `bytes`, on which all must agree.
+  std::vector<std::string> gather(const std::string& text, int64_t bytes = 2000);
 
  private:
   struct Pending {

@@ -34,6 +34,8 @@ struct PipelineOptions {
   c10::intrusive_ptr<c10d::Backend> backend = nullptr;
   /// The longest wait for another worker.
   std::chrono::milliseconds timeout = std::chrono::minutes(10);
+  /// Whether calls are timed for `Pipeline::timeline`. Each stage then waits for its device.
+  bool timeline = false;
 };
 // NOLINTEND(readability-redundant-member-init)
 

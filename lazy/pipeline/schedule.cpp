@@ -7,6 +7,14 @@
 
 namespace blockgraph::detail {
 
+int default_workers(Schedule schedule, int stages) {
+  return schedule == Schedule::kInterleaved1F1B && stages > 1 ? stages / 2 : stages;
+}
+
+bool can_share(Schedule schedule, int stages, int workers) {
+  return workers > 0 && stages % workers == 0 && (schedule != Schedule::k1F1B || stages == workers);
+}
+
 Timetable make_timetable(Schedule schedule, int stages, int workers, int micro_batches) {
   const int chunks = stages / workers;
   // A worker takes a round of micro-batches through one of its stages, and then through the next.

@@ -18,7 +18,12 @@ struct Action {
 /// For each worker, what it does in order. Stage s is on worker s % size().
 using Timetable = std::vector<std::vector<Action>>;
 
-/// `stages` is a multiple of `workers`.
+int default_workers(Schedule schedule, int stages);
+bool can_share(Schedule schedule, int stages, int workers);
+inline constexpr std::string_view kSharingRule =
+    "1F1B needs one for each stage, and the other schedules the same number of stages on each.";
+
+/// The workers can share the stages.
 Timetable make_timetable(Schedule schedule, int stages, int workers, int micro_batches);
 Timetable forward_only(Timetable timetable);
 

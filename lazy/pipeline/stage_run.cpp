@@ -66,8 +66,12 @@ StageRun::Lists StageRun::forward(const StageWeights& weights, Lists received) {
       written.push_back(sources[i]);
   }
   SavedState state(std::move(written));
-  const std::vector<at::Tensor> outputs =
-      stage_.plan.run(std::move(sources), state.watch(stage_.checkpointing.start()));
+  const auto time_recomputation = [&step = step_,
+                                   action = action_](c10::function_ref<void()> work) {
+    step.time({Timeline::Kind::kRecompute, action.stage, action.micro_batch}, work);
+  };
+  const std::vector<at::Tensor> outputs = stage_.plan.run(
+      std::move(sources), state.watch(stage_.checkpointing.start(time_recomputation)));
   state.copy();
   // Only its gradient is wanted of a received tensor from here on.
   for (std::vector<at::Tensor>& tensors : received_) {

@@ -13,23 +13,6 @@
 
 namespace blockgraph::detail {
 
-at::Tensor PipelineStep::bring(const at::Tensor& tensor, int stage) const {
-  if (devices.empty() || !tensor.defined() || tensor.device() == devices[stage] ||
-      tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
-    return tensor;
-  }
-  const at::NoGradGuard no_grad;
-  at::Tensor moved;
-  if (!tensor.has_storage() || tensor.is_non_overlapping_and_dense()) {
-    moved = tensor.to(devices[stage]);
-  } else {
-    const int64_t extent = extent_of(TensorType::of(tensor)) / tensor.element_size();
-    const at::Tensor span = tensor.as_strided({extent}, {1}).to(devices[stage]);
-    moved = span.as_strided(tensor.sizes(), tensor.strides()).variable_data();
-  }
-  return moved.set_requires_grad(tensor.requires_grad());
-}
-
 StageWeights::StageWeights(const PipelineStep& step) : step_(step) {
   std::set<const StagedGraph*> seen;
   for (const MicroBatch& batch : step.batches) {

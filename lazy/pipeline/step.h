@@ -3,6 +3,7 @@
 #include "blockgraph/lazy/pipeline/link.h"
 #include "blockgraph/lazy/pipeline/schedule.h"
 #include "blockgraph/lazy/pipeline/staged_graph.h"
+#include "blockgraph/lazy/pipeline/timekeeper.h"
 
 namespace blockgraph::detail {
 
@@ -33,12 +34,16 @@ struct PipelineStep {
   std::chrono::milliseconds timeout{};
   /// Null if all workers are threads of this process.
   Link* link = nullptr;
+  /// Null unless the call is timed.
+  Timekeeper* timekeeper = nullptr;
 
   int stages() const { return static_cast<int>(batches[0].staged->stages().size()); }
   int worker_of(int stage) const { return stage % static_cast<int>(timetable.size()); }
   bool is_local(int stage) const { return link == nullptr || worker_of(stage) == link->rank(); }
   /// `tensor` on the stage's device, with its strides.
   at::Tensor bring(const at::Tensor& tensor, int stage) const;
+  /// Runs `work`, and notes it as `event` if the call is timed.
+  void time(const Timeline::Event& event, c10::function_ref<void()> work) const;
 };
 
 }  // namespace blockgraph::detail

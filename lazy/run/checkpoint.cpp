@@ -36,13 +36,15 @@ class Recomputed : public torch::autograd::SavedVariableHooks {
 /// The frames of one forward.
 class CheckpointRun {
  public:
-  explicit CheckpointRun(std::shared_ptr<const Checkpointing::Layout> layout)
-      : layout_(std::move(layout)), graph_(*layout_->graph) {}
+  CheckpointRun(std::shared_ptr<const Checkpointing::Layout> layout,
+                Checkpointing::Recompute recompute)
+      : recompute_(std::move(recompute)), layout_(std::move(layout)), graph_(*layout_->graph) {}
 
   void operator()(NodeId id, std::span<const at::Tensor> inputs, RunNode run) {
     const std::vector<BlockCall>& regions = layout_->regions;
     while (next_region_ < regions.size() && regions[next_region_].begin == position_)
-      open_.push_back(std::make_shared<CheckpointFrame>(layout_, regions[next_region_++], draws_));
+      open_.push_back(
+          std::make_shared<CheckpointFrame>(layout_, regions[next_region_++], draws_, recompute_));
     if (open_.empty()) {
       run();
     } else {
@@ -106,6 +108,7 @@ class CheckpointRun {
     }
   }
 
+  Checkpointing::Recompute recompute_;
   std::shared_ptr<const Checkpointing::Layout> layout_;
   const GraphData& graph_;
   std::shared_ptr<DrawStarts> draws_ = std::make_shared<DrawStarts>();
@@ -124,6 +127,8 @@ Checkpointing::Checkpointing(std::shared_ptr<const GraphData> graph, std::vector
   layout_ = std::make_shared<Layout>(std::move(graph), std::move(nodes), std::move(regions));
 }
 
-Around Checkpointing::start() const { return layout_ ? Around(CheckpointRun(layout_)) : Around(); }
+Around Checkpointing::start(Recompute recompute) const {
+  return layout_ ? Around(CheckpointRun(layout_, std::move(recompute))) : Around();
+}
 
 }  // namespace blockgraph::detail

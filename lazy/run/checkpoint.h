@@ -14,8 +14,11 @@ class Checkpointing {
  public:
   Checkpointing(std::shared_ptr<const GraphData> graph, std::vector<NodeId> nodes);
 
+  /// Is handed each recomputation, to run it.
+  using Recompute = std::function<void(c10::function_ref<void()>)>;
+
   /// For one run of a plan of those nodes. Empty if none is checkpointed.
-  Around start() const;
+  Around start(Recompute recompute = [](auto work) { work(); }) const;
 
   struct Layout;
 

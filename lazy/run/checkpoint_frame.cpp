@@ -27,11 +27,13 @@ at::Tensor CheckpointFrame::Claim::take() {
 }
 
 CheckpointFrame::CheckpointFrame(std::shared_ptr<const Checkpointing::Layout> layout,
-                                 const BlockCall& region, std::shared_ptr<const DrawStarts> draws)
+                                 const BlockCall& region, std::shared_ptr<const DrawStarts> draws,
+                                 Checkpointing::Recompute runner)
     : layout_(std::move(layout)),
       graph_(*layout_->graph),
       region_(region),
-      draws_(std::move(draws)) {}
+      draws_(std::move(draws)),
+      runner_(std::move(runner)) {}
 
 bool CheckpointFrame::has(NodeId node) const {
   return std::ranges::binary_search(
@@ -155,8 +157,8 @@ void CheckpointFrame::recompute() {
     at::autocast::set_autocast_cache_enabled(was);
   });
   at::autocast::set_autocast_cache_enabled(false);
-  const std::vector<at::Tensor> values =
-      run_in_sandbox(graph_, *plan_, std::move(sources), collect);
+  std::vector<at::Tensor> values;
+  runner_([&] { values = run_in_sandbox(graph_, *plan_, std::move(sources), collect); });
   for (const ClaimPtr& claim : of_values) {
     const auto position = std::ranges::lower_bound(claimed_values_, claim->value_);
     claim->recomputed_ =

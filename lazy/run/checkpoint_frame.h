@@ -41,7 +41,7 @@ class CheckpointFrame : public std::enable_shared_from_this<CheckpointFrame> {
   using ClaimPtr = std::shared_ptr<Claim>;
 
   CheckpointFrame(std::shared_ptr<const Checkpointing::Layout> layout, const BlockCall& region,
-                  std::shared_ptr<const DrawStarts> draws);
+                  std::shared_ptr<const DrawStarts> draws, Checkpointing::Recompute runner);
 
   const BlockCall& region() const { return region_; }
   bool has(NodeId node) const;
@@ -70,6 +70,7 @@ class CheckpointFrame : public std::enable_shared_from_this<CheckpointFrame> {
   const GraphData& graph_;
   BlockCall region_;
   std::shared_ptr<const DrawStarts> draws_;
+  Checkpointing::Recompute runner_;
   std::unordered_map<ValueId, Input> inputs_;
   /// Of the inputs that are written to, by their storage's number.
   std::unordered_map<uint32_t, at::Storage> copies_;

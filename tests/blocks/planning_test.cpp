@@ -169,7 +169,7 @@ TEST(Stages, AProfileChangesNothingAndItsStagesTrain) {
   EXPECT_TRUE(support::same_bits(before, support::state_of(*gpt.model)));
   for (const bg::Node& node : profile.graph().nodes()) EXPECT_GT(profile.seconds(node.id()), 0);
   EXPECT_TRUE(
-      refuses([&] { gpt.net.trace(gpt.x).stage_report({.profile = profile}); }, {"another trace"}));
+      refuses([&] { gpt.net.trace(gpt.x).stage_report({.profile = profile}); }, {"another graph"}));
 
   EXPECT_EQ(gpt.traced.balance_stages(3, {.profile = profile}).stages.size(), 3);
   gpt.model->eval();

@@ -326,4 +326,17 @@ TEST(Ranks, ABadEnvironmentIsNamed) {
   EXPECT_TRUE(refuses([] { bg::connect_ranks({.timeout = 500ms}); }, {"rank 0 of 2 did not meet"}));
 }
 
+TEST(Ranks, EachGetsTheTimelineOfAll) {
+  on_ranks(2, [](const Backend& backend) {
+    const auto net = bg::wrap(support::seeded<Gpt>(support::small_gpt()));
+    support::split_evenly(net, 2);
+    const auto pipeline =
+        net.pipeline(next_token_loss, {.micro_batches = 40, .backend = backend, .timeline = true});
+    pipeline.step(support::tokens(40), support::tokens(40));
+    std::map<std::pair<int, bg::Timeline::Kind>, int> counts;
+    for (const auto& event : pipeline.timeline().events) ++counts[{event.stage, event.kind}];
+    EXPECT_THAT(counts, AllOf(testing::SizeIs(6), testing::Each(testing::Pair(testing::_, 40))));
+  });
+}
+
 }  // namespace ranks_test

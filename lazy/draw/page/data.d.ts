@@ -1,0 +1,76 @@
+// What page.cpp writes. Ops, tensors and groups are named by their positions, and -1 is none.
+
+/** A position in `texts`. */
+type TextId = number;
+
+interface Op {
+  name: TextId;
+  group: number;
+  facts: [TextId, TextId][];
+  inputs: number[];
+  outputs: number[];
+  bytes?: number;
+  /** Multiply-adds. */
+  products?: number;
+  stage?: number;
+  guessed?: true;
+  seconds?: number;
+  ready?: TextId;
+  /** For an op on the critical path, the one after it. */
+  next?: number;
+}
+
+interface Tensor {
+  title: TextId;
+  type: TextId;
+  strides: TextId;
+  role: TextId;
+  size: [elements: number, bytes: number];
+  /** The group in which its box lies. */
+  home: number;
+  grad?: true;
+  /** What it is a view of. */
+  base?: number;
+}
+
+/** A call of a block, a run of equal calls, or a part of a long call. */
+interface Group {
+  title: string;
+  kind: TextId;
+  parent: number;
+  ops: [begin: number, end: number];
+  sketch: number;
+  slots: [kind: number, id: number][];
+  repeats?: number;
+  open?: true;
+  checkpointed?: true;
+  config?: TextId;
+}
+
+interface Sketch {
+  places: [x: number, rank: number][];
+  edges: [from: number, to: number, crossings: number[]][];
+}
+
+interface Tints {
+  line: string;
+  box: string;
+  ground: string;
+}
+
+interface PageData {
+  texts: string[];
+  ops: Op[];
+  tensors: Tensor[];
+  groups: Group[];
+  sketches: Sketch[];
+  timed: boolean;
+  color: number;
+  look: {
+    plain: Tints;
+    stages: Tints[];
+    heat: string[];
+    percentiles: number[];
+    percentages: number[];
+  };
+}

@@ -1,0 +1,113 @@
+#include "blockgraph/lazy/draw/profile.h"
+
+#include <algorithm>
+#include <cmath>
+#include <ostream>
+
+#include "blockgraph/lazy/draw/look.h"
+#include "blockgraph/lazy/draw/profile_match.h"
+#include "blockgraph/lazy/graph/block_calls.h"
+#include "blockgraph/lazy/graph/print.h"
+#include "blockgraph/lazy/graph/queries.h"
+#include "blockgraph/scope/text.h"
+
+namespace blockgraph {
+namespace detail {
+
+std::vector<std::string> timed_signatures(const GraphData& graph) {
+  std::vector<std::string> signatures;
+  for (const NodeData& node : graph.nodes) {
+    std::vector<std::string> arguments;
+    for (const ValueId id : node.inputs) arguments.push_back(graph[id].type.to_string());
+    std::ranges::move(changed_attributes(node), std::back_inserter(arguments));
+    signatures.push_back(fmt::format("{}({})", node.name(), fmt::join(arguments, ", ")));
+  }
+  return signatures;
+}
+
+void require_signatures(std::string_view operation, const GraphData& graph,
+                        std::span<const std::string> signatures) {
+  const std::vector<std::string> own = timed_signatures(graph);
+  const auto [here, there] = std::ranges::mismatch(own, signatures);
+  if (here == own.end() && there == signatures.end()) return;
+  fail("{}: the profile is of another graph: {}. Profile this one.", operation,
+       here == own.end() || there == signatures.end()
+           ? fmt::format("it has {} ops, and this graph {}", signatures.size(), own.size())
+           : fmt::format("its op {} is {}, and this graph's is {} in {}", here - own.begin(),
+                         *there, *here, where(graph.nodes[here - own.begin()].site)));
+}
+
+void require_profile_of(std::string_view operation, const GraphData& graph,
+                        const Profile& profile) {
+  const GraphData& profiled = GraphAccess::data(profile.graph());
+  if (&profiled != &graph) require_signatures(operation, graph, timed_signatures(profiled));
+}
+
+namespace {
+
+struct TimeSpent {
+  double seconds = 0;
+  size_t calls = 0;
+};
+
+void write_longest(std::ostream& stream, std::string_view heading,
+                   const std::map<std::string, TimeSpent>& spent, double total) {
+  constexpr size_t kRows = 12;
+  std::vector<std::pair<std::string, TimeSpent>> rows(spent.begin(), spent.end());
+  std::ranges::stable_sort(rows, std::greater(),
+                           [](const auto& row) { return row.second.seconds; });
+  stream << fmt::format("{:>9}  {:>6}  {:>6}  {}\n", "Time", "Share", "Calls", heading);
+  for (const auto& [name, time] : std::span(rows).first(std::min(kRows, rows.size()))) {
+    stream << fmt::format("{:>9}  {:>5.1f}%  {:>6}  {}\n", duration_text(time.seconds),
+                          total > 0 ? 100 * time.seconds / total : 0, time.calls, name);
+  }
+}
+
+}  // namespace
+}  // namespace detail
+
+Profile::Profile(Graph graph, std::vector<double> seconds)
+    : graph_(std::move(graph)), seconds_(std::move(seconds)) {
+  if (seconds_.size() != graph_.nodes().size()) {
+    detail::fail("profile: there are {} timings for {} nodes.", seconds_.size(),
+                 graph_.nodes().size());
+  }
+  for (size_t n = 0; n < seconds_.size(); ++n) {
+    if (!std::isfinite(seconds_[n]) || seconds_[n] < 0)
+      detail::fail("profile: node {} cannot have taken {} seconds.", n, seconds_[n]);
+  }
+}
+
+double Profile::seconds(NodeId node) const {
+  return seconds_[detail::index(graph_.node(node).id())];
+}
+
+double Profile::seconds(std::string_view block) const {
+  const std::vector<Node> nodes = nodes_in(graph_, block);
+  if (nodes.empty() && !block.empty())
+    detail::fail("profile: no op ran in a block named {}.", block);
+  double total = 0;
+  for (const Node& node : nodes) total += seconds(node.id());
+  return total;
+}
+
+std::ostream& operator<<(std::ostream& stream, const Profile& profile) {
+  const detail::GraphData& graph = detail::GraphAccess::data(profile.graph());
+  std::map<std::string, detail::TimeSpent> ops;
+  for (const Node& node : profile.graph().nodes()) {
+    detail::TimeSpent& spent = ops[node.op_name()];
+    spent = {spent.seconds + profile.seconds(node.id()), spent.calls + 1};
+  }
+  std::map<std::string, detail::TimeSpent> blocks;
+  std::unordered_set<const Scope*> counted;
+  for (const detail::BlockCall& call : detail::block_calls(graph)) {
+    detail::TimeSpent& spent = blocks[detail::display_path(*call.scope)];
+    spent.calls += size_t{counted.insert(call.scope).second};
+    for (size_t n = call.begin; n < call.end; ++n) spent.seconds += profile.seconds(NodeId(n));
+  }
+  detail::write_longest(stream, "Block", blocks, profile.seconds());
+  detail::write_longest(stream << '\n', "Op", ops, profile.seconds());
+  return stream;
+}
+
+}  // namespace blockgraph

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <filesystem>
+#include <iosfwd>
+#include <vector>
+
+#include "blockgraph/lazy/graph/graph.h"
+
+namespace blockgraph {
+
+/// The forward time of each node of one graph, as `Traced::profile` measures it. It holds for any
+/// trace with the same ops, attributes, shapes and dtypes.
+class BLOCKGRAPH_API Profile {
+ public:
+  /// From timings of your own, one for each node.
+  Profile(Graph graph, std::vector<double> seconds);
+  /// Reads what `save` wrote. Throws if that was of another graph.
+  static Profile load(const Graph& graph, const std::filesystem::path& file);
+
+  const Graph& graph() const { return graph_; }
+  /// Throws for an id that is out of range.
+  double seconds(NodeId node) const;
+  /// Of all the calls of the block at this path, with what ran inside them; by default of the whole
+  /// graph. Throws if no op ran there.
+  double seconds(std::string_view block = {}) const;
+
+  /// Writes a Chrome trace, which Perfetto opens: the ops in sequence, below their blocks.
+  void save(const std::filesystem::path& file) const;
+
+ private:
+  Graph graph_;
+  std::vector<double> seconds_;
+};
+
+/// Writes the blocks and the kinds of op that take longest.
+BLOCKGRAPH_API std::ostream& operator<<(std::ostream& stream, const Profile& profile);
+
+}  // namespace blockgraph

@@ -1,0 +1,194 @@
+#include "blockgraph/lazy/draw/sketch.h"
+
+#include <algorithm>
+#include <cmath>
+#include <sstream>
+
+#include "blockgraph/lazy/draw/output.h"
+#include "blockgraph/scope/text.h"
+
+namespace blockgraph::detail {
+namespace {
+
+/// In Graphviz's inches. With boxes of one height, a rank is at a multiple of their sum.
+constexpr double kSlotHeight = 0.25, kRankGap = 0.25;
+/// An edge costs Graphviz a node on each rank that it crosses, so one to every layer from above all
+/// of them would take time by the square of their number.
+constexpr size_t kMaxUnforkedRanks = 3;
+
+/// Where a value goes within one group, as positions among its slots.
+struct Wire {
+  std::optional<size_t> producer;
+  std::vector<size_t> readers;
+};
+
+class Wiring {
+ public:
+  Wiring(const GraphData& graph, const Picture& picture, std::span<const int> homes)
+      : graph_(graph),
+        picture_(picture),
+        homes_(homes),
+        wires_(picture.groups.size()),
+        slot_of_group_(picture.groups.size()),
+        slot_of_node_(graph.nodes.size()) {
+    for (const Picture::Group& group : picture.groups) {
+      for (size_t slot = 0; const Picture::Item item : group.items)
+        (item.is_group ? slot_of_group_ : slot_of_node_)[item.index] = slot++;
+    }
+    for (const ValueId id : graph.inputs) wires_[0][id];
+    for (const ValueId id : graph.outputs) wires_[0][id];
+    for (size_t n = 0; n < graph.nodes.size(); ++n) {
+      for (const ValueId id : graph.nodes[n].inputs) {
+        follow(id, n, [](Wire& wire, size_t slot) {
+          if (wire.readers.empty() || wire.readers.back() != slot) wire.readers.push_back(slot);
+        });
+      }
+      for (const ValueId id : graph.nodes[n].outputs)
+        follow(id, n, [](Wire& wire, size_t slot) { wire.producer = slot; });
+    }
+  }
+
+  /// Returns the group's DOT text, which has no names in it.
+  std::string describe(int group, std::vector<Slot>& slots) const {
+    const std::vector<size_t> ranks = ranks_of(group);
+    for (const Picture::Item item : picture_.groups[group].items)
+      slots.push_back({item.is_group ? Slot::Kind::kGroup : Slot::Kind::kOp, size_t(item.index)});
+    std::string edges;
+    for (const auto& [id, wire] : wires_[group]) {
+      const auto add_edge = [&](size_t from, size_t to) {
+        const bool flows = graph_[id].producer || graph_[id].role == Role::kInput;
+        edges += fmt::format("{}->{}[weight={}];", from, to, flows ? 4 : 1);
+      };
+      std::map<size_t, std::vector<size_t>> readers;
+      for (const size_t reader : wire.readers) {
+        if (reader != wire.producer) readers[ranks[reader]].push_back(reader);
+      }
+      const bool own = homes_[index(id)] == group;
+      size_t source = slots.size();
+      slots.push_back({own             ? Slot::Kind::kTensor
+                       : wire.producer ? Slot::Kind::kExit
+                                       : Slot::Kind::kEntry,
+                       index(id)});
+      if (wire.producer) add_edge(*wire.producer, source);
+      // An exit lies on the frame, below the readers inside.
+      if (wire.producer && !own) source = *wire.producer;
+      for (const auto& [rank, here] : readers) {
+        if (readers.size() > kMaxUnforkedRanks) {
+          add_edge(source, slots.size());
+          source = slots.size();
+          slots.push_back({Slot::Kind::kFork, index(id)});
+        }
+        for (const size_t reader : here) add_edge(source, reader);
+      }
+    }
+    return fmt::format(
+        "digraph{{splines=polyline;nodesep=0.2;ranksep={};node[shape=box,fixedsize=true,label=\"\","
+        "height={}];edge[arrowhead=none];{}{}}}\n",
+        kRankGap, kSlotHeight, boxes_text(slots), edges);
+  }
+
+ private:
+  /// Calls `note` for each group from that of the node out to the value's home.
+  void follow(ValueId id, size_t node, c10::function_ref<void(Wire&, size_t)> note) {
+    int group = picture_.group_of_node[node];
+    for (size_t slot = slot_of_node_[node];; group = picture_.groups[group].parent) {
+      note(wires_[group][id], slot);
+      if (group == homes_[index(id)]) return;
+      slot = slot_of_group_[group];
+    }
+  }
+
+  /// For each item, the longest chain of items before it.
+  std::vector<size_t> ranks_of(int group) const {
+    std::vector<std::pair<size_t, size_t>> links;
+    for (const auto& [id, wire] : wires_[group]) {
+      for (const size_t reader : wire.readers) {
+        if (wire.producer && reader != *wire.producer) links.emplace_back(*wire.producer, reader);
+      }
+    }
+    std::ranges::sort(links);
+    std::vector<size_t> ranks(picture_.groups[group].items.size());
+    for (const auto& [from, to] : links) ranks[to] = std::max(ranks[to], ranks[from] + 1);
+    return ranks;
+  }
+
+  static std::string boxes_text(std::span<const Slot> slots) {
+    std::string text;
+    std::string entries;
+    std::string exits;
+    for (size_t s = 0; s < slots.size(); ++s) {
+      text += fmt::format("{}[width={}];", s, slots[s].kind <= Slot::Kind::kTensor ? 1.4 : 0.1);
+      if (slots[s].kind == Slot::Kind::kEntry) entries += fmt::format("{};", s);
+      if (slots[s].kind == Slot::Kind::kExit) exits += fmt::format("{};", s);
+    }
+    return fmt::format("{}{{rank=source;{}}}{{rank=sink;{}}}", text, entries, exits);
+  }
+
+  const GraphData& graph_;
+  const Picture& picture_;
+  std::span<const int> homes_;
+  /// For each group.
+  std::vector<std::map<ValueId, Wire>> wires_;
+  /// Within the group around it.
+  std::vector<size_t> slot_of_group_, slot_of_node_;
+};
+
+/// Reads one graph of Graphviz's "plain" format.
+Sketch read_sketch(std::istream& plain) {
+  constexpr double kPointsPerInch = 72;
+  constexpr double kPitch = kSlotHeight + kRankGap;
+  Sketch sketch;
+  double top = 0;
+  for (std::string word, rest; plain >> word && word != "stop"; std::getline(plain, rest)) {
+    if (word == "graph") {
+      plain >> top >> top >> top;  // Scale, width, height.
+      top -= kSlotHeight / 2;
+    } else if (word == "node") {
+      size_t slot = 0;
+      double x = 0;
+      double y = 0;
+      plain >> slot >> x >> y;
+      sketch.places.resize(std::max(sketch.places.size(), slot + 1));
+      sketch.places[slot] = {static_cast<int>(std::lround(x * kPointsPerInch)),
+                             static_cast<int>(std::lround((top - y) / kPitch))};
+    } else if (word == "edge") {
+      Sketch::Edge& edge = sketch.edges.emplace_back();
+      size_t count = 0;
+      plain >> edge.from >> edge.to >> count;
+      std::vector<std::array<double, 2>> points(count);
+      for (auto& [x, y] : points) plain >> x >> y;
+      size_t next = 1;
+      for (int rank = sketch.places.at(edge.from).rank + 1; rank < sketch.places.at(edge.to).rank;
+           ++rank) {
+        const double y = top - rank * kPitch;
+        while (next + 1 < count && points[next][1] >= y) ++next;
+        const auto [x0, y0] = points.at(next - 1);
+        const auto [x1, y1] = points.at(next);
+        const double x = y0 == y1 ? x0 : std::lerp(x0, x1, (y0 - y) / (y0 - y1));
+        edge.crossings.push_back(static_cast<int>(std::lround(x * kPointsPerInch)));
+      }
+    }
+  }
+  if (!plain) fail("draw: Graphviz's layout ends early.");
+  return sketch;
+}
+
+}  // namespace
+
+Sketches::Sketches(const GraphData& graph, const Picture& picture, std::span<const int> homes)
+    : slots(picture.groups.size()) {
+  const Wiring wiring(graph, picture, homes);
+  std::unordered_map<std::string, size_t> known;
+  std::string source;
+  for (int group = 0; group < std::ssize(slots); ++group) {
+    const auto [entry, added] =
+        known.try_emplace(wiring.describe(group, slots[group]), known.size());
+    if (added) source += entry->first;
+    sketch_of.push_back(entry->second);
+  }
+  std::istringstream plain(run_dot("draw", "plain", source));
+  plain.imbue(std::locale::classic());
+  while (distinct.size() < known.size()) distinct.push_back(read_sketch(plain));
+}
+
+}  // namespace blockgraph::detail

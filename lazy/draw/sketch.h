@@ -1,0 +1,52 @@
+#pragma once
+
+#include "blockgraph/lazy/draw/picture.h"
+
+// Each group of a picture is laid out by itself, in boxes of a standard size. The page then makes
+// room for labels and for open groups, so groups that are wired alike share one layout.
+namespace blockgraph::detail {
+
+/// One box of a group's layout.
+struct Slot {
+  enum class Kind : uint8_t {
+    kOp,
+    kGroup,
+    kTensor,
+    /// Where a tensor from outside comes in, and where one leaves.
+    kEntry,
+    kExit,
+    /// A fork on the way of a tensor that many read.
+    kFork,
+  };
+
+  Kind kind = Kind::kOp;
+  /// Of the node, the group, or else the value.
+  size_t id = 0;
+};
+
+struct Sketch {
+  struct Place {
+    int x = 0, rank = 0;
+  };
+  struct Edge {
+    size_t from = 0, to = 0;
+    /// Where it crosses each rank between those of its ends.
+    std::vector<int> crossings;
+  };
+
+  /// For each slot.
+  std::vector<Place> places;
+  std::vector<Edge> edges;
+};
+
+struct Sketches {
+  /// Runs Graphviz once. `homes` are the picture's.
+  Sketches(const GraphData& graph, const Picture& picture, std::span<const int> homes);
+
+  std::vector<Sketch> distinct;
+  /// For each group.
+  std::vector<size_t> sketch_of;
+  std::vector<std::vector<Slot>> slots;
+};
+
+}  // namespace blockgraph::detail
