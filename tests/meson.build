@@ -3,6 +3,7 @@ gtest = [
   dependency('gmock', include_type: 'system'),
 ]
 test_deps = [blockgraph_dep, examples_dep, gtest, dependency('spdlog', include_type: 'system')]
+json = dependency('nlohmann_json', include_type: 'system')
 unoptimised = ['optimization=0', 'unity=on', 'unity_size=3']
 
 unit_tests = executable(
@@ -71,7 +72,7 @@ draw_tests = executable(
   'lazy/timeline_test.cpp',
   cpp_args: '-g1',
   cpp_pch: 'pch/tests.h',
-  dependencies: [test_deps, dependency('nlohmann_json', include_type: 'system')],
+  dependencies: [test_deps, json],
   override_options: unoptimised,
 )
 test('draw', draw_tests, protocol: 'gtest', timeout: 600)
@@ -125,7 +126,13 @@ test(
 
 benchmark(
   'bench',
-  executable('benchmarks', 'bench/bench.cpp', cpp_args: '-g1', dependencies: [blockgraph_dep, examples_dep]),
+  executable(
+    'benchmarks',
+    'bench/bench.cpp',
+    'support/browser.cpp',
+    cpp_args: '-g1',
+    dependencies: [blockgraph_dep, examples_dep, json],
+  ),
   timeout: 1200,
 )
 foreach name : ['training', 'inference']
@@ -138,3 +145,4 @@ foreach name : ['training', 'inference']
 endforeach
 
 subdir('coverage')
+subdir('docs')

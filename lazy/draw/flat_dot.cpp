@@ -70,7 +70,8 @@ DotText flat_dot(const GraphData& graph, const Figures& figures, const DrawOptio
         record(box, short_op(node.name()), facts,
                dot_op_style(tints.box, tints.line, node.site.placement == Placement::kGuessed));
     for (const ValueId id : node.inputs) {
-      if (options.parameters || graph[id].producer || graph[id].role == Role::kInput)
+      if (options.parameters || graph[id].producer || graph[id].role == Role::kInput ||
+          std::ranges::count(node.writes, id) > 0)
         add_edge(id, box);
     }
   }

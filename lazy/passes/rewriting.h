@@ -42,7 +42,4 @@ std::vector<bool> returned_storages(const GraphData& graph);
 std::optional<c10::OperatorHandle> find_variant(const c10::OperatorHandle& op,
                                                 const std::string& name, size_t more = 0);
 
-/// `limit` is the most bytes of a tensor that is no view.
-PassReport fold_constants_up_to(GraphEditor& editor, int64_t limit);
-
 }  // namespace blockgraph::detail

@@ -91,7 +91,8 @@ void merge_equal_calls(Draft& draft, const std::vector<NodeId>& order, Rewrites&
   }
 }
 
-void fold(Draft& draft, const std::vector<NodeId>& order, Rewrites& rewrites, int64_t limit) {
+void fold(Draft& draft, const std::vector<NodeId>& order, Rewrites& rewrites) {
+  constexpr int64_t kMostBytes = int64_t{64} << 20;
   const std::vector<bool> returned = returned_storages(draft.graph());
   const auto is_literal = [&](ValueId id) {
     const ValueData& value = draft[id];
@@ -99,7 +100,7 @@ void fold(Draft& draft, const std::vector<NodeId>& order, Rewrites& rewrites, in
   };
   for (const NodeId id : order) {
     const auto is_small = [&](ValueId value) {
-      return draft[value].view_of || bytes_of(draft[value].type) <= limit;
+      return draft[value].view_of || bytes_of(draft[value].type) <= kMostBytes;
     };
     if (!std::ranges::all_of(draft[id].inputs, is_literal) || !is_plain_op(draft, id, returned) ||
         !std::ranges::all_of(draft[id].outputs, is_small)) {
@@ -125,14 +126,6 @@ void fold(Draft& draft, const std::vector<NodeId>& order, Rewrites& rewrites, in
 }
 
 }  // namespace
-
-PassReport fold_constants_up_to(GraphEditor& editor, int64_t limit) {
-  return run_pass(editor, "constant folding",
-                  [&](Draft& draft, const auto& order, Rewrites& rewrites) {
-                    fold(draft, order, rewrites, limit);
-                  });
-}
-
 }  // namespace detail
 
 PassReport eliminate_dead_code(GraphEditor& editor) {
@@ -152,7 +145,7 @@ PassReport eliminate_common_subexpressions(GraphEditor& editor) {
 }
 
 PassReport fold_constants(GraphEditor& editor) {
-  return detail::fold_constants_up_to(editor, int64_t{64} << 20);
+  return detail::run_pass(editor, "constant folding", detail::fold);
 }
 
 }  // namespace blockgraph

@@ -10,10 +10,6 @@
 namespace blockgraph::detail {
 namespace {
 
-const at::StorageImpl* storage_of(const at::Tensor& tensor) {
-  return tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
-}
-
 template <class Map>
 auto* find_in(Map& map, const typename Map::key_type& key) {
   const auto found = map.find(key);

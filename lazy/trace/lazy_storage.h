@@ -22,6 +22,8 @@ struct LazyState {
   uint32_t recipe_storage = 0;
 };
 
+/// Null for a tensor that has none.
+const at::StorageImpl* storage_of(const at::Tensor& tensor);
 bool same_storage(const at::Tensor& a, const at::Tensor& b);
 
 /// Null for real storage.

@@ -21,10 +21,13 @@ at::Storage make_storage(HostPages pages, size_t bytes, at::Device device) {
 
 }  // namespace
 
+const at::StorageImpl* storage_of(const at::Tensor& tensor) {
+  return tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
+}
+
 // Tensor::is_alias_of asks for the data pointers.
 bool same_storage(const at::Tensor& a, const at::Tensor& b) {
-  return a.has_storage() && b.has_storage() &&
-         a.storage().unsafeGetStorageImpl() == b.storage().unsafeGetStorageImpl();
+  return a.has_storage() && storage_of(a) == storage_of(b);
 }
 
 LazyState* lazy_state(const at::Storage& storage) {

@@ -4,7 +4,7 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include "blockgraph/lazy/trace/bindings.h"
-#include "blockgraph/lazy/trace/lazy_tensor.h"
+#include "blockgraph/lazy/trace/lazy_storage.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -12,10 +12,6 @@ namespace {
 torch::autograd::hooks_list* hooks_of(const at::Tensor& tensor) {
   const auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
   return meta == nullptr ? nullptr : meta->cpp_hooks_list_.get();
-}
-
-const at::StorageImpl* storage_or_null(const at::Tensor& tensor) {
-  return tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
 }
 
 int64_t version_of(const at::Tensor& tensor) {
@@ -68,14 +64,14 @@ void LeafFlags::restore(const at::Tensor& tensor) const {
 
 UnreadTensor::UnreadTensor(const at::Tensor& tensor)
     : tensor_(tensor.getIntrusivePtr()),
-      storage_(storage_or_null(tensor)),
+      storage_(storage_of(tensor)),
       version_(version_of(tensor)),
       bytes_(small_data(tensor)) {}
 
 bool UnreadTensor::has_changed() const {
   const at::Tensor tensor(tensor_.lock());
-  return tensor.defined() && (storage_or_null(tensor) != storage_ ||
-                              version_of(tensor) != version_ || small_data(tensor) != bytes_);
+  return tensor.defined() && (storage_of(tensor) != storage_ || version_of(tensor) != version_ ||
+                              small_data(tensor) != bytes_);
 }
 
 // An engine that has just been seeded ignores its position, so that can mark it. Seeding it again,

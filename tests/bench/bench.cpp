@@ -10,6 +10,7 @@
 #include "models/gpt2.h"
 #include "models/llama.h"
 #include "models/resnet.h"
+#include "support/browser.h"
 
 namespace {
 
@@ -32,6 +33,17 @@ void giant_model() {
   const auto net = bg::wrap(model);
   report("LLaMA 70B: materialize the last layer's k_proj",
          milliseconds([&] { bg::materialize(net["model.layers.79.self_attn.k_proj"]); }), "ms");
+
+  const bg::Graph graph = net.trace(bg::lazy_tensor({8, 4096}, torch::kLong)).graph();
+  const auto page = std::filesystem::current_path() / "llama_70b.html";
+  report("LLaMA 70B: write the page", milliseconds([&] { bg::draw(graph, page); }),
+         "ms (target: under 3000)");
+  report("LLaMA 70B: its size", static_cast<double>(std::filesystem::file_size(page)) / 1e6,
+         "MB (target: under 5)");
+  if (const auto browser = support::Browser::start())
+    report("LLaMA 70B: open it in Chromium", milliseconds([&] { browser->open(page); }),
+           "ms (target: under 1000)");
+  std::filesystem::remove(page);
 }
 
 template <class Model>

@@ -1,9 +1,13 @@
 #include "support/browser.h"
 
+#include <c10/util/Exception.h>
 #include <fcntl.h>
 #include <spawn.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
+#include <unistd.h>
+
+#include <numeric>
 
 namespace support {
 

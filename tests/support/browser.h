@@ -4,7 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "support/checks.h"
+#include "support/scratch.h"
 
 namespace support {
 

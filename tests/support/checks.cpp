@@ -87,15 +87,4 @@ std::vector<std::string> ops_of(const bg::Graph& graph) {
   return ops;
 }
 
-Scratch::Scratch() {
-  std::string pattern = std::filesystem::temp_directory_path() / "blockgraph-XXXXXX";
-  TORCH_CHECK(mkdtemp(pattern.data()) != nullptr, "cannot make a scratch folder");
-  path_ = pattern;
-}
-
-Scratch::~Scratch() {
-  std::error_code ignored;
-  std::filesystem::remove_all(path_, ignored);
-}
-
 }  // namespace support

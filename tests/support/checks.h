@@ -5,10 +5,11 @@
 #include <gtest/gtest.h>
 #include <torch/torch.h>
 
-#include <filesystem>
 #include <functional>
 #include <string>
 #include <vector>
+
+#include "support/scratch.h"
 
 namespace bg = blockgraph;
 namespace nn = torch::nn;
@@ -62,19 +63,5 @@ testing::AssertionResult trains_like_eager(const Tensor& x, const Args&... args)
   const std::vector<Tensor> expected = train(*eager, [&] { return eager->forward(x); });
   return same_bits(expected, train(*model, [&] { return traced(x); }));
 }
-
-/// An empty folder that is removed at the end of the test.
-class Scratch {
- public:
-  Scratch();
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
-  ~Scratch();
-  std::filesystem::path operator/(const std::string& name) const { return path_ / name; }
-  const std::filesystem::path& path() const { return path_; }
-
- private:
-  std::filesystem::path path_;
-};
 
 }  // namespace support
