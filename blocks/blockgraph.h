@@ -1,6 +1,7 @@
 #pragma once
 
 #include "blockgraph/blocks/deferred.h"
+#include "blockgraph/blocks/draw_backward.h"
 #include "blockgraph/blocks/net.h"
 #include "blockgraph/blocks/weights.h"
 #include "blockgraph/lazy/draw/draw.h"

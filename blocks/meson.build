@@ -1,6 +1,8 @@
 sources += files(
   'block.cpp',
   'deferred.cpp',
+  'draw_activations.cpp',
+  'draw_backward.cpp',
   'micro_batches.cpp',
   'part.cpp',
   'pipeline.cpp',
@@ -24,6 +26,7 @@ sources += files(
 public_headers += [
   'blocks/block.h',
   'blocks/deferred.h',
+  'blocks/draw_backward.h',
   'blocks/flatten.h',
   'blocks/invocation.h',
   'blocks/leaves.h',

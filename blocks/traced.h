@@ -1,9 +1,12 @@
 #pragma once
 
+#include <filesystem>
+
 #include "blockgraph/blocks/invocation.h"
 #include "blockgraph/blocks/part.h"
 #include "blockgraph/blocks/planning.h"
 #include "blockgraph/blocks/summary.h"
+#include "blockgraph/lazy/draw/activation_options.h"
 #include "blockgraph/lazy/passes/editor.h"
 
 namespace blockgraph {
@@ -39,6 +42,16 @@ class BLOCKGRAPH_API TracedGraph {
     return measure({detail::leaves_of(held), typeid(void), nullptr});
   }
 
+  /// Runs the graph on real arguments and draws its values, a PNG a sample: "a.png" gives
+  /// "a-0.png" and so on. Returns the paths. The model stays as it is.
+  template <class... Args>
+  std::vector<std::filesystem::path> draw_activations(const std::filesystem::path& file,
+                                                      const ActivationOptions& options,
+                                                      Args&&... args) const {
+    std::tuple<detail::Held<Args>...> held(detail::hold(args)...);
+    return draw_activations_of({detail::leaves_of(held), typeid(void), nullptr}, file, options);
+  }
+
  protected:
   explicit TracedGraph(std::shared_ptr<detail::TraceCache> cache) : cache_(std::move(cache)) {}
   std::shared_ptr<detail::TraceCache> edited(std::function<void(GraphEditor&)> edit) const;
@@ -47,6 +60,9 @@ class BLOCKGRAPH_API TracedGraph {
 
  private:
   Profile measure(const detail::Invocation& call) const;
+  std::vector<std::filesystem::path> draw_activations_of(const detail::Invocation& call,
+                                                         const std::filesystem::path& file,
+                                                         const ActivationOptions& options) const;
   /// Of the parameters and buffers that no op reads.
   int64_t unread_bytes() const;
 };

@@ -2,6 +2,8 @@
 foreach name : ['demo', 'llama', 'pictures', 'pretrained']
   executable(name, name + '.cpp', cpp_args: '-g1', dependencies: blockgraph_dep)
 endforeach
+png = dependency('libpng', include_type: 'system')
+inspect = executable('inspect', 'inspect.cpp', cpp_args: '-g1', dependencies: [blockgraph_dep, png])
 own_pass = executable('own_pass', 'own_pass.cpp', cpp_args: '-g1', dependencies: blockgraph_dep)
 train = executable(
   'train',

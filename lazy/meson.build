@@ -1,4 +1,9 @@
 sources += files(
+  'draw/activation_sheet.cpp',
+  'draw/activations.cpp',
+  'draw/backward_facts.cpp',
+  'draw/backward_graph.cpp',
+  'draw/backward_picture.cpp',
   'draw/dot.cpp',
   'draw/draw.cpp',
   'draw/explorer.cpp',
@@ -10,8 +15,11 @@ sources += files(
   'draw/picture.cpp',
   'draw/profile.cpp',
   'draw/profile_file.cpp',
+  'draw/raster.cpp',
   'draw/sketch.cpp',
+  'draw/tiles.cpp',
   'draw/timeline_picture.cpp',
+  'graph/batch_axes.cpp',
   'graph/block_calls.cpp',
   'graph/compact.cpp',
   'graph/config_use.cpp',
@@ -107,7 +115,17 @@ sources += configure_file(
   },
 )
 
+# The fields of the installed libtorch's backward nodes, which it offers no way to list.
+configure_file(
+  input: torch_prefix / 'include/torch/csrc/autograd/generated/Functions.h',
+  output: 'backward_fields.inc',
+  command: [find_program('sed'), '-nEf', files('draw/backward_fields.sed'), '@INPUT@'],
+  capture: true,
+)
+run_command('ln', '-sf', meson.current_build_dir() / 'backward_fields.inc', links, check: true)
+
 public_headers += [
+  'lazy/draw/activation_options.h',
   'lazy/draw/draw.h',
   'lazy/draw/profile.h',
   'lazy/graph/graph.h',

@@ -77,6 +77,18 @@ draw_tests = executable(
 )
 test('draw', draw_tests, protocol: 'gtest', timeout: 600)
 
+inspection_tests = executable(
+  'inspection_tests',
+  'support/checks.cpp',
+  'lazy/draw_backward_test.cpp',
+  'lazy/draw_activations_test.cpp',
+  cpp_args: '-g1',
+  dependencies: [test_deps, json, png],
+  override_options: unoptimised,
+)
+test('inspection', inspection_tests, protocol: 'gtest', timeout: 600)
+test('inspect_example', inspect, args: [meson.current_build_dir() / 'inspect'])
+
 # The library hides these, so they are compiled in.
 internal_tests = executable(
   'internal_tests',

@@ -7,6 +7,7 @@
 
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/run/replay.h"
+#include "blockgraph/scope/call_stack.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
@@ -21,6 +22,11 @@ struct Backward {
   std::string name;
   size_t inputs = 0;
 };
+
+const Backward& backward_in(const AutogradContext& context) {
+  return *static_cast<const Backward*>(
+      context.saved_data.at("backward").toTensor().const_data_ptr());
+}
 
 struct Application {
   const NodeData& node;
@@ -47,8 +53,7 @@ struct TracedFunction : torch::autograd::Function<TracedFunction> {
   }
 
   static variable_list backward(AutogradContext* context, variable_list given) {
-    const auto& backward =
-        *static_cast<const Backward*>(context->saved_data["backward"].toTensor().const_data_ptr());
+    const Backward& backward = backward_in(*context);
     if (!backward.graph) {
       fail(
           "replay: {} is applied inside the backward of a backward, and no deeper gradient was "
@@ -67,12 +72,26 @@ struct TracedFunction : torch::autograd::Function<TracedFunction> {
   }
 };
 
+using ReplayedNode = torch::autograd::CppNode<TracedFunction>;
+
 }  // namespace
 
 void attach_backward(const NodeData& node, torch::jit::Stack& stack) {
   const variable_list inputs = stack[0].toTensorVector();
   const Application application{node, stack[1].toTensorVector(), stack[2].toTensorVector()};
   stack = {TracedFunction::apply(at::TensorList(inputs), &application)};
+}
+
+bool is_replayed_function(const torch::autograd::Node& node) {
+  return typeid(node) == typeid(ReplayedNode);
+}
+
+std::string function_class(const torch::autograd::Node& node) {
+  if (is_replayed_function(node))
+    return backward_in(static_cast<const ReplayedNode&>(node).ctx_).name;
+  const std::string name = node.name();  // "torch::autograd::CppNode<GradReverse>"
+  const size_t open = name.find('<');
+  return plain_name(name.substr(open + 1, name.rfind('>') - open - 1));
 }
 
 }  // namespace blockgraph::detail

@@ -8,4 +8,9 @@ namespace blockgraph::detail {
 /// grad_fn now runs the traced backward.
 void attach_backward(const NodeData& node, torch::jit::Stack& stack);
 
+/// Whether `attach_backward` made the node.
+bool is_replayed_function(const torch::autograd::Node& node);
+/// For the node of a custom Function, its class: "GradReverse". A replay's gives the traced one.
+std::string function_class(const torch::autograd::Node& node);
+
 }  // namespace blockgraph::detail

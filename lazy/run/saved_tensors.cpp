@@ -40,6 +40,11 @@ std::optional<size_t> find_operand(const at::Tensor& saved, std::span<const at::
 
 }  // namespace
 
+AutogradNode history_of(const at::TensorBase& tensor) {
+  const auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
+  return meta != nullptr ? meta->grad_fn_ : AutogradNode();
+}
+
 std::vector<AutogradNode> AutogradMark::nodes_since(std::span<const at::Tensor> inputs,
                                                     std::span<const at::Tensor> outputs) const {
   std::vector<AutogradNode> nodes;
@@ -53,14 +58,10 @@ std::vector<AutogradNode> AutogradMark::nodes_since(std::span<const at::Tensor> 
       nodes.push_back(node);
     }
   };
-  // Not through grad_fn(), which would rebuild a view's.
-  const auto take_history = [&](const at::TensorBase& tensor) {
-    if (const auto* meta = torch::autograd::impl::get_autograd_meta(tensor)) take(meta->grad_fn_);
-  };
   for (const auto operands : {outputs, inputs}) {
     for (const at::Tensor& tensor : operands) {
-      take_history(tensor);
-      if (tensor.is_view()) take_history(tensor._base());
+      take(history_of(tensor));
+      if (tensor.is_view()) take(history_of(tensor._base()));
     }
   }
   for (size_t done = 0; done < nodes.size();) {

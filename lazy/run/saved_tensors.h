@@ -13,6 +13,9 @@ namespace blockgraph::detail {
 
 using AutogradNode = decltype(torch::autograd::Edge::function);
 
+/// Unlike Tensor::grad_fn, this neither rebuilds a view's nor throws.
+AutogradNode history_of(const at::TensorBase& tensor);
+
 /// Made just before an op runs, on its thread.
 class AutogradMark {
  public:

@@ -7,6 +7,8 @@
 
 #include <algorithm>
 
+#include "blockgraph/lazy/run/custom_function.h"
+#include "blockgraph/lazy/run/saved_tensors.h"
 #include "blockgraph/lazy/trace/backward.h"
 #include "blockgraph/lazy/trace/recorder.h"
 #include "blockgraph/scope/text.h"
@@ -18,22 +20,9 @@ namespace autograd = torch::autograd;
 
 constexpr std::string_view kEagerRemedy = "Train eagerly, or replay under NoGradGuard.";
 
-/// Unlike Tensor::grad_fn, this neither rebuilds a view's nor throws.
-auto history_of(const at::Tensor& tensor) {
-  const auto* meta = autograd::impl::get_autograd_meta(tensor);
-  return meta != nullptr ? meta->grad_fn_ : decltype(meta->grad_fn_)();
-}
-
 template <class T>
 bool has_class(const T& object, std::string_view name) {
   return std::string_view(typeid(object).name()).find(name) != std::string_view::npos;
-}
-
-/// "GradReverse" from "torch::autograd::CppNode<GradReverse>".
-std::string function_class(const autograd::Node& node) {
-  const std::string name = node.name();
-  const size_t open = name.find('<');
-  return plain_name(name.substr(open + 1, name.rfind('>') - open - 1));
 }
 
 }  // namespace
