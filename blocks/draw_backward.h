@@ -12,6 +12,7 @@ struct BackwardOptions {
   std::optional<Block> model = std::nullopt;
   /// Any tensors, leaves or not, such as `module->named_parameters().pairs()`. These come before
   /// the model's names.
+  // NOLINTNEXTLINE(readability-redundant-member-init): -Wextra wants a default.
   std::vector<std::pair<std::string, at::Tensor>> names = {};
   /// Whether each node lists the tensors that it saved.
   bool saved = false;

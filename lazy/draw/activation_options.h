@@ -16,6 +16,7 @@ struct ActivationOptions {
   /// The most pictures to write, of the first samples.
   int64_t samples = 4;
   /// The paths of the blocks to show, beside the inputs. By default, the whole model.
+  // NOLINTNEXTLINE(readability-redundant-member-init): -Wextra wants a default.
   std::vector<std::string> blocks = {};
   /// Blocks this many levels below those show only what they return. By default, every op shows.
   std::optional<int> depth = std::nullopt;

@@ -1,6 +1,8 @@
 #include "blockgraph/lazy/draw/activation_sheet.h"
 
 #include <algorithm>
+#include <functional>
+#include <optional>
 
 #include "blockgraph/lazy/draw/look.h"
 #include "blockgraph/lazy/draw/output.h"
@@ -35,6 +37,29 @@ Raster typeset(std::span<const std::string> lines, int64_t width) {
   return Raster::from_png(run_dot("draw_activations", "png", source));
 }
 
+/// One line, or two where that would be more than about `letters` long.
+std::vector<std::string> label_lines(const SheetRow& row, int64_t sample, size_t letters) {
+  const std::string title = shorten(row.title, letters / 3);
+  const std::string& faults = row.tiles.faults(sample);
+  const std::string caption = row.tiles.caption(sample);
+  const std::string start =
+      tinted(title, kInk, !row.variance) + tinted(faults, kVermilion.line, true);
+  if (title.size() + faults.size() + row.note.size() + caption.size() + 10 > letters)
+    return {start + tinted(row.note, kFaintInk), tinted(caption, kFaintInk)};
+  return {start + tinted(row.note.empty() ? caption : row.note + " · " + caption, kFaintInk)};
+}
+
+/// Breaks at spaces, where there are any.
+std::vector<std::string_view> wrapped_lines(std::string_view text, size_t letters) {
+  std::vector<std::string_view> lines;
+  while (text.size() > letters && text.rfind(' ', letters) != std::string_view::npos) {
+    lines.push_back(text.substr(0, text.rfind(' ', letters)));
+    text.remove_prefix(lines.back().size() + 1);
+  }
+  lines.push_back(text);
+  return lines;
+}
+
 struct Swatch {
   std::string_view text;
   std::function<Rgb(double)> colour;
@@ -64,26 +89,23 @@ std::string activation_sheet(std::string_view title, std::span<const std::string
   const auto letters = static_cast<size_t>(inner / 7);
   std::vector<std::string> lines{fmt::format(R"(<FONT POINT-SIZE="16">{}</FONT>)",
                                              tinted(shorten(title, letters * 2 / 3), kInk, true))};
-  for (const std::string& warning : warnings)
-    lines.push_back(tinted(shorten(warning, letters * 5 / 6), kVermilion.line, true));
+  for (const std::string& warning : warnings) {
+    for (const std::string_view part : wrapped_lines(warning, letters * 5 / 6))
+      lines.push_back(tinted(shorten(part, letters * 5 / 6), kVermilion.line, true));
+  }
   const auto heading = std::ssize(lines);
-  std::vector<std::string> labels;
+  std::vector<std::vector<std::string>> labels;
   bool faults = false;
   int64_t height = 2 * kSheetMargin;
   for (const SheetRow& row : rows) {
     const int64_t shown = row.variance ? 0 : sample;
-    const std::string& fault = row.tiles.faults(shown);
-    faults |= !fault.empty();
-    labels.push_back(tinted(shorten(row.title, letters / 3), kInk, !row.variance) +
-                     tinted(fault, kVermilion.line, true) +
-                     tinted(fmt::format("{}{}{}", row.note, row.note.empty() ? "" : " · ",
-                                        row.tiles.caption(shown)),
-                            kFaintInk));
+    faults |= !row.tiles.faults(shown).empty();
+    labels.push_back(label_lines(row, shown, letters));
     height += (row.variance ? 0 : kRowGap) + row.tiles.height();
   }
   const std::vector<Swatch> swatches = swatches_for(rows, faults);
   for (const Swatch& swatch : swatches) lines.push_back(tinted(swatch.text, kFaintInk));
-  lines.insert(lines.end(), labels.begin(), labels.end());
+  for (const auto& label : labels) lines.insert(lines.end(), label.begin(), label.end());
   height += std::ssize(lines) * kLineHeight;
   if (constexpr int64_t kMostPixels = int64_t{1} << 28; width * height > kMostPixels) {
     fail(
@@ -92,12 +114,17 @@ std::string activation_sheet(std::string_view title, std::span<const std::string
         width, height, with_commas(kMostPixels));
   }
 
-  const Raster text = typeset(lines, inner);
   Raster sheet(width, height);
   int64_t y = kSheetMargin;
   int64_t line = 0;
+  std::optional<Raster> text;
   const auto write_line = [&](int64_t indent) {
-    sheet.paste(kSheetMargin + indent, y, text, line++ * kLineHeight, kLineHeight);
+    constexpr int64_t kLinesAtOnce = 1000;  // Graphviz would scale a taller picture down.
+    if (line % kLinesAtOnce == 0) {
+      const int64_t count = std::min(kLinesAtOnce, std::ssize(lines) - line);
+      text = typeset(std::span(lines).subspan(line, count), inner);
+    }
+    sheet.paste(kSheetMargin + indent, y, *text, line++ % kLinesAtOnce * kLineHeight, kLineHeight);
     y += kLineHeight;
   };
   while (line < heading) write_line(0);
@@ -109,9 +136,10 @@ std::string activation_sheet(std::string_view title, std::span<const std::string
     }
     write_line(kSwatchWidth + 10);
   }
-  for (const SheetRow& row : rows) {
+  for (size_t r = 0; r < rows.size(); ++r) {
+    const SheetRow& row = rows[r];
     y += row.variance ? 0 : kRowGap;
-    write_line(0);
+    for (size_t i = 0; i < labels[r].size(); ++i) write_line(0);
     row.tiles.paint(sheet, kSheetMargin, y, row.variance ? 0 : sample);
     y += row.tiles.height();
   }

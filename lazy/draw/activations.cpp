@@ -13,7 +13,7 @@
 namespace blockgraph::detail {
 namespace {
 
-/// Graphviz sets no more labels than about this in one picture.
+/// More would make a picture too tall to open.
 constexpr int64_t kMostSheetRows = 1400;
 constexpr std::array<std::string_view, 2> kFaultNames{"NaN", "infinity"};
 
@@ -208,8 +208,7 @@ void ActivationPictures::see(NodeId id, std::span<const at::Tensor> inputs,
                              std::span<const at::Tensor> outputs) {
   const NodeData& node = data_[id];
   const auto blame = [&](size_t fault) {
-    const std::string made =
-        fmt::format("made by {} in {}", short_op(node.name()), where(node.site));
+    std::string made = fmt::format("made by {} in {}", short_op(node.name()), where(node.site));
     for (size_t i = 0; i < inputs.size(); ++i) {
       const ValueData& base = data_.base_of(node.inputs[i]);
       if (base.role != Role::kInput && !base.name.empty() && has_fault(inputs[i], fault))

@@ -18,7 +18,7 @@ class ActivationPictures {
   bool is_batch_empty() const { return batch_ == 0; }
   void see_inputs(std::span<const at::Tensor> inputs);
   /// Right after the node ran, since a later one may overwrite its results.
-  void see(NodeId node, std::span<const at::Tensor> inputs, std::span<const at::Tensor> outputs);
+  void see(NodeId id, std::span<const at::Tensor> inputs, std::span<const at::Tensor> outputs);
   /// Warns of NaN and infinity, and returns the paths.
   std::vector<std::filesystem::path> write() const;
 

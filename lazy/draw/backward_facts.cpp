@@ -125,7 +125,8 @@ constexpr size_t kContextOffset = offsetof(torch::autograd::CppNode<AnyFunction>
 #pragma GCC diagnostic pop
 
 const void* member_at(const torch::autograd::Node& node, size_t offset) {
-  return static_cast<const char*>(dynamic_cast<const void*>(&node)) + offset;
+  const void* whole_object = dynamic_cast<const void*>(&node);
+  return static_cast<const char*>(whole_object) + offset;
 }
 
 void read_generated(BackwardFacts& facts, const torch::autograd::Node& node,

@@ -110,7 +110,7 @@ void repeat_busy_leaves(BackwardGraph& graph) {
       continue;
     if (std::exchange(box.copies, uses[arrow.to]) == 1) continue;
     arrow.to = graph.boxes.size();
-    graph.boxes.push_back(BackwardBox(box));
+    graph.boxes.push_back(box);
   }
 }
 

@@ -110,8 +110,8 @@ class BackwardDot {
   }
 
   /// The legend has what the picture uses.
-  std::string explained(Key key, std::string text, std::string style) {
-    return legend_.try_emplace(key, std::move(text), std::move(style)).first->second.style;
+  std::string explained(Key key, const std::string& text, const std::string& style) {
+    return legend_.try_emplace(key, text, style).first->second.style;
   }
 
   std::string title() const {

@@ -325,6 +325,19 @@ TEST_F(DrawActivations, WrapsWideLayersAndHidesNoNan) {
   EXPECT_THAT(lines().back(), HasSubstr("averaged to 128×128"));
 }
 
+TEST_F(DrawActivations, EveryRowOfALongPictureHasItsLabel) {
+  const auto net = wrap_lambda([](Tensor t) {
+    for (int step = 0; step < 1100; ++step) t = t.neg();
+    return t;
+  });
+  const Tensor pixels = draw(net, torch::tensor({{0.F, 1.F}}), {.width = 640});
+  // Every other row is the same, label and strip, from the first op to the last.
+  constexpr int64_t kPair = 2 * (8 + 22 + 18);
+  const Tensor pairs = pixels.slice(0, -12 - 550 * kPair, -12).reshape({550, kPair, 640, 3});
+  EXPECT_TRUE(torch::equal(pairs, pairs[0].expand_as(pairs)));
+  EXPECT_GT((pairs[0].slice(0, 8, 30) < 128).sum().item<int64_t>(), 100);
+}
+
 TEST_F(DrawActivations, TakesOddTensors) {
   const auto net = wrap_lambda([](const Tensor& x) { return x * 1; });
   const auto label_of = [&](const Tensor& x) {
