@@ -235,6 +235,30 @@ TEST_F(DrawActivations, SelectsBlocksAndDepths) {
                     Not(Contains(testing::ContainsRegex("h.0|view|split|transpose|reshape")))));
 }
 
+struct Reverse : torch::autograd::Function<Reverse> {
+  using Context = torch::autograd::AutogradContext;
+  static Tensor forward(Context* /*context*/, const Tensor& x) { return x.exp(); }
+  static std::vector<Tensor> backward(Context* /*context*/, const std::vector<Tensor>& given) {
+    return {-given[0]};
+  }
+};
+
+TEST_F(DrawActivations, TakesALossWithSeveralArgumentsAndACustomFunction) {
+  const auto loss = [](nn::LinearImpl& fc, const Tensor& x, const Tensor& y, const Tensor& weights,
+                       double scale) {
+    return ((Reverse::apply(fc.forward(x)) - y) * (weights * scale)).mean();
+  };
+  const Tensor x = torch::randn({2, 4});
+  const Tensor y = torch::randn({2, 3});
+  const Tensor weights = torch::rand(3);
+  const auto traced = bg::wrap(nn::Linear(4, 3)).trace_with(loss, x, y, weights, 2.0);
+  traced(x, y, weights, 2.0).backward();
+  traced.draw_activations(file, {}, x, y, weights, 2.0);
+  EXPECT_THAT(rows(),
+              ElementsAre(StartsWith("argument 0"), StartsWith("argument 1"), HasSubstr("addmm"),
+                          HasSubstr("exp"), HasSubstr("sub"), HasSubstr("mul · float32 3")));
+}
+
 TEST_F(DrawActivations, AFrozenResNetKeepsEveryRow) {
   models::ResNet model = models::resnet18();
   for (const Tensor& parameter : model->parameters()) parameter.set_requires_grad(false);

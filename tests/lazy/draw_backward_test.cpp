@@ -177,6 +177,23 @@ TEST(DrawBackward, ListsSavedTensorsAndAttributesOnRequest) {
   EXPECT_THAT(freed["IndexBackward0"], HasSubstr("indices|freed by backward|"));
 }
 
+TEST(DrawBackward, ReadsEachKindOfField) {
+  const Tensor x = leaf({2, 3});
+  const auto fields = [](const Tensor& y) {
+    return drawn(y, {.saved = true, .attributes = true}).boxes.at(y.is_view() ? 2 : 1);
+  };
+  EXPECT_THAT(fields(x.div(x, "floor")), HasSubstr("|rounding_mode|floor|"));
+  EXPECT_THAT(fields(x.clamp(0.25)), HasSubstr("|max|none|min|0.25|"));
+  EXPECT_THAT(fields(x.var(1)), HasSubstr("|dim|[1&#93;|keepdim|false|"));
+  EXPECT_THAT(fields(x.as_strided({2}, {1})), HasSubstr("|[2, 3&#93; with strides [3, 1&#93;|"));
+  EXPECT_THAT(fields(x.to(torch::kDouble)), HasSubstr("|self_options|float32 @cpu|"));
+  EXPECT_THAT(fields(torch::cat({x, x})), HasSubstr("|[float32, float32&#93;|"));
+  EXPECT_THAT(fields(x.clone().gt_(x)), HasSubstr("|self_info|[2, 3&#93; float32 @cpu|"));
+  EXPECT_THAT(fields(x.clone().copy_(x)), HasSubstr("CopyBackwards|float32 2×3|src_options|"));
+  EXPECT_THAT(fields(torch::_foreach_mul({x}, std::vector<c10::Scalar>{2.5})[0]),
+              HasSubstr("|scalars|[2.5&#93;|"));
+}
+
 TEST(DrawBackward, MarksASavedTensorThatHasChanged) {
   const Tensor y = leaf({2}).exp();
   EXPECT_THAT(drawn(y, {.saved = true}).source, Not(HasSubstr("changed")));
