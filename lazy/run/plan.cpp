@@ -8,6 +8,7 @@
 #include <unordered_set>
 
 #include "blockgraph/lazy/graph/block_calls.h"
+#include "blockgraph/lazy/graph/prefetch.h"
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/run/custom_function.h"
 #include "blockgraph/lazy/run/random_streams.h"
@@ -227,7 +228,14 @@ class Plan::Run {
 
 std::vector<at::Tensor> Plan::run(std::vector<at::Tensor> sources, const Around& around) const {
   Run run(*this, std::move(sources));
-  for (const NodeId id : nodes_) {
+  for (size_t turn = 0; turn < nodes_.size(); ++turn) {
+    if (turn + 2 < nodes_.size()) {
+      prefetch(std::span(&(*graph_)[nodes_[turn + 2]], 1));
+      const NodeData& next = (*graph_)[nodes_[turn + 1]];
+      prefetch(std::span(next.arguments));
+      if (!next.outputs.empty()) prefetch(std::span(&(*graph_)[next.outputs[0]], 1));
+    }
+    const NodeId id = nodes_[turn];
     const NodeData& node = (*graph_)[id];
     try {
       around ? run.execute_within(around, id) : run.execute(node);

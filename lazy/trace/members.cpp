@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "blockgraph/lazy/graph/prefetch.h"
 #include "blockgraph/lazy/graph/type_checks.h"
 
 namespace blockgraph::detail {
@@ -131,7 +132,10 @@ MemberGuard Members::guard(std::span<const Write* const> free,
 const Region* MemberGuard::find_change() const {
   static const Word undefined = word_of({});
   std::span<const Word> expected = words_;
-  for (const Region& region : *regions_) {
+  for (size_t r = 0; r < regions_->size(); ++r) {
+    constexpr size_t kAhead = 12;
+    if (r + kAhead < regions_->size()) prefetch((*regions_)[r + kAhead].words);
+    const Region& region = (*regions_)[r];
     const std::span<const Word> was = expected.first(region.words.size());
     expected = expected.subspan(was.size());
     Word differences = 0;  // Most regions are a word or two, for which calling memcmp costs more.

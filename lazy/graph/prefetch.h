@@ -1,0 +1,17 @@
+#pragma once
+
+#include <span>
+
+namespace blockgraph::detail {
+
+/// Starts to load `items` into the cache. Between two replays the kernels push the graph out of it,
+/// and on small tensors waiting for that memory costs more than all else that a replay does.
+template <class Item>
+void prefetch(std::span<Item> items) {
+  constexpr size_t kLine = 64;
+  const std::span<const std::byte> bytes = std::as_bytes(items);
+  for (size_t at = 0; at < bytes.size(); at += kLine) __builtin_prefetch(bytes.data() + at);
+  if (!bytes.empty()) __builtin_prefetch(&bytes.back());
+}
+
+}  // namespace blockgraph::detail
