@@ -261,13 +261,12 @@ class BackwardDot {
 void write_backward_picture(const BackwardPicture& picture, const std::filesystem::path& file) {
   const std::string format = format_of("draw_backward", file, ".svg, .png, .pdf or .dot");
   const BackwardGraph graph = backward_graph(picture.outputs, picture.names);
-  if (constexpr int64_t kMostBoxes = 5'000;
-      std::ssize(graph.boxes) > kMostBoxes && !is_dot(format)) {
+  if (graph.boxes.size() > kMaxLaidOutBoxes && !is_dot(format)) {
     fail(
         "draw_backward: the picture has {} boxes, and Graphviz stalls past {}. Draw a tensor from "
         "earlier in the model, detach() what does not matter, or write a .dot file, which has no "
         "limit.",
-        with_commas(std::ssize(graph.boxes)), with_commas(kMostBoxes));
+        with_commas(std::ssize(graph.boxes)), with_commas(kMaxLaidOutBoxes));
   }
   write_picture("draw_backward", file, BackwardDot(picture, graph).text());
 }

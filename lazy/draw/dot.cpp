@@ -216,8 +216,9 @@ class NestedDot {
     const Role role = value.producer && !tensor.outputs.empty() ? Role::kOutput : value.role;
     // What a closed block makes and then changes in place is no view to those outside.
     const std::optional<NodeId> maker = graph_.base_of(id).producer;
-    const bool view = value.view_of && !(maker && value.producer &&
-                                         box_of_[index(*maker)] == box_of_[index(*value.producer)]);
+    const bool own =
+        maker && value.producer && box_of_[index(*maker)] == box_of_[index(*value.producer)];
+    const bool view = value.view_of && !own;
     if (view)
       marks_[kView] = {"view, or changed in place", dot_tensor_style(Role::kActivation, true)};
     marks_[static_cast<int>(role)] = {

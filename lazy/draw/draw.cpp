@@ -9,9 +9,6 @@
 namespace blockgraph {
 namespace {
 
-/// Graphviz takes minutes from about here on.
-constexpr size_t kMaxLaidOutBoxes = 5000;
-
 detail::Figures figures_for(const Graph& graph, const DrawOptions& options) {
   if (options.depth && *options.depth < 0)
     detail::fail("draw: the depth is {}, and cannot be negative.", *options.depth);
@@ -39,11 +36,11 @@ void draw(const Graph& graph, const std::filesystem::path& file, const DrawOptio
     detail::write_file("draw", file, detail::explorer_json(data, figures_for(graph, options)));
   } else {
     const detail::DotText dot = dot_of(graph, options);
-    if (dot.boxes > kMaxLaidOutBoxes && !detail::is_dot(format)) {
+    if (dot.boxes > detail::kMaxLaidOutBoxes && !detail::is_dot(format)) {
       detail::fail(
           "draw: the picture would have {} boxes, and a .{} may have {}. Lower the depth, or draw "
           "to .html, which has no such limit.",
-          dot.boxes, format, kMaxLaidOutBoxes);
+          dot.boxes, format, detail::kMaxLaidOutBoxes);
     }
     detail::write_picture("draw", file, dot.text);
   }

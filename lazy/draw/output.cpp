@@ -97,10 +97,8 @@ std::string run_dot(std::string_view operation, std::string_view format, std::st
   pid_t child = 0;
   if (const int error =
           posix_spawnp(&child, program.c_str(), &actions, nullptr, arguments.data(), environ)) {
-    fail(
-        "{}: this picture needs Graphviz's dot on PATH ({}). Install Graphviz; .dot files need "
-        "none.",
-        operation, std::generic_category().message(error));
+    fail("{}: this picture needs Graphviz's dot on PATH ({}). Install Graphviz.", operation,
+         std::generic_category().message(error));
   }
   int status = 0;
   while (waitpid(child, &status, 0) < 0 && errno == EINTR) {

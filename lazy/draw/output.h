@@ -7,6 +7,9 @@
 // How pictures get to disk. `operation` is the public function, for messages.
 namespace blockgraph::detail {
 
+/// Graphviz takes minutes from about here on.
+inline constexpr size_t kMaxLaidOutBoxes = 5000;
+
 /// The file's extension in lower case, without the dot. If it has none, throws and names `offered`.
 std::string format_of(std::string_view operation, const std::filesystem::path& file,
                       std::string_view offered);

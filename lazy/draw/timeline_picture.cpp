@@ -46,8 +46,9 @@ int check_timeline(const Timeline& timeline) {
     fail("draw: the timeline has no events, or no workers.");
   int stages = 0;
   for (const Timeline::Event& e : timeline.events) {
-    if (std::min(e.stage, e.from) < 0 || std::max(e.stage, e.from) >= BlockConfig::kMaxStages ||
-        !(0 <= e.start && e.start <= e.end && std::isfinite(e.end))) {
+    const bool in_time = 0 <= e.start && e.start <= e.end && std::isfinite(e.end);
+    if (!in_time || std::min(e.stage, e.from) < 0 ||
+        std::max(e.stage, e.from) >= BlockConfig::kMaxStages) {
       fail("draw: the timeline's {} on stage {} cannot run from {} to {}.", event_text(e), e.stage,
            e.start, e.end);
     }
@@ -86,7 +87,7 @@ class TimelineSvg {
     // Wide enough for the average bar to hold its number.
     const auto forwards =
         std::ranges::count(timeline.events, Timeline::Kind::kForward, &Timeline::Event::kind);
-    width_ = std::clamp(64.0 * static_cast<double>(forwards / timeline.workers + stages), 800.0,
+    width_ = std::clamp(64 * (static_cast<double>(forwards) / timeline.workers + stages), 800.0,
                         12000.0);
   }
 

@@ -51,6 +51,14 @@ bg::Graph trace(Construct construct,
   return bg::wrap(bg::defer(construct)).trace(input).graph();
 }
 
+TEST(ExamplePlacement, TheSummarySaysWhatDebugInfoWouldAdd) {
+  const auto net = bg::wrap(bg::defer([] { return models::resnet18(); }));
+  const bg::Summary summary = net.trace(bg::lazy_tensor({2, 3, 224, 224})).summary();
+  const bool stripped = std::getenv("STRIPPED") != nullptr;
+  EXPECT_EQ(summary.ops_without_line, stripped ? summary.ops : 0);
+  EXPECT_EQ(c10::str(summary).find("-g1 would add") != std::string::npos, stripped);
+}
+
 TEST(ExamplePlacement, ResNet18) {
   check(trace([] { return models::resnet18(); }), expected::resnet18());
 }

@@ -11,7 +11,8 @@ class Scratch {
  public:
   Scratch() {
     std::string pattern = std::filesystem::temp_directory_path() / "blockgraph-XXXXXX";
-    if (mkdtemp(pattern.data()) == nullptr) throw std::runtime_error("cannot make a scratch folder");
+    if (mkdtemp(pattern.data()) == nullptr)
+      throw std::runtime_error("cannot make a scratch folder");
     path_ = pattern;
   }
   Scratch(const Scratch&) = delete;
