@@ -28,7 +28,8 @@ void draw_graph(const bg::Net<Model>& net, const torch::Tensor& x, const std::st
   const bg::Profile profile = traced.profile(x);
   std::cout << profile << '\n';
   profile.save(stem + "_profile.json");
-  bg::draw(graph, stem + "_time.png", {.profile = profile});
+  bg::draw(graph, stem + "_time.png", {.depth = 1, .profile = profile});
+  bg::draw(graph, stem + "_time.svg", {.profile = profile});
   bg::draw(graph, stem + ".html", {.profile = profile});
 }
 

@@ -30,6 +30,7 @@ class NestedDot {
       stand_in_[n] = stand_in_[stand_in_[n]];
       box_of_[n] = box_of_[stand_in_[n]];
       costs_[box_of_[n]] += figures.costs[n];
+      ++boxes_[box_of_[n]].ops;
     }
     add_tensors();
   }
@@ -55,10 +56,12 @@ class NestedDot {
   struct Box {
     Picture::Item item;
     int home = 0;
+    /// With those of the repeats that it stands for.
+    size_t ops = 0;
   };
   struct Tensor {
     int home = kNone;
-    /// The last of the values that it stands for.
+    /// Whose times it shows: its own, or those of the repeat from which it leaves the roll.
     ValueId latest{};
     std::set<size_t> readers;
     std::vector<size_t> outputs;
@@ -95,20 +98,24 @@ class NestedDot {
   void add_tensors() {
     tensors_.resize(graph_.values.size());
     for (size_t n = 0; n < graph_.nodes.size(); ++n) {
-      for (const ValueId id : graph_.nodes[n].outputs) tensors_[index(stand_in(id))].latest = id;
       if (stand_in_[n] != n) continue;
+      for (const ValueId id : graph_.nodes[n].outputs) tensors_[index(id)].latest = id;
       for (const ValueId id : graph_.nodes[n].inputs) {
         const std::optional<NodeId> producer = graph_[id].producer;
         if (producer && box_of_[index(*producer)] == box_of_[n]) continue;
         Tensor& tensor = tensors_[index(stand_in(id))];
         tensor.readers.insert(box_of_[n]);
+        tensor.latest = std::max(tensor.latest, id);
         tensor.home = picture_.around(tensor.home, boxes_[box_of_[n]].home);
         if (figures_.is_timed() && producer && figures_.ready[index(*producer)].next == NodeId(n))
           tensor.critical_readers.insert(box_of_[n]);
       }
     }
-    for (size_t i = 0; i < graph_.outputs.size(); ++i)
-      tensors_[index(stand_in(graph_.outputs[i]))].outputs.push_back(i);
+    for (size_t i = 0; i < graph_.outputs.size(); ++i) {
+      Tensor& tensor = tensors_[index(stand_in(graph_.outputs[i]))];
+      tensor.outputs.push_back(i);
+      tensor.latest = std::max(tensor.latest, graph_.outputs[i]);
+    }
     for (uint32_t v = 0; v < tensors_.size(); ++v) {
       if (!is_shown(ValueId{v})) continue;
       const ValueData& value = graph_.values[v];
@@ -179,7 +186,7 @@ class NestedDot {
   }
 
   void write_box(size_t box, Coloring& coloring) {
-    const auto [item, home] = boxes_[box];
+    const auto [item, home, ops] = boxes_[box];
     const size_t begin = item.is_group ? picture_.groups[item.index].begin : item.index;
     const size_t end = item.is_group ? picture_.groups[item.index].end : begin + 1;
     const int stage = stage_of(begin, end);
@@ -203,11 +210,12 @@ class NestedDot {
         std::ranges::all_of(std::span(graph_.nodes).first(end).subspan(begin), is_guess);
     if (guessed) marks_[kGuessed] = {"block guessed", dot_op_style("white", kGrey.line, true)};
     const Tints tints = coloring.of(costs_[box], stage);
-    text_ += fmt::format(
-        "b{} [{} {} {} penwidth={}];\n", box,
-        dot_label(title, std::array{shorten(note, 60), figures_.text(costs_[box])}, item.is_group),
-        dot_tooltip(tooltip), dot_op_style(tints.box, tints.line, guessed),
-        item.is_group && picture_.is_checkpointed(item.index) ? 2.5 : 1);
+    std::string cost = figures_.text(costs_[box]);
+    if (!cost.empty() && ops > end - begin) cost += fmt::format(" for all {}", ops / (end - begin));
+    text_ += fmt::format("b{} [{} {} {} penwidth={}];\n", box,
+                         dot_label(title, std::array{shorten(note, 60), cost}, item.is_group),
+                         dot_tooltip(tooltip), dot_op_style(tints.box, tints.line, guessed),
+                         item.is_group && picture_.is_checkpointed(item.index) ? 2.5 : 1);
   }
 
   void write_tensor(ValueId id) {
@@ -266,7 +274,7 @@ class NestedDot {
       text_ += fmt::format(
           "subgraph cluster_{} {{\n{}; {}; style=\"filled,rounded\"; fillcolor=\"{}\"; "
           "color=\"{}\"; penwidth={};\n",
-          number, dot_label(title, std::array{shorten(note, 60)}), dot_tooltip(title),
+          number, dot_label(title, std::array{shorten(note, 60)}, true, "LEFT"), dot_tooltip(title),
           group.depth % 2 == 0 ? "#FFFFFF" : tints.ground, tints.line,
           picture_.is_checkpointed(number) ? 2.5 : 0.7);
     }

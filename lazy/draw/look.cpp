@@ -74,16 +74,17 @@ std::string dot_preamble() {
 std::string dot_text(std::string_view text) { return escape_markup(doubled_backslashes(text)); }
 
 // A table, since Graphviz sets the lines of a plain label too close.
-std::string dot_label(std::string_view title, std::span<const std::string> notes, bool bold) {
+std::string dot_label(std::string_view title, std::span<const std::string> notes, bool bold,
+                      std::string_view align) {
   std::string rows;
   if (!title.empty() || notes.empty()) {
-    rows = fmt::format("<TR><TD>{}{}{}</TD></TR>", bold ? "<B>" : "",
+    rows = fmt::format(R"(<TR><TD ALIGN="{}">{}{}{}</TD></TR>)", align, bold ? "<B>" : "",
                        title.empty() ? " " : dot_text(shorten(title)), bold ? "</B>" : "");
   }
   for (const std::string& note : notes) {
     if (note.empty()) continue;
-    rows += fmt::format(R"(<TR><TD><FONT POINT-SIZE="9" COLOR="{}">{}</FONT></TD></TR>)", kFaintInk,
-                        dot_text(note));
+    rows += fmt::format(R"(<TR><TD ALIGN="{}"><FONT POINT-SIZE="9" COLOR="{}">{}</FONT></TD></TR>)",
+                        align, kFaintInk, dot_text(note));
   }
   return fmt::format(R"(label=<<TABLE BORDER="0" CELLSPACING="0" CELLPADDING="0">{}</TABLE>>)",
                      rows);

@@ -48,7 +48,8 @@ std::string dot_preamble();
 std::string dot_text(std::string_view text);
 /// A `label=` attribute: a title, shortened, over a line in small print for each note that is not
 /// empty.
-std::string dot_label(std::string_view title, std::span<const std::string> notes, bool bold = true);
+std::string dot_label(std::string_view title, std::span<const std::string> notes, bool bold = true,
+                      std::string_view align = "CENTER");
 /// A `tooltip=` attribute.
 std::string dot_tooltip(std::string_view text);
 /// The attributes of a box for an op or a block.

@@ -132,7 +132,8 @@ TEST(Profile, AWriteWaitsForThoseThatReadItsMemory) {
 TEST(Profile, RolledLayersAddUp) {
   const bg::Graph graph = graph_of(layers({"a", "b"}));
   const std::string dot = dot_of(graph, {.profile = rising_profile(graph)});
-  EXPECT_THAT(line_with(dot, ">relu<"), HasSubstr(">9 ms<"));
+  EXPECT_THAT(line_with(dot, ">relu<"), HasSubstr(">9 ms for all 2<"));
+  EXPECT_THAT(dot, HasSubstr("ready at 3 ms"));
   EXPECT_THAT(line_with(dot, "output 0"), HasSubstr("ready at 21 ms"));
 }
 

@@ -107,7 +107,7 @@ function rowsOf(thing) {
   if (kind === OP) {
     /** @type {Rows} */
     const facts = ops[id].facts.map(([name, value]) => [texts[name], texts[value]]);
-    return [["op", texts[ops[id].name]], ...facts, ...costRows(totalsOf(thing))];
+    return [...facts, ...costRows(totalsOf(thing))];
   }
   const { role, type, strides, size, grad, base } = tensors[id];
   const ready = ops[producers[id]]?.ready;
@@ -145,7 +145,7 @@ function neighboursOf({ kind, id }) {
 function showDetails(thing) {
   const rows = rowsOf(thing).filter(([, value]) => value !== "");
   byId("details").replaceChildren(
-    html("h2", {}, [titleOf(thing)]),
+    html("h2", {}, [thing.kind === OP ? texts[ops[thing.id].name] : titleOf(thing)]),
     html(
       "dl",
       {},
