@@ -115,9 +115,9 @@ optimised = static_library(
   'scope/example_placement_test.cpp',
   cpp_args: '-g1',
   dependencies: test_deps,
-  override_options: ['optimization=2', 'unity=on'],
+  override_options: ['optimization=3', 'unity=on'],
 )
-foreach name, strip : {'O2': [], 'no_debug_info': ['-Wl,-S'], 'stripped': ['-s']}
+foreach name, strip : {'O3': [], 'no_debug_info': ['-Wl,-S'], 'stripped': ['-s']}
   test(
     'placement_' + name,
     executable('placement_' + name, link_whole: optimised, link_args: strip, dependencies: test_deps),

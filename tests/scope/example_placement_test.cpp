@@ -1,4 +1,4 @@
-// Built at -O0 and -O2 with debug info, and stripped. The truth is written out from the models'
+// Built at -O0 and -O3 with debug info, and stripped. The truth is written out from the models'
 // source in support/expected_placement.h.
 
 #include <blockgraph/blockgraph.h>
