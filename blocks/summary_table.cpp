@@ -96,8 +96,12 @@ std::ostream& operator<<(std::ostream& stream, const Summary& summary) {
   if (summary.peak_training_bytes > 0)
     stream << fmt::format("Peak training memory: {}\n",
                           detail::byte_size(summary.peak_training_bytes));
-  if (!summary.unused_parameters.empty())
-    stream << fmt::format("Unused: {}\n", fmt::join(summary.unused_parameters, ", "));
+  if (const std::span unused(summary.unused_parameters); !unused.empty()) {
+    const size_t shown = std::min<size_t>(unused.size(), 8);
+    stream << fmt::format(
+        "Unused: {}{}\n", fmt::join(unused.first(shown), ", "),
+        shown < unused.size() ? fmt::format(" and {} more", unused.size() - shown) : "");
+  }
   if (summary.ops_without_line > 0) {
     stream << fmt::format("Compiling the model with -g1 would add source lines to {} ops{}.\n",
                           with_commas(summary.ops_without_line),

@@ -182,6 +182,32 @@ std::optional<Mismatch> Trace::check_model() const {
   return same ? std::nullopt : std::optional(incidental());
 }
 
+std::optional<Mismatch> Trace::check_written_state() const {
+  const auto written = std::ranges::find_if(runner_.sources(), [&](ValueId id) {
+    return !data_[id].source.temporary && !data_.writers[data_[id].storage].empty();
+  });
+  if (written == runner_.sources().end()) return std::nullopt;
+  if (auto mismatch = check_model(); mismatch && !mismatch->incidental) return mismatch;
+  const Region* changed = capture_.members.find_change();
+  if (changed == nullptr || changed->gradient) return std::nullopt;
+  return refuse("a member of {} has changed since the trace, and forward writes to {}",
+                path_of(changed->owner), name_of(data_[*written]));
+}
+
+std::optional<NodeId> Trace::draw_in_training() const {
+  std::unordered_map<std::string_view, bool> modes;
+  for (const auto& [block, training] : training_) modes[block->scope->path()] = training;
+  for (uint32_t n = 0; n < data_.nodes.size(); ++n) {
+    const NodeData& node = data_.nodes[n];
+    // A custom op counts as random without being so.
+    if (!node.random || !node.name().starts_with("aten::")) continue;
+    const Scope* scope = node.site.scope.get();
+    while (scope != nullptr && !modes.contains(scope->path())) scope = scope->previous().get();
+    if (scope != nullptr && modes[scope->path()]) return NodeId{n};
+  }
+  return std::nullopt;
+}
+
 std::optional<Mismatch> Trace::check_details(const Invocation& call) const {
   bool same = Modes::current() == data_.modes && (call.types == types_ || !shape_.arguments);
   same &= std::ranges::equal(constants_, call.arguments.constants, &Constant::is_same);

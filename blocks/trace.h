@@ -41,6 +41,10 @@ class Trace {
   /// The parts of that which concern the call's shapes and constants, and the model.
   std::optional<Mismatch> check_arguments(const Leaves& arguments) const;
   std::optional<Mismatch> check_model() const;
+  /// For a snapshot of the model, which holds unless forward writes to the model's own tensors.
+  std::optional<Mismatch> check_written_state() const;
+  /// A random draw of a module that was in train mode.
+  std::optional<NodeId> draw_in_training() const;
   const Runner& runner() const { return runner_; }
   /// For a call that passed `check`, or that has just been traced. `runner` may be of a rewritten
   /// graph.

@@ -97,7 +97,9 @@ TraceCache::TraceCache(const Block& root, const Invocation& call, bool watch_gra
 TraceCache::TraceCache(const TraceCache& other, std::function<Graph(const Graph&)> rewrite)
     : TraceCache(other.root()) {
   if (other.state_->inference)
-    fail("transform: this trace is optimized already. Transform it first.");
+    fail(
+        "transform: this trace is optimized already. Transform it first, and for an inner value "
+        "trace a function that returns it.");
   state_->watch_gradients = other.state_->watch_gradients;
   state_->stated = other.state_->stated;
   state_->stated->runner = std::make_shared<Runner>(rewrite(other.graph()));
@@ -115,6 +117,8 @@ TraceCache::TraceCache(const TraceCache& other, ForInference /*tag*/) : TraceCac
         "optimize_for_inference: the members that forward assigns stay as they are");
   if (const auto mismatch = trace.check_model(); mismatch && !mismatch->incidental)
     throw Error(mismatch->text);
+  if (const auto draw = trace.draw_in_training())
+    refuse_training(GraphAccess::data(trace.graph()), *draw);
   state_->stated = other.state_->stated;
   state_->inference = std::make_shared<Inference>(other.graph());
   state_->stated->runner = std::make_shared<Runner>(state_->inference->graph());
@@ -130,6 +134,7 @@ Outcome TraceCache::call(const Invocation& call) {
   if (is_lazy_mode() && call.run) return call.run(call.arguments.tensors);
   if (state_->inference) {
     if (const auto mismatch = stated().check_arguments(call.arguments)) throw Error(mismatch->text);
+    if (const auto mismatch = stated().check_written_state()) throw Error(mismatch->text);
     runner().check_call(call.arguments.tensors);
     return stated().outcome_of((*state_->inference)(call.arguments.tensors));
   }

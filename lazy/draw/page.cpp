@@ -20,8 +20,7 @@ class PageData {
         figures_(figures),
         picture_(graph, options.roll, kMaxItems),
         depth_(options.depth ? *options.depth : picture_.fitting_depth(kFirstBoxes)),
-        homes_(picture_.homes(graph)),
-        sketches_(graph, picture_, homes_) {}
+        sketches_(graph, picture_) {}
 
   Json write() {
     Json data{{"ops", ops()},           {"tensors", tensors()},         {"groups", groups()},
@@ -89,7 +88,7 @@ class PageData {
                   {"strides", text(fmt::to_string(fmt::join(value.type.strides, ", ")))},
                   {"role", text(role_name(output ? Role::kOutput : value.role))},
                   {"size", {value.type.numel(), bytes_of(value.type)}},
-                  {"home", homes_[v]}};
+                  {"home", sketches_.homes[v]}};
       if (value.type.requires_grad) tensor["grad"] = true;
       if (value.view_of) tensor["base"] = *value.view_of;
       list.push_back(std::move(tensor));
@@ -135,7 +134,6 @@ class PageData {
   const Figures& figures_;
   Picture picture_;
   int depth_;
-  std::vector<int> homes_;
   Sketches sketches_;
   std::unordered_map<std::string, size_t> known_;
   Json texts_ = Json::array();

@@ -13,7 +13,15 @@ namespace {
 class Grouper {
  public:
   Grouper(const GraphData& graph, Picture& picture)
-      : graph_(graph), groups_(picture.groups), stages_(picture.stages) {}
+      : graph_(graph),
+        groups_(picture.groups),
+        stages_(picture.stages),
+        last_read_(graph.values.size()) {
+    for (size_t n = 0; n < graph.nodes.size(); ++n) {
+      for (const ValueId id : graph.nodes[n].inputs) last_read_[index(id)] = n;
+    }
+    for (const ValueId id : graph.outputs) last_read_[index(id)] = graph.nodes.size();
+  }
 
   void add_calls() {
     const std::vector<BlockCall> calls = block_calls(graph_);
@@ -111,7 +119,8 @@ class Grouper {
            changed_attributes(x) == changed_attributes(y);
   }
 
-  /// Whether the second does what the first does, on the first's results and weights of its own.
+  /// Whether the second does what the first does, on weights of its own and on the first's
+  /// results, which nothing else gets.
   bool repeats(Picture::Item first, Picture::Item second) const {
     if (!first.is_group || !second.is_group) return false;
     const Picture::Group& a = groups_[first.index];
@@ -126,7 +135,9 @@ class Grouper {
     };
     bool chained = false;
     for (size_t n = a.begin; n < a.end; ++n) {
-      if (!looks_alike(n, n + a.ops())) return false;
+      const auto escapes = [&](ValueId id) { return last_read_[index(id)] >= b.end; };
+      if (!looks_alike(n, n + a.ops()) || std::ranges::any_of(graph_.nodes[n].outputs, escapes))
+        return false;
       for (size_t i = 0; i < graph_.nodes[n].inputs.size(); ++i) {
         const ValueId x = graph_.nodes[n].inputs[i];
         const ValueId y = graph_.nodes[n + a.ops()].inputs[i];
@@ -145,6 +156,8 @@ class Grouper {
   const GraphData& graph_;
   std::vector<Picture::Group>& groups_;
   const std::vector<int>& stages_;
+  /// For each value.
+  std::vector<size_t> last_read_;
 };
 
 }  // namespace

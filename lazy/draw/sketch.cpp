@@ -22,12 +22,35 @@ struct Wire {
   std::vector<size_t> readers;
 };
 
+/// Returns for each value whether it is a weight of one block, and moves the homes of those.
+std::vector<bool> localize(const GraphData& graph, const Picture& picture,
+                           std::vector<int>& homes) {
+  std::vector<bool> local;
+  for (const ValueData& value : graph.values)
+    local.push_back(!value.producer && value.role != Role::kInput);
+  for (const ValueId id : graph.outputs) local[index(id)] = false;
+  std::unordered_map<ValueId, size_t> readers;
+  for (size_t n = 0; n < graph.nodes.size(); ++n) {
+    for (const ValueId id : graph.nodes[n].inputs) {
+      if (!local[index(id)]) continue;
+      const size_t before = std::exchange(readers.try_emplace(id, n).first->second, n);
+      local[index(id)] =
+          graph.nodes[before].site.scope->path() == graph.nodes[n].site.scope->path();
+    }
+  }
+  for (const auto& [id, last] : readers) {
+    if (local[index(id)]) homes[index(id)] = picture.group_of_node[last];
+  }
+  return local;
+}
+
 class Wiring {
  public:
-  Wiring(const GraphData& graph, const Picture& picture, std::span<const int> homes)
+  Wiring(const GraphData& graph, const Picture& picture, std::vector<int>& homes)
       : graph_(graph),
         picture_(picture),
         homes_(homes),
+        local_(localize(graph, picture, homes)),
         wires_(picture.groups.size()),
         slot_of_group_(picture.groups.size()),
         slot_of_node_(graph.nodes.size()) {
@@ -63,7 +86,7 @@ class Wiring {
       for (const size_t reader : wire.readers) {
         if (reader != wire.producer) readers[ranks[reader]].push_back(reader);
       }
-      const bool own = homes_[index(id)] == group;
+      const bool own = is_home(id, group);
       size_t source = slots.size();
       slots.push_back({own             ? Slot::Kind::kTensor
                        : wire.producer ? Slot::Kind::kExit
@@ -88,12 +111,16 @@ class Wiring {
   }
 
  private:
+  bool is_home(ValueId id, int group) const {
+    return local_[index(id)] || homes_[index(id)] == group;
+  }
+
   /// Calls `note` for each group from that of the node out to the value's home.
   void follow(ValueId id, size_t node, c10::function_ref<void(Wire&, size_t)> note) {
     int group = picture_.group_of_node[node];
     for (size_t slot = slot_of_node_[node];; group = picture_.groups[group].parent) {
       note(wires_[group][id], slot);
-      if (group == homes_[index(id)]) return;
+      if (is_home(id, group)) return;
       slot = slot_of_group_[group];
     }
   }
@@ -127,6 +154,7 @@ class Wiring {
   const GraphData& graph_;
   const Picture& picture_;
   std::span<const int> homes_;
+  std::vector<bool> local_;
   /// For each group.
   std::vector<std::map<ValueId, Wire>> wires_;
   /// Within the group around it.
@@ -175,8 +203,8 @@ Sketch read_sketch(std::istream& plain) {
 
 }  // namespace
 
-Sketches::Sketches(const GraphData& graph, const Picture& picture, std::span<const int> homes)
-    : slots(picture.groups.size()) {
+Sketches::Sketches(const GraphData& graph, const Picture& picture)
+    : homes(picture.homes(graph)), slots(picture.groups.size()) {
   const Wiring wiring(graph, picture, homes);
   std::unordered_map<std::string, size_t> known;
   std::string source;

@@ -40,9 +40,12 @@ struct Sketch {
 };
 
 struct Sketches {
-  /// Runs Graphviz once. `homes` are the picture's.
-  Sketches(const GraphData& graph, const Picture& picture, std::span<const int> homes);
+  /// Runs Graphviz once.
+  Sketches(const GraphData& graph, const Picture& picture);
 
+  /// As the picture's, but a weight that only one block reads has a box in each call of that block,
+  /// and the last is its home.
+  std::vector<int> homes;
   std::vector<Sketch> distinct;
   /// For each group.
   std::vector<size_t> sketch_of;

@@ -4,7 +4,10 @@ namespace blockgraph::detail {
 
 Compacted compact(const GraphData& graph, std::span<const NodeId> nodes,
                   std::span<const ValueId> inputs, std::span<const ValueId> outputs) {
-  Compacted result{{.modes = graph.modes, .root = graph.root, .refusal = graph.refusal}};
+  Compacted result{{.modes = graph.modes,
+                    .root = graph.root,
+                    .refusal = graph.refusal,
+                    .rewired = graph.rewired}};
   GraphData& made = result.graph;
   made.nodes.reserve(nodes.size());
   std::unordered_map<uint32_t, ValueId> bases;

@@ -109,6 +109,8 @@ struct GraphData {
   ScopePtr root;
   /// Why it cannot be run, with the block, the line and a remedy.
   std::optional<std::string> refusal;
+  /// Whether an edit has relied on different storages being different memory.
+  bool rewired = false;
 
   const NodeData& operator[](NodeId id) const { return nodes[index(id)]; }
   const ValueData& operator[](ValueId id) const { return values[index(id)]; }

@@ -266,6 +266,7 @@ void Draft::swap_outputs(std::span<const uint32_t> positions, ValueId to) {
 }
 
 void Draft::rewire(ValueId from, ValueId to, uint32_t except_batch) {
+  graph_.rewired = true;
   const auto positions_in = [&](std::span<const ValueId> values) {
     std::vector<uint32_t> positions;
     for (uint32_t i = 0; i < values.size(); ++i) {

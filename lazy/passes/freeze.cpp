@@ -1,19 +1,13 @@
+#include <unordered_set>
+
 #include "blockgraph/lazy/graph/type_checks.h"
+#include "blockgraph/lazy/passes/inference.h"
 #include "blockgraph/lazy/passes/inference_steps.h"
 #include "blockgraph/lazy/run/runner.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 namespace {
-
-void refuse_training(const GraphData& graph, NodeId id) {
-  const NodeData& node = graph[id];
-  const auto flag = node.op ? node.op->schema().argumentIndexWithName("train") : std::nullopt;
-  const bool drops = node.random && (flag || node.name().find("attention") != std::string::npos);
-  if (!drops && (node.writes.empty() || node.name().find("_norm") == std::string::npos)) return;
-  fail("optimize_for_inference: {} is in train mode. Call eval() on the model, and trace again.",
-       graph.describe(id));
-}
 
 /// `relu_(x)` as `relu(x)`, if nothing else can see what becomes of `x`.
 void make_functional(Draft& draft, NodeId id) {
@@ -47,12 +41,19 @@ void make_functional(Draft& draft, NodeId id) {
 
 }  // namespace
 
+void refuse_training(const GraphData& graph, NodeId node) {
+  fail("optimize_for_inference: {} is in train mode. Call eval() on the model, and trace again.",
+       graph.describe(node));
+}
+
 Graph freeze(const Graph& graph) {
   Runner(graph).require_data({});
   GraphData data = GraphAccess::data(graph);
   data.modes.grad = data.modes.inference = false;
+  data.rewired = true;
   for (uint32_t n = 0; n < data.nodes.size(); ++n) {
-    refuse_training(data, NodeId{n});
+    if (!data.nodes[n].writes.empty() && data.nodes[n].name().find("_norm") != std::string::npos)
+      refuse_training(data, NodeId{n});
     data.nodes[n].modes.grad = data.nodes[n].modes.inference = false;
   }
   for (uint32_t v = 0; v < data.values.size(); ++v) {
@@ -91,7 +92,13 @@ Graph freeze(const Graph& graph) {
 }
 
 void purify(Draft& draft) {
-  for (const NodeId id : draft.refresh()) {
+  const std::vector<NodeId> order = draft.refresh();
+  // Only the one tensor takes on the new shape, so the others over its memory must stay apart.
+  std::unordered_set<uint32_t> reshaped;
+  for (const NodeId id : order) {
+    if (reshapes_in_place(draft[id])) reshaped.insert(draft[draft[id].inputs[0]].storage);
+  }
+  for (const NodeId id : order) {
     make_functional(draft, id);
     if (draft.is_erased(id) || !draft.is_pure(id) || draft[id].outputs.size() != 1) continue;
     const ValueId output = draft[id].outputs[0];
@@ -102,6 +109,7 @@ void purify(Draft& draft) {
                              name == "aten::reshape" || name == "aten::detach";
     const auto input = draft.alias_of(output);
     if (!may_be_idle || !input || draft.is_output(output) ||
+        reshaped.contains(draft[output].storage) ||
         difference(draft[*input].type, draft[output].type))
       continue;
     draft.rewire(output, *input);

@@ -24,7 +24,8 @@ std::vector<InPlaceForm> forms_of(const NodeData& node) {
                                                             "binary"),
              1}};
   const bool elementwise = node.op->hasTag(at::Tag::pointwise) || name.name == "aten::gelu" ||
-                           name.name == "aten::leaky_relu" || name.name == "aten::hardswish";
+                           name.name == "aten::leaky_relu" || name.name == "aten::hardswish" ||
+                           name.name == "aten::hardtanh";
   const auto op = elementwise ? find_variant(*node.op, name.name + "_") : std::nullopt;
   if (!op || node.arguments[0].kind != Argument::Kind::kTensor) return {};
   const bool commutes =
@@ -48,6 +49,7 @@ class InPlacePass {
       for (const ValueId value : node.inputs) {
         if (memory(value).uses.empty() || memory(value).uses.back() != draft.rank(id))
           memory(value).uses.push_back(draft.rank(id));
+        memory(value).exposed |= node.name().starts_with("aten::as_strided");
         memory(value).special |=
             node.kind == NodeData::Kind::kFunction || node.name() == "aten::retain_grad" ||
             node.name() == "aten::requires_grad_" || node.name() == "aten::set_data";
@@ -57,12 +59,17 @@ class InPlacePass {
         // A custom op, which counts as random, may return a tensor that it keeps.
         made.special |=
             !graph[value].hooks.empty() || (node.random && !node.name().starts_with("aten::"));
+        // A view may conjugate or negate, which its type does not show.
+        made.special |=
+            graph[value].view_of && (at::isComplexType(graph.base_of(value).type.dtype) ||
+                                     node.name() == "aten::_neg_view");
         made.has_views |=
             footprints[index(id)].gives_views || (graph[value].view_of && node.writes.empty());
         made.has_history |= graph[value].type.requires_grad;
       }
     }
-    for (const ValueId output : graph.outputs) memory(output).returned = true;
+    for (const ValueId output : graph.outputs)
+      memory(output).returned = memory(output).exposed = true;
   }
 
   void run() {
@@ -85,6 +92,8 @@ class InPlacePass {
     /// The ranks of the nodes that read it.
     std::vector<size_t> uses;
     bool saved = false, returned = false, special = false, has_views = false, has_history = false;
+    /// Whether it would show if a tensor over it were a view of something else.
+    bool exposed = false;
   };
 
   /// A rewritten op's result goes on with the number, and so the uses, of the result that it
@@ -131,6 +140,7 @@ class InPlacePass {
     // Autograd forbids some writes to views, and a write leaves a history where there is one.
     const bool trained = draft_[node.results[0]].type.requires_grad;
     const Memory& result = memory(node.results[0]);
+    if (result.exposed && old.has_views) return false;
     return old.has_history ? trained && !old.has_views : !(result.has_history && old.has_views);
   }
 

@@ -102,7 +102,7 @@ std::optional<c10::OperatorHandle> out_variant(const GraphData& graph, const Nod
   const bool fits = op && op->schema().arguments().back().is_out() &&
                     op->hasKernelForDispatchKey(c10::DispatchKey::CPU) && !result.view_of &&
                     result.storage_offset == 0 && is_dense(result.type) &&
-                    result.type.numel() > 0 && std::ranges::all_of(node.inputs, same_dtype);
+                    result.type.numel() > 1 && std::ranges::all_of(node.inputs, same_dtype);
   return fits ? op : std::nullopt;
 }
 
@@ -155,8 +155,7 @@ void Inference::plan_buffers() {
       last_use[graph[value].storage] = n;
       // A buffer's tensor has to keep its shape, and a custom op might keep what it is given.
       const bool known = node.name().starts_with("aten::") || node.name().starts_with("mkldnn::");
-      if (!known || node.op->hasTag(at::Tag::inplace_view) || node.name() == "aten::set_data")
-        unfit[graph[value].storage] = true;
+      if (!known || reshapes_in_place(node)) unfit[graph[value].storage] = true;
     }
   }
   std::map<at::DeviceIndex, std::multimap<int64_t, size_t>> free;

@@ -35,4 +35,6 @@ class Inference {
   mutable std::vector<std::vector<at::Tensor>> idle_;
 };
 
+[[noreturn]] void refuse_training(const GraphData& graph, NodeId node);
+
 }  // namespace blockgraph::detail

@@ -71,15 +71,16 @@ void take_residual(Epilogue& epilogue, const Draft& draft,
 }
 
 void take_activation(Epilogue& epilogue, const Draft& draft) {
+  // oneDNN's relu and clamp turn NaN into a number, so those stay ops of their own, in place.
   static const std::map<std::string_view, const char*> kNames{
-      {"aten::relu", "relu"},         {"aten::gelu", "gelu"},
-      {"aten::silu", "swish"},        {"aten::sigmoid", "sigmoid"},
-      {"aten::tanh", "tanh"},         {"aten::hardswish", "hardswish"},
-      {"aten::hardtanh", "hardtanh"}, {"aten::leaky_relu", "leaky_relu"}};
+      {"aten::gelu", "gelu"}, {"aten::silu", "swish"},          {"aten::sigmoid", "sigmoid"},
+      {"aten::tanh", "tanh"}, {"aten::hardswish", "hardswish"}, {"aten::leaky_relu", "leaky_relu"}};
   const auto next = sole_reader(draft, epilogue.result);
   if (!next || !draft.is_pure(*next)) return;
   const auto name = kNames.find(draft[*next].name());
-  if (name == kNames.end() || (epilogue.added != kNoValue && name->first != "aten::relu")) return;
+  if (name == kNames.end() || epilogue.added != kNoValue) return;
+  if (name->first == "aten::leaky_relu" && draft[*next].arguments[1].constant.toScalar().equal(0))
+    return;
   epilogue.activation = name->second;
   for (const Argument& argument : std::span(draft[*next].arguments).subspan(1)) {
     if (argument.constant.isString()) epilogue.algorithm = argument.constant.toStringRef();
@@ -180,7 +181,8 @@ class ChannelsLast {
     const auto is_literal = [&](ValueId value) { return literal_of(draft_, value).defined(); };
     if (node.name() != "aten::conv2d" || !node.arguments[4].constant.isIntList() ||
         !suits_onednn(draft_, node) || draft_[node.inputs[0]].type.sizes.size() != 4 ||
-        !std::all_of(node.inputs.begin() + 1, node.inputs.end(), is_literal)) {
+        !std::all_of(node.inputs.begin() + 1, node.inputs.end(), is_literal) ||
+        (node.inputs.size() > 2 && !literal_of(draft_, node.inputs[2]).is_contiguous())) {
       return;
     }
     Epilogue epilogue;
@@ -251,10 +253,9 @@ class ChannelsLast {
       // By now the add may read another value than when it was matched.
       const ValueId added = twin_of(
           batch, *addend_of(draft_, epilogue.nodes[1], convolution.outputs[0]), convolution);
-      node = make_node(
-          op_named("mkldnn::_convolution_pointwise", "binary"), convolution,
-          {input, added, packed, bias, padding, stride, dilation, groups, IValue("add"), IValue(),
-           epilogue.activation == "none" ? IValue() : activation, scalars, IValue()});
+      node = make_node(op_named("mkldnn::_convolution_pointwise", "binary"), convolution,
+                       {input, added, packed, bias, padding, stride, dilation, groups,
+                        IValue("add"), IValue(), IValue(), scalars, IValue()});
     }
     replace(batch, node, epilogue.nodes, epilogue.result);
   }
@@ -264,7 +265,7 @@ class ChannelsLast {
         "aten::max_pool2d",          "aten::avg_pool2d", "aten::adaptive_avg_pool2d",
         "aten::batch_norm",          "aten::group_norm", "aten::upsample_nearest2d",
         "aten::upsample_bilinear2d", "aten::cat",        "aten::gelu",
-        "aten::leaky_relu",          "aten::hardswish"};
+        "aten::leaky_relu",          "aten::hardswish",  "aten::hardtanh"};
     return node.kind == NodeData::Kind::kOp && node.writes.empty() && !node.random &&
            node.results.size() == 1 &&
            (node.op->hasTag(at::Tag::pointwise) || kAnyLayout.contains(node.name())) &&
@@ -315,7 +316,7 @@ void pack_linears(Draft& draft) {
     }
     if (product->bias != kNoValue && !is_bias_of(draft, product->bias, epilogue.result)) continue;
     take_residual(epilogue, draft, {});
-    if (epilogue.added == kNoValue) take_activation(epilogue, draft);
+    take_activation(epilogue, draft);
 
     const std::string kind = fmt::format(
         "{} by {}, {} ops, {}", draft[product->input].type.to_string(),

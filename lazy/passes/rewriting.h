@@ -38,6 +38,11 @@ inline bool is_written(const Draft& draft, ValueId value) {
 /// By storage: whether an output of the graph lies in it.
 std::vector<bool> returned_storages(const GraphData& graph);
 
+/// Whether the op gives a tensor another shape or other memory in place, as `t_` does.
+inline bool reshapes_in_place(const NodeData& node) {
+  return node.op && (node.op->hasTag(at::Tag::inplace_view) || node.name() == "aten::set_data");
+}
+
 /// The overload of `name` whose first arguments are those of `op`, with `more` after them.
 std::optional<c10::OperatorHandle> find_variant(const c10::OperatorHandle& op,
                                                 const std::string& name, size_t more = 0);

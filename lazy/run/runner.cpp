@@ -2,11 +2,20 @@
 
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/run/program.h"
-#include "blockgraph/lazy/trace/lazy_tensor.h"
+#include "blockgraph/lazy/trace/lazy_storage.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph {
 namespace detail {
+namespace {
+
+/// The bytes of a storage that a value lies in.
+struct Stretch {
+  const ValueData* value;
+  int64_t begin, end;
+};
+
+}  // namespace
 
 Runner::Runner(Graph graph)
     : graph_(std::move(graph)), data_(GraphAccess::data(graph_)), replay_(data_) {
@@ -26,6 +35,44 @@ void Runner::check_call(std::span<const at::Tensor> inputs) const {
     if (is_lazy(inputs[i]))
       fail("replay: {} is lazy and has no data. Pass a real tensor.", data_[data_.inputs[i]].name);
   }
+  if (data_.rewired) require_apart(inputs);
+}
+
+void Runner::require_apart(std::span<const at::Tensor> inputs) const {
+  const auto for_each = [&](bool only_written, const auto& visit) {
+    const auto counts = [&](ValueId id) {
+      return !only_written || !data_.writers[data_[id].storage].empty();
+    };
+    const auto offer = [&](const ValueData& value, const at::Tensor& tensor) {
+      if (!tensor.has_storage() || value.source.temporary) return;
+      const int64_t begin = tensor.storage_offset() * tensor.element_size();
+      visit(storage_of(tensor), Stretch{&value, begin, begin + extent_of(value.type)});
+    };
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (counts(data_.inputs[i])) offer(data_[data_.inputs[i]], inputs[i]);
+    }
+    for (const ValueId id : sources_) {
+      if (counts(id)) offer(data_[id], data_[id].source.get());
+    }
+  };
+  std::unordered_multimap<const at::StorageImpl*, Stretch> written;
+  for_each(true, [&](const at::StorageImpl* memory, Stretch stretch) {
+    written.emplace(memory, stretch);
+  });
+  if (written.empty()) return;
+  for_each(false, [&](const at::StorageImpl* memory, Stretch read) {
+    for (auto [entry, end] = written.equal_range(memory); entry != end; ++entry) {
+      const Stretch& write = entry->second;
+      if (write.value->storage == read.value->storage || write.end <= read.begin ||
+          read.end <= write.begin)
+        continue;
+      fail(
+          "replay: {} writes to {}, which shares memory with {} in this call, and did not when "
+          "traced. Pass a clone, or trace with these very tensors.",
+          data_.describe(data_.writers[write.value->storage].front()), name_of(*write.value),
+          name_of(*read.value));
+    }
+  });
 }
 
 Around Runner::start_checkpointing() const {
@@ -92,7 +139,9 @@ std::vector<at::Tensor> Program::operator()(const std::vector<at::Tensor>& input
   detail::Modes modes = detail::Modes::current();
   modes.autocast = data.modes.autocast;
   const detail::ModesGuard guard(modes);
-  return (*runner_)(detail::conform_inputs(data, inputs));
+  const std::vector<at::Tensor> conformed = detail::conform_inputs(data, inputs);
+  runner_->require_apart(inputs);
+  return (*runner_)(conformed);
 }
 
 }  // namespace blockgraph

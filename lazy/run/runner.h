@@ -18,7 +18,9 @@ class Runner {
   /// The values that no op made and that are no inputs.
   const std::vector<ValueId>& sources() const { return sources_; }
 
-  /// Throws if the graph is refused, or if an input has no data.
+  /// Throws if a tensor that the graph writes to overlaps one that it takes for another.
+  void require_apart(std::span<const at::Tensor> inputs) const;
+  /// Throws if the graph is refused, if an input has no data, or if an edit needs them apart.
   void check_call(std::span<const at::Tensor> inputs) const;
   /// That, and the same for the sources.
   void require_data(std::span<const at::Tensor> inputs) const;

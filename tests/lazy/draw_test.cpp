@@ -104,6 +104,23 @@ TEST(Draw, DoesNotRollLayersSideBySideOrWithOtherAttributes) {
   EXPECT_THAT(slopes(0.2), Not(HasSubstr("×2</B>")));
 }
 
+struct Skipping : nn::Module {
+  Skipping() {
+    for (int i = 0; i < 5; ++i) list->push_back(support::Layer());
+  }
+  Tensor forward(Tensor x) {
+    std::vector<Tensor> results;
+    for (const auto& layer : *list) results.push_back(x = layer->as<support::Layer>()->forward(x));
+    return results[1] + x;
+  }
+  nn::ModuleList list = register_module("list", nn::ModuleList());
+};
+
+TEST(Draw, ARollEndsWhereAResultLeavesIt) {
+  EXPECT_THAT(dot_of(bg::wrap(std::make_shared<Skipping>()).trace(torch::ones({1, 2})).graph()),
+              AllOf(HasSubstr("list.0–1 ×2"), HasSubstr("list.2–4 ×3")));
+}
+
 TEST(Draw, ShortensALongNameAndKeepsItForHovering) {
   const support::Scratch scratch;
   std::string name;

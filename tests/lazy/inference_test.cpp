@@ -119,6 +119,63 @@ TEST(Inference, StateThatForwardWritesStaysTheModels) {
   EXPECT_EQ(model->total.item<float>(), 4);
 }
 
+TEST(Inference, ReplacedOrOverlappingStateIsRefused) {
+  const auto model = std::make_shared<Caching>();
+  const auto fast = bg::optimize_for_inference(bg::wrap(model).trace(torch::ones(1)));
+  EXPECT_TRUE(
+      refuses([&] { fast(model->total.view({1})); }, {"writes to total", "argument 0", "clone"}));
+  model->total = torch::zeros({});
+  EXPECT_TRUE(refuses([&] { fast(torch::ones(1)); }, {"member of Caching has changed"}));
+}
+
+auto optimized(const std::function<Tensor(Tensor)>& body, const Tensor& x) {
+  return bg::optimize_for_inference(support::wrap_lambda(body).trace(x));
+}
+
+TEST(Inference, NaNGoesThroughEveryActivation) {
+  const Tensor weight = torch::randn({32, 32, 3, 3}) / 17;
+  const Tensor x = torch::randn({2, 32, 24, 24});
+  x[0][0][5][5] = NAN;
+  for (const auto& activate : std::vector<std::function<Tensor(const Tensor&)>>{
+           [](auto& y) { return y.relu(); }, [](auto& y) { return torch::hardtanh(y, 0, 6); },
+           [](auto& y) { return torch::leaky_relu(y, 0); },
+           [](auto& y) { return torch::leaky_relu(y); },
+           [](auto& y) { return torch::hardswish(y); }, [](auto& y) { return torch::gelu(y); }}) {
+    const auto body = [&](Tensor y) {
+      for (int i = 0; i < 3; ++i) y = activate(torch::conv2d(y, weight, {}, 1, 1));
+      return y;
+    };
+    EXPECT_TRUE(support::same_bits(optimized(body, x)(x).isnan(), body(x).isnan()));
+  }
+}
+
+TEST(Inference, ABiasMayBeASliceAndAViewMayBeReshapedInPlace) {
+  const Tensor weight = torch::randn({32, 32, 3, 3}) / 17;
+  const Tensor biases = torch::randn({32, 2});
+  const Tensor x = torch::randn({2, 32, 24, 24});
+  for (const auto& body : std::vector<std::function<Tensor(Tensor)>>{
+           [&](Tensor y) {
+             for (int i = 0; i < 3; ++i) y = torch::conv2d(y, weight, biases.select(1, 0), 1, 1);
+             return y;
+           },
+           [](const Tensor& y) { return y - y.detach().transpose_(2, 3); }}) {
+    const Tensor expected = body(x);
+    EXPECT_TRUE(near(optimized(body, x)(x), expected));
+    EXPECT_TRUE(x.is_contiguous());
+  }
+}
+
+TEST(Inference, AnyDrawInTrainModeIsRefused) {
+  const auto model =
+      std::make_shared<support::Lambda>([](const Tensor& x) { return x * torch::rand_like(x); });
+  const auto optimize = [&] {
+    return bg::optimize_for_inference(bg::wrap(model).trace(torch::ones(2)));
+  };
+  EXPECT_TRUE(refuses(optimize, {"aten::rand_like", "train mode"}));
+  model->eval();
+  EXPECT_EQ(bg::nodes_of(optimize().graph(), "aten::rand_like").size(), 1);
+}
+
 TEST(Inference, BuffersAreReusedAndEachThreadHasItsOwn) {
   const auto body = [](Tensor x) {
     for (int i = 0; i < 6; ++i) x = torch::mm(x, x).softmax(1);

@@ -117,6 +117,16 @@ TEST_F(Page, EqualLayersAreOneBoxUntilOpened) {
   EXPECT_THAT(labels(), testing::IsSupersetOf({"a", "b", "c"}));
 }
 
+TEST_F(Page, ABlockThatIsCalledTwiceHasItsWeightsInEachCall) {
+  const auto twice = [](nn::SequentialImpl& model, const Tensor& x) {
+    return model[0]->as<support::Layer>()->forward(model.forward(x).neg());
+  };
+  open(layers({"a"}).trace_with(twice, torch::ones({1, 2})).graph(), {.depth = 1});
+  EXPECT_THAT(labels(), Not(Contains(HasSubstr("weight"))));
+  expect_tidy_when_open();
+  EXPECT_THAT(labels(), Contains("weight").Times(2));
+}
+
 TEST_F(Page, DetailsOfAnOpATensorAndABlock) {
   using testing::Pair;
   const auto net = layers({"a", "b"});

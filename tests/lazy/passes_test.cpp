@@ -142,4 +142,30 @@ TEST(Passes, AllTogetherTrainAGptLikeEager) {
   EXPECT_TRUE(same_bits(expected, support::train(*model, [&] { return edited(x); })));
 }
 
+TEST(Passes, AResultDoesNotInheritWhatAViewHides) {
+  after(bg::rewrite_in_place, [](const Tensor& x) {
+    return ((x * 2).view({2, 2})[1] + 1).as_strided({2}, {1}, 0).neg();
+  });
+  after(bg::rewrite_in_place,
+        [](const Tensor& x) { return torch::view_as_real(torch::complex(x, x * 2).conj() * 2); });
+  EXPECT_THAT(after(bg::rewrite_in_place, [](const Tensor& x) { return (x * 2).chunk(2)[0] + 1; }),
+              ElementsAre("mul", "chunk", "add"));
+}
+
+TEST(Passes, ArgumentsThatCameToOverlapAreRefused) {
+  const auto body = [](support::Lambda& /*model*/, const Tensor& a, const Tensor& b) {
+    const Tensor before = b * 2;
+    a.add_(1);
+    return b * 2 - before;
+  };
+  const auto traced =
+      support::wrap_lambda(nullptr).trace_with(body, torch::ones(2), torch::ones(2));
+  const auto edited = traced.transform(bg::eliminate_common_subexpressions);
+  const Tensor both = torch::ones({2, 2});
+  EXPECT_TRUE(same_bits(traced(both[0], both[0]), torch::full({2}, 2.0)));
+  EXPECT_TRUE(same_bits(edited(both[0], both[1]), torch::zeros(2)));
+  EXPECT_TRUE(support::refuses([&] { edited(both[0], both[0]); },
+                               {"aten::add_", "argument 0", "argument 1"}));
+}
+
 }  // namespace passes_test
