@@ -1,6 +1,7 @@
 #include "blockgraph/lazy/trace/words.h"
 
 #include <dlfcn.h>
+#include <malloc.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -107,6 +108,11 @@ bool is_empty_vector(std::span<const Word> words) {
 }
 
 bool owns_its_block(std::span<const Word> words) {
+  // A sanitizer's allocator has other headers, but can be asked.
+  static const auto sanitizer_owns =
+      reinterpret_cast<int (*)(void*)>(dlsym(RTLD_DEFAULT, "__sanitizer_get_ownership"));
+  if (void* block = std::bit_cast<void*>(words[0]); sanitizer_owns != nullptr)
+    return sanitizer_owns(block) != 0 && malloc_usable_size(block) == words[2] - words[0];
   // glibc adds a header word and rounds to 16, and leaves up to 16 more in a block that it splits.
   constexpr Word kFlags = 7;
   constexpr Word kMostSlack = 40;
