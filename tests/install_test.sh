@@ -21,7 +21,7 @@ if grep -q __asan_init "$prefix/lib/libblockgraph.so"; then sanitize=-fsanitize=
 read -ra cxx <<<"${CXX:-c++} $sanitize"
 
 echo "== exports"
-nm -DC --defined-only --format=just-symbols "$prefix/lib/libblockgraph.so" >exports
+nm -DC --defined-only --extern-only --format=just-symbols "$prefix/lib/libblockgraph.so" >exports
 grep -q '^blockgraph::draw(' exports
 if grep -Ev '^((typeinfo|typeinfo name|vtable) for )?blockgraph::' exports; then exit 1; fi
 sed -E 's/^.* for //; s/^blockgraph::(detail::)?//; s/[^[:alnum:]_].*//' exports | sort -u |

@@ -158,7 +158,8 @@ void AutogradWatch::record_function(const Function& function) {
   recorder_.emit(std::move(node), recorder_.graph[*last].producer);
 }
 
-void AutogradWatch::finish() {
+// UBSan would need the type_info of the hook's class, which libtorch hides.
+[[gnu::no_sanitize("vptr")]] void AutogradWatch::finish() {
   scan_pending();
   const auto refuse = [&](std::string_view what, ValueId value) {
     recorder_.refuse(fmt::format("registers a gradient hook on {}, which a replay cannot repeat. "

@@ -44,9 +44,9 @@ if torch_release.version_compare('<2.11')
 endif
 
 torch_search = ['-L' + torch_libdir, '-Wl,-rpath,' + torch_libdir, '-Wl,-rpath-link,' + torch_libdir]
-# libtorch.so has no symbols. It loads the kernels of CUDA, where there are any. One word, since
-# Meson and pkg-config reorder several.
-torch_libs = ['-Wl,--push-state,--no-as-needed,-ltorch,--pop-state', '-ltorch_cpu', '-lc10']
+# libtorch.so loads the kernels of CUDA, where there are any. A wheel's also exports a broken copy of
+# std::filesystem, so libstdc++ comes first. One word, since Meson and pkg-config reorder several.
+torch_libs = ['-Wl,--push-state,--no-as-needed,-lstdc++,-ltorch,--pop-state', '-ltorch_cpu', '-lc10']
 
 # The name of a function that returns a string tells the two ABIs apart.
 torch_abi = ''

@@ -76,7 +76,7 @@ TEST(Effects, AReadSeesEveryWriteOfAKernel) {
       [](Tensor, Tensor t) {
         F::embedding(torch::arange(1), t.view({1, 2}), F::EmbeddingFuncOptions().max_norm(1));
       },
-      [](Tensor x, Tensor t) { torch::var_out(t, x, {0, 2}); },
+      [](Tensor x, Tensor t) { torch::var_out(t, x, at::IntArrayRef{0, 2}); },
       [](Tensor x, Tensor t) { torch::abs_out(t, x[0].sum(1)); },
       [](Tensor, Tensor t) { torch::_foreach_add_({t}, 1); },
       [](Tensor, Tensor t) { t.index_put_({t > 0}, 3); }};
