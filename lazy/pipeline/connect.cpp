@@ -9,7 +9,13 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 #ifdef USE_C10D_NCCL
+#if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+using NcclBackend = c10d::ProcessGroupNCCL;
+#else  // As in libtorch 2.16.
+#include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
+using NcclBackend = c10d::nccl2::ProcessGroupNCCL;
+#endif
 #endif
 
 namespace blockgraph {
@@ -43,9 +49,9 @@ c10::intrusive_ptr<c10d::Backend> make_backend(const c10::intrusive_ptr<c10d::St
                                                const ConnectOptions& options) {
 #ifdef USE_C10D_NCCL
   if (options.device.is_cuda()) {
-    const auto nccl = c10d::ProcessGroupNCCL::Options::create();
+    const auto nccl = NcclBackend::Options::create();
     nccl->timeout = options.timeout;
-    auto backend = c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rank, size, nccl);
+    auto backend = c10::make_intrusive<NcclBackend>(store, rank, size, nccl);
     backend->setBoundDeviceId(at::empty({0}, options.device).device());
     return backend;
   }

@@ -94,7 +94,7 @@ Parcel unpack(const Route& route, const at::Tensor& buffer) {
 Link::Link(c10::intrusive_ptr<c10d::Backend> backend, std::chrono::milliseconds timeout,
            std::optional<at::Device> device)
     : backend_(std::move(backend)), timeout_(timeout) {
-  if (backend_->getBackendName() != "nccl") return;
+  if (!backend_->getBackendName().starts_with("nccl")) return;
   device_ = backend_->getBoundDeviceId().value_or(device.value_or(at::kCUDA));
 }
 

@@ -85,6 +85,7 @@ void upper_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack
 
 }  // namespace
 
+#pragma GCC diagnostic ignored "-Wpedantic"  // The macro uses __COUNTER__.
 TORCH_LIBRARY_IMPL(_, DeferredInit, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&upper_kernel>());
 }

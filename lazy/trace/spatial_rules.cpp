@@ -1,7 +1,6 @@
 #include <ATen/ATen.h>
 #include <ATen/native/GridSamplerUtils.h>
 #include <ATen/native/MaxPooling.h>
-#include <ATen/native/Padding.h>
 #include <ATen/native/Pool.h>
 #include <ATen/native/im2col_shape_check.h>
 #include <ATen/ops/pixel_unshuffle_native.h>
@@ -92,7 +91,10 @@ Tensors pad_from_edge(Arguments a) {
   const at::Tensor& input = a[0].toTensor();
   const at::DimVector padding = a[1].toDimVector();
   check_spatial_rank(input, kDimensions);
-  at::native::padding::check_valid_input<kDimensions>(input, padding);
+  TORCH_CHECK(padding.size() == size_t{2} * kDimensions, "padding size is expected to be ",
+              2 * kDimensions, ", but got: ", padding.size());
+  TORCH_CHECK(c10::multiply_integers(input.sizes().slice(input.dim() - kDimensions - 1)) != 0,
+              "only the batch may be empty, but got an input of sizes ", input.sizes());
   at::DimVector extent(kDimensions);
   for (int d = 0; d < kDimensions; ++d) {
     const int64_t size = input.size(-1 - d), before = padding[2 * d], after = padding[2 * d + 1];
@@ -112,11 +114,9 @@ Tensors grid_sampler(Arguments a) {
   const at::Tensor& input = a[0].toTensor();
   const at::Tensor& grid = a[1].toTensor();
   at::native::check_grid_sampler_common(input, grid);
-  if (kDimensions == 2) {
-    at::native::check_grid_sampler_2d(input, grid);
-  } else {
-    at::native::check_grid_sampler_3d(input, grid, a[2].toInt());
-  }
+  TORCH_CHECK(input.dim() == kDimensions + 2 && grid.dim() == input.dim(),
+              "grid_sampler(): expected ", kDimensions + 2, "D input and grid, but got sizes ",
+              input.sizes(), " and ", grid.sizes());
   check_same_dtype(input, grid);
   at::DimVector sizes{input.size(0), input.size(1)};
   sizes.append(grid.sizes().begin() + 1, grid.sizes().end() - 1);

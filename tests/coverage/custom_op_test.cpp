@@ -44,6 +44,7 @@ struct FirstColumn : torch::autograd::Function<FirstColumn> {
   }
 };
 
+#pragma GCC diagnostic ignored "-Wpedantic"  // The macro uses __COUNTER__.
 TORCH_LIBRARY(custom, library) {
   for (const std::string name :
        {"cpu_only", "with_meta", "with_autograd", "with_rule", "wrong_rule", "large"}) {

@@ -335,7 +335,8 @@ TEST(Ranks, EachGetsTheTimelineOfAll) {
     pipeline.step(support::tokens(40), support::tokens(40));
     std::map<std::pair<int, bg::Timeline::Kind>, int> counts;
     for (const auto& event : pipeline.timeline().events) ++counts[{event.stage, event.kind}];
-    EXPECT_THAT(counts, AllOf(testing::SizeIs(6), testing::Each(testing::Pair(testing::_, 40))));
+    EXPECT_THAT(counts,
+                testing::AllOf(testing::SizeIs(6), testing::Each(testing::Pair(testing::_, 40))));
   });
 }
 

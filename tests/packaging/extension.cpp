@@ -41,4 +41,5 @@ std::vector<at::Tensor> steps(const at::Tensor& images, const at::Tensor& tokens
 
 }  // namespace
 
+#pragma GCC diagnostic ignored "-Wpedantic"  // The macro uses __COUNTER__.
 TORCH_LIBRARY(extension, library) { library.def("steps", &steps); }
