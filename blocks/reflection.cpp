@@ -197,8 +197,11 @@ void add_unregistered(std::unordered_set<const void*> known, std::vector<Region>
       const auto first = first_item(region.words.subspan(i));
       if (!first || object_at(*first).type == nullptr) continue;
       const std::span<Word> items = vector_at(region.words.subspan(i));
+      // Until its items prove it a vector, this may be memory between or beyond heap blocks.
+      std::vector<Word> copy(items.size());
+      if (!try_read(region.words[i], copy)) continue;
       size_t item = 0;
-      while (item < items.size() && note(items.subspan(item))) item += 2;
+      while (item < copy.size() && note(std::span(copy).subspan(item))) item += 2;
       if (items.empty() || item != items.size()) continue;
       regions.push_back({.words = items,
                          .owner = region.owner,
