@@ -98,7 +98,12 @@ library = shared_library(
   soversion: soversion,
   version: meson.project_version(),
 )
-blockgraph_dep = declare_dependency(link_with: library, dependencies: headers)
+blockgraph_dep = declare_dependency(
+  # Clang's -g1 leaves out the class of a method without this.
+  compile_args: cpp.get_supported_arguments('-fdebug-info-for-profiling'),
+  link_with: library,
+  dependencies: headers,
+)
 meson.override_dependency(
   'blockgraph',
   declare_dependency(link_with: library, dependencies: [own_headers, torch]),
