@@ -56,8 +56,11 @@ echo 'add_library(torch INTERFACE IMPORTED)' >other/TorchConfig.cmake
 echo 'set(PACKAGE_VERSION 2.99.0)' >other/TorchConfigVersion.cmake
 refuses "$mismatch this project uses 2.99.0" \
   cmake -S . -B refused -G Ninja -DCMAKE_PREFIX_PATH="$prefix" -DTorch_DIR="$PWD/other"
-if [[ -e $libtorch/lib/libtorch_cuda.so && ! $(type -P nvcc) ]]; then
-  echo "The rest is skipped: the CMake package of a libtorch for CUDA needs the CUDA toolkit."
-  exit 77
+if [[ -e $libtorch/lib/libtorch_cuda.so ]]; then
+  if ! type -P nvcc; then
+    echo "The rest is skipped: the CMake package of a libtorch for CUDA needs the CUDA toolkit."
+    exit 77
+  fi
+  export CXX=${GXX:-g++} # That package hands the compiler to nvcc, which refuses a recent Clang.
 fi
 cmake_works -DCMAKE_PREFIX_PATH="$prefix;$libtorch" -DCMAKE_CXX_FLAGS="$sanitize"
