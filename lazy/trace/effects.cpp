@@ -30,8 +30,11 @@ std::optional<uint64_t> count_draws(const c10::OperatorHandle& op, const Stack& 
     // strided goes through a sample that the generator caches.
     constexpr uint64_t kBlock = 16;
     if (count < kBlock || !self.is_contiguous()) return std::nullopt;
-    // Half precision skips the words of that partial block the first time.
-    if (count % kBlock != 0) count += self.itemsize() < 4 ? kBlock - count % kBlock : kBlock;
+    if (count % kBlock != 0) {
+      // What half precision draws for that partial block differs between releases.
+      if (self.itemsize() < 4) return std::nullopt;
+      count += kBlock;
+    }
   }
   return self.scalar_type() == at::kDouble ? 2 * count : count;
 }
