@@ -93,6 +93,7 @@ TEST(Inference, ItIsASnapshotThatChecksItsArguments) {
                        nn::LayerNorm(std::vector<int64_t>{6}), nn::Dropout(), nn::Linear(6, 2));
   model->to(torch::kDouble);
   const Tensor x = torch::randn({3, 2, 8}, torch::kDouble);
+  model[3]->eval();
   EXPECT_TRUE(refuses([&] { bg::optimize_for_inference(bg::wrap(model).trace(x)); },
                       {"aten::batch_norm in 1", "eval()"}));
   model->eval();
