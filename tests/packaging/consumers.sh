@@ -14,15 +14,19 @@ meson_works() {
   works build/main
 }
 
+uses_the_package() {
+  [[ $(ldd build/main | awk '/libblockgraph/ {print $3}') -ef $CONDA_PREFIX/lib/libblockgraph.so ]]
+}
+
 from_package() {
   project package-cmake
   snippet docs/installing.md cmake >CMakeLists.txt
   cmake_works -DCMAKE_BUILD_TYPE=Release -DCMAKE_PREFIX_PATH="$CONDA_PREFIX"
-  ldd build/main | grep "$CONDA_PREFIX/lib/libblockgraph"
+  uses_the_package
 
   project package-meson
   meson_works
-  ldd build/main | grep "$CONDA_PREFIX/lib/libblockgraph"
+  uses_the_package
 }
 
 from_git() {

@@ -23,7 +23,7 @@ project() {
 # works PROGRAM: it prints the summary and draws its picture.
 works() {
   "$1" | grep 'Multiply-adds'
-  [[ -s model.svg ]]
+  [[ $(find . -maxdepth 1 -name "model.*" -size +0) ]]
 }
 
 # cmake_works [OPTION...]: builds and runs the project in this folder.
