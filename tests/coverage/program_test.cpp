@@ -2,6 +2,10 @@
 
 #include "coverage/cases.h"
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/lsan_interface.h>
+#endif
+
 namespace program_test {
 
 using coverage::Tensors;
@@ -133,6 +137,10 @@ struct Model : nn::Module {
 /// All that two calls leave behind. Counts those whose backward pass ran.
 Tensors observe(Model& model, const std::function<Tensors(Tensor, Tensor)>& forward,
                 int& backward_passes) {
+#ifdef __SANITIZE_ADDRESS__
+  // Some programs leave a cycle in autograd's graph, in eager libtorch as well.
+  const __lsan::ScopedDisabler leaks_unchecked;
+#endif
   Tensors seen;
   torch::manual_seed(3);
   for (int call = 0; call < 2; ++call) {
