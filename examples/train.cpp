@@ -23,7 +23,7 @@ namespace {
 constexpr int64_t kBatch = 16;
 constexpr int64_t kLength = 64;
 constexpr int kMicroBatches = 4;
-constexpr double kRate = 2e-3;
+constexpr double kRate = 5e-4;
 
 struct Settings {
   int steps = 200;

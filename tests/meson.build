@@ -60,7 +60,8 @@ graph_tests = executable(
 )
 test('graph', graph_tests, protocol: 'gtest', timeout: 600)
 test('own_pass_example', own_pass)
-test('train_example', train, args: ['--steps', '20', '--compare'], timeout: 600)
+# On a text that stays as it is, since a spike in the loss magnifies rounding.
+test('train_example', train, args: ['--steps', '20', '--compare', files('../LICENSE')], timeout: 600)
 
 draw_tests = executable(
   'draw_tests',

@@ -4,8 +4,8 @@
 
 namespace blockgraph::detail {
 
-/// Starts to load `items` into the cache. Between two replays the kernels push the graph out of it,
-/// and on small tensors waiting for that memory costs more than all else that a replay does.
+/// Starts to load `items` into the cache. A large graph does not fit there, and kernels push a
+/// small one out, so a walk over the nodes would mostly wait for memory.
 template <class Item>
 void prefetch(std::span<Item> items) {
   constexpr size_t kLine = 64;

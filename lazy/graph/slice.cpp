@@ -4,6 +4,8 @@
 #include <queue>
 #include <unordered_map>
 
+#include "blockgraph/lazy/graph/prefetch.h"
+
 namespace blockgraph::detail {
 
 std::vector<NodeId> slice(const GraphData& graph, std::span<const ValueId> values,
@@ -30,9 +32,15 @@ std::vector<NodeId> slice(const GraphData& graph, std::span<const ValueId> value
   for (const NodeId node : nodes) take(node);
   for (const ValueId value : values) read(value, graph.nodes.size());
   std::vector<NodeId> found;
+  if (!pending.empty() && !limits.within) found.reserve(index(pending.top()) + 1);
   while (!pending.empty()) {
     const NodeId node = found.emplace_back(pending.top());
     while (!pending.empty() && pending.top() == node) pending.pop();
+    if (constexpr size_t kAhead = 8; index(node) >= 2 * kAhead) {
+      prefetch(std::span(&graph.nodes[index(node) - 2 * kAhead].inputs, 1));
+      for (const ValueId input : graph.nodes[index(node) - kAhead].inputs)
+        prefetch(std::span(&graph[input].storage, 1));
+    }
     for (const ValueId input : graph[node].inputs) read(input, index(node));
   }
   std::ranges::reverse(found);

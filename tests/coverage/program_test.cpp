@@ -134,13 +134,16 @@ struct Model : nn::Module {
   Tensor state = register_buffer("state", torch::randn({4, 6}));
 };
 
+class RandomProgram : public testing::Test {
+#ifdef __SANITIZE_ADDRESS__
+  // Some programs leave a cycle in autograd's graph, in eager libtorch as well.
+  __lsan::ScopedDisabler leaks_unchecked_;
+#endif
+};
+
 /// All that two calls leave behind. Counts those whose backward pass ran.
 Tensors observe(Model& model, const std::function<Tensors(Tensor, Tensor)>& forward,
                 int& backward_passes) {
-#ifdef __SANITIZE_ADDRESS__
-  // Some programs leave a cycle in autograd's graph, in eager libtorch as well.
-  const __lsan::ScopedDisabler leaks_unchecked;
-#endif
   Tensors seen;
   torch::manual_seed(3);
   for (int call = 0; call < 2; ++call) {
@@ -165,7 +168,7 @@ Tensors observe(Model& model, const std::function<Tensors(Tensor, Tensor)>& forw
   return seen;
 }
 
-TEST(RandomProgram, ReplaysEqualToEager) {
+TEST_F(RandomProgram, ReplaysEqualToEager) {
   constexpr int kPrograms = 800;
   int eager_passes = 0, replay_passes = 0, rejected = 0;
   for (uint32_t seed = 0; seed < kPrograms; ++seed) {
@@ -198,7 +201,7 @@ testing::AssertionResult agree(const Tensors& a, const Tensors& b) {
   return testing::AssertionSuccess();
 }
 
-TEST(RandomProgram, EveryPassKeepsResultsAndGradients) {
+TEST_F(RandomProgram, EveryPassKeepsResultsAndGradients) {
   using Pass = bg::PassReport (*)(bg::GraphEditor&);
   const std::vector<Pass> all{bg::eliminate_dead_code, bg::eliminate_common_subexpressions,
                               bg::fold_constants, bg::rewrite_in_place};
@@ -231,13 +234,15 @@ TEST(RandomProgram, EveryPassKeepsResultsAndGradients) {
   for (const auto& [pass, count] : changes) EXPECT_GT(count, 100) << pass;
 }
 
-TEST(RandomProgram, OptimizedForInferenceItEqualsEager) {
+TEST_F(RandomProgram, OptimizedForInferenceItEqualsEager) {
   const torch::NoGradGuard no_grad;
   int compared = 0;
   for (uint32_t seed = 0; seed < 600; seed += 2) {
     SCOPED_TRACE(seed);
     const auto eager = support::seeded<Model>(seed);
     const auto model = support::seeded<Model>(seed);
+    eager->eval();
+    model->eval();
     const auto calls = [](const auto& forward, Model& state) {
       Tensors seen;
       torch::manual_seed(3);
@@ -256,7 +261,6 @@ TEST(RandomProgram, OptimizedForInferenceItEqualsEager) {
       continue;
     }
     const auto traced = bg::wrap(model).trace(torch::zeros({4, 6}), torch::zeros({4, 6}));
-    if (!bg::nodes_of(traced.graph(), "aten::dropout").empty()) continue;
     EXPECT_TRUE(agree(expected, calls(bg::optimize_for_inference(traced), *model)));
     ++compared;
   }
