@@ -74,6 +74,7 @@ sources += files(
   'trace/bindings.cpp',
   'trace/capture.cpp',
   'trace/construction.cpp',
+  'trace/cuda_rules.cpp',
   'trace/dispatch.cpp',
   'trace/draws.cpp',
   'trace/effects.cpp',

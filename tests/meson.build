@@ -4,7 +4,13 @@ gtest = [
 ]
 test_deps = [blockgraph_dep, examples_dep, gtest, dependency('spdlog', include_type: 'system')]
 json = dependency('nlohmann_json', include_type: 'system')
-unoptimised = ['optimization=0', 'unity=on', 'unity_size=3']
+suite = {
+  'cpp_args': '-g1',
+  'cpp_pch': meson.current_source_dir() / 'pch/tests.h',
+  'dependencies': [test_deps, json, png],
+  'include_directories': include_directories('.'),
+  'override_options': ['optimization=0', 'unity=on', 'unity_size=3'],
+}
 
 unit_tests = executable(
   'unit_tests',
@@ -25,10 +31,7 @@ unit_tests = executable(
   'blocks/weights_test.cpp',
   'lazy/cuda_test.cpp',
   'lazy/state_test.cpp',
-  cpp_args: '-g1',
-  cpp_pch: 'pch/tests.h',
-  dependencies: test_deps,
-  override_options: unoptimised,
+  kwargs: suite,
 )
 test('unit', unit_tests, protocol: 'gtest', timeout: 600)
 
@@ -40,10 +43,7 @@ training_tests = executable(
   'lazy/pipeline_test.cpp',
   'lazy/ranks_test.cpp',
   'lazy/cuda_training_test.cpp',
-  cpp_args: '-g1',
-  cpp_pch: 'pch/tests.h',
-  dependencies: test_deps,
-  override_options: unoptimised,
+  kwargs: suite,
 )
 test('training', training_tests, protocol: 'gtest', timeout: 600, is_parallel: false)
 
@@ -53,10 +53,7 @@ graph_tests = executable(
   'lazy/toolkit_test.cpp',
   'lazy/passes_test.cpp',
   'lazy/inference_test.cpp',
-  cpp_args: '-g1',
-  cpp_pch: 'pch/tests.h',
-  dependencies: test_deps,
-  override_options: ['optimization=0', 'unity=on', 'unity_size=2'],
+  kwargs: suite,
 )
 test('graph', graph_tests, protocol: 'gtest', timeout: 600)
 test('own_pass_example', own_pass)
@@ -71,10 +68,7 @@ draw_tests = executable(
   'lazy/draw_test.cpp',
   'lazy/profile_test.cpp',
   'lazy/timeline_test.cpp',
-  cpp_args: '-g1',
-  cpp_pch: 'pch/tests.h',
-  dependencies: [test_deps, json],
-  override_options: unoptimised,
+  kwargs: suite,
 )
 test('draw', draw_tests, protocol: 'gtest', timeout: 600)
 
@@ -83,9 +77,7 @@ inspection_tests = executable(
   'support/checks.cpp',
   'lazy/draw_backward_test.cpp',
   'lazy/draw_activations_test.cpp',
-  cpp_args: '-g1',
-  dependencies: [test_deps, json, png],
-  override_options: unoptimised,
+  kwargs: suite,
 )
 test('inspection', inspection_tests, protocol: 'gtest', timeout: 600)
 test('inspect_example', inspect, args: [meson.current_build_dir() / 'inspect'])

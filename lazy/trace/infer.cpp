@@ -40,9 +40,14 @@ void apply_rule(const Op& op, const ShapeRule& rule, Stack& stack) {
     stack = {tensors};
     return;
   }
-  TORCH_CHECK(tensors.size() == results.size(), "the shape rule of ", op.operator_name(), " gave ",
-              tensors.size(), " tensors, but the op returns ", results.size());
   stack.assign(tensors.begin(), tensors.end());
+  // Fused attention also returns lengths, which only its backward reads.
+  for (size_t i = 0; is_aten(op) && i < results.size() && i <= stack.size(); ++i) {
+    if (results[i].type()->kind() == c10::TypeKind::IntType)
+      stack.emplace(stack.begin() + static_cast<int64_t>(i), 0);
+  }
+  TORCH_CHECK(stack.size() == results.size(), "the shape rule of ", op.operator_name(), " gave ",
+              tensors.size(), " tensors, but the op returns ", results.size());
 }
 
 /// False if the kernel turns out to need what a lazy tensor lacks.

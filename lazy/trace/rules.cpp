@@ -42,6 +42,7 @@ class Registry {
  private:
   Registry() {
     detail::RuleTable table;
+    detail::add_cuda_rules(table);
     detail::add_layer_rules(table);
     detail::add_loss_rules(table);
     detail::add_pointwise_rules(table);

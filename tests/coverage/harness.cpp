@@ -3,6 +3,7 @@
 #include <spdlog/sinks/ostream_sink.h>
 #include <spdlog/spdlog.h>
 
+#include <set>
 #include <sstream>
 
 #include "coverage/cases.h"
@@ -57,6 +58,7 @@ struct Setting {
   bool train, grad, channels_last;
   at::ScalarType dtype = at::kFloat;
   bool autocast = false, inference = false;
+  at::DeviceType device = at::kCPU;
 
   std::string name() const {
     return c10::str(dtype, train ? " train" : " eval", grad ? " grad" : "",
@@ -65,7 +67,7 @@ struct Setting {
   }
 };
 
-std::vector<Setting> settings_for(const Case& test) {
+std::vector<Setting> settings_for(const Case& test, at::DeviceType device) {
   std::vector<Setting> settings;
   for (const bool train : {false, true}) {
     if (train && test.make == nullptr) continue;  // A function has no mode.
@@ -79,20 +81,23 @@ std::vector<Setting> settings_for(const Case& test) {
     }
   }
   settings.push_back({.inference = true});
+  for (Setting& setting : settings) setting.device = device;
   return settings;
 }
 
 class ModesOf {
  public:
-  explicit ModesOf(const Setting& setting) : inference_(setting.inference), grad_(setting.grad) {
-    at::autocast::set_autocast_enabled(at::kCPU, setting.autocast);
+  explicit ModesOf(const Setting& setting)
+      : device_(setting.device), inference_(setting.inference), grad_(setting.grad) {
+    at::autocast::set_autocast_enabled(device_, setting.autocast);
   }
   ~ModesOf() {
-    at::autocast::set_autocast_enabled(at::kCPU, false);
+    at::autocast::set_autocast_enabled(device_, false);
     at::autocast::clear_cache();
   }
 
  private:
+  at::DeviceType device_;
   c10::InferenceMode inference_;
   at::AutoGradMode grad_;
 };
@@ -101,6 +106,7 @@ struct Subject : nn::Module {
   Subject(const Case& test, const Setting& setting) : call(test.call) {
     torch::manual_seed(1);
     if (test.make != nullptr) layer = register_module("layer", test.make());
+    to(setting.device);
     // Module::to would convert the integer buffers too.
     for (const Tensors& tensors : {parameters(), buffers()}) {
       for (const Tensor& tensor : tensors) {
@@ -121,7 +127,7 @@ Tensors draw_inputs(const Case& test, const Setting& setting) {
   torch::manual_seed(2);
   Tensors inputs;
   for (const Input& draw : test.inputs) {
-    Tensor input = draw();
+    Tensor input = draw().to(setting.device);
     if (input.is_floating_point()) input = input.to(setting.dtype);
     if (setting.channels_last && input.dim() > 1) {
       const int64_t channels = input.dim() == 2 ? 0 : 1;
@@ -205,7 +211,7 @@ Tensors aftermath(Subject& subject, const Tensors& inputs, const Tensors& result
   for (const Tensor& result : results) {
     if (!result.defined() || !result.requires_grad()) continue;
     roots.push_back(result);
-    seeds.push_back(torch::randn(result.sizes(), result.dtype()));
+    seeds.push_back(torch::randn(result.sizes(), result.options()));
   }
   try {
     if (!roots.empty()) torch::autograd::backward(roots, seeds);
@@ -223,6 +229,7 @@ Tensors aftermath(Subject& subject, const Tensors& inputs, const Tensors& result
 struct Tally {
   int64_t runs = 0, skipped = 0, nodes = 0;
   std::string eager_error;
+  std::set<std::string> probed;
 };
 
 /// What went wrong; empty if nothing did, or if eager itself throws.
@@ -255,7 +262,10 @@ std::string check(const Case& test, const Setting& setting, ProbeLog& probes, Ta
       const auto net = bg::wrap(subject);
       net.config().activation_checkpointing(checkpointed);
       const auto traced = net.trace(inputs);
-      if (std::string probed = probes.take(); !probed.empty()) return probed;
+      if (std::string probed = probes.take(); !probed.empty()) {
+        if (setting.device == at::kCPU) return probed;
+        tally.probed.insert(probed.substr(0, probed.find(" has no")).substr(probed.find("aten::")));
+      }
       if (auto wrong = compare_nodes(traced.graph(), calls); !wrong.empty()) return wrong;
       results = traced(inputs);
     } catch (const c10::Error& error) {
@@ -267,26 +277,41 @@ std::string check(const Case& test, const Setting& setting, ProbeLog& probes, Ta
   return "";
 }
 
-void check_table(const std::vector<Case>& cases) {
+void check_table(const std::vector<Case>& cases, at::DeviceType device = at::kCPU) {
   ProbeLog probes;
   Tally tally;
+  int never_ran = 0;
   for (const Case& test : cases) {
     const int64_t before = tally.runs;
-    for (const Setting& setting : settings_for(test)) {
+    for (const Setting& setting : settings_for(test, device)) {
       const std::string problem = check(test, setting, probes, tally);
       if (problem.empty()) continue;
       ADD_FAILURE() << test.name << " [" << setting.name() << "]: " << problem;
       break;
     }
-    EXPECT_GT(tally.runs, before) << test.name << " never ran: " << tally.eager_error;
+    // Some cases make a tensor on the CPU, or have no deterministic kernel on CUDA.
+    never_ran += int{tally.runs == before};
+    EXPECT_TRUE(tally.runs > before || device != at::kCPU)
+        << test.name << " never ran: " << tally.eager_error;
   }
-  std::cout << cases.size() << " cases, " << tally.runs << " runs, " << tally.nodes << " nodes, "
-            << tally.skipped << " settings that eager rejects\n";
+  EXPECT_LT(never_ran, std::ssize(cases) / 4);
+  std::cout << std::ssize(cases) - never_ran << " of " << cases.size() << " cases, " << tally.runs
+            << " runs, " << tally.nodes << " nodes, " << tally.skipped
+            << " settings that eager rejects\n";
+  for (const std::string& op : tally.probed) std::cout << op << " takes the probe\n";
 }
 
 TEST(Coverage, Modules) { check_table(module_cases()); }
 TEST(Coverage, Functionals) { check_table(functional_cases()); }
 TEST(Coverage, TensorOps) { check_table(tensor_cases()); }
+
+TEST(Coverage, OnCuda) {
+  if (!torch::cuda::is_available()) GTEST_SKIP() << "no CUDA device";
+  at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
+  for (const auto& cases : {module_cases(), functional_cases(), tensor_cases()})
+    check_table(cases, at::kCUDA);
+  at::globalContext().setDeterministicAlgorithms(false, /*warn_only=*/false);
+}
 
 }  // namespace
 }  // namespace coverage

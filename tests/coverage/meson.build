@@ -9,10 +9,7 @@ coverage_tests = executable(
   'custom_op_test.cpp',
   'program_test.cpp',
   'refusal_test.cpp',
-  cpp_args: '-g1',
-  cpp_pch: '../pch/tests.h',
-  include_directories: '..',
-  dependencies: test_deps,
-  override_options: unoptimised,
+  'cuda_rules_test.cpp',
+  kwargs: suite,
 )
 test('coverage', coverage_tests, protocol: 'gtest', timeout: 600)

@@ -47,6 +47,25 @@ TEST_F(Cuda, ModelsTrainLikeEager) {
                                                torch::randint(64, {2, 16}, torch::kLong).cuda());
 }
 
+/// Layers that take kernels of their own on CUDA: cuDNN's, and fused attention.
+struct Sequence : nn::Module {
+  explicit Sequence(at::ScalarType dtype) { to(dtype); }
+  Tensor forward(const Tensor& x) {
+    const Tensor heads = std::get<0>(lstm(encoder(x))).unflatten(2, {2, 16}).transpose(1, 2);
+    return norm(torch::scaled_dot_product_attention(heads, heads, heads, {}, 0.1, true));
+  }
+  nn::TransformerEncoderLayer encoder = register_module(
+      "encoder",
+      nn::TransformerEncoderLayer(nn::TransformerEncoderLayerOptions(32, 2).dim_feedforward(32)));
+  nn::LSTM lstm = register_module("lstm", nn::LSTM(32, 32));
+  nn::GroupNorm norm = register_module("norm", nn::GroupNorm(1, 2));
+};
+
+TEST_F(Cuda, RecurrenceAndAttentionTrainLikeEager) {
+  for (const at::ScalarType dtype : {torch::kFloat, torch::kHalf})
+    expect_training_like_eager<Sequence>(dtype, torch::randn({4, 8, 32}, torch::kCUDA).to(dtype));
+}
+
 TEST_F(Cuda, AutocastIsReplayed) {
   models::Gpt2 model(kGpt);
   model->to(torch::kCUDA);
