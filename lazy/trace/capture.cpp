@@ -43,23 +43,29 @@ struct Failure {
   int op = kNone;
 };
 
+std::string describe_data_access(const CallStack& stack) {
+  if (runs_in(stack, "c10", "isSharedStorageAlias")) {
+    return "calls is_alias_of, which needs tensors with data. Compare their "
+           "storage().unsafeGetStorageImpl(). If index_put_ calls it, for a value with no "
+           "dimensions, pass value.view({1}).";
+  }
+  return "takes the data pointer of a tensor, which has no data while tracing. Use tensor ops or "
+         "item(), or move that code into a custom op.";
+}
+
 Failure describe_failure(const std::exception& error, Recorder& recorder, Placer& placer,
                          size_t outer_frames) {
+  const auto& thrown_at = cpptrace::raw_trace_from_current_exception().frames;
+  CallStack stack(
+      thrown_at.rbegin() + static_cast<ptrdiff_t>(std::min(outer_frames, thrown_at.size())),
+      thrown_at.rend());
   Failure failure{std::current_exception(), "failed: " + message_of(error), recorder.failed_op()};
   if (dynamic_cast<const NeedsData*>(&error) != nullptr) {
     failure.text = error.what();
   } else if (is_data_access(error)) {
-    failure.text =
-        "takes the data pointer of a tensor, which has no data while tracing. Use tensor "
-        "ops or item(), or move that code into a custom op.";
+    failure.text = describe_data_access(stack);
   }
-  if (failure.op == kNone) {
-    const auto& thrown_at = cpptrace::raw_trace_from_current_exception().frames;
-    CallStack stack(
-        thrown_at.rbegin() + static_cast<ptrdiff_t>(std::min(outer_frames, thrown_at.size())),
-        thrown_at.rend());
-    failure.op = placer.observe(std::move(stack), "throw");
-  }
+  if (failure.op == kNone) failure.op = placer.observe(std::move(stack), "throw");
   placer.op(failure.op).failed = true;
   return failure;
 }

@@ -118,9 +118,12 @@ std::vector<Case> tensor_cases() {
                  x.scatter_add(3, y.expand({2, 3, 4, 2}), x),
                  x.scatter_reduce(3, y.expand({2, 3, 4, 2}), x, "amax")}),
       OP(indexed, x.clone().index_put_({Slice(), y}, 1)),
-#if TORCH_VERSION_MINOR < 16  // 2.16 calls is_alias_of here, which asks for the data pointers.
+#if TORCH_VERSION_MINOR < 16  // 2.16 calls is_alias_of here; the next case is the remedy.
       OP(indexed, x.clone().index_put_({Slice(), 0, Slice(1, 3)}, x.sum())),
 #endif
+      OP(indexed, x.clone()
+                      .index_put_({Slice(), 0, Slice(1, 3)}, x.sum().view({1}))
+                      .index_put_({0, 1, 2, 3}, x.mean().view({1}))),
       OP(indexed, x.clone().index_put_({x > 0.5}, 0)),
       OP(indexed, Tensors{x.masked_fill(z, 1), x.masked_fill(z, x.sum()), x.masked_scatter(z, x),
                           x.put(y, x.take(y))}),

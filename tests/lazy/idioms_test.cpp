@@ -90,6 +90,9 @@ TEST(Idioms, OtherUsesOfAPointerAreRefused) {
   EXPECT_TRUE(refuses(
       [&] { wrap_lambda([](const Tensor& y) { return y * *y.data_ptr<float>(); }).trace(x); },
       {"Lambda (idioms_test.cpp:", "data pointer"}));
+  EXPECT_TRUE(refuses(
+      [&] { wrap_lambda([](const Tensor& y) { return y * y.is_alias_of(y + 1); }).trace(x); },
+      {"Lambda (idioms_test.cpp:", "is_alias_of", "value.view({1})"}));
   const auto into_host = wrap_lambda([](const Tensor& y) {
     std::array<float, 2> host{};
     torch::from_blob(host.data(), {2}).copy_(y);
