@@ -17,22 +17,16 @@ std::vector<std::filesystem::path> TracedGraph::draw_activations_of(
   }
   detail::ActivationPictures pictures(graph(), file, options);
 
-  const detail::Trace& trace = cache_->stated();
-  if (const auto mismatch = trace.check(call); mismatch && !mismatch->incidental)
-    throw Error(mismatch->text);
-  const detail::Region* changed = trace.captured().members.find_change();
-  if ((changed != nullptr && !changed->gradient) ||
-      (trace.captured().changed_state && trace.check_model())) {
+  if (const auto module = detail::allow_incidental(cache_->stated().check(call))) {
     detail::fail(
-        "draw_activations: the model's members have changed since the trace, and forward may "
-        "depend on them. Trace again.");
+        "draw_activations: a member of {} has changed since the trace, and forward may depend on "
+        "it. Trace again.",
+        *module);
   }
   const detail::Runner& runner = cache_->runner();
-  runner.require_data(call.arguments.tensors);
+  const std::vector<at::Tensor> inputs = runner.for_rehearsal(call.arguments.tensors);
   if (pictures.is_batch_empty()) return {};
 
-  const std::vector<at::Tensor> inputs =
-      detail::conform_inputs(detail::GraphAccess::data(graph()), call.arguments.tensors);
   pictures.see_inputs(inputs);
   runner.replay().rehearse(
       inputs, [&](NodeId node, std::span<const at::Tensor> operands, detail::RunNode run) {

@@ -155,22 +155,19 @@ Timeline TracedGraph::timeline(const StageOptions& options) const {
 }
 
 Profile TracedGraph::measure(const detail::Invocation& call) const {
-  const detail::Trace& trace = cache_->stated();
-  if (const auto mismatch = trace.check(call); mismatch && !mismatch->incidental)
-    throw Error(mismatch->text);
+  detail::allow_incidental(cache_->stated().check(call));
   const detail::Runner& runner = cache_->runner();
-  runner.require_data(call.arguments.tensors);
+  const std::vector<at::Tensor> inputs = runner.for_rehearsal(call.arguments.tensors);
   std::vector<double> best(graph().nodes().size(), std::numeric_limits<double>::infinity());
   constexpr int kRuns = 3;
   for (int run = 0; run < kRuns; ++run) {
-    runner.replay().rehearse(
-        call.arguments.tensors, [&](NodeId node, auto, detail::RunNode run_node) {
-          const detail::Stopwatch stopwatch;
-          const std::span<const at::Tensor> outputs = run_node();
-          double& seconds = best[detail::index(node)];
-          seconds = std::min(seconds,
-                             stopwatch.seconds(outputs.empty() ? at::kCPU : outputs[0].device()));
-        });
+    runner.replay().rehearse(inputs, [&](NodeId node, auto, detail::RunNode run_node) {
+      const detail::Stopwatch stopwatch;
+      const std::span<const at::Tensor> outputs = run_node();
+      double& seconds = best[detail::index(node)];
+      seconds =
+          std::min(seconds, stopwatch.seconds(outputs.empty() ? at::kCPU : outputs[0].device()));
+    });
   }
   return {graph(), std::move(best)};
 }

@@ -41,6 +41,12 @@ std::optional<std::string> first_difference(auto&& now, auto&& traced, auto name
 
 }  // namespace
 
+std::optional<std::string> allow_incidental(const std::optional<Mismatch>& mismatch) {
+  if (!mismatch) return std::nullopt;
+  if (!mismatch->incidental) throw Error(mismatch->text);
+  return mismatch->changed_module;
+}
+
 Trace::Trace(const Block& root, const Invocation& call, const TraceOptions& options)
     : tree_(Tree::of(root)),
       revision_(tree_.revision),
@@ -158,11 +164,12 @@ std::optional<Mismatch> Trace::check_model() const {
   // A forward that assigns to its members is expected to find them changed.
   const bool stateful = capture_.changed_state || !capture_.assignments.empty();
   if (const Region* changed = capture_.members.find_change()) {
-    if (stateful || changed->gradient) return incidental();
+    if (changed->gradient) return incidental();
+    if (stateful) return Mismatch{true, {}, path_of(changed->owner)};
     return refuse("a member of {} has changed since the trace, and forward may depend on it",
                   path_of(changed->owner));
   }
-  if (capture_.changed_state && replayed_) return incidental();
+  if (capture_.changed_state && replayed_) return Mismatch{true, {}, capture_.changed_state};
 
   bool same = std::ranges::none_of(capture_.unread, &UnreadTensor::has_changed);
   for (const ValueId id : runner_.sources()) {
@@ -182,16 +189,13 @@ std::optional<Mismatch> Trace::check_model() const {
   return same ? std::nullopt : std::optional(incidental());
 }
 
-std::optional<Mismatch> Trace::check_written_state() const {
-  const auto written = std::ranges::find_if(runner_.sources(), [&](ValueId id) {
-    return !data_[id].source.temporary && !data_.writers[data_[id].storage].empty();
-  });
-  if (written == runner_.sources().end()) return std::nullopt;
-  if (auto mismatch = check_model(); mismatch && !mismatch->incidental) return mismatch;
-  const Region* changed = capture_.members.find_change();
-  if (changed == nullptr || changed->gradient) return std::nullopt;
-  return refuse("a member of {} has changed since the trace, and forward writes to {}",
-                path_of(changed->owner), name_of(data_[*written]));
+void Trace::require_written_state() const {
+  if (runner_.written_sources().empty()) return;
+  if (const auto module = allow_incidental(check_model())) {
+    throw Error(refuse("a member of {} has changed since the trace, and forward writes to {}",
+                       *module, name_of(data_[runner_.written_sources().front()]))
+                    .text);
+  }
 }
 
 std::optional<NodeId> Trace::draw_in_training() const {

@@ -14,7 +14,12 @@ struct Mismatch {
   /// no surprise.
   bool incidental = false;
   std::string text;
+  /// Set if an incidental one is that forward would now find other members in this module.
+  std::optional<std::string> changed_module = std::nullopt;
 };
+
+/// Throws `mismatch` unless it is incidental, and then returns its `changed_module`.
+std::optional<std::string> allow_incidental(const std::optional<Mismatch>& mismatch);
 
 struct TraceOptions : CaptureOptions {
   /// Whether the parameters' grad() count among the members.
@@ -42,7 +47,7 @@ class Trace {
   std::optional<Mismatch> check_arguments(const Leaves& arguments) const;
   std::optional<Mismatch> check_model() const;
   /// For a snapshot of the model, which holds unless forward writes to the model's own tensors.
-  std::optional<Mismatch> check_written_state() const;
+  void require_written_state() const;
   /// A random draw of a module that was in train mode.
   std::optional<NodeId> draw_in_training() const;
   const Runner& runner() const { return runner_; }

@@ -115,8 +115,7 @@ TraceCache::TraceCache(const TraceCache& other, ForInference /*tag*/) : TraceCac
   if (!trace.captured().assignments.empty())
     log(LogLevel::kWarnings,
         "optimize_for_inference: the members that forward assigns stay as they are");
-  if (const auto mismatch = trace.check_model(); mismatch && !mismatch->incidental)
-    throw Error(mismatch->text);
+  allow_incidental(trace.check_model());
   if (const auto draw = trace.draw_in_training())
     refuse_training(GraphAccess::data(trace.graph()), *draw);
   state_->stated = other.state_->stated;
@@ -134,7 +133,7 @@ Outcome TraceCache::call(const Invocation& call) {
   if (is_lazy_mode() && call.run) return call.run(call.arguments.tensors);
   if (state_->inference) {
     if (const auto mismatch = stated().check_arguments(call.arguments)) throw Error(mismatch->text);
-    if (const auto mismatch = stated().check_written_state()) throw Error(mismatch->text);
+    stated().require_written_state();
     runner().check_call(call.arguments.tensors);
     return stated().outcome_of((*state_->inference)(call.arguments.tensors));
   }
@@ -146,7 +145,7 @@ Outcome TraceCache::call(const Invocation& call) {
   if (state_->stated) {
     const auto mismatch = stated().check(call);
     if (!mismatch) return stated().replay(call, runner());
-    if (!mismatch->incidental) throw Error(mismatch->text);
+    allow_incidental(mismatch);
     if (!call.run) {
       fail(
           "replay: this call needs a trace of its own, for which its arguments must have the same "

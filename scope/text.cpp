@@ -32,6 +32,14 @@ std::string display_path(const Scope& scope) {
   return display_path(scope.path(), scope.class_name());
 }
 
+std::string call_title(const Scope& scope) {
+  const int call = scope.call_number() + 1;
+  if (call == 1) return display_path(scope);
+  constexpr std::array<std::string_view, 4> kEndings{"th", "st", "nd", "rd"};
+  const int ending = call % 10 < 4 && call % 100 / 10 != 1 ? call % 10 : 0;
+  return fmt::format("{} ({}{} call)", display_path(scope), call, kEndings[ending]);
+}
+
 std::string config_text(const BlockConfig& config) {
   std::vector<std::string> settings;
   if (const auto stage = config.stage_id()) settings.push_back(fmt::format("stage_id={}", *stage));

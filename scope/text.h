@@ -25,6 +25,8 @@ std::string join_path(std::string_view parent, std::string_view name);
 /// A block's path, or its class for the root, whose path is empty.
 std::string display_path(std::string_view path, std::string_view class_name);
 std::string display_path(const Scope& scope);
+/// That, and after the first call such as " (2nd call)": an ordinal, since `call_number` is from 0.
+std::string call_title(const Scope& scope);
 /// "stage_id=1 activation_checkpointing=true", of what is set.
 std::string config_text(const BlockConfig& config);
 /// "gpt.cpp:88", or nothing where the line is unknown.

@@ -70,11 +70,6 @@ std::vector<std::optional<size_t>> closed_calls(const GraphData& graph,
   return closed;
 }
 
-std::string call_title(const Scope& scope) {
-  return display_path(scope) +
-         (scope.call_number() > 0 ? fmt::format(", call {}", scope.call_number() + 1) : "");
-}
-
 }  // namespace
 
 ActivationPictures::ActivationPictures(const Graph& graph, std::filesystem::path file,

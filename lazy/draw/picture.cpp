@@ -94,10 +94,10 @@ class Grouper {
   }
 
   Picture::Item add_call(const BlockCall& call) {
-    std::string title = display_path(*call.scope);
-    if (const int before = call.scope->call_number())
-      title += fmt::format(" (call {})", before + 1);
-    return add({.scope = call.scope, .title = title, .begin = call.begin, .end = call.end});
+    return add({.scope = call.scope,
+                .title = call_title(*call.scope),
+                .begin = call.begin,
+                .end = call.end});
   }
 
   bool looks_alike(ValueId a, ValueId b) const {

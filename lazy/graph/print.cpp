@@ -53,8 +53,7 @@ std::string node_line(const GraphData& graph, const NodeData& node) {
   std::string line = node.kind == NodeData::Kind::kGuard ? "guard " : "";
   if (!outputs.empty()) line = fmt::format("{} = ", fmt::join(outputs, ", "));
   line += fmt::format("{}({})  # {}", node.name(), fmt::join(arguments, ", "),
-                      display_path(*node.site.scope));
-  if (const int call = node.site.scope->call_number()) line += fmt::format(", call {}", call);
+                      call_title(*node.site.scope));
   if (node.site.placement == Placement::kGuessed) line += ", guessed";
   if (node.site.location.line != 0) line += ", " + short_location(node.site.location);
   return line;

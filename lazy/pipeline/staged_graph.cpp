@@ -42,6 +42,15 @@ void move_node(GraphData& graph, NodeData& node, at::Device device) {
     node.arguments[*position].constant = device;
 }
 
+at::Device device_of(const GraphData& graph, std::span<const NodeId> nodes) {
+  for (const NodeId node : nodes) {
+    for (const ValueId output : graph[node].outputs) {
+      if (!graph[output].type.device.is_cpu()) return graph[output].type.device;
+    }
+  }
+  return at::kCPU;
+}
+
 uint64_t digest_of(const GraphData& graph, const Cut& cut) {
   uint64_t digest = c10::get_hash(cut.stages, cut.output_stages);
   const auto add = [&](const auto& part) {
@@ -105,7 +114,7 @@ StagedGraph::StagedGraph(const Graph& graph, std::span<const at::Device> devices
   for (size_t s = 0; s < ends.size(); ++s) {
     stages_.push_back({Plan(*graph_, cut_.nodes[s], ends[s].outputs),
                        Checkpointing(graph_, cut_.nodes[s]), ends[s].incoming, ends[s].outgoing,
-                       ends[s].results});
+                       ends[s].results, device_of(*graph_, cut_.nodes[s])});
   }
 }
 

@@ -16,6 +16,8 @@ class StagedGraph {
     std::vector<size_t> incoming, outgoing;
     /// Positions among the graph's outputs.
     std::vector<size_t> results;
+    /// What a timing waits for: the first that its ops use other than the CPU, else that.
+    at::Device device;
   };
 
   /// `devices` is empty, or has one for each stage.

@@ -23,14 +23,7 @@ at::Tensor PipelineStep::bring(const at::Tensor& tensor, int stage) const {
 
 void PipelineStep::time(const Timeline::Event& event, c10::function_ref<void()> work) const {
   if (timekeeper == nullptr) return work();
-  const StagedGraph& staged = *batches[event.micro_batch].staged;
-  at::Device device = at::kCPU;
-  for (const NodeId node : staged.cut().nodes[event.stage]) {
-    for (const ValueId output : staged.graph()[node].outputs) {
-      if (device.is_cpu()) device = staged.graph()[output].type.device;
-    }
-  }
-  timekeeper->time(event, device, work);
+  timekeeper->time(event, batches[event.micro_batch].staged->stages()[event.stage].device, work);
 }
 
 }  // namespace blockgraph::detail

@@ -20,13 +20,22 @@ struct Stretch {
 Runner::Runner(Graph graph)
     : graph_(std::move(graph)), data_(GraphAccess::data(graph_)), replay_(data_) {
   for (const Value& value : graph_.values()) {
-    if (!value.producer() && value.role() != Role::kInput) sources_.push_back(value.id());
+    if (value.producer() || value.role() == Role::kInput) continue;
+    sources_.push_back(value.id());
+    const ValueData& source = data_[value.id()];
+    if (!source.source.temporary && !data_.writers[source.storage].empty())
+      written_sources_.push_back(value.id());
   }
 }
 
 void Runner::require_data(std::span<const at::Tensor> inputs) const {
   check_call(inputs);
   for (const ValueId id : sources_) fetch_source(data_[id]);
+}
+
+std::vector<at::Tensor> Runner::for_rehearsal(std::span<const at::Tensor> inputs) const {
+  require_data(inputs);
+  return conform_inputs(data_, inputs);
 }
 
 void Runner::check_call(std::span<const at::Tensor> inputs) const {
@@ -40,20 +49,17 @@ void Runner::check_call(std::span<const at::Tensor> inputs) const {
 
 void Runner::require_apart(std::span<const at::Tensor> inputs) const {
   const auto for_each = [&](bool only_written, const auto& visit) {
-    const auto counts = [&](ValueId id) {
-      return !only_written || !data_.writers[data_[id].storage].empty();
-    };
     const auto offer = [&](const ValueData& value, const at::Tensor& tensor) {
       if (!tensor.has_storage() || value.source.temporary) return;
       const int64_t begin = tensor.storage_offset() * tensor.element_size();
       visit(storage_of(tensor), Stretch{&value, begin, begin + extent_of(value.type)});
     };
     for (size_t i = 0; i < inputs.size(); ++i) {
-      if (counts(data_.inputs[i])) offer(data_[data_.inputs[i]], inputs[i]);
+      const ValueData& input = data_[data_.inputs[i]];
+      if (!only_written || !data_.writers[input.storage].empty()) offer(input, inputs[i]);
     }
-    for (const ValueId id : sources_) {
-      if (counts(id)) offer(data_[id], data_[id].source.get());
-    }
+    for (const ValueId id : only_written ? written_sources_ : sources_)
+      offer(data_[id], data_[id].source.get());
   };
   std::unordered_multimap<const at::StorageImpl*, Stretch> written;
   for_each(true, [&](const at::StorageImpl* memory, Stretch stretch) {

@@ -17,6 +17,8 @@ class Runner {
   const Replay& replay() const { return replay_; }
   /// The values that no op made and that are no inputs.
   const std::vector<ValueId>& sources() const { return sources_; }
+  /// Those of them that outlive a run and that the graph writes to.
+  const std::vector<ValueId>& written_sources() const { return written_sources_; }
 
   /// Throws if a tensor that the graph writes to overlaps one that it takes for another.
   void require_apart(std::span<const at::Tensor> inputs) const;
@@ -24,6 +26,8 @@ class Runner {
   void check_call(std::span<const at::Tensor> inputs) const;
   /// That, and the same for the sources.
   void require_data(std::span<const at::Tensor> inputs) const;
+  /// That, and `inputs` with the traced strides.
+  std::vector<at::Tensor> for_rehearsal(std::span<const at::Tensor> inputs) const;
   /// For inputs of the graph's types.
   std::vector<at::Tensor> operator()(std::span<const at::Tensor> inputs) const;
 
@@ -33,7 +37,7 @@ class Runner {
   Graph graph_;
   const GraphData& data_;
   Replay replay_;
-  std::vector<ValueId> sources_;
+  std::vector<ValueId> sources_, written_sources_;
   mutable std::mutex mutex_;
   mutable std::optional<std::pair<ConfigWatch, Checkpointing>> checkpointing_;
 };

@@ -265,7 +265,7 @@ TEST_F(DrawActivations, AFrozenResNetKeepsEveryRow) {
   draw(bg::wrap(model), torch::randn({2, 3, 32, 32}), {.row_height = 32});
   // The input, 20 convolutions and their norms, 17 ReLUs, 8 sums, 2 pools and the head.
   EXPECT_EQ(rows().size(), 1 + 2 * 20 + 17 + 8 + 2 + 1);
-  EXPECT_THAT(rows(), Contains("layer1.0.relu, call 2  relu_ · float32 64×8×8"));
+  EXPECT_THAT(rows(), Contains("layer1.0.relu (2nd call)  relu_ · float32 64×8×8"));
 }
 
 TEST_F(DrawActivations, ACallbackAddsRowsAndCannotChangeTheRun) {

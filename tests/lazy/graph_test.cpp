@@ -55,6 +55,18 @@ TEST(Graph, PrintsAsText) {
   EXPECT_THAT(text, testing::EndsWith("return %7\n"));
 }
 
+TEST(Graph, ItsTextCountsRepeatedCalls) {
+  const auto thirteen_times = [](nn::SequentialImpl& model, Tensor x) {
+    for (int i = 0; i < 13; ++i) x = model.forward(x);
+    return x;
+  };
+  const std::string text = c10::str(bg::wrap(nn::Sequential(nn::Linear(1, 1)))
+                                        .trace_with(thirteen_times, torch::ones({1, 1}))
+                                        .graph());
+  for (const char* title : {"# 0, ", "# 0 (2nd call)", "# 0 (4th call)", "# 0 (13th call)"})
+    EXPECT_THAT(text, HasSubstr(title));
+}
+
 /// Follows libtorch's CPU allocator on this thread.
 class Allocations : public c10::MemoryReportingInfoBase {
  public:

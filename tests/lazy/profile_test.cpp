@@ -35,6 +35,13 @@ TEST(Profile, ComesBackFromItsFileOntoAnotherTrace) {
   EXPECT_EQ(dot_of(again, {.profile = loaded}), dot_of(again, {.profile = measured}));
 }
 
+TEST(Profile, TakesArgumentsWithOtherStrides) {
+  const auto traced = support::wrap_lambda([](const Tensor& x) {
+                        return x.view({6}).relu();
+                      }).trace(torch::ones({2, 3}));
+  EXPECT_GT(traced.profile(torch::ones({3, 2}).t()).seconds(), 0);
+}
+
 TEST(Profile, ItsFileNestsOpsInTheirBlocks) {
   const support::Scratch scratch;
   rising_profile(graph_of(layers({"a", "b"}))).save(scratch / "a.json");

@@ -19,7 +19,7 @@ function labelOf(thing, colorBy) {
     const ready = ops[producers[id]]?.ready;
     title = texts[tensors[id].title];
     // Its frame has the rest of the path.
-    const prefix = `${groups[tensors[id].home].title.replace(/ \(call \d+\)$/, "")}.`;
+    const prefix = `${groups[tensors[id].home].title.replace(/ \(\d+\w\w call\)$/, "")}.`;
     if (title.startsWith(prefix)) title = title.slice(prefix.length);
     notes.push(subtitleOf(thing), ready === undefined ? "" : texts[ready]);
   } else {
