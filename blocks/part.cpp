@@ -66,8 +66,18 @@ std::vector<at::Tensor> PartAccess::all_tensors(const Part& part) {
   for (const Block& block : part.tensors_) tensors.push_back(block.origin().tensor);
   if (is_stage(part) || part.block_.type() != BlockType::kModule) return tensors;
   detail::ModelView view = Tree::of(part.block_).view("materialize", Tree::index_of(part.block_));
+  std::unordered_map<const at::TensorImpl*, at::Tensor> others;
   detail::Members(std::move(view.regions), std::move(view.registered))
-      .for_each_member([&](const at::Tensor& tensor, int /*owner*/) { tensors.push_back(tensor); });
+      .for_each_member([&](const at::Tensor& tensor, int /*owner*/) {
+        if (!view.tensors.contains(tensor.unsafeGetTensorImpl()))
+          others[tensor.unsafeGetTensorImpl()] = tensor;
+      });
+  if (others.empty()) return tensors;
+  // One that another block registers is that block's, and may be here as a stale word alone.
+  for (const detail::BlockData& block : Tree::of(part.block_).blocks) {
+    if (block.type != BlockType::kModule) others.erase(block.tensor().unsafeGetTensorImpl());
+  }
+  for (const auto& [impl, tensor] : others) tensors.push_back(tensor);
   return tensors;
 }
 

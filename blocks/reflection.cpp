@@ -57,25 +57,6 @@ std::byte* end_of(T& object) {
   return reinterpret_cast<std::byte*>(&object) + sizeof(T);
 }
 
-struct Object {
-  const std::type_info* type = nullptr;
-  void* start = nullptr;
-};
-
-/// The whole polymorphic object that `address` points into; no type if there is none.
-Object object_at(Word address) {
-  static const Word single = first_word(&typeid(std::runtime_error));
-  static const Word several = first_word(&typeid(std::iostream));
-  Word vtable = 0;
-  std::array<Word, 2> prefix{};  // A vtable follows the offset to the object's start, and its type.
-  Word kind = 0;
-  const bool found = try_read(address, {&vtable, 1}) && try_read(vtable - sizeof(prefix), prefix) &&
-                     try_read(prefix[1], {&kind, 1});
-  if (!found || (kind != single && kind != several)) return {};
-  return {std::bit_cast<const std::type_info*>(prefix[1]),
-          std::bit_cast<void*>(address + prefix[0])};
-}
-
 /// Where the heap block that holds the module ends; null unless the shared_ptr's control block
 /// shows that a plain `new` or make_shared made it. The size of the class is not known otherwise.
 std::byte* end_of_allocation(const std::shared_ptr<Module>& module) {
@@ -127,8 +108,9 @@ std::shared_ptr<Module> module_at(std::span<const Word> words) {
   auto [type, object] = words.size() < 2 ? Object() : object_at(words[0]);
   // The cast that a catch clause makes, which needs no static type.
   if (type == nullptr || !typeid(Module).__do_catch(type, &object, 1)) return nullptr;
-  const std::type_info* control = object_at(words[1]).type;
-  if (control == nullptr || std::strstr(control->name(), "_Sp_counted_") == nullptr) return nullptr;
+  // Stale words may pair a module that is gone with a control block that is another's by now.
+  const auto owned = shared_object_at(words[1]);
+  if (!owned || object_at(owned->start).start != object_at(words[0]).start) return nullptr;
   return static_cast<Module*>(object)->weak_from_this().lock();
 }
 
@@ -146,11 +128,14 @@ std::vector<std::string> classes_of(const Module& module) {
 
 void add_regions(const std::shared_ptr<Module>& module, int owner, std::vector<Region>& regions) {
   module->name();  // Its first call writes to the module, which a guard would take for a change.
+  const Module& object = *module;
+  const bool is_users = !std::string_view(typeid(object).name()).starts_with("N5torch2nn");
   regions.push_back({words_of(*module), owner});
   if (std::byte* end = end_of_allocation(module)) {
     for (const auto words : {words_between(dynamic_cast<void*>(module.get()), module.get()),
                              words_between(end_of(*module), end)}) {
-      if (!words.empty()) regions.push_back({words, owner, true});
+      if (!words.empty())
+        regions.push_back({.words = words, .owner = owner, .search = true, .follow = is_users});
     }
   } else if (static std::atomic_flag warned; !warned.test_and_set()) {
     log(LogLevel::kWarnings,
@@ -198,10 +183,10 @@ void add_unregistered(std::unordered_set<const void*> known, std::vector<Region>
       if (!first || object_at(*first).type == nullptr) continue;
       const std::span<Word> items = vector_at(region.words.subspan(i));
       // Until its items prove it a vector, this may be memory between or beyond heap blocks.
-      std::vector<Word> copy(items.size());
-      if (!try_read(region.words[i], copy)) continue;
+      std::array<Word, 2> pair{};
       size_t item = 0;
-      while (item < copy.size() && note(std::span(copy).subspan(item))) item += 2;
+      while (item < items.size() && try_read(std::bit_cast<Word>(&items[item]), pair) && note(pair))
+        item += pair.size();
       if (items.empty() || item != items.size()) continue;
       regions.push_back({.words = items,
                          .owner = region.owner,

@@ -111,7 +111,8 @@ std::optional<std::string> Trace::changed_module() const {
 void Trace::warn_of_lasting_change() const {
   if (!capture_.changed_state) return;
   log(LogLevel::kWarnings,
-      "trace: forward changed a container or a static of {}, which tracing cannot put back",
+      "trace: forward changed a container, a shared object or a static of {}, which tracing cannot "
+      "put back",
       *capture_.changed_state);
 }
 
@@ -170,6 +171,9 @@ std::optional<Mismatch> Trace::check_model() const {
                   path_of(changed->owner));
   }
   if (capture_.changed_state && replayed_) return Mismatch{true, {}, capture_.changed_state};
+  // What a member points to may be shared, and change for reasons that do not concern forward.
+  if (const auto owner = capture_.members.pointees().find_change())
+    return Mismatch{true, {}, path_of(*owner)};
 
   bool same = std::ranges::none_of(capture_.unread, &UnreadTensor::has_changed);
   for (const ValueId id : runner_.sources()) {

@@ -115,7 +115,9 @@ TraceCache::TraceCache(const TraceCache& other, ForInference /*tag*/) : TraceCac
   if (!trace.captured().assignments.empty())
     log(LogLevel::kWarnings,
         "optimize_for_inference: the members that forward assigns stay as they are");
-  allow_incidental(trace.check_model());
+  if (const auto module = allow_incidental(trace.check_model()))
+    fail("optimize_for_inference: a member of {} has changed since the trace. Trace again.",
+         *module);
   if (const auto draw = trace.draw_in_training())
     refuse_training(GraphAccess::data(trace.graph()), *draw);
   state_->stated = other.state_->stated;

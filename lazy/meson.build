@@ -87,6 +87,7 @@ sources += files(
   'trace/member_changes.cpp',
   'trace/members.cpp',
   'trace/outside_state.cpp',
+  'trace/pointees.cpp',
   'trace/pointwise_rules.cpp',
   'trace/probe.cpp',
   'trace/reads.cpp',

@@ -31,6 +31,8 @@ unit_tests = executable(
   'blocks/weights_test.cpp',
   'lazy/cuda_test.cpp',
   'lazy/state_test.cpp',
+  'lazy/pointees_test.cpp',
+  'lazy/settings_test.cpp',
   kwargs: suite,
 )
 test('unit', unit_tests, protocol: 'gtest', timeout: 600)

@@ -29,6 +29,10 @@ ModesGuard::ModesGuard(const Modes& modes) : outer_grad_(c10::GradMode::is_enabl
     inference_.emplace(modes.inference);
   }
   c10::GradMode::set_enabled(modes.grad);
+  if (modes.default_dtype != outer.default_dtype) {
+    outer_default_dtype_ = c10::get_default_dtype();
+    c10::set_default_dtype(c10::scalarTypeToTypeMeta(modes.default_dtype));
+  }
   for (size_t i = 0; i < kDevices.size(); ++i) {
     outer_autocast_[i] = {at::autocast::is_autocast_enabled(kDevices[i]),
                           at::autocast::get_autocast_dtype(kDevices[i])};
@@ -43,6 +47,7 @@ ModesGuard::~ModesGuard() {
     at::autocast::set_autocast_enabled(kDevices[i], outer_autocast_[i].first);
     at::autocast::set_autocast_dtype(kDevices[i], outer_autocast_[i].second);
   }
+  if (outer_default_dtype_) c10::set_default_dtype(*outer_default_dtype_);
   inference_.reset();
   c10::GradMode::set_enabled(outer_grad_);
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <c10/core/DefaultDtype.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/ScalarType.h>
 
@@ -14,6 +15,8 @@ struct Modes {
   bool inference = false;
   /// The dtype that autocast lowers to on the CPU and on CUDA; Undefined where it is off.
   std::array<at::ScalarType, 2> autocast{at::ScalarType::Undefined, at::ScalarType::Undefined};
+  /// Unlike the others, the whole process's. A guard touches it only if it differs.
+  at::ScalarType default_dtype = c10::get_default_dtype_as_scalartype();
 
   static Modes current();
   bool any_autocast() const { return autocast != Modes{}.autocast; }
@@ -31,6 +34,7 @@ class ModesGuard {
   bool outer_grad_;
   std::array<std::pair<bool, at::ScalarType>, 2> outer_autocast_{};
   std::optional<c10::InferenceMode> inference_;
+  std::optional<caffe2::TypeMeta> outer_default_dtype_;
 };
 
 }  // namespace blockgraph::detail

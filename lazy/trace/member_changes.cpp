@@ -26,6 +26,7 @@ class Members::Comparison {
       if (!stands_alone(*region, old, i)) changes_.lasting = region->owner;
     }
     for (const auto& [slot, owner] : unconfirmed_) changes_.lasting = owner;
+    if (const auto owner = members_.pointees_.find_change()) changes_.lasting = owner;
     if (changes_.lasting) {
       changes_.plain.clear();
       std::erase_if(changes_.writes, [](const Write& write) { return write.stale.has_value(); });
@@ -64,7 +65,7 @@ class Members::Comparison {
         i += kVectorWords - 1;
       } else if (region.search && i > 0 && add_list(region, old, i - 1)) {
         i += kVectorWords - 2;
-      } else if (looks_like_pointer(old[i]) || looks_like_pointer(now[i])) {
+      } else if (is_pointer_change(old[i], now[i])) {
         // Another thread's backward may have set a gradient meanwhile.
         if (!region.gradient) changes_.lasting = region.owner;
       } else {
@@ -72,6 +73,13 @@ class Members::Comparison {
         changes_.plain.push_back({&now[i], region.owner, old[i], now[i]});
       }
     }
+  }
+
+  /// The padding after a flag or an int may hold the rest of a pointer that lay there before.
+  static bool is_pointer_change(Word before, Word after) {
+    const bool flag = (before ^ after) == 1 && static_cast<uint8_t>(before) <= 1;
+    const bool number = before >> 32 == after >> 32 && !word_at(after) && !word_at(after - 1);
+    return !flag && !number && (looks_like_pointer(before) || looks_like_pointer(after));
   }
 
   bool add_write(const Region& region, Words old, size_t i) {

@@ -34,6 +34,7 @@ Members::Members(std::vector<Region> regions, std::vector<at::Tensor> known)
       if (const auto pinned = pinned_.find(word); pinned != pinned_.end()) ++pinned->second.holders;
     }
   }
+  pointees_ = Pointees(regions_);
   for (auto& [word, pinned] : pinned_) pinned.references = pinned.tensor.use_count();
 }
 
@@ -54,6 +55,7 @@ void Members::search(size_t r) {
     regions_.push_back({.words = items,
                         .owner = region.owner,
                         .search = true,
+                        .follow = region.follow,
                         .container = container.first(kVectorWords),
                         .parent = r});
     i += kVectorWords - 1;
@@ -126,6 +128,7 @@ MemberGuard Members::guard(std::span<const Write* const> free,
       if (assigned != guard.assigned_.end()) assigned->second.region = &region;
     }
   }
+  guard.pointees_ = pointees_.find_change() ? Pointees(*guard.regions_) : pointees_;
   return guard;
 }
 

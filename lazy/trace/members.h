@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "blockgraph/lazy/graph/tensor_type.h"
-#include "blockgraph/lazy/trace/words.h"
+#include "blockgraph/lazy/trace/pointees.h"
 
 // C++ has no reflection, so a module's members are watched as the words of its object. Tensors,
 // vectors of them and plain values can be restored and assigned. Of any other word it is only known
@@ -21,6 +21,8 @@ struct Region {
   int owner = 0;
   /// Whether to look for Tensor members, and for vectors, among the words.
   bool search = false;
+  /// Whether to watch what the words point to, as far as `Pointees` can.
+  bool follow = false;
   /// Whether it is a parameter's grad(), of which a trace depends only on whether it is defined.
   bool gradient = false;
   /// What the words belong to, where the tree does not keep that alive.
@@ -36,6 +38,7 @@ class MemberGuard {
  public:
   /// The region of the first member that is not, or null.
   const Region* find_change() const;
+  const Pointees& pointees() const { return pointees_; }
 
  private:
   friend class Members;
@@ -50,6 +53,7 @@ class MemberGuard {
   std::shared_ptr<std::vector<Region>> regions_ = std::make_shared<std::vector<Region>>();
   std::vector<Word> words_;
   std::unordered_map<const void*, Assigned> assigned_;
+  Pointees pointees_;
 };
 
 /// The members before a trace, against which to find what forward did to them.
@@ -119,6 +123,7 @@ class Members {
 
   std::vector<Region> regions_;
   std::vector<Snapshot> before_;
+  Pointees pointees_;
   /// Held so that a tensor that forward drops can be put back.
   std::unordered_map<Word, Pinned> pinned_;
   /// What the other pointers pointed at.

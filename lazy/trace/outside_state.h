@@ -53,6 +53,17 @@ class SeedWatch {
   at::mt19937 before_;
 };
 
+/// The settings by which libtorch chooses its kernels, and so how results round.
+class KernelSettings {
+ public:
+  KernelSettings();
+  /// Names one that is not what it was at construction.
+  std::optional<std::string_view> find_change() const;
+
+ private:
+  std::vector<int> values_;
+};
+
 /// The first node that draws from a generator which only the graph still holds.
 std::optional<NodeId> find_local_generator(const GraphData& graph);
 

@@ -20,8 +20,9 @@ constexpr size_t kMaxCached = 4096;
 
 std::string cache_key(const c10::OperatorHandle& op, const Stack& stack) {
   const Modes modes = Modes::current();
-  std::string key = fmt::format("{} {} {}", c10::toString(op.operator_name()), modes.grad,
-                                c10::str(modes.autocast[0], modes.autocast[1]));
+  std::string key =
+      fmt::format("{} {} {}", c10::toString(op.operator_name()), modes.grad,
+                  c10::str(modes.autocast[0], modes.autocast[1], modes.default_dtype));
   for (const c10::IValue& argument : stack) {
     key += '|';
     bool tensors = false;

@@ -96,6 +96,12 @@ void Recorder::on_op(const c10::OperatorHandle& op, Stack& stack) {
         "runs autograd's engine, through backward() or grad(), which a replay cannot repeat. "
         "Trace the forward alone, and take the gradient of its replay.");
   }
+  // A constructor, which has no placer, may well set these for what comes after it.
+  if (const auto setting = placer_ != nullptr ? kernel_settings_.find_change() : std::nullopt) {
+    refuse(fmt::format(
+        "runs after forward has changed {}, which a replay would not do. Set that around the call.",
+        *setting));
+  }
   if (is_set_data(op)) {
     record_set_data(stack[0].toTensor(), stack[1].toTensor());
     stack = {true};

@@ -121,6 +121,7 @@ class Recorder : public OpSink {
   const ModelTensors& model_;
   Recorder* outer_;
   AutogradWatch autograd_{*this};
+  KernelSettings kernel_settings_;
   CallStack call_stack_;
   std::vector<int> node_ops_;
   int failed_op_ = kNone;

@@ -1,13 +1,15 @@
 #include "blockgraph/lazy/trace/words.h"
 
 #include <dlfcn.h>
+#include <gnu/lib-names.h>
 #include <malloc.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <bit>
-#include <vector>
+#include <functional>
+#include <istream>
 
 #include "blockgraph/lazy/trace/lazy_tensor.h"
 
@@ -27,12 +29,44 @@ bool is_counted(const Head& head, Word vtable) {
   return head[0] == vtable && is_count(head[1]) && is_count(head[1] >> 32);
 }
 
+/// A sanitizer's allocator has other headers than glibc's, but can be asked.
+auto sanitizer_owns() {
+  static void* const function = dlsym(RTLD_DEFAULT, "__sanitizer_get_ownership");
+  return reinterpret_cast<int (*)(void*)>(function);
+}
+
+bool can_tell_blocks() {
+  static const bool glibc =
+      dlsym(RTLD_DEFAULT, "malloc") == dlsym(dlopen(LIBC_SO, RTLD_LAZY), "malloc");
+  return glibc || sanitizer_owns() != nullptr;
+}
+
 thread_local PageCache* page_cache = nullptr;
 
 bool read_through_kernel(Word address, std::span<Word> into) {
   const iovec local{into.data(), into.size_bytes()};
   const iovec remote{std::bit_cast<void*>(address), into.size_bytes()};
   return process_vm_readv(getpid(), &local, 1, &remote, 1, 0) == std::ssize(std::as_bytes(into));
+}
+
+/// glibc puts the size of a block before it, with these flags. If the block before is free, its
+/// size comes before that.
+constexpr Word kHeaderFlags = 7;
+constexpr Word kPreviousInUse = 1;
+
+/// Whether a block with a glibc header has been freed into the one before it. That leaves its
+/// header and contents as they were, and libtorch deletes some tensors without clearing their
+/// counts.
+bool was_merged_away(Word address) {
+  std::array<Word, 2> header{};
+  std::array<Word, 2> again{};
+  Word previous = 0;
+  const Word start = address - sizeof(header);
+  if (!read_through_kernel(start, header) || (header[1] & kPreviousInUse) != 0) return false;
+  read_through_kernel(address - sizeof(Word) - header[0], {&previous, 1});
+  // Another thread may have taken or freed the neighbour meanwhile.
+  return (previous & ~kHeaderFlags) != header[0] && read_through_kernel(start, again) &&
+         again == header;
 }
 
 }  // namespace
@@ -51,16 +85,24 @@ bool try_read(Word address, std::span<Word> into) {
   if (std::exchange(page.number, number) != number) {
     if (!page.words) page.words = std::make_unique_for_overwrite<std::array<Word, kWords>>();
     page.readable = read_through_kernel(number * kWords * sizeof(Word), *page.words);
+    if (page.readable) std::ranges::transform(*page.words, page.words->begin(), std::bit_not());
   }
-  if (page.readable) std::copy_n(page.words->begin() + offset, into.size(), into.begin());
+  if (page.readable) {
+    std::ranges::transform(std::span(*page.words).subspan(offset, into.size()), into.begin(),
+                           std::bit_not());
+  }
   return page.readable;
+}
+
+std::optional<Word> word_at(Word address) {
+  Word word = 0;
+  return try_read(address - address % sizeof(Word), {&word, 1}) ? std::optional(word)
+                                                                : std::nullopt;
 }
 
 bool looks_like_pointer(Word word) {
   // Where Linux puts the heap of a position-independent program, mappings and stacks.
-  if (word >= 0x5000'0000'0000 && word < 0x8000'0000'0000) return true;
-  Word first = 0;
-  return try_read(word - word % sizeof(Word), {&first, 1});
+  return (word >= 0x5000'0000'0000 && word < 0x8000'0000'0000) || word_at(word);
 }
 
 bool is_static(Word address) {
@@ -80,9 +122,52 @@ bool is_tensor_impl(Word address, const Head& head) {
                      first_word(sample.storage().unsafeGetStorageImpl()));
   }();
   Head now{};
-  return is_counted(head, vtables.first) && read_through_kernel(address, now) &&
+  const auto is_a_block = [&] {
+    return !can_tell_blocks() || fits_block(address, sizeof(at::TensorImpl));
+  };
+  return is_counted(head, vtables.first) && is_a_block() && read_through_kernel(address, now) &&
          is_counted(now, vtables.first) && read_through_kernel(now[2], now) &&
          is_counted(now, vtables.second);
+}
+
+Object object_at(Word address) {
+  static const Word single = first_word(&typeid(std::runtime_error));
+  static const Word several = first_word(&typeid(std::iostream));
+  Word vtable = 0;
+  std::array<Word, 2> prefix{};  // A vtable follows the offset to the object's start, and its type.
+  Word kind = 0;
+  const bool found = try_read(address, {&vtable, 1}) && try_read(vtable - sizeof(prefix), prefix) &&
+                     try_read(prefix[1], {&kind, 1});
+  if (!found || (kind != single && kind != several)) return {};
+  return {std::bit_cast<const std::type_info*>(prefix[1]),
+          std::bit_cast<void*>(address + prefix[0])};
+}
+
+std::optional<SharedObject> shared_object_at(Word control) {
+  // A vtable and two counts, and then the object itself or the pointer to delete.
+  const std::type_info* type = object_at(control).type;
+  const auto head = type != nullptr ? head_at(control) : std::nullopt;
+  if (!head || static_cast<int32_t>((*head)[1]) <= 0) return std::nullopt;
+  const std::string_view name = type->name();
+  if (name.starts_with("St23_Sp_counted_ptr_inplace"))
+    return SharedObject{type, control, control + 2 * sizeof(Word)};
+  if (name.find("_Sp_counted_") == name.npos) return std::nullopt;
+  return SharedObject{type, (*head)[2], (*head)[2]};
+}
+
+size_t block_bytes(Word address) {
+  if (void* block = std::bit_cast<void*>(address); sanitizer_owns() != nullptr)
+    return sanitizer_owns()(block) != 0 ? malloc_usable_size(block) : 0;
+  const Word header = can_tell_blocks() ? word_at(address - sizeof(Word)).value_or(0) : 0;
+  return std::max(header & ~kHeaderFlags, sizeof(Word)) - sizeof(Word);
+}
+
+bool fits_block(Word address, size_t bytes) {
+  // glibc rounds to 16, and leaves up to 16 more in a block that it splits.
+  constexpr size_t kMostSlack = 40;
+  const size_t usable = block_bytes(address);
+  return usable >= bytes && usable < bytes + kMostSlack &&
+         (sanitizer_owns() != nullptr || !was_merged_away(address));
 }
 
 std::optional<Word> first_item(std::span<const Word> words) {
@@ -97,9 +182,11 @@ std::span<Word> vector_at(std::span<const Word> words) {
   if (!first_item(words)) return {};
   const Word begin = words[0];
   const Word end = words[1];
-  std::vector<Word> copy((end - begin + sizeof(Word) - 1) / sizeof(Word));
-  return try_read(begin, copy) ? std::span(std::bit_cast<Word*>(begin), copy.size())
-                               : std::span<Word>();
+  constexpr Word kPage = 4096;
+  for (Word page = (begin / kPage + 1) * kPage; page < end; page += kPage) {
+    if (!word_at(page)) return {};
+  }
+  return {std::bit_cast<Word*>(begin), (end - begin + sizeof(Word) - 1) / sizeof(Word)};
 }
 
 bool is_empty_vector(std::span<const Word> words) {
@@ -108,18 +195,7 @@ bool is_empty_vector(std::span<const Word> words) {
 }
 
 bool owns_its_block(std::span<const Word> words) {
-  // A sanitizer's allocator has other headers, but can be asked.
-  static const auto sanitizer_owns =
-      reinterpret_cast<int (*)(void*)>(dlsym(RTLD_DEFAULT, "__sanitizer_get_ownership"));
-  if (void* block = std::bit_cast<void*>(words[0]); sanitizer_owns != nullptr)
-    return sanitizer_owns(block) != 0 && malloc_usable_size(block) == words[2] - words[0];
-  // glibc adds a header word and rounds to 16, and leaves up to 16 more in a block that it splits.
-  constexpr Word kFlags = 7;
-  constexpr Word kMostSlack = 40;
-  Word header = 0;
-  if (words[2] <= words[0] || !try_read(words[0] - sizeof(Word), {&header, 1})) return false;
-  const Word needed = words[2] - words[0] + sizeof(Word);
-  return (header & ~kFlags) >= needed && (header & ~kFlags) < needed + kMostSlack;
+  return words[2] > words[0] && fits_block(words[0], words[2] - words[0]);
 }
 
 }  // namespace blockgraph::detail

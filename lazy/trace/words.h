@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <typeinfo>
 
 // What can be told of a word of memory whose type is not known.
 namespace blockgraph::detail {
@@ -15,8 +16,11 @@ inline constexpr size_t kVectorWords = 3;
 
 /// Reads through the kernel, which reports a bad address instead of raising a signal.
 bool try_read(Word address, std::span<Word> into);
+/// The same for the word that covers `address`. Memory of unknown extent is read this way: a copy
+/// of it would hold the images of live objects, which a stale pointer could come upon.
+std::optional<Word> word_at(Word address);
 /// While one lives, this thread's `try_read` asks the kernel once for a page, and answers from that
-/// copy.
+/// copy, which it keeps inverted for the same reason.
 class PageCache {
  public:
   PageCache();
@@ -53,6 +57,27 @@ std::optional<Head> head_at(Word address);
 /// Slack and empty optionals hold stale words, so a vtable alone does not tell. A yes is never from
 /// a PageCache.
 bool is_tensor_impl(Word address, const Head& head);
+
+struct Object {
+  const std::type_info* type = nullptr;
+  void* start = nullptr;
+};
+/// The whole polymorphic object that `address` points into; no type if there is none.
+Object object_at(Word address);
+
+struct SharedObject {
+  const std::type_info* control_type = nullptr;
+  /// The heap block that it lies in, unless it has a deleter or an allocator of its own, and where.
+  Word block = 0, start = 0;
+};
+/// What the control block of a shared_ptr owns, if a live one is at that address.
+std::optional<SharedObject> shared_object_at(Word control);
+
+/// The usable size of the heap block that starts at `address`, if one does; if none does, anything.
+/// 0 with an allocator other than glibc's or a sanitizer's.
+size_t block_bytes(Word address);
+/// Whether that is the size which malloc gives for `bytes`, and the block not known to be free.
+bool fits_block(Word address, size_t bytes);
 
 /// The words that cover the elements of the std::vector which starts at the first of `words`;
 /// empty if none can.

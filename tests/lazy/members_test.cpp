@@ -68,6 +68,29 @@ TEST(Members, AnUnregisteredModuleIsWatchedToo) {
   EXPECT_TRUE(same_bits(net(x), x * 0.5));
 }
 
+/// As an empty optional or the end of a heap block has them.
+struct WithStaleWords : nn::Module {
+  static Tensor forward(const Tensor& x) { return x * 2; }
+  std::array<const void*, 256> words{};
+};
+
+TEST(Members, AStalePointerToADeletedTensorIsLeftAlone) {
+  const Tensor x = torch::ones(2);
+  for (int round = 0; round < 50; ++round) {
+    const auto model = std::make_shared<WithStaleWords>();
+    const auto net = bg::wrap(model);
+    std::vector<c10::ExclusivelyOwned<Tensor>> tensors;  // It deletes them with their counts at 1.
+    tensors.reserve(model->words.size());
+    for (const void*& word : model->words) {
+      tensors.emplace_back(at::detail::make_tensor<at::TensorImpl>(at::Storage(x.storage()),
+                                                                   x.key_set(), x.dtype()));
+      word = tensors.back()->unsafeGetTensorImpl();
+    }
+    tensors.clear();
+    ASSERT_TRUE(same_bits(net(x), x * 2));
+  }
+}
+
 struct Peeking : nn::Module {
   Tensor forward(const Tensor& x) { return x * *scale.data_ptr<float>(); }
   Tensor scale = register_buffer("scale", torch::ones(1));

@@ -76,6 +76,23 @@ TEST(State, PlainMembersArePutBackAndReplayed) {
   EXPECT_TRUE(frozen->norm->is_training());
 }
 
+/// As on a heap block that has been used before.
+template <class Value>
+struct WithStalePadding : Gained {
+  WithStalePadding() {
+    const void* const stale = this;
+    std::memcpy(values.data(), static_cast<const void*>(&stale), sizeof(stale));
+    values[0] = 0;
+  }
+  Tensor forward(const Tensor& x) { return x * gain * (std::exchange(values[0], 1) + 1); }
+  std::array<Value, sizeof(void*) / sizeof(Value)> values{};
+};
+
+TEST(State, WhatLiesInThePaddingPlaysNoPart) {
+  EXPECT_TRUE(is_untouched_by_tracing<WithStalePadding<uint8_t>>());
+  EXPECT_TRUE(is_untouched_by_tracing<WithStalePadding<int>>());
+}
+
 struct Recurrent : nn::Module {
   Tensor forward(const Tensor& x) {
     const auto [h, c] = cell->forward(x, state);

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <sys/uio.h>
+
+#include <vector>
+
+#include "blockgraph/lazy/trace/words.h"
+
+namespace blockgraph::detail {
+
+struct Region;
+
+/// A copy of the heap memory behind the members that are a shared_ptr, a string, a map or a set,
+/// and behind such members and vectors in there. Other threads may share that memory, so it is
+/// never written, and read only through the kernel.
+class Pointees {
+ public:
+  Pointees() = default;
+  /// Leaves out what the regions themselves cover.
+  explicit Pointees(std::span<const Region> regions);
+
+  /// The module that leads to the first block that has changed, as an index into the outline.
+  std::optional<int> find_change() const;
+
+ private:
+  class Search;
+  std::vector<iovec> blocks_;
+  std::vector<int> owners_;
+  /// Those of all blocks, one after the other.
+  std::vector<Word> words_;
+};
+
+}  // namespace blockgraph::detail
