@@ -1,7 +1,6 @@
 #include "blockgraph/lazy/trace/words.h"
 
 #include <dlfcn.h>
-#include <gnu/lib-names.h>
 #include <malloc.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -35,12 +34,6 @@ auto sanitizer_owns() {
   return reinterpret_cast<int (*)(void*)>(function);
 }
 
-bool can_tell_blocks() {
-  static const bool glibc =
-      dlsym(RTLD_DEFAULT, "malloc") == dlsym(dlopen(LIBC_SO, RTLD_LAZY), "malloc");
-  return glibc || sanitizer_owns() != nullptr;
-}
-
 thread_local PageCache* page_cache = nullptr;
 
 bool read_through_kernel(Word address, std::span<Word> into) {
@@ -53,6 +46,17 @@ bool read_through_kernel(Word address, std::span<Word> into) {
 /// size comes before that.
 constexpr Word kHeaderFlags = 7;
 constexpr Word kPreviousInUse = 1;
+
+size_t bytes_by_header(Word address) {
+  Word header = 0;
+  read_through_kernel(address - sizeof(Word), {&header, 1});
+  return std::max(header & ~kHeaderFlags, sizeof(Word)) - sizeof(Word);
+}
+
+bool has_glibc_headers() {
+  const std::unique_ptr<void, void (*)(void*)> sample(std::calloc(1, 800), std::free);
+  return bytes_by_header(std::bit_cast<Word>(sample.get())) == malloc_usable_size(sample.get());
+}
 
 /// Whether a block with a glibc header has been freed into the one before it. That leaves its
 /// header and contents as they were, and libtorch deletes some tensors without clearing their
@@ -116,18 +120,18 @@ std::optional<Head> head_at(Word address) {
 }
 
 bool is_tensor_impl(Word address, const Head& head) {
-  static const auto vtables = [] {
+  static const auto known = [] {
     const at::Tensor sample = lazy_tensor({});
-    return std::pair(first_word(sample.unsafeGetTensorImpl()),
-                     first_word(sample.storage().unsafeGetStorageImpl()));
+    const at::TensorImpl* impl = sample.unsafeGetTensorImpl();
+    return std::tuple(first_word(impl), first_word(sample.storage().unsafeGetStorageImpl()),
+                      fits_block(std::bit_cast<Word>(impl), sizeof(*impl)));
   }();
+  const auto [tensor_vtable, storage_vtable, in_blocks] = known;
   Head now{};
-  const auto is_a_block = [&] {
-    return !can_tell_blocks() || fits_block(address, sizeof(at::TensorImpl));
-  };
-  return is_counted(head, vtables.first) && is_a_block() && read_through_kernel(address, now) &&
-         is_counted(now, vtables.first) && read_through_kernel(now[2], now) &&
-         is_counted(now, vtables.second);
+  return is_counted(head, tensor_vtable) &&
+         (!in_blocks || fits_block(address, sizeof(at::TensorImpl))) &&
+         read_through_kernel(address, now) && is_counted(now, tensor_vtable) &&
+         read_through_kernel(now[2], now) && is_counted(now, storage_vtable);
 }
 
 Object object_at(Word address) {
@@ -158,8 +162,8 @@ std::optional<SharedObject> shared_object_at(Word control) {
 size_t block_bytes(Word address) {
   if (void* block = std::bit_cast<void*>(address); sanitizer_owns() != nullptr)
     return sanitizer_owns()(block) != 0 ? malloc_usable_size(block) : 0;
-  const Word header = can_tell_blocks() ? word_at(address - sizeof(Word)).value_or(0) : 0;
-  return std::max(header & ~kHeaderFlags, sizeof(Word)) - sizeof(Word);
+  static const bool glibc = has_glibc_headers();
+  return glibc ? bytes_by_header(address) : 0;
 }
 
 bool fits_block(Word address, size_t bytes) {
