@@ -99,7 +99,7 @@ TEST(Refusal, AMistakeFailsAtTraceTimeWithEagersMessage) {
       USE("stride should be greater than zero",
           torch::im2col(image(x), {1, 1}, {1, 1}, {0, 0}, {0, 0})),
       USE("inconsistent tensor size", x[0].dot(x.flatten())),
-      USE("can't be cast to the desired output type", ids(x).add_(0.5)),
+      USE("can't be cast to the desired output type", ids(x).mul_(0.5)),
       USE("can't be cast to the desired output type", ids(x).div_(x[0])),
   };
   for (const Use& use : uses) {
@@ -107,6 +107,10 @@ TEST(Refusal, AMistakeFailsAtTraceTimeWithEagersMessage) {
                 testing::ThrowsMessage<c10::Error>(testing::HasSubstr(use.text)));
     EXPECT_TRUE(is_refused(use));
   }
+  // From 2.16, libtorch's Meta kernel words this one otherwise than its CPU kernel.
+  const Use add =
+      USE(TORCH_VERSION_MINOR < 16 ? "can't be cast" : "Promotion of int", ids(x).add_(0.5));
+  EXPECT_TRUE(is_refused(add));
 }
 
 /// Calls each op that has a rule with arguments of the right types and random, mostly wrong, shapes

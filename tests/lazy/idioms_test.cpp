@@ -93,6 +93,12 @@ TEST(Idioms, OtherUsesOfAPointerAreRefused) {
   EXPECT_TRUE(refuses(
       [&] { wrap_lambda([](const Tensor& y) { return y * y.is_alias_of(y + 1); }).trace(x); },
       {"Lambda (idioms_test.cpp:", "is_alias_of", "value.view({1})"}));
+#if TORCH_VERSION_MINOR >= 16
+  const auto put = [](const Tensor& y) {
+    return y.view({1, -1}).clone().index_put_({0, 0}, y.sum());
+  };
+  EXPECT_TRUE(refuses([&] { wrap_lambda(put).trace(x); }, {"idioms_test.cpp:", "value.view({1})"}));
+#endif
   const auto into_host = wrap_lambda([](const Tensor& y) {
     std::array<float, 2> host{};
     torch::from_blob(host.data(), {2}).copy_(y);
