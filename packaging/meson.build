@@ -15,6 +15,7 @@ import('pkgconfig').generate(
     '-Wl,-rpath,${libdir}',
     '-lblockgraph',
     '-L${libtorch}/lib',
+    '-Wl,-L${libtorch}/lib',  # Meson drops the plain form, and does not look into torch_libs.
     '-Wl,-rpath,${libtorch}/lib',
     '-Wl,-rpath-link,' + ':'.join(['${libtorch}/lib'] + helper_folders),
     torch_libs,

@@ -34,6 +34,10 @@ read -ra flags < <(pkg-config --cflags --libs blockgraph)
 "${cxx[@]}" -g1 main.cpp "${flags[@]}" -o main
 works ./main
 
+project meson
+meson_works ${sanitize:+'-Db_sanitize=address,undefined'}
+cd ../pkg-config
+
 echo "== another libtorch"
 mismatch="blockgraph was built with libtorch $release, but"
 mkdir -p other/torch

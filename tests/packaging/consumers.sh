@@ -7,13 +7,6 @@ checkout=$2
 # shellcheck source=tests/packaging/projects.sh
 source "$checkout/tests/packaging/projects.sh"
 
-meson_works() {
-  snippet docs/installing.md meson >meson.build
-  meson setup build
-  meson compile -C build -j "$(nproc)"
-  works build/main
-}
-
 uses_the_package() {
   [[ $(ldd build/main | awk '/libblockgraph/ {print $3}') -ef $CONDA_PREFIX/lib/libblockgraph.so ]]
 }
@@ -25,7 +18,7 @@ from_package() {
   uses_the_package
 
   project package-meson
-  meson_works
+  meson_works --buildtype release
   uses_the_package
 }
 
@@ -37,7 +30,7 @@ from_git() {
   project git-meson
   mkdir subprojects
   snippet docs/installing.md ini | sed "s|<URL>|$url|" >subprojects/blockgraph.wrap
-  meson_works
+  meson_works --buildtype release
 
   project git-cmake
   snippet docs/installing.md cmake 2 | sed "s|<URL>|$url|" >fetch.cmake

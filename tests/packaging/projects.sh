@@ -33,6 +33,14 @@ cmake_works() {
   works build/main
 }
 
+# meson_works [OPTION...]: the same for the Meson project.
+meson_works() {
+  snippet docs/installing.md meson >meson.build
+  meson setup build "$@"
+  meson compile -C build -j "$(nproc)"
+  works build/main
+}
+
 # refuses TEXT COMMAND...: the command fails and says TEXT, however it wraps its lines.
 refuses() {
   local said
