@@ -30,7 +30,7 @@ ModesGuard::ModesGuard(const Modes& modes) : outer_grad_(c10::GradMode::is_enabl
   }
   c10::GradMode::set_enabled(modes.grad);
   if (modes.default_dtype != outer.default_dtype) {
-    outer_default_dtype_ = c10::get_default_dtype();
+    outer_default_dtype_ = c10::scalarTypeToTypeMeta(outer.default_dtype);
     c10::set_default_dtype(c10::scalarTypeToTypeMeta(modes.default_dtype));
   }
   for (size_t i = 0; i < kDevices.size(); ++i) {
