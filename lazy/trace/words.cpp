@@ -7,7 +7,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <functional>
 #include <istream>
 
 #include "blockgraph/lazy/trace/lazy_tensor.h"
@@ -80,6 +79,8 @@ PageCache::~PageCache() { page_cache = outer_; }
 
 bool try_read(Word address, std::span<Word> into) {
   constexpr size_t kWords = PageCache::kPageWords;
+  // Added, since a page may hold another's copy, and inverting that again would bring it back.
+  constexpr Word kDisguise = 0x9E37'79B9'7F4A'7C15;
   if (!could_be_address(address)) return false;
   const Word number = address / sizeof(Word) / kWords;
   const size_t offset = address / sizeof(Word) % kWords;
@@ -87,14 +88,12 @@ bool try_read(Word address, std::span<Word> into) {
     return read_through_kernel(address, into);
   PageCache::Page& page = page_cache->pages_[number % page_cache->pages_.size()];
   if (std::exchange(page.number, number) != number) {
-    if (!page.words) page.words = std::make_unique_for_overwrite<std::array<Word, kWords>>();
+    if (!page.words) page.words = std::make_unique<std::array<Word, kWords>>();
     page.readable = read_through_kernel(number * kWords * sizeof(Word), *page.words);
-    if (page.readable) std::ranges::transform(*page.words, page.words->begin(), std::bit_not());
+    for (Word& word : *page.words) word += kDisguise;
   }
-  if (page.readable) {
-    std::ranges::transform(std::span(*page.words).subspan(offset, into.size()), into.begin(),
-                           std::bit_not());
-  }
+  for (size_t i = 0; page.readable && i < into.size(); ++i)
+    into[i] = (*page.words)[offset + i] - kDisguise;
   return page.readable;
 }
 

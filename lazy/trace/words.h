@@ -20,7 +20,7 @@ bool try_read(Word address, std::span<Word> into);
 /// of it would hold the images of live objects, which a stale pointer could come upon.
 std::optional<Word> word_at(Word address);
 /// While one lives, this thread's `try_read` asks the kernel once for a page, and answers from that
-/// copy, which it keeps inverted for the same reason.
+/// copy, which it keeps disguised for the same reason.
 class PageCache {
  public:
   PageCache();
