@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "blockgraph/blocks/part_access.h"
 #include "blockgraph/blocks/traced.h"
@@ -66,18 +67,20 @@ std::vector<at::Tensor> PartAccess::all_tensors(const Part& part) {
   for (const Block& block : part.tensors_) tensors.push_back(block.origin().tensor);
   if (is_stage(part) || part.block_.type() != BlockType::kModule) return tensors;
   detail::ModelView view = Tree::of(part.block_).view("materialize", Tree::index_of(part.block_));
-  std::unordered_map<const at::TensorImpl*, at::Tensor> others;
+  std::vector<at::Tensor> others;
   detail::Members(std::move(view.regions), std::move(view.registered))
       .for_each_member([&](const at::Tensor& tensor, int /*owner*/) {
-        if (!view.tensors.contains(tensor.unsafeGetTensorImpl()))
-          others[tensor.unsafeGetTensorImpl()] = tensor;
+        if (!view.tensors.contains(tensor.unsafeGetTensorImpl())) others.push_back(tensor);
       });
   if (others.empty()) return tensors;
   // One that another block registers is that block's, and may be here as a stale word alone.
+  std::unordered_set<const at::TensorImpl*> registered;
   for (const detail::BlockData& block : Tree::of(part.block_).blocks) {
-    if (block.type != BlockType::kModule) others.erase(block.tensor().unsafeGetTensorImpl());
+    if (block.type != BlockType::kModule) registered.insert(block.tensor().unsafeGetTensorImpl());
   }
-  for (const auto& [impl, tensor] : others) tensors.push_back(tensor);
+  for (const at::Tensor& tensor : others) {
+    if (!registered.contains(tensor.unsafeGetTensorImpl())) tensors.push_back(tensor);
+  }
   return tensors;
 }
 
