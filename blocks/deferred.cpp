@@ -14,6 +14,7 @@ void materialize(const Part& part, const MaterializeOptions& options) {
   if (is_lazy_mode()) detail::fail("materialize: this thread is tracing. Call it before or after.");
   const void* whole =
       PartAccess::is_stage(part) ? nullptr : PartAccess::block(part).origin().module.get();
+  PartAccess::note_ties(part);
   detail::fill_deferred(PartAccess::all_tensors(part), whole, options.device);
 }
 

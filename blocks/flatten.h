@@ -24,7 +24,7 @@ namespace blockgraph {
 ///
 ///     template <>
 ///     struct blockgraph::Flatten<Batch> {
-///       static void visit(Batch& batch, auto&& field) {
+///       static void visit(auto& batch, auto&& field) {
 ///         field("ids", batch.ids);
 ///         field("mask", batch.mask);
 ///       }

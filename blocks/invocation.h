@@ -39,6 +39,10 @@ auto call_on(Function& function, Module& module, Args&... args) {
   if constexpr (std::invocable<Function&, Module&, Args&...>) {
     return std::invoke(function, module, args...);
   } else {
+    static_assert(std::invocable<Function&, Module&, Args...>,
+                  "blockgraph: these arguments do not fit. forward must be a method of the wrapped "
+                  "type, and any other function must take that type first, as in "
+                  "[](NetImpl& model, torch::Tensor x).");
     return std::invoke(function, module, Args(args)...);
   }
 }
@@ -76,7 +80,9 @@ Outcome run_with(const std::function<Result(Args&...)>& function, std::tuple<Arg
   if constexpr (std::is_void_v<Result>) {
     std::apply(function, arguments);
   } else {
-    outcome.result = hollow_out(std::apply(function, arguments), outcome.tensors);
+    Result result = std::apply(function, arguments);
+    name_tensors("output", result, outcome.names);
+    outcome.result = hollow_out(std::move(result), outcome.tensors);
   }
   if (!same_leaves(before, leaves_of(arguments)))
     outcome.arguments = hollow_out(std::move(arguments), outcome.tensors);

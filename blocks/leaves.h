@@ -1,5 +1,6 @@
 #pragma once
 
+#include <charconv>
 #include <span>
 
 #include "blockgraph/blocks/flatten.h"
@@ -52,9 +53,14 @@ Constant store_constant(std::string name, T value) {
     std::ostringstream stream;
     if constexpr (std::same_as<T, std::string>) {
       stream << '"' << x << '"';
+    } else if constexpr (std::same_as<T, double>) {
+      std::array<char, 32> digits{};
+      std::to_chars(digits.begin(), digits.end(), x);
+      stream << digits.data();
+      if (stream.view().find_first_of(".en") == std::string_view::npos) stream << ".0";
     } else if constexpr (std::is_arithmetic_v<T> || std::same_as<T, at::ScalarType> ||
                          std::same_as<T, at::Device>) {
-      stream << std::boolalpha << std::showpoint << x;
+      stream << std::boolalpha << x;
     } else if constexpr (std::is_enum_v<T>) {
       stream << static_cast<int64_t>(x);
     }
@@ -122,6 +128,18 @@ void visit_tensors(T& value, const auto& visit) {
     if (value.defined()) visit(value);
   } else if constexpr (HasParts<T>) {
     Flatten<T>::visit(value, [&](const auto& /*key*/, auto& part) { visit_tensors(part, visit); });
+  }
+}
+
+/// Appends what `Leaves` would call those tensors.
+template <class T>
+void name_tensors(const std::string& name, T& value, std::vector<std::string>& names) {
+  if constexpr (std::same_as<T, at::Tensor>) {
+    if (value.defined()) names.push_back(name);
+  } else if constexpr (HasParts<T>) {
+    Flatten<T>::visit(value, [&](const auto& key, auto& part) {
+      name_tensors(Leaves::part_name(name, key), part, names);
+    });
   }
 }
 

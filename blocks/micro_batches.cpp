@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "blockgraph/lazy/run/sandbox.h"
+#include "blockgraph/lazy/trace/lazy_storage.h"
 #include "blockgraph/lazy/trace/lazy_tensor.h"
 #include "blockgraph/scope/text.h"
 
@@ -71,19 +73,30 @@ MicroBatch BatchSplit::micro_batch(int number) const {
                              : input.clone(at::MemoryFormat::Contiguous);
     }
     batch.origins.push_back(origin);
-    batch.inputs.push_back(
-        input.set_requires_grad(whole.requires_grad() && at::GradMode::is_enabled()));
+    batch.inputs.push_back(with_grad_like(
+        input, {whole.requires_grad() && at::GradMode::is_enabled(), whole.is_leaf()}));
   }
   batch.written.resize(batch.inputs.size());
   return batch;
 }
 
 void BatchSplit::check_writes(const GraphData& graph) const {
-  for (size_t i = 0; i < dims_.size() && count_ > 1; ++i) {
+  for (size_t i = 0; i < dims_.size(); ++i) {
     const std::vector<NodeId>& writers = graph.writers[graph[graph.inputs[i]].storage];
-    if (dims_[i] || writers.empty()) continue;
-    fail("pipeline: {} writes to {}, which every micro-batch gets whole. Return the value instead.",
-         graph.describe(writers[0]), arguments_.names[i]);
+    if (writers.empty()) continue;
+    const auto refuse = [&](const std::string& which) {
+      fail("pipeline: {} writes to {}, which {}. Write to a clone, and return what you need of it.",
+           graph.describe(writers[0]), arguments_.names[i], which);
+    };
+    const at::Tensor& written = arguments_.tensors[i];
+    if (!dims_[i] && count_ > 1) refuse("every micro-batch gets whole");
+    if (graph[graph.inputs[i]].type.requires_grad && !written.is_leaf())
+      refuse("has a history that a pipeline cannot extend");
+    for (size_t other = 0; other < dims_.size(); ++other) {
+      const bool twin = arguments_.tensors[other].is_same(written) && dims_[other] == dims_[i];
+      if (!twin && same_storage(written, arguments_.tensors[other]))
+        refuse("shares memory with " + arguments_.names[other]);
+    }
   }
 }
 

@@ -13,7 +13,8 @@ class BatchSplit {
 
   /// With the inputs and the weight filled in.
   MicroBatch micro_batch(int number) const;
-  /// Throws if the graph of a micro-batch writes to an argument that all of them get.
+  /// Throws if the graph of a micro-batch writes to an argument, and copying that
+  /// micro-batch's part back would not stand for it.
   void check_writes(const GraphData& graph) const;
   /// Finds how the first `results` outputs join, or throws. Where the samples lie in a tensor shows
   /// only beside its shape for the `whole` batch.

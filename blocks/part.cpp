@@ -6,6 +6,8 @@
 #include "blockgraph/blocks/traced.h"
 #include "blockgraph/blocks/tree.h"
 #include "blockgraph/lazy/graph/stages.h"
+#include "blockgraph/lazy/trace/lazy_tensor.h"
+#include "blockgraph/lazy/trace/recipe.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph {
@@ -60,6 +62,17 @@ Part TracedGraph::stage(int id) const {
                  id);
   }
   return PartAccess::of_stages(cache_->root(), graph(), [id](int stage) { return stage == id; });
+}
+
+void PartAccess::note_ties(const Part& part) {
+  const auto is_shared = [](const Block& block) {
+    const at::Tensor tensor = block.origin().tensor;
+    return is_lazy(tensor) && tensor.storage().use_count() > 1;
+  };
+  if (std::ranges::none_of(part.tensors_, is_shared)) return;
+  for (const detail::BlockData& block : Tree::of(part.block_).blocks) {
+    if (block.type != BlockType::kModule) detail::note_alias(block.tensor());
+  }
 }
 
 std::vector<at::Tensor> PartAccess::all_tensors(const Part& part) {

@@ -13,6 +13,8 @@ struct PartAccess {
   static const Block& block(const Part& part) { return part.block_; }
   /// Its registered tensors, and those that it holds or reads without registering them.
   static std::vector<at::Tensor> all_tensors(const Part& part);
+  /// Has filling its deferred tensors fill those of other blocks that share their storage too.
+  static void note_ties(const Part& part);
   static bool is_stage(const Part& part) { return part.constants_.has_value(); }
 };
 

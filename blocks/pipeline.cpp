@@ -82,8 +82,7 @@ struct PipelineRunner::State {
     for (int number = 0; number < options.micro_batches; ++number) {
       MicroBatch& batch = step.batches.emplace_back(split.micro_batch(number));
       each.arguments.tensors = batch.inputs;
-      const PipelineTraces::Entry& entry = traces.for_micro_batch(each);
-      split.check_writes(entry.staged->graph());
+      const PipelineTraces::Entry& entry = traces.for_micro_batch(each, split);
       batch.staged = entry.staged;
       batch.outputs.resize(entry.staged->graph().outputs.size());
       if (last && (last->result_count() != entry.trace->result_count() ||
@@ -144,7 +143,7 @@ struct PipelineRunner::State {
           fail(
               "pipeline: stage {} reads {}, which has no data yet. Call prepare, and then "
               "blockgraph::materialize or load_weights on the pipeline's part().",
-              stage, value.name.empty() ? "an unregistered tensor" : value.name);
+              stage, name_of(value));
         }
       }
     }

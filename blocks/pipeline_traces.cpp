@@ -2,6 +2,8 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <unordered_set>
+
 #include "blockgraph/lazy/graph/slice.h"
 #include "blockgraph/lazy/trace/lazy_storage.h"
 #include "blockgraph/scope/text.h"
@@ -29,13 +31,28 @@ void refuse_reads_of_state(const GraphData& graph) {
     for (const NodeId needed : slice(graph, {}, {&id, 1})) {
       for (const ValueId input : graph[needed].inputs) {
         const ValueData& base = graph.base_of(input);
-        if (base.producer || base.role == Role::kInput || base.source.temporary ||
-            graph.writers[base.storage].empty())
-          continue;
+        if (!graph.is_written_state(input) || base.source.temporary) continue;
         refuse_carrying(fmt::format("{} {} that follows from {}, which forward changes",
                                     where(graph[id].site), graph[id].read, name_of(base)));
       }
     }
+  }
+}
+
+/// As zero_grad does, whether it drops them or fills them.
+void refuse_use_of_gradients(const Trace& trace, const Block& root) {
+  std::unordered_set<const at::Tensor*> used;
+  for (const Assignments::Member& member : trace.captured().assignments.tensors)
+    used.insert(member.slot);
+  for (const ValueData& value : GraphAccess::data(trace.graph()).values)
+    used.insert(value.source.member);
+  for (const Block& parameter : root.parameters()) {
+    const at::Tensor tensor = parameter.origin().tensor;
+    if (!tensor.is_leaf() || !used.contains(&tensor.grad())) continue;
+    fail(
+        "pipeline: the function uses the grad() of {}, to which every micro-batch adds. Call "
+        "zero_grad before the step.",
+        parameter.path());
   }
 }
 
@@ -56,7 +73,7 @@ bool follows_from_shapes(const GraphData& graph, ValueId value) {
 std::vector<size_t> first_assignments(const Trace& trace) {
   const GraphData& graph = GraphAccess::data(trace.graph());
   std::vector<size_t> outputs;
-  for (const auto& [slot, output, construct] : trace.captured().assignments.tensors) {
+  for (const auto& [slot, owner, output, construct] : trace.captured().assignments.tensors) {
     if (!output) continue;
     const TensorType& type = graph[graph.outputs[*output]].type;
     if (construct || !slot->defined() || !slot->sizes().equals(type.sizes))
@@ -67,9 +84,9 @@ std::vector<size_t> first_assignments(const Trace& trace) {
 
 /// The model may be on several devices by now, which forward itself could not run on.
 TraceOptions PipelineTraces::trace_options() const {
-  if (devices_.empty()) return {};
+  if (devices_.empty()) return {{}, /*watch_gradients=*/true};
   const bool cuda_autocast = Modes::current().autocast[1] != at::ScalarType::Undefined;
-  return {{.device = cuda_autocast ? devices_.front() : at::kCPU}};
+  return {{.device = cuda_autocast ? devices_.front() : at::kCPU}, /*watch_gradients=*/true};
 }
 
 void PipelineTraces::refuse_state(const Trace& trace, const Invocation& call) const {
@@ -79,6 +96,7 @@ void PipelineTraces::refuse_state(const Trace& trace, const Invocation& call) co
     refuse_carrying("forward changes a member of " + *changed + " that is no tensor");
   if (trace.shape().arguments && trace.is_reusable())
     refuse_carrying("the function assigns to an argument");
+  refuse_use_of_gradients(trace, root_);
   refuse_reads_of_state(graph);
 
   // Forward may take another path once a member has a tensor, which only another trace can tell.
@@ -90,7 +108,7 @@ void PipelineTraces::refuse_state(const Trace& trace, const Invocation& call) co
   const auto restore = c10::make_scope_exit([&] {
     for (auto& [slot, tensor] : before) *slot = std::move(tensor);
   });
-  for (const auto& [slot, output, construct] : trace.captured().assignments.tensors) {
+  for (const auto& [slot, owner, output, construct] : trace.captured().assignments.tensors) {
     if (!output) continue;
     const TensorType& type = graph[graph.outputs[*output]].type;
     before.emplace_back(
@@ -117,8 +135,10 @@ PipelineTraces::Entry& PipelineTraces::find(const Invocation& call) {
   return entries_.front();
 }
 
-const PipelineTraces::Entry& PipelineTraces::for_micro_batch(const Invocation& call) {
+const PipelineTraces::Entry& PipelineTraces::for_micro_batch(const Invocation& call,
+                                                             const BatchSplit& split) {
   Entry& entry = find(call);
+  split.check_writes(GraphAccess::data(entry.trace->graph()));
   if (!entry.config) refuse_state(*entry.trace, call);
   if (!entry.config || entry.config->has_changed()) {
     entry.staged = std::make_shared<StagedGraph>(entry.trace->graph(), devices_);

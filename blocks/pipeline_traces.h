@@ -2,6 +2,7 @@
 
 #include <list>
 
+#include "blockgraph/blocks/micro_batches.h"
 #include "blockgraph/blocks/trace.h"
 #include "blockgraph/lazy/pipeline/staged_graph.h"
 
@@ -20,8 +21,9 @@ class PipelineTraces {
   PipelineTraces(Block root, std::vector<at::Device> devices)
       : root_(std::move(root)), devices_(std::move(devices)) {}
 
-  /// Throws if one micro-batch would depend on what another leaves in the model's members.
-  const Entry& for_micro_batch(const Invocation& call);
+  /// Throws if one micro-batch would depend on what another leaves in the model's members, or
+  /// writes to an argument in a way that `split` cannot pass on.
+  const Entry& for_micro_batch(const Invocation& call, const BatchSplit& split);
   /// Only to be looked at.
   std::shared_ptr<const Trace> for_whole_batch(const Invocation& call) { return find(call).trace; }
 

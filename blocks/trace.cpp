@@ -13,13 +13,13 @@
 namespace blockgraph::detail {
 namespace {
 
-constexpr std::string_view kRemedy =
-    "Trace again, or call the wrapped module, which does so by itself.";
+[[noreturn]] void refuse_replay(std::string_view cause) {
+  fail("replay: {}. Trace again, or call the wrapped module, which does so by itself.", cause);
+}
 
 template <class... Args>
 Mismatch refuse(fmt::format_string<Args...> format, Args&&... args) {
-  return {false,
-          fmt::format("replay: {}. {}", fmt::format(format, std::forward<Args>(args)...), kRemedy)};
+  return {false, fmt::format(format, std::forward<Args>(args)...)};
 }
 
 Mismatch incidental() { return {true, {}}; }
@@ -43,7 +43,7 @@ std::optional<std::string> first_difference(auto&& now, auto&& traced, auto name
 
 std::optional<std::string> allow_incidental(const std::optional<Mismatch>& mismatch) {
   if (!mismatch) return std::nullopt;
-  if (!mismatch->incidental) throw Error(mismatch->text);
+  if (!mismatch->incidental) refuse_replay(mismatch->cause);
   return mismatch->changed_module;
 }
 
@@ -57,9 +57,7 @@ Trace::Trace(const Block& root, const Invocation& call, const TraceOptions& opti
       capture_(record(call, options)),
       data_(GraphAccess::data(capture_.graph)),
       runner_(capture_.graph),
-      uses_offsets_(std::ranges::any_of(data_.nodes, [](const NodeData& node) {
-        return node.name().starts_with("aten::as_strided");
-      })) {}
+      uses_offsets_(data_.uses_offsets()) {}
 
 Capture Trace::record(const Invocation& call, const TraceOptions& options) {
   if (is_lazy_mode()) fail("trace: this thread is already tracing. Call forward itself here.");
@@ -73,8 +71,10 @@ Capture Trace::record(const Invocation& call, const TraceOptions& options) {
   if (options.watch_gradients) add_gradients(model.registered, model.regions);
   return capture(
       std::move(model), call.arguments.tensors, names_,
-      [&](std::vector<at::Tensor> lazy) {
+      [&](std::vector<at::Tensor> lazy, std::vector<std::string>& output_names) {
         shape_ = call.run(std::move(lazy));
+        for (std::string& name : std::exchange(shape_.names, {}))
+          output_names.push_back(name.find('.') != name.npos ? std::move(name) : "");
         results_ = shape_.tensors.size();
         // A mode that forward itself sets is one of its assignments.
         std::erase_if(training_, [](const auto& entry) {
@@ -196,9 +196,9 @@ std::optional<Mismatch> Trace::check_model() const {
 void Trace::require_written_state() const {
   if (runner_.written_sources().empty()) return;
   if (const auto module = allow_incidental(check_model())) {
-    throw Error(refuse("a member of {} has changed since the trace, and forward writes to {}",
-                       *module, name_of(data_[runner_.written_sources().front()]))
-                    .text);
+    refuse_replay(
+        fmt::format("a member of {} has changed since the trace, and forward writes to {}", *module,
+                    name_of(data_[runner_.written_sources().front()])));
   }
 }
 

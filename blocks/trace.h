@@ -13,7 +13,8 @@ struct Mismatch {
   /// Whether the call is the traced one in all that the user states, so that tracing it afresh is
   /// no surprise.
   bool incidental = false;
-  std::string text;
+  /// For one that is not: "argument 0 is ..., but was ... when traced".
+  std::string cause;
   /// Set if an incidental one is that forward would now find other members in this module.
   std::optional<std::string> changed_module = std::nullopt;
 };

@@ -134,7 +134,8 @@ Outcome TraceCache::call(const Invocation& call) {
   // Inside another trace, the function's ops belong to that.
   if (is_lazy_mode() && call.run) return call.run(call.arguments.tensors);
   if (state_->inference) {
-    if (const auto mismatch = stated().check_arguments(call.arguments)) throw Error(mismatch->text);
+    if (const auto mismatch = stated().check_arguments(call.arguments))
+      fail("replay: {}. Trace this call too, and optimize that trace.", mismatch->cause);
     stated().require_written_state();
     runner().check_call(call.arguments.tensors);
     return stated().outcome_of((*state_->inference)(call.arguments.tensors));

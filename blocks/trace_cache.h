@@ -17,6 +17,8 @@ class Trace;
 struct Outcome {
   std::vector<at::Tensor> tensors;
   std::shared_ptr<const void> result;
+  /// Of the result's tensors, while tracing.
+  std::vector<std::string> names;
   /// Set if the call changed its arguments. Their tensors follow the result's.
   std::shared_ptr<const void> arguments;
   /// The outputs that a rewrite added.

@@ -1,12 +1,38 @@
 #include "blockgraph/blocks/traced.h"
 
-#include "blockgraph/lazy/graph/graph_data.h"
+#include "blockgraph/lazy/graph/block_calls.h"
 #include "blockgraph/lazy/graph/queries.h"
+#include "blockgraph/lazy/passes/draft.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph {
 
 using detail::GraphAccess;
+
+namespace {
+
+/// Adds the block's outputs as they leave it: after its own writes to them, and before later ones.
+void tap_block(GraphEditor& editor, const Graph& graph, const std::string& path) {
+  const detail::GraphData& data = GraphAccess::data(graph);
+  std::vector<detail::BlockCall> calls = detail::block_calls(data);
+  std::erase_if(calls, [&](const detail::BlockCall& call) { return call.scope->path() != path; });
+  auto call = calls.begin();
+  for (const Value& value : outputs_of(graph, path)) {
+    while (call->end <= detail::index(*value.producer())) ++call;
+    ValueId tapped = value.id();
+    const std::vector<NodeId>& writers = data.writers[data[tapped].storage];
+    if (!writers.empty() && detail::index(writers.back()) >= call->end) {
+      const auto copy = [&](const GraphEditor::Tensors& tensors) {
+        const detail::ModesGuard as_the_call(data.modes);
+        return GraphEditor::Tensors{tensors[0].clone()};
+      };
+      tapped = editor.add(graph.node(NodeId(call->end)), {value}, copy)[0].id();
+    }
+    detail::Draft::of(editor).add_output(tapped);
+  }
+}
+
+}  // namespace
 
 std::shared_ptr<detail::TraceCache> TracedGraph::edited(
     std::function<void(GraphEditor&)> edit) const {
@@ -30,7 +56,7 @@ std::shared_ptr<detail::TraceCache> TracedGraph::tapped(std::vector<Tap> taps) c
     GraphEditor editor(graph);
     for (const Tap& tap : taps) {
       if (const auto* path = std::get_if<std::string>(&tap)) {
-        for (const Value& value : outputs_of(graph, *path)) editor.add_output(value);
+        tap_block(editor, graph, *path);
       } else if (&GraphAccess::data(stated) == &GraphAccess::data(graph) ||
                  detail::has_same_ops(GraphAccess::data(stated), GraphAccess::data(graph))) {
         editor.add_output(graph.value(std::get<Value>(tap).id()));

@@ -86,8 +86,8 @@ class Traced : public TracedGraph {
   }
 
   /// A function that is called like this one, and returns a pair of its result and the tapped
-  /// tensors, each as it was when made and with its history. For a void function, those tensors
-  /// alone.
+  /// tensors, each with its history: a value as it was when made, and a block's outputs as they
+  /// leave it. For a void function, those tensors alone.
   auto with_outputs(std::vector<Tap> taps) const {
     return [traced = Traced(tapped(std::move(taps)), function_)]<class... Args>(Args&&... args) {
       struct {

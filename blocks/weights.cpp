@@ -1,5 +1,6 @@
 #include "blockgraph/blocks/weights.h"
 
+#include <ATen/ops/allclose.h>
 #include <ATen/ops/empty_strided.h>
 
 #include <algorithm>
@@ -102,6 +103,23 @@ at::Tensor conform(const at::Tensor& stored, const at::Tensor& target, at::Devic
       .copy_(stored);
 }
 
+/// The first of each row that an expanded `layout` repeats, since copy_ refuses to write those.
+at::Tensor without_repeats(at::Tensor tensor, const at::Tensor& layout) {
+  for (int64_t dim = 0; layout.has_storage() && dim < layout.dim(); ++dim) {
+    if (layout.stride(dim) == 0 && layout.size(dim) > 1) tensor = tensor.narrow(dim, 0, 1);
+  }
+  return tensor;
+}
+
+void require_room(const Load& load) {
+  const at::Tensor once = without_repeats(load.data, load.target);
+  if (once.is_same(load.data) || at::allclose(once, load.data, 0, 0, /*equal_nan=*/true)) return;
+  detail::fail(
+      "load_weights: {} has rows that differ, but the model's tensor is expanded and holds them "
+      "once. Register a clone of it. The model is unchanged.",
+      load.stored->key);
+}
+
 /// No checkpoint has a mask that a constructor left in a plain member.
 void add_unregistered_tensors(const Part& part, std::vector<at::Tensor>& tensors) {
   const auto storage = [](const at::Tensor& lazy) { return lazy.storage().unsafeGetStorageImpl(); };
@@ -143,6 +161,7 @@ LoadReport load_weights(const Part& part, const std::filesystem::path& source,
   std::vector<at::Tensor> computed;
   for (Load& load : matching.loads) {
     load.data = load.transpose ? checkpoint.read(*load.stored).t() : checkpoint.read(*load.stored);
+    require_room(load);
     if (detail::can_adopt_data(load.target)) {
       load.data = conform(load.data, load.target, options.device.value_or(load.target.device()));
     } else if (is_lazy(load.target)) {
@@ -153,13 +172,16 @@ LoadReport load_weights(const Part& part, const std::filesystem::path& source,
     if (options.progress) options.progress(progress);
   }
   add_unregistered_tensors(part, computed);
+  PartAccess::note_ties(part);
   detail::fill_deferred(computed, nullptr, options.device);
   for (Load& load : matching.loads) {
     const at::Tensor data = std::move(load.data);
     if (detail::can_adopt_data(load.target)) {
       detail::adopt_data(load.target, data);
     } else {
-      load.target.copy_(data);
+      std::optional<c10::InferenceMode> mode;
+      if (load.target.is_inference()) mode.emplace();
+      without_repeats(load.target, load.target).copy_(without_repeats(data, load.target));
     }
   }
   return matching.report;

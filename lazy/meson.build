@@ -19,6 +19,7 @@ sources += files(
   'draw/sketch.cpp',
   'draw/tiles.cpp',
   'draw/timeline_picture.cpp',
+  'draw/written_versions.cpp',
   'graph/batch_axes.cpp',
   'graph/block_calls.cpp',
   'graph/compact.cpp',

@@ -176,7 +176,11 @@ int Attributor::unseen_call(Activation& act, int block, size_t op) {
     const int b = chain[chain.size() - 1 - level];
     if (level == act.unseen.size() || result_.calls[act.unseen[level].first].block != b) {
       act.unseen.resize(level);
-      act.unseen.emplace_back(add_call({.parent = call, .block = b}), op);
+      int made = static_cast<int>(result_.calls.size());
+      if (at(b).kind == Kind::kContainer)
+        made = act.container_calls.try_emplace({call, b}, made).first->second;
+      if (made == std::ssize(result_.calls)) add_call({.parent = call, .block = b});
+      act.unseen.emplace_back(made, op);
     }
     call = act.unseen[level].first;
   }

@@ -45,6 +45,7 @@ training_tests = executable(
   'lazy/pipeline_test.cpp',
   'lazy/ranks_test.cpp',
   'lazy/cuda_training_test.cpp',
+  'lazy/pipeline_memory_test.cpp',
   kwargs: suite,
 )
 test('training', training_tests, protocol: 'gtest', timeout: 600, is_parallel: false)

@@ -135,6 +135,12 @@ void ActivationPictures::choose_rows() {
       } else if (escapes[index(output)]) {
         const Scope& scope = *calls[*closed[n]].scope;
         labels_[index(output)] = {call_title(scope), scope.class_name()};
+        const std::vector<NodeId>& writers = data_.writers[data_[output].storage];
+        const auto outside = std::ranges::lower_bound(writers, NodeId(calls[*closed[n]].end));
+        if (outside != writers.begin() && index(outside[-1]) > n) {
+          filled_by_[output] = outside[-1];
+          seen_at[index(output)] = index(outside[-1]) + 1;
+        }
       }
       seen[index(output)] = labels_[index(output)].has_value();
     }
@@ -217,7 +223,13 @@ void ActivationPictures::see(NodeId id, std::span<const at::Tensor> inputs,
                         !short_op(node.name()).starts_with("new_empty");
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (computes) look_for_faults(outputs[i], blame);
-    add_value(node.outputs[i], outputs[i], Shading::kNormalised);
+    const auto filler = filled_by_.find(node.outputs[i]);
+    waiting_.emplace(filler != filled_by_.end() ? filler->second : id,
+                     std::pair(node.outputs[i], outputs[i]));
+  }
+  while (!waiting_.empty() && waiting_.begin()->first <= id) {
+    const auto [value, tensor] = waiting_.extract(waiting_.begin()).mapped();
+    add_value(value, tensor, Shading::kNormalised);
   }
 }
 

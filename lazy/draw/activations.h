@@ -43,6 +43,9 @@ class ActivationPictures {
   std::vector<std::optional<BatchAxis>> axes_;
   /// For each value that gets a row.
   std::vector<std::optional<Label>> labels_;
+  /// For a result that its closed block goes on to fill through views, the last node that does.
+  std::unordered_map<ValueId, NodeId> filled_by_;
+  std::multimap<NodeId, std::pair<ValueId, at::Tensor>> waiting_;
   std::vector<SheetRow> rows_;
   std::array<bool, 2> faulted_{};
   std::vector<std::string> warnings_;

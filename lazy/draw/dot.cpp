@@ -18,7 +18,7 @@ class NestedDot {
   NestedDot(const GraphData& graph, const Figures& figures, const DrawOptions& options)
       : graph_(graph),
         figures_(figures),
-        picture_(graph, options.roll),
+        picture_(graph, figures.stages, options.roll),
         depth_(options.depth ? *options.depth : picture_.fitting_depth(kEasyBoxes)),
         parameters_(options.parameters),
         stand_in_(graph.nodes.size()),
@@ -152,9 +152,9 @@ class NestedDot {
   }
 
   int stage_of(size_t begin, size_t end) const {
-    if (picture_.stages.empty() || begin == end) return kNone;
+    if (figures_.stages.empty() || begin == end) return kNone;
     const auto [low, high] =
-        std::ranges::minmax(std::span(picture_.stages).first(end).subspan(begin));
+        std::ranges::minmax(std::span(figures_.stages).first(end).subspan(begin));
     return low == high ? low : kNone;
   }
 
@@ -201,7 +201,7 @@ class NestedDot {
       tooltip = graph_.nodes[begin].name();
       title = short_op(tooltip);
       note.erase(0, 2);
-      for (const auto& [name, value] : facts_of(graph_, NodeId(begin), figures_, picture_.stages))
+      for (const auto& [name, value] : facts_of(graph_, NodeId(begin), figures_))
         tooltip += fmt::format(", {}: {}", name, value);
     }
     const auto is_guess = [](const NodeData& n) { return n.site.placement == Placement::kGuessed; };
@@ -232,7 +232,7 @@ class NestedDot {
     marks_[static_cast<int>(role)] = {
         role == Role::kActivation ? "tensor" : std::string(role_name(role)),
         dot_tensor_style(role)};
-    const std::string title = tensor_title(value, tensor.outputs);
+    const std::string title = tensor_title(graph_, value, tensor.outputs);
     std::array<std::string, 2> notes{type_text(value.type)};
     if (value.producer && figures_.is_timed())
       notes[1] = figures_.ready[index(*graph_[tensor.latest].producer)].text();

@@ -4,6 +4,7 @@
 
 #include "blockgraph/lazy/draw/formats.h"
 #include "blockgraph/lazy/draw/output.h"
+#include "blockgraph/lazy/draw/written_versions.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph {
@@ -15,9 +16,13 @@ detail::Figures figures_for(const Graph& graph, const DrawOptions& options) {
   return {detail::GraphAccess::data(graph), options};
 }
 
+detail::GraphData drawable(const Graph& graph) {
+  return detail::with_written_versions(detail::GraphAccess::data(graph));
+}
+
 detail::DotText dot_of(const Graph& graph, const DrawOptions& options) {
   return (options.flat ? detail::flat_dot : detail::nested_dot)(
-      detail::GraphAccess::data(graph), figures_for(graph, options), options);
+      drawable(graph), figures_for(graph, options), options);
 }
 
 }  // namespace
@@ -29,11 +34,12 @@ void write_dot(const Graph& graph, std::ostream& stream, const DrawOptions& opti
 void draw(const Graph& graph, const std::filesystem::path& file, const DrawOptions& options) {
   const std::string format =
       detail::format_of("draw", file, ".html, .svg, .png, .pdf, .dot or .json");
-  const detail::GraphData& data = detail::GraphAccess::data(graph);
   if (format == "html" || format == "htm") {
-    detail::write_file("draw", file, detail::page_html(data, figures_for(graph, options), options));
+    detail::write_file("draw", file,
+                       detail::page_html(drawable(graph), figures_for(graph, options), options));
   } else if (format == "json") {
-    detail::write_file("draw", file, detail::explorer_json(data, figures_for(graph, options)));
+    detail::write_file("draw", file,
+                       detail::explorer_json(drawable(graph), figures_for(graph, options)));
   } else {
     const detail::DotText dot = dot_of(graph, options);
     if (dot.boxes > detail::kMaxLaidOutBoxes && !detail::is_dot(format)) {

@@ -31,7 +31,7 @@ std::vector<std::string> namespaces_of(const Picture& picture) {
 
 std::string explorer_json(const GraphData& graph, const Figures& figures) {
   using nlohmann::json;
-  const Picture picture(graph, /*roll=*/false);
+  const Picture picture(graph, figures.stages, /*roll=*/false);
   const std::vector<std::string> namespaces = namespaces_of(picture);
   const auto edges_from = [&](std::span<const ValueId> ids) {
     json edges = json::array();
@@ -64,7 +64,7 @@ std::string explorer_json(const GraphData& graph, const Figures& figures) {
     const ValueData& value = graph.values[v];
     if (value.producer || homes[v] == kNone) continue;
     nodes.push_back({{"id", fmt::format("v{}", v)},
-                     {"label", tensor_title(value, {})},
+                     {"label", tensor_title(graph, value)},
                      {"namespace", namespaces[homes[v]]},
                      {"attrs", key_values({{"role", std::string(role_name(value.role))}})},
                      {"outputsMetadata", metadata_of(std::array{ValueId{v}})}});
@@ -72,19 +72,18 @@ std::string explorer_json(const GraphData& graph, const Figures& figures) {
   Coloring coloring(figures.color, figures.costs);
   for (uint32_t n = 0; n < graph.nodes.size(); ++n) {
     const NodeData& node = graph.nodes[n];
-    const Tints tints =
-        coloring.of(figures.costs[n], picture.stages.empty() ? kNone : picture.stages[n]);
+    const Tints tints = coloring.of(figures.costs[n], figures.stage_of(n));
     nodes.push_back({{"id", fmt::format("n{}", n)},
                      {"label", short_op(node.name())},
                      {"namespace", namespaces[picture.group_of_node[n]]},
-                     {"attrs", key_values(facts_of(graph, NodeId{n}, figures, picture.stages))},
+                     {"attrs", key_values(facts_of(graph, NodeId{n}, figures))},
                      {"style", {{"backgroundColor", tints.box}, {"borderColor", tints.line}}},
                      {"incomingEdges", edges_from(node.inputs)},
                      {"outputsMetadata", metadata_of(node.outputs)}});
   }
   for (size_t i = 0; i < graph.outputs.size(); ++i) {
     nodes.push_back({{"id", fmt::format("o{}", i)},
-                     {"label", fmt::format("output {}", i)},
+                     {"label", output_title(graph, i)},
                      {"namespace", ""},
                      {"incomingEdges", edges_from(std::array{graph.outputs[i]})}});
   }

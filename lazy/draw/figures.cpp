@@ -5,6 +5,7 @@
 #include "blockgraph/lazy/draw/profile_match.h"
 #include "blockgraph/lazy/graph/cost.h"
 #include "blockgraph/lazy/graph/print.h"
+#include "blockgraph/lazy/graph/stages.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
@@ -73,7 +74,8 @@ std::string Ready::text() const {
 }
 
 Figures::Figures(const GraphData& graph, const DrawOptions& options)
-    : color(options.color.value_or(options.profile ? ColorBy::kTime : ColorBy::kStage)) {
+    : color(options.color.value_or(options.profile ? ColorBy::kTime : ColorBy::kStage)),
+      stages(stages_of(graph)) {
   if (options.profile) require_profile_of("draw", graph, *options.profile);
   if (color == ColorBy::kTime && !options.profile)
     fail("draw: colouring by time takes a profile. Set .profile = traced.profile(arguments).");
@@ -133,8 +135,7 @@ Tints stage_tints(int stage) {
   return stage == kNone ? kGrey : kStageTints.at(stage % kStageTints.size());
 }
 
-Facts facts_of(const GraphData& graph, NodeId id, const Figures& figures,
-               std::span<const int> stages) {
+Facts facts_of(const GraphData& graph, NodeId id, const Figures& figures) {
   const NodeData& node = graph[id];
   Facts facts;
   for (const std::string& attribute : changed_attributes(node)) {
@@ -148,7 +149,8 @@ Facts facts_of(const GraphData& graph, NodeId id, const Figures& figures,
                                             GraphAccess::handle(graph, id).candidates(), ", ")));
   }
   if (site.location.line != 0) facts.emplace_back("source", short_location(site.location));
-  if (!stages.empty()) facts.emplace_back("stage", std::to_string(stages[index(id)]));
+  if (const int stage = figures.stage_of(index(id)); stage != kNone)
+    facts.emplace_back("stage", std::to_string(stage));
   if (site.scope->activation_checkpointing()) facts.emplace_back("checkpointed", "yes");
   if (figures.is_timed())
     facts.emplace_back("time", duration_text(figures.costs[index(id)].seconds));

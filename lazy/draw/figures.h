@@ -35,6 +35,7 @@ struct Figures {
   Figures(const GraphData& graph, const DrawOptions& options);
 
   bool is_timed() const { return !ready.empty(); }
+  int stage_of(size_t node) const { return stages.empty() ? kNone : stages[node]; }
   /// Its duration, and whatever else gives it its colour.
   std::string text(const Cost& cost) const;
 
@@ -42,6 +43,8 @@ struct Figures {
   std::vector<Cost> costs;
   /// Empty without a profile.
   std::vector<Ready> ready;
+  /// Empty if no stage is set.
+  std::vector<int> stages;
 };
 
 inline constexpr std::array kTimePercentiles{70, 90, 95};
@@ -69,7 +72,6 @@ Tints stage_tints(int stage);
 
 /// Names and values of what there is to know about a node, for a tooltip or another viewer.
 using Facts = std::vector<std::pair<std::string, std::string>>;
-Facts facts_of(const GraphData& graph, NodeId id, const Figures& figures,
-               std::span<const int> stages);
+Facts facts_of(const GraphData& graph, NodeId id, const Figures& figures);
 
 }  // namespace blockgraph::detail

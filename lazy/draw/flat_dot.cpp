@@ -4,7 +4,6 @@
 #include "blockgraph/lazy/draw/formats.h"
 #include "blockgraph/lazy/draw/picture.h"
 #include "blockgraph/lazy/graph/print.h"
-#include "blockgraph/lazy/graph/stages.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
@@ -39,7 +38,6 @@ std::string record(std::string_view id, std::string_view type, const Facts& fact
 }  // namespace
 
 DotText flat_dot(const GraphData& graph, const Figures& figures, const DrawOptions& options) {
-  const std::vector<int> stages = stages_of(graph);
   Coloring coloring(figures.color, figures.costs);
   DotText dot{dot_preamble() + "node [shape=record fontsize=9];\n"};
   std::set<ValueId> sources;
@@ -50,7 +48,7 @@ DotText flat_dot(const GraphData& graph, const Figures& figures, const DrawOptio
     if (sources.insert(id).second) {
       dot.text +=
           record(box, role_name(value.role),
-                 {{"name", tensor_title(value, {})}, {"tensor", type_text(value.type)}}, "");
+                 {{"name", tensor_title(graph, value)}, {"tensor", type_text(value.type)}}, "");
     }
     return box;
   };
@@ -62,8 +60,8 @@ DotText flat_dot(const GraphData& graph, const Figures& figures, const DrawOptio
   for (uint32_t n = 0; n < graph.nodes.size(); ++n) {
     const NodeData& node = graph.nodes[n];
     const std::string box = fmt::format("n{}", n);
-    const Tints tints = coloring.of(figures.costs[n], stages.empty() ? kNone : stages[n]);
-    Facts facts = facts_of(graph, NodeId{n}, figures, stages);
+    const Tints tints = coloring.of(figures.costs[n], figures.stage_of(n));
+    Facts facts = facts_of(graph, NodeId{n}, figures);
     for (const ValueId id : node.outputs) facts.emplace_back("result", type_text(graph[id].type));
     if (figures.is_timed()) facts.emplace_back("timing", figures.ready[n].text());
     dot.text +=

@@ -18,7 +18,7 @@ class PageData {
   PageData(const GraphData& graph, const Figures& figures, const DrawOptions& options)
       : graph_(graph),
         figures_(figures),
-        picture_(graph, options.roll, kMaxItems),
+        picture_(graph, figures.stages, options.roll, kMaxItems),
         depth_(options.depth ? *options.depth : picture_.fitting_depth(kFirstBoxes)),
         sketches_(graph, picture_) {}
 
@@ -54,7 +54,7 @@ class PageData {
     for (uint32_t n = 0; n < graph_.nodes.size(); ++n) {
       const NodeData& node = graph_.nodes[n];
       Json facts = Json::array();
-      for (const auto& [name, value] : facts_of(graph_, NodeId{n}, figures_, picture_.stages))
+      for (const auto& [name, value] : facts_of(graph_, NodeId{n}, figures_))
         facts.push_back({text(name), text(value)});
       Json op{{"name", text(node.name())},
               {"group", picture_.group_of_node[n]},
@@ -64,7 +64,7 @@ class PageData {
       const Cost& cost = figures_.costs[n];
       if (cost.bytes != 0) op["bytes"] = cost.bytes;
       if (cost.multiply_adds != 0) op["products"] = cost.multiply_adds;
-      if (!picture_.stages.empty()) op["stage"] = picture_.stages[n];
+      if (!figures_.stages.empty()) op["stage"] = figures_.stages[n];
       if (node.site.placement == Placement::kGuessed) op["guessed"] = true;
       if (figures_.is_timed()) {
         const Ready& ready = figures_.ready[n];
@@ -83,7 +83,7 @@ class PageData {
     for (size_t v = 0; v < graph_.values.size(); ++v) {
       const ValueData& value = graph_.values[v];
       const bool output = value.producer && !positions[v].empty();
-      Json tensor{{"title", text(tensor_title(value, positions[v]))},
+      Json tensor{{"title", text(tensor_title(graph_, value, positions[v]))},
                   {"type", text(type_text(value.type))},
                   {"strides", text(fmt::to_string(fmt::join(value.type.strides, ", ")))},
                   {"role", text(role_name(output ? Role::kOutput : value.role))},

@@ -4,7 +4,6 @@
 
 #include "blockgraph/lazy/graph/block_calls.h"
 #include "blockgraph/lazy/graph/print.h"
-#include "blockgraph/lazy/graph/stages.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
@@ -12,11 +11,8 @@ namespace {
 
 class Grouper {
  public:
-  Grouper(const GraphData& graph, Picture& picture)
-      : graph_(graph),
-        groups_(picture.groups),
-        stages_(picture.stages),
-        last_read_(graph.values.size()) {
+  Grouper(const GraphData& graph, std::span<const int> stages, Picture& picture)
+      : graph_(graph), groups_(picture.groups), stages_(stages), last_read_(graph.values.size()) {
     for (size_t n = 0; n < graph.nodes.size(); ++n) {
       for (const ValueId id : graph.nodes[n].inputs) last_read_[index(id)] = n;
     }
@@ -155,16 +151,16 @@ class Grouper {
 
   const GraphData& graph_;
   std::vector<Picture::Group>& groups_;
-  const std::vector<int>& stages_;
+  std::span<const int> stages_;
   /// For each value.
   std::vector<size_t> last_read_;
 };
 
 }  // namespace
 
-Picture::Picture(const GraphData& graph, bool roll, size_t max_items)
-    : group_of_node(graph.nodes.size()), stages(stages_of(graph)) {
-  Grouper grouper(graph, *this);
+Picture::Picture(const GraphData& graph, std::span<const int> stages, bool roll, size_t max_items)
+    : group_of_node(graph.nodes.size()) {
+  Grouper grouper(graph, stages, *this);
   grouper.add_calls();
   for (size_t call = 0, calls = groups.size(); roll && call < calls; ++call) grouper.roll(call);
   for (size_t group = 0; group < groups.size(); ++group) grouper.split(group, max_items);
@@ -271,12 +267,18 @@ std::vector<std::vector<size_t>> output_positions(const GraphData& graph) {
   return positions;
 }
 
-std::string tensor_title(const ValueData& value, std::span<const size_t> output_positions) {
+std::string output_title(const GraphData& graph, size_t position) {
+  const bool named = position < graph.output_names.size() && !graph.output_names[position].empty();
+  return named ? graph.output_names[position] : fmt::format("output {}", position);
+}
+
+std::string tensor_title(const GraphData& graph, const ValueData& value,
+                         std::span<const size_t> output_positions) {
   std::string title = value.name;
   if (title.empty() && !value.producer) title = role_name(value.role);
-  if (output_positions.empty()) return title;
-  return fmt::format("{}{}output {}", title, title.empty() ? "" : ", ",
-                     fmt::join(output_positions, ", "));
+  for (const size_t position : output_positions)
+    title += (title.empty() ? "" : ", ") + output_title(graph, position);
+  return title;
 }
 
 }  // namespace blockgraph::detail

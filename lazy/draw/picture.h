@@ -38,7 +38,9 @@ struct Picture {
     size_t ops() const { return end - begin; }
   };
 
-  Picture(const GraphData& graph, bool roll, size_t max_items = std::numeric_limits<size_t>::max());
+  /// Layers in different `stages`, which may be empty, are not rolled together.
+  Picture(const GraphData& graph, std::span<const int> stages, bool roll,
+          size_t max_items = std::numeric_limits<size_t>::max());
 
   /// Whether one box can name all its ops, as for most of torch::nn's layers.
   bool is_small(int group) const;
@@ -61,15 +63,16 @@ struct Picture {
   std::vector<Group> groups;
   /// The innermost.
   std::vector<int> group_of_node;
-  /// For each node; empty if no stage is set.
-  std::vector<int> stages;
 };
 
 /// The output of `node` that has the place which `value` has among those of its own producer.
 ValueId twin_of(const GraphData& graph, ValueId value, NodeId node);
 /// For each value, its places among the graph's outputs.
 std::vector<std::vector<size_t>> output_positions(const GraphData& graph);
-/// "fc.weight", "output 0", or nothing for an activation.
-std::string tensor_title(const ValueData& value, std::span<const size_t> output_positions);
+/// The output's name if it has one, else "output 0".
+std::string output_title(const GraphData& graph, size_t position);
+/// "fc.weight", its titles as an output, or nothing for an activation.
+std::string tensor_title(const GraphData& graph, const ValueData& value,
+                         std::span<const size_t> output_positions = {});
 
 }  // namespace blockgraph::detail

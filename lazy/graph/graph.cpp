@@ -116,6 +116,11 @@ void GraphAccess::refuse_stranger(std::string_view operation, const Value& value
        owner(value).describe(value.id()));
 }
 
+bool GraphData::uses_offsets() const {
+  return std::ranges::any_of(
+      nodes, [](const NodeData& node) { return node.name().starts_with("aten::as_strided"); });
+}
+
 std::string GraphData::describe(ValueId id) const {
   const ValueData& value = (*this)[id];
   if (!value.producer)

@@ -54,6 +54,10 @@ struct ValueData {
   std::vector<GradientHook> hooks;
 };
 
+inline std::string name_of(const ValueData& value) {
+  return value.name.empty() ? "an unregistered tensor" : value.name;
+}
+
 struct Argument {
   enum class Kind : uint8_t { kConstant, kTensor, kTensorList, kOptionalTensorList };
   Kind kind = Kind::kConstant;
@@ -96,12 +100,18 @@ struct NodeData {
   Site site;
 
   const std::string& name() const { return op ? op->operator_name().name : function_name; }
+  /// By its position among the inputs and then the outputs.
+  ValueId operand(size_t position) const {
+    return position < inputs.size() ? inputs[position] : outputs[position - inputs.size()];
+  }
 };
 
 struct GraphData {
   std::vector<NodeData> nodes;
   std::vector<ValueData> values;
   std::vector<ValueId> inputs, outputs;
+  /// For pictures: "output.logits", "member of h.0". Missing or empty where the position says all.
+  std::vector<std::string> output_names;
   /// For each storage, the nodes that write to it, in order.
   std::vector<std::vector<NodeId>> writers;
   /// What was in force around the traced function.
@@ -118,6 +128,15 @@ struct GraphData {
 
   /// The first value over the memory of `id`.
   const ValueData& base_of(ValueId id) const { return (*this)[(*this)[id].view_of.value_or(id)]; }
+
+  /// Whether `id` lies in a parameter, a buffer or a constant that some node writes to.
+  bool is_written_state(ValueId id) const {
+    const ValueData& base = base_of(id);
+    return !base.producer && base.role != Role::kInput && !writers[base.storage].empty();
+  }
+
+  /// Whether an op depends on where in its storage a tensor lies.
+  bool uses_offsets() const;
 
   /// For messages: "aten::relu in h.0 (gpt.cpp:12)", and "%7 from" that.
   std::string describe(NodeId id) const;

@@ -113,7 +113,9 @@ std::vector<Value> outputs_of(const Graph& graph, std::string_view block) {
   const GraphData& data = GraphAccess::data(graph);
   const std::vector<NodeId> nodes = ids_in(data, block, std::nullopt);
   if (nodes.empty())
-    detail::fail("outputs_of: no op ran in a block \"{}\". The summary lists the blocks.", block);
+    detail::fail(
+        "outputs_of: no op ran in a block \"{}\". Take one for which the summary has an output.",
+        block);
   std::vector<Value> values;
   for (const ValueId id : Borders(data).outputs(nodes)) values.push_back(graph.value(id));
   return values;

@@ -6,6 +6,16 @@
 
 namespace blockgraph::detail {
 
+namespace {
+
+std::optional<NodeId> last_write_before(const GraphData& graph, ValueId value, size_t node) {
+  const std::vector<NodeId>& writers = graph.writers[graph[value].storage];
+  const auto later = std::ranges::lower_bound(writers, NodeId(node));
+  return later != writers.begin() ? std::optional(later[-1]) : std::nullopt;
+}
+
+}  // namespace
+
 std::vector<int> stages_of(const GraphData& graph) {
   std::vector<int> stages(graph.nodes.size(), kNone);
   bool any = false;
@@ -16,12 +26,14 @@ std::vector<int> stages_of(const GraphData& graph) {
       any = true;
       continue;
     }
-    // Every stage has the inputs, so a view of one, as of the targets, need not travel.
     for (const ValueId input : node.inputs) {
       const ValueData& value = graph[input];
       if (value.producer) stages[n] = std::max(stages[n], stages[index(*value.producer)]);
-      if (graph.base_of(input).role == Role::kInput && !only_makes_views(graph, node))
-        stages[n] = std::max(stages[n], 0);
+      // Every stage has the inputs, so a view of one, as of the targets, need not travel.
+      if (only_makes_views(graph, node)) continue;
+      if (graph.base_of(input).role == Role::kInput) stages[n] = std::max(stages[n], 0);
+      if (const auto writer = last_write_before(graph, input, n))
+        stages[n] = std::max(stages[n], stages[index(*writer)]);
     }
   }
   if (!any) return {};
@@ -38,9 +50,7 @@ std::vector<int> stages_of(const GraphData& graph) {
     };
     for (const ValueId input : graph.nodes[n].inputs) {
       if (const auto producer = graph[input].producer) note_use(*producer);
-      const std::vector<NodeId>& writers = graph.writers[graph[input].storage];
-      const auto later = std::ranges::lower_bound(writers, NodeId(n));
-      if (later != writers.begin()) note_use(later[-1]);
+      if (const auto writer = last_write_before(graph, input, n)) note_use(*writer);
     }
   }
   return stages;

@@ -25,4 +25,8 @@ bool has_layout(const at::TensorBase& tensor, const TensorType& type);
 /// Compares everything, strides exactly: even a size of one's can decide a kernel's memory format.
 bool has_type(const at::TensorBase& tensor, const TensorType& type);
 
+inline bool can_require_grad(const TensorType& type) {
+  return at::isFloatingType(type.dtype) || at::isComplexType(type.dtype);
+}
+
 }  // namespace blockgraph::detail

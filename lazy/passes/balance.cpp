@@ -49,6 +49,22 @@ std::vector<double> bytes_crossing(const GraphData& graph) {
   return bytes;
 }
 
+/// For each node, how many of the model's written tensors are used both before it and from it on.
+std::vector<int> state_crossing(const GraphData& graph) {
+  std::vector<int> count(graph.nodes.size() + 1);
+  std::unordered_map<uint32_t, size_t> last_use;
+  for (size_t n = 0; n < graph.nodes.size(); ++n) {
+    for (const ValueId input : graph.nodes[n].inputs) {
+      if (!graph.is_written_state(input)) continue;
+      size_t& last = last_use.try_emplace(graph[input].storage, n).first->second;
+      ++count[std::exchange(last, n) + 1];
+      --count[n + 1];
+    }
+  }
+  std::partial_sum(count.begin(), count.end(), count.begin());
+  return count;
+}
+
 /// The first and the last stand for the ends of the graph.
 std::vector<Border> find_borders(const GraphData& graph, std::span<const BlockCall> calls,
                                  std::span<const double> costs) {
@@ -56,7 +72,9 @@ std::vector<Border> find_borders(const GraphData& graph, std::span<const BlockCa
   std::partial_sum(costs.begin(), costs.end(), before.begin() + 1);
   const std::vector<double> traffic = bytes_crossing(graph);
   std::vector<Border> borders(1);
+  const std::vector<int> state = state_crossing(graph);
   for (const BlockCall& call : calls) {
+    if (state[call.begin] > 0) continue;
     if (before[call.begin] > borders.back().cost_before && before[call.begin] < before.back())
       borders.push_back({call.begin, before[call.begin], traffic[call.begin]});
   }
@@ -144,7 +162,8 @@ std::vector<std::pair<const Scope*, int>> choose_stages(const GraphData& graph,
   if (std::ssize(borders) <= stages) {
     fail(
         "balance_stages: the model can be cut into at most {} stages, not {}. A stage begins with "
-        "a block that is called once, and whose ops are not guesses.",
+        "a block that is called once and whose ops are not guesses, and not between two uses of a "
+        "buffer that forward changes.",
         borders.size() - 1, stages);
   }
   const std::vector<size_t> cuts =

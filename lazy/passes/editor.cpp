@@ -176,6 +176,7 @@ Clone GraphEditor::finish() const {
   const std::vector<NodeId> order = validated_order(*this);
   const detail::GraphData& graph = draft_->graph();
   detail::Compacted made = detail::compact(graph, order, graph.inputs, graph.outputs);
+  made.graph.output_names = graph.output_names;
   return {GraphAccess::make(std::move(made.graph)), std::move(made.nodes), std::move(made.values)};
 }
 

@@ -39,14 +39,28 @@ int64_t largest_inner_gradient(std::span<const AutogradNode> made) {
   return largest;
 }
 
-Footprint observe_footprint(const GraphData& graph, NodeId id) {
+/// For each storage. A write through a view gives a history to values whose type does not show it.
+std::vector<bool> written_with_history(const GraphData& graph) {
+  std::vector<bool> trained(graph.writers.size());
+  for (const NodeData& node : graph.nodes) {
+    for (const ValueId output : node.outputs) {
+      if (!node.writes.empty() && graph[output].view_of && graph[output].type.requires_grad)
+        trained[graph[output].storage] = true;
+    }
+  }
+  return trained;
+}
+
+Footprint observe_footprint(const GraphData& graph, NodeId id, const std::vector<bool>& trained) {
   const NodeData& node = graph[id];
   const Plan plan(graph, {&id, 1}, {});
   std::vector<at::Tensor> sources;
   for (const ValueId source : plan.sources()) {
     const TensorType& type = graph[source].type;
+    const bool requires_grad =
+        type.requires_grad || (trained[graph[source].storage] && can_require_grad(type));
     sources.push_back(with_grad_like(make_lazy(type.sizes, type.strides, type.dtype, type.device),
-                                     {type.requires_grad, /*leaf=*/false}));
+                                     {requires_grad, /*leaf=*/false}));
   }
   Footprint footprint;
   plan.run(std::move(sources), [&](NodeId, std::span<const at::Tensor> inputs, RunNode run) {
@@ -54,14 +68,13 @@ Footprint observe_footprint(const GraphData& graph, NodeId id) {
     const std::span<const at::Tensor> outputs = run();
     const std::vector<AutogradNode> made = mark.nodes_since(inputs, outputs);
     std::unordered_set<const at::StorageImpl*> counted;
-    for (const auto& [variable, tensor, operand] : saved_tensors(made, inputs, outputs)) {
+    for (const auto& [variable, tensor, operand] :
+         saved_tensors(made, inputs, outputs, /*with_scalars=*/true)) {
       if (!counted.insert(tensor.storage().unsafeGetStorageImpl()).second) continue;
-      if (!operand) {
+      if (operand) {
+        footprint.saved.push_back(node.operand(*operand));
+      } else if (tensor.numel() > 1) {
         footprint.inner_bytes += tensor.storage().nbytes();
-      } else {
-        const size_t count = inputs.size();
-        footprint.saved.push_back(*operand < count ? node.inputs[*operand]
-                                                   : node.outputs[*operand - count]);
       }
     }
     footprint.scratch_bytes = largest_inner_gradient(made);
@@ -78,6 +91,7 @@ Footprint observe_footprint(const GraphData& graph, NodeId id) {
 
 std::vector<Footprint> footprints_of(const GraphData& graph) {
   std::vector<Footprint> footprints(graph.nodes.size());
+  const std::vector<bool> trained = written_with_history(graph);
   LazyKernels kernels;
   const ModesGuard modes(graph.modes);
   const Interception interception(kernels);
@@ -89,9 +103,9 @@ std::vector<Footprint> footprints_of(const GraphData& graph) {
       footprints[n].saved = node.arguments[2].values;
     } else if (!only_makes_views(graph, node)) {
       try {
-        footprints[n] = observe_footprint(graph, NodeId{n});
-      } catch (
-          const std::exception&) {  // Such as an op on a sparse tensor. Most save their inputs.
+        footprints[n] = observe_footprint(graph, NodeId{n}, trained);
+      } catch (const std::exception&) {
+        // Such as an op on a sparse tensor. Most save their inputs.
         footprints[n].saved = node.inputs;
       }
     }

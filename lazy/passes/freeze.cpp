@@ -54,16 +54,19 @@ Graph freeze(const Graph& graph) {
   for (uint32_t n = 0; n < data.nodes.size(); ++n) {
     if (!data.nodes[n].writes.empty() && data.nodes[n].name().find("_norm") != std::string::npos)
       refuse_training(data, NodeId{n});
+    for (const ValueId input : data.nodes[n].inputs) {
+      if (data[input].source.member == nullptr) continue;
+      fail(
+          "optimize_for_inference: {} reads a member that forward then replaces. Keep that state "
+          "in "
+          "a buffer that it changes in place.",
+          where(data.nodes[n].site));
+    }
     data.nodes[n].modes.grad = data.nodes[n].modes.inference = false;
   }
-  for (uint32_t v = 0; v < data.values.size(); ++v) {
-    ValueData& value = data.values[v];
-    if (value.source.member != nullptr) {
-      fail(
-          "optimize_for_inference: forward reads {} and then replaces it. Keep that state in a "
-          "buffer that it changes in place.",
-          data.describe(ValueId{v}));
-    }
+  for (ValueData& value : data.values) {
+    if (value.source.member != nullptr)
+      fail("optimize_for_inference: forward returns a member and replaces it. Pass that state in.");
     value.type.requires_grad = false;
     value.hooks.clear();
   }

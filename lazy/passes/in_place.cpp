@@ -113,6 +113,8 @@ class InPlacePass {
     const ValueId target = operand(id, form);
     const TensorType& type = draft_[target].type;
     const bool elementwise = node.name().starts_with("aten::");
+    // A complex product rounds otherwise with its operands swapped.
+    if (form.target != 0 && at::isComplexType(type.dtype)) return false;
     const auto is_apart = [&](ValueId other) { return &memory(other) != &memory(target); };
     const auto agrees = [&](ValueId other) {
       // A wider operand would make the op compute in another type.

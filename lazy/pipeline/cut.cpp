@@ -50,12 +50,16 @@ class Cutter {
     if (gap == cut_.nodes.end() || graph_.nodes.empty()) return;
     const auto next =
         std::find_if_not(gap, cut_.nodes.end(), std::mem_fn(&std::vector<NodeId>::empty));
+    if (gap == cut_.nodes.begin()) {
+      fail(
+          "pipeline: no op is in stage 0, and the first is {}. Set stage_id(0) on the first block.",
+          describe(next->front()));
+    }
     fail(
-        "pipeline: no op is in stage {}, {}and then comes {}. Number the stages from 0 with no "
-        "gap.",
-        gap - cut_.nodes.begin(),
-        gap == cut_.nodes.begin() ? "" : "after " + describe(gap[-1].back()) + ", ",
-        describe(next->front()));
+        "pipeline: no op is in stage {}, after {}, and then comes {}. Number the stages from 0 "
+        "with "
+        "no gap.",
+        gap - cut_.nodes.begin(), describe(gap[-1].back()), describe(next->front()));
   }
 
   void check_generators() const {
@@ -111,14 +115,11 @@ class Cutter {
 
   /// One micro-batch's stage 0 runs beside another's stage 1.
   void check_state(NodeId reader, ValueId value) const {
-    const ValueData& base = graph_.base_of(value);
-    const std::vector<NodeId>& writers = graph_.writers[base.storage];
-    if (base.producer || base.role == Role::kInput || writers.empty() ||
-        stage(writers.front()) == stage(reader)) {
-      return;
-    }
+    if (!graph_.is_written_state(value)) return;
+    const NodeId writer = graph_.writers[graph_[value].storage].front();
+    if (stage(writer) == stage(reader)) return;
     fail("pipeline: {} uses {}, which {} writes to. Put both in one stage.", describe(reader),
-         base.name.empty() ? "an unregistered tensor" : base.name, describe(writers.front()));
+         name_of(graph_.base_of(value)), describe(writer));
   }
 
   /// The producer of `value` or, if that is in a later stage, the last to write to its memory

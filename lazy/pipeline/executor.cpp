@@ -289,9 +289,11 @@ void Executor::run_on_threads(size_t workers, const std::function<void(int)>& wo
     if (all > 1) at::set_num_threads(all);
   }
   const at::ThreadLocalState state;
+  const bool caches_casts = at::autocast::is_autocast_cache_enabled();
   for (size_t worker = 0; worker < workers; ++worker) {
     threads_->run([&, worker] {
       const at::ThreadLocalStateGuard guard(state);
+      at::autocast::set_autocast_cache_enabled(caches_casts);
       work(static_cast<int>(worker));
     });
   }

@@ -2,6 +2,7 @@
 
 #include <c10/util/hash.h>
 #include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/function.h>
 
 #include <algorithm>
 
@@ -15,9 +16,23 @@ at::Tensor new_leaf(const at::Tensor& tensor) {
   return tensor.variable_data().set_requires_grad(tensor.requires_grad());
 }
 
-/// The sender may have saved it, and autograd lets nothing write to a leaf.
-at::Tensor writable_copy(const at::Tensor& leaf) {
-  return at::empty_strided(leaf.sizes(), leaf.strides(), leaf.options()).copy_(leaf);
+/// The sender may have saved it.
+at::Tensor writable_copy(const at::Tensor& tensor) {
+  return at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options()).copy_(tensor);
+}
+
+/// Ends a stage's backward. A leaf would round otherwise than eager's activation does: autocast
+/// caches its casts, and its gradient is given other strides.
+struct Inlet : torch::autograd::Node {
+  torch::autograd::variable_list apply(torch::autograd::variable_list&& gradients) override {
+    gradient = std::move(gradients)[0];
+    return {};
+  }
+  at::Tensor gradient;
+};
+
+at::Tensor gradient_at(const AutogradNode& inlet) {
+  return inlet ? dynamic_cast<const Inlet&>(*inlet).gradient : at::Tensor();
 }
 
 }  // namespace
@@ -29,13 +44,21 @@ uint64_t StageRun::seed(bool backward) const {
                                            2 * uint64_t(action_.micro_batch) + backward));
 }
 
-std::vector<at::Tensor> StageRun::gather(const StageWeights& weights) {
+at::Tensor StageRun::admit(const at::Tensor& tensor) const {
+  at::Tensor here = step_.bring(tensor.variable_data(), action_.stage);
+  if (tensor.requires_grad())
+    torch::autograd::create_gradient_edge(here, make_autograd_node<Inlet>());
+  return here;
+}
+
+std::vector<at::Tensor> StageRun::gather(const StageWeights& weights, Lists received) {
   const GraphData& graph = batch_.staged->graph();
   std::unordered_map<ValueId, at::Tensor> imports;
-  for (size_t t = 0; t < received_.size(); ++t) {
+  for (size_t t = 0; t < received.size(); ++t) {
     const std::vector<ValueId>& values = batch_.staged->cut().transfers[stage_.incoming[t]].values;
+    inlets_.emplace_back();
     for (size_t i = 0; i < values.size(); ++i)
-      imports[values[i]] = received_[t][i] = step_.bring(received_[t][i], action_.stage);
+      inlets_.back().push_back(history_of(imports[values[i]] = admit(received[t][i])));
   }
   std::vector<at::Tensor> sources;
   for (size_t i = 0; i < stage_.plan.sources().size(); ++i) {
@@ -46,9 +69,10 @@ std::vector<at::Tensor> StageRun::gather(const StageWeights& weights) {
       sources.push_back(weights.get(graph[id], action_.stage));
     } else {
       const size_t position = std::ranges::find(graph.inputs, id) - graph.inputs.begin();
-      const at::Tensor leaf = new_leaf(step_.bring(batch_.inputs[position], action_.stage));
-      if (leaf.requires_grad()) arguments_.emplace_back(batch_.origins[position], leaf);
-      sources.push_back(stage_.plan.writes(i) ? writable_copy(leaf) : leaf);
+      const at::Tensor input = admit(batch_.inputs[position]);
+      if (input.requires_grad())
+        arguments_.emplace_back(batch_.origins[position], history_of(input));
+      sources.push_back(stage_.plan.writes(i) ? writable_copy(input) : input);
       if (stage_.plan.writes(i)) batch_.written[position] = sources.back().variable_data();
     }
   }
@@ -56,12 +80,12 @@ std::vector<at::Tensor> StageRun::gather(const StageWeights& weights) {
 }
 
 StageRun::Lists StageRun::forward(const StageWeights& weights, Lists received) {
-  received_ = std::move(received);
+  const GraphData& graph = batch_.staged->graph();
   const RandomStream stream(seed(false));
-  std::vector<at::Tensor> sources = gather(weights);
+  std::vector<at::Tensor> sources = gather(weights, std::move(received));
   std::vector<at::Tensor> written;
   for (size_t i = 0; i < sources.size() && step_.train; ++i) {
-    const ValueData& value = batch_.staged->graph()[stage_.plan.sources()[i]];
+    const ValueData& value = graph[stage_.plan.sources()[i]];
     if (stage_.plan.writes(i) && !value.producer && value.role != Role::kInput)
       written.push_back(sources[i]);
   }
@@ -73,12 +97,6 @@ StageRun::Lists StageRun::forward(const StageWeights& weights, Lists received) {
   const std::vector<at::Tensor> outputs = stage_.plan.run(
       std::move(sources), state.watch(stage_.checkpointing.start(time_recomputation)));
   state.copy();
-  // Only its gradient is wanted of a received tensor from here on.
-  for (std::vector<at::Tensor>& tensors : received_) {
-    for (at::Tensor& tensor : tensors) {
-      if (!tensor.requires_grad()) tensor.reset();
-    }
-  }
   auto next = outputs.begin();
   Lists lists;
   for (const size_t transfer : stage_.outgoing) {
@@ -94,7 +112,10 @@ StageRun::Lists StageRun::forward(const StageWeights& weights, Lists received) {
   }
   for (const size_t position : stage_.results) {
     if (step_.train && position == 0) loss_ = *next;
-    batch_.outputs[position] = next++->detach();
+    at::Tensor& output = batch_.outputs[position] = next++->detach();
+    // The next micro-batch would overwrite it.
+    if (position < step_.results && graph.is_written_state(graph.outputs[position]))
+      output = output.clone();
   }
   return lists;
 }
@@ -120,19 +141,17 @@ StageRun::Lists StageRun::backward(const Lists& gradients) {
     torch::autograd::Engine::get_default_engine().execute(
         roots, seeds, /*keep_graph=*/false, /*create_graph=*/false, /*accumulate_grad=*/true);
   }
-  Lists lists = std::move(received_);
-  for (std::vector<at::Tensor>& tensors : lists) {
-    for (at::Tensor& tensor : tensors) {
-      if (tensor.defined()) tensor = at::Tensor(tensor.grad());
-    }
-  }
+  Lists lists;
+  for (const std::vector<AutogradNode>& inlets : std::exchange(inlets_, {}))
+    std::ranges::transform(inlets, std::back_inserter(lists.emplace_back()), gradient_at);
   return lists;
 }
 
 std::vector<std::pair<at::Tensor, at::Tensor>> StageRun::argument_gradients() const {
   std::vector<std::pair<at::Tensor, at::Tensor>> gradients;
-  for (const auto& [origin, leaf] : arguments_) {
-    if (leaf.grad().defined()) gradients.emplace_back(origin, leaf.grad().to(origin.device()));
+  for (const auto& [origin, inlet] : arguments_) {
+    if (const at::Tensor gradient = gradient_at(inlet); gradient.defined())
+      gradients.emplace_back(origin, gradient.to(origin.device()));
   }
   return gradients;
 }

@@ -1,8 +1,7 @@
 #pragma once
 
-#include <torch/csrc/autograd/edge.h>
-
 #include "blockgraph/lazy/pipeline/stage_weights.h"
+#include "blockgraph/lazy/run/saved_tensors.h"
 
 namespace blockgraph::detail {
 
@@ -26,18 +25,21 @@ class StageRun {
   std::vector<std::pair<at::Tensor, at::Tensor>> argument_gradients() const;
 
  private:
-  std::vector<at::Tensor> gather(const StageWeights& weights);
+  /// `tensor` on this stage's device, and if it requires grad, with a node that keeps its gradient.
+  at::Tensor admit(const at::Tensor& tensor) const;
+  std::vector<at::Tensor> gather(const StageWeights& weights, Lists received);
   uint64_t seed(bool backward) const;
 
   PipelineStep& step_;
   Action action_;
   MicroBatch& batch_;
   const StagedGraph::Stage& stage_;
-  Lists received_;
+  /// Those nodes of what it received, or null.
+  std::vector<std::vector<AutogradNode>> inlets_;
   /// Of what it sent. The edges alone, so that the tensors can go once the receiver is done.
   std::vector<std::vector<torch::autograd::Edge>> sent_;
   at::Tensor loss_;
-  std::vector<std::pair<at::Tensor, at::Tensor>> arguments_;
+  std::vector<std::pair<at::Tensor, AutogradNode>> arguments_;
 };
 
 }  // namespace blockgraph::detail

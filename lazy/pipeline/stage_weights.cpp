@@ -56,9 +56,8 @@ void StageWeights::prepare(Weight& weight) {
   }
   if (weight.written) backups_.emplace_back(tensor);
   if (!trained || home->second.defined()) return;
-  const at::Tensor& gradient = tensor.grad();
-  earlier_gradients_.emplace_back(tensor,
-                                  gradient.defined() ? gradient.detach().clone() : gradient);
+  earlier_gradients_.emplace_back(tensor, tensor.grad());
+  if (tensor.grad().defined()) backups_.emplace_back(tensor.grad());
 }
 
 at::Tensor StageWeights::get(const ValueData& value, int stage) const {

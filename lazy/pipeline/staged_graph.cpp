@@ -126,8 +126,7 @@ std::vector<std::optional<TensorType>> StagedGraph::types_of(const Transfer& tra
     TensorType& type = *types.emplace_back(value.type);
     if (!backward) continue;
     // A write through a view gives a tensor a history that its value does not show.
-    const bool written = !graph_->writers[value.storage].empty() &&
-                         (at::isFloatingType(type.dtype) || at::isComplexType(type.dtype));
+    const bool written = !graph_->writers[value.storage].empty() && can_require_grad(type);
     if (!type.requires_grad && !written) {
       types.back().reset();
     } else if (!is_dense(type)) {

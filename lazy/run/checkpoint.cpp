@@ -96,14 +96,8 @@ class CheckpointRun {
     size_t ordinal = 0;
     const std::vector<AutogradNode> made = mark.nodes_since(inputs, outputs);
     for (const auto& [variable, tensor, operand] : saved_tensors(made, inputs, outputs)) {
-      ClaimPtr later;
-      if (!operand) {
-        later = open_.back()->claim_inner(id, ordinal++, tensor);
-      } else {
-        const size_t count = inputs.size();
-        later = claim(*operand < count ? node.inputs[*operand] : node.outputs[*operand - count],
-                      tensor, open_.size());
-      }
+      ClaimPtr later = operand ? claim(node.operand(*operand), tensor, open_.size())
+                               : open_.back()->claim_inner(id, ordinal++, tensor);
       if (later) variable->register_hooks(std::make_unique<Recomputed>(std::move(later), node));
     }
   }

@@ -76,11 +76,19 @@ void CheckpointFrame::keep_input(NodeId reader, ValueId value, const at::Tensor&
   const uint32_t storage = graph_[value].storage;
   const std::vector<NodeId>& writers = graph_.writers[storage];
   // The next replay writes to the model's state again, perhaps before this one's backward.
-  const ValueData& base = graph_.base_of(value);
-  const bool state = !base.producer && base.role != Role::kInput;
+  const bool overwritten =
+      graph_.is_written_state(value) || (!writers.empty() && writers.back() >= reader);
+  // No version tells of a change to an inference tensor, nor of a norm's to its statistics.
+  const bool unversioned =
+      tensor.is_inference() ||
+      (!graph_[value].producer && graph_[value].role != Role::kInput && !tensor.requires_grad() &&
+       graph_[reader].name().find("_norm") != std::string::npos);
   if (!tensor.has_storage()) {
     input.tensor = tensor;
-  } else if (!writers.empty() && (state || writers.back() >= reader)) {
+  } else if (unversioned && writers.empty() && tensor.is_non_overlapping_and_dense() &&
+             !(tensor.is_inference() && graph_.uses_offsets())) {
+    input.tensor = tensor.clone();  // It may be a small part of its storage.
+  } else if (overwritten || unversioned) {
     at::Storage& copy = copies_[storage];
     if (!copy) copy = as_bytes(tensor.storage()).clone().storage();
     input.tensor = over_storage(tensor, copy);
@@ -123,6 +131,12 @@ at::Tensor CheckpointFrame::fetch_input(ValueId value) const {
 }
 
 void CheckpointFrame::recompute() {
+  if (const auto setting = settings_.find_change(/*of_this_thread=*/false)) {
+    fail(
+        "backward: {} cannot be recomputed as forward ran it, since the program has changed {}. "
+        "Keep that setting until backward has run.",
+        display_path(*region_.scope), *setting);
+  }
   std::vector<at::Tensor> sources;
   sources.reserve(plan_->sources().size());
   for (const ValueId source : plan_->sources()) sources.push_back(fetch_input(source));

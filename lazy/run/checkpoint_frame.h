@@ -6,6 +6,7 @@
 #include "blockgraph/lazy/run/checkpoint.h"
 #include "blockgraph/lazy/run/sandbox.h"
 #include "blockgraph/lazy/run/saved_tensors.h"
+#include "blockgraph/lazy/trace/outside_state.h"
 
 namespace blockgraph::detail {
 
@@ -76,6 +77,7 @@ class CheckpointFrame : public std::enable_shared_from_this<CheckpointFrame> {
   std::unordered_map<uint32_t, at::Storage> copies_;
   std::vector<std::weak_ptr<Claim>> claims_;
   std::vector<ValueId> claimed_values_;
+  KernelSettings settings_;
   std::optional<Plan> plan_;
   std::mutex mutex_;
 };

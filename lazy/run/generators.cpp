@@ -25,6 +25,14 @@ void set_state(at::Generator generator, const at::Tensor& state) {
   generator.set_state(state);
 }
 
+void change_engine(at::Generator generator, c10::function_ref<void(at::mt19937&)> change) {
+  const std::scoped_lock lock(generator.mutex());
+  auto* impl = generator.get<at::CPUGeneratorImpl>();
+  at::mt19937 engine = impl->engine();
+  change(engine);
+  impl->set_engine(engine);
+}
+
 GeneratorGuard::~GeneratorGuard() { set_state(generator_, state_); }
 
 }  // namespace blockgraph::detail

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <ATen/core/Generator.h>
+#include <ATen/core/MT19937RNGEngine.h>
+#include <c10/util/FunctionRef.h>
 
 #include "blockgraph/lazy/graph/graph_data.h"
 
@@ -11,6 +13,9 @@ at::Generator generator_of(const GraphData& graph, const NodeData& node);
 
 at::Tensor state_of(at::Generator generator);
 void set_state(at::Generator generator, const at::Tensor& state);
+
+/// Calls `change` on a CPU generator's engine, under its lock.
+void change_engine(at::Generator generator, c10::function_ref<void(at::mt19937&)> change);
 
 /// Puts a generator back as it was.
 class GeneratorGuard {

@@ -168,9 +168,11 @@ class Plan::Run {
   void check_guard(const NodeData& node) const {
     if (same_answer(stack_.front(), node.expected)) return;
     throw GuardMiss(fmt::format(
-        "replay: {} {} that is not what it was when traced, so forward may take another path. "
-        "Trace again, or call the wrapped module, which does so by itself.",
-        where(node.site), node.read));
+        "replay: {} {} that is not what it was when traced, so forward may take another path. {}",
+        where(node.site), node.read,
+        node.assumed
+            ? "Give attention one tensor for inputs that are equal, or call the wrapped module."
+            : "Trace again, or call the wrapped module, which does so by itself."));
   }
 
   void store_results(const NodeData& node) {

@@ -13,10 +13,6 @@
 
 namespace blockgraph::detail {
 
-std::string name_of(const ValueData& value) {
-  return value.name.empty() ? "an unregistered tensor" : value.name;
-}
-
 at::Tensor fetch_source(const ValueData& value) {
   at::Tensor tensor = value.source.get();
   if (!tensor.defined())

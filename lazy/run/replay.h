@@ -4,9 +4,6 @@
 
 namespace blockgraph::detail {
 
-/// "an unregistered tensor" for one that has no name.
-std::string name_of(const ValueData& value);
-
 /// The tensor for one run of a parameter, a buffer or a constant. Throws if it is gone or has no
 /// data.
 at::Tensor fetch_source(const ValueData& value);

@@ -5,6 +5,8 @@
 
 #include <unordered_map>
 
+#include "blockgraph/lazy/run/saved_tensors.h"
+
 namespace blockgraph::detail {
 namespace {
 
@@ -14,22 +16,11 @@ at::Tensor tensor_over(at::Storage storage, caffe2::TypeMeta dtype) {
   return at::detail::make_tensor<at::TensorImpl>(std::move(storage), keys, dtype);
 }
 
-/// Autograd's nodes are behind a shared_ptr or an intrusive_ptr, by the version of libtorch.
-template <class Pointer>
-Pointer make_unrunnable_node(const Pointer& /*example*/) {
-  using Node = std::conditional_t<true, torch::autograd::Error, Pointer>;
-  if constexpr (std::constructible_from<Pointer, std::shared_ptr<Node>>) {
-    return std::make_shared<Node>("this tensor stands in for another");
-  } else {
-    return c10::make_intrusive<Node>("this tensor stands in for another");
-  }
-}
-
 }  // namespace
 
 void require_grad_as_non_leaf(at::Tensor tensor) {
-  torch::autograd::create_gradient_edge(tensor,
-                                        make_unrunnable_node(torch::autograd::Edge().function));
+  torch::autograd::create_gradient_edge(
+      tensor, make_autograd_node<torch::autograd::Error>("this tensor stands in for another"));
 }
 
 at::Tensor with_grad_like(at::Tensor tensor, GradFlags flags) {

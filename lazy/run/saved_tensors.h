@@ -13,6 +13,16 @@ namespace blockgraph::detail {
 
 using AutogradNode = decltype(torch::autograd::Edge::function);
 
+/// Autograd's nodes are behind a shared_ptr or an intrusive_ptr, by the version of libtorch.
+template <class Node, class... Args>
+auto make_autograd_node(Args&&... args) {
+  if constexpr (std::constructible_from<AutogradNode, std::shared_ptr<Node>>) {
+    return std::make_shared<Node>(std::forward<Args>(args)...);
+  } else {
+    return c10::make_intrusive<Node>(std::forward<Args>(args)...);
+  }
+}
+
 /// Unlike Tensor::grad_fn, this neither rebuilds a view's nor throws.
 AutogradNode history_of(const at::TensorBase& tensor);
 

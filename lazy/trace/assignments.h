@@ -10,6 +10,7 @@ struct Assignments {
   using Output = std::optional<size_t>;
   struct Member {
     at::Tensor* slot = nullptr;
+    int owner = 0;
     Output output;
     /// Whether no Tensor lives in the slot yet.
     bool construct = false;
@@ -29,7 +30,7 @@ struct Assignments {
 
   void apply(std::span<const at::Tensor> outputs) const {
     const auto get = [&](Output output) { return output ? outputs[*output] : at::Tensor(); };
-    for (const auto& [slot, output, construct] : tensors) {
+    for (const auto& [slot, owner, output, construct] : tensors) {
       if (construct) std::construct_at(slot);
       *slot = get(output);
     }

@@ -82,7 +82,7 @@ void run_call(Recorder& recorder, std::span<const at::Tensor> inputs,
     graph.inputs.push_back(recorder.bindings.value_of(twin));
   }
   const Interception interception(recorder);
-  const std::vector<at::Tensor> results = call(lazy);
+  const std::vector<at::Tensor> results = call(lazy, graph.output_names);
   recorder.autograd().poll();
   for (const at::Tensor& result : results) graph.outputs.push_back(recorder.read(result));
   for (const at::Tensor& input : lazy) recorder.stand_in(input);
@@ -93,6 +93,22 @@ void set_sites(GraphData& graph, const Site& site) {
   for (NodeData& node : graph.nodes) {
     node.site = site;
     if (node.backward) set_sites(*node.backward, site);
+  }
+}
+
+std::string title_of(const ModuleIndex& index, int module) {
+  return display_path(index.labels[module]->path, index.labels[module]->class_name);
+}
+
+void name_assigned_outputs(GraphData& graph, const Assignments& assignments,
+                           const ModuleIndex& index) {
+  graph.output_names.resize(graph.outputs.size());
+  const auto name = [&](Assignments::Output output, int owner) {
+    if (output) graph.output_names[*output] = "member of " + title_of(index, owner);
+  };
+  for (const Assignments::Member& member : assignments.tensors) name(member.output, member.owner);
+  for (const Assignments::List& list : assignments.lists) {
+    for (const Assignments::Output item : list.items) name(item, list.owner);
   }
 }
 
@@ -164,19 +180,15 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
   for (const ValueId output : graph.outputs) {
     if (graph[output].role == Role::kActivation) graph[output].role = Role::kOutput;
   }
+  name_assigned_outputs(graph, leftovers.assignments, *model.index);
 
   if (const auto& why = recorder.refusal()) {
     graph.refusal = fmt::format("replay: {} {}", where(sites[why->op]), why->text);
   }
   std::optional<std::string> changed_state;
-  if (leftovers.changed_state) {
-    const BlockLabel& label = *model.index->labels[*leftovers.changed_state];
-    changed_state = display_path(label.path, label.class_name);
-  }
+  if (leftovers.changed_state) changed_state = title_of(*model.index, *leftovers.changed_state);
   return {GraphAccess::make(std::move(graph)), std::move(leftovers.assignments),
-          std::move(leftovers.members), std::move(unread),
-
-          std::move(changed_state)};
+          std::move(leftovers.members), std::move(unread), std::move(changed_state)};
 }
 
 }  // namespace blockgraph::detail

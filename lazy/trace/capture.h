@@ -33,7 +33,9 @@ struct CaptureOptions {
   std::optional<at::Device> device;
 };
 
-using TracedCall = c10::function_ref<std::vector<at::Tensor>(std::vector<at::Tensor>)>;
+/// Returns the outputs, and puts `GraphData::output_names` in its second argument.
+using TracedCall =
+    c10::function_ref<std::vector<at::Tensor>(std::vector<at::Tensor>, std::vector<std::string>&)>;
 
 /// Records `call` on lazy stand-ins for `inputs`, and leaves the model as it was, also on a throw.
 Capture capture(ModelView model, std::span<const at::Tensor> inputs,

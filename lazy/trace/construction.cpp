@@ -60,7 +60,6 @@ class ConstructionRecorder : public Recorder {
       if (other != generator) others.emplace_back(other);
     }
     run_construction(graph, draws, slice(graph, {}, {&node, 1}), {});
-    draws.restart(generator);
   }
 
   at::Tensor adopt_outside(const at::Tensor& tensor) override {
@@ -121,7 +120,7 @@ void record_construction(c10::function_ref<const void*()> construct) {
     recipe->storages[state->recipe_storage].value = value;
     poison(storage,
            "this tensor was deferred: it has a shape and no data. Call blockgraph::materialize "
-           "or blockgraph::load_weights on the wrapped model first.");
+           "or blockgraph::load_weights on the wrapped model first, or do this inside defer.");
   }
   for (const at::Tensor& tensor : alive) {
     recipe->storages[lazy_state(tensor)->recipe_storage].tensors.emplace_back(

@@ -1,9 +1,7 @@
 #include "blockgraph/lazy/trace/draws.h"
 
-#include <ATen/CPUGeneratorImpl.h>
-
 #include <algorithm>
-#include <cstring>
+#include <atomic>
 
 #include "blockgraph/lazy/run/generators.h"
 #include "blockgraph/lazy/trace/twister.h"
@@ -11,20 +9,18 @@
 namespace blockgraph::detail {
 namespace {
 
-bool is_at(const at::Generator& generator, const at::Tensor& state) {
-  return state.defined() && std::memcmp(state_of(generator).const_data_ptr(),
-                                        state.const_data_ptr(), state.nbytes()) == 0;
+/// Starts a parked engine's words, and is followed by the log's number and a place in that log.
+constexpr std::array<uint32_t, 3> kParked{0x626C'6F63, 0x6B67'7261, 0x7068'2121};
+
+uint32_t next_log_number() {
+  static std::atomic<uint32_t> count;
+  return count++;
 }
 
 }  // namespace
 
-void skip_draws(at::Generator generator, uint64_t count) {
-  if (count == 0) return;
-  const std::scoped_lock lock(generator.mutex());
-  auto* impl = generator.get<at::CPUGeneratorImpl>();
-  at::mt19937 engine = impl->engine();
-  discard(engine, count);
-  impl->set_engine(engine);
+void skip_draws(const at::Generator& generator, uint64_t count) {
+  if (count != 0) change_engine(generator, [&](at::mt19937& engine) { discard(engine, count); });
 }
 
 void StreamPosition::seek() const {
@@ -32,44 +28,47 @@ void StreamPosition::seek() const {
   skip_draws(generator, skip);
 }
 
+DrawLog::DrawLog() : number_(next_log_number()) {}
+
+std::optional<StreamPosition> DrawLog::parked_position(const at::Generator& generator) const {
+  if (!generator.device().is_cpu()) return std::nullopt;
+  std::optional<StreamPosition> position;
+  change_engine(generator, [&](const at::mt19937& engine) {
+    const auto words = engine.data().state_;
+    if (std::equal(kParked.begin(), kParked.end(), words.begin()) && words[3] == number_)
+      position = parked_.at(words[4]);
+  });
+  if (position) position->generator = generator;
+  return position;
+}
+
 void DrawLog::add(NodeId node, const at::Generator& generator, std::optional<uint64_t> draws) {
-  auto stream =
-      std::ranges::find(streams_, generator, [](const Stream& s) { return s.next.generator; });
-  if (stream == streams_.end())
-    stream = streams_.insert(stream, Stream{.next = {.generator = generator}});
-  if (!is_at(generator, stream->parked)) {
-    stream->next = {generator, state_of(generator)};
-    // One step on, so that seeding it to the very same state shows as well.
-    if (generator.device().is_cpu()) skip_draws(generator, 1);
-    stream->parked = state_of(generator);
-  }
-  stream->next.draws = draws;
-  positions_.emplace(node, stream->next);
-  stream->next.skip += draws.value_or(0);
+  if (std::ranges::count(generators_, generator) == 0) generators_.push_back(generator);
+  std::optional<StreamPosition> position = parked_position(generator);
+  if (!position) position = {generator, state_of(generator)};
+  position->draws = draws;
+  positions_.emplace(node, *position);
+  if (!draws || !generator.device().is_cpu()) return;
+  position->skip += *draws;
+  change_engine(generator, [&](at::mt19937& engine) {
+    at::mt19937_data_pod data = engine.data();
+    std::ranges::copy(kParked, data.state_.begin());
+    data.state_[3] = number_;
+    data.state_[4] = parked_.size();
+    engine.set_data(data);
+  });
+  parked_.push_back(std::move(*position));
 }
 
-void DrawLog::settle() {
-  for (Stream& stream : streams_) {
-    if (is_at(stream.next.generator, stream.parked)) stream.next.seek();
-    stream.parked.reset();
-  }
-}
-
-void DrawLog::restart(const at::Generator& generator) {
-  for (Stream& stream : streams_) {
-    if (stream.next.generator == generator) stream.parked.reset();
+void DrawLog::settle() const {
+  for (const at::Generator& generator : generators_) {
+    if (const auto position = parked_position(generator)) position->seek();
   }
 }
 
 const StreamPosition* DrawLog::find(NodeId node) const {
   const auto found = positions_.find(node);
   return found == positions_.end() ? nullptr : &found->second;
-}
-
-std::vector<at::Generator> DrawLog::generators() const {
-  std::vector<at::Generator> generators;
-  for (const Stream& stream : streams_) generators.push_back(stream.next.generator);
-  return generators;
 }
 
 }  // namespace blockgraph::detail

@@ -10,7 +10,7 @@
 namespace blockgraph::detail {
 
 /// Advances a CPU generator by `count` words.
-void skip_draws(at::Generator generator, uint64_t count);
+void skip_draws(const at::Generator& generator, uint64_t count);
 
 /// A point in a generator's stream: `skip` words past `state`.
 struct StreamPosition {
@@ -25,26 +25,26 @@ struct StreamPosition {
 };
 
 /// Where each random op of a deferred construction would have found its generator. The draws are
-/// counted and not made, so the generators themselves lag until `settle`.
+/// counted and not made. Until `settle`, a generator is parked in a state that names its true
+/// position, so that the constructor can save, restore and clone it.
 class DrawLog {
  public:
+  DrawLog();
+
+  /// For unknown `draws`, the caller then runs the op from its position.
   void add(NodeId node, const at::Generator& generator, std::optional<uint64_t> draws);
   /// Moves the generators to where the ops so far would have left them.
-  void settle();
-  /// Forgets the lag of a generator that has been moved past an op of unknown draws.
-  void restart(const at::Generator& generator);
+  void settle() const;
 
   const StreamPosition* find(NodeId node) const;
-  std::vector<at::Generator> generators() const;
+  const std::vector<at::Generator>& generators() const { return generators_; }
 
  private:
-  struct Stream {
-    StreamPosition next;
-    /// The generator's actual state. Any other means that the constructor has reseeded it.
-    at::Tensor parked;
-  };
+  std::optional<StreamPosition> parked_position(const at::Generator& generator) const;
 
-  std::vector<Stream> streams_;
+  uint32_t number_;
+  std::vector<at::Generator> generators_;
+  std::vector<StreamPosition> parked_;
   std::unordered_map<NodeId, StreamPosition> positions_;
 };
 

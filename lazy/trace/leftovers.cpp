@@ -65,7 +65,7 @@ void restore_members(Recorder& recorder, const Members& members, Leftovers& resu
   };
   for (const Members::Write& write : changes.writes) {
     result.assignments.tensors.push_back(
-        {write.slot, add_output(write.after), write.stale.has_value()});
+        {write.slot, write.owner, add_output(write.after), write.stale.has_value()});
   }
   for (const Members::ListWrite& list : changes.lists) {
     auto& items = result.assignments.lists.emplace_back(list.slot, list.owner).items;

@@ -86,7 +86,9 @@ class Members::Comparison {
     auto after = tensor_of(region.words[i]);
     const auto before = members_.pinned_.find(old[i]);
     if (!after || (before == members_.pinned_.end() && !region.search)) return false;
-    Write write{.slot = reinterpret_cast<at::Tensor*>(&region.words[i]), .after = *after};
+    Write write{.slot = reinterpret_cast<at::Tensor*>(&region.words[i]),
+                .owner = region.owner,
+                .after = *after};
     ++unexplained_[region.words[i]];
     if (before == members_.pinned_.end()) {
       write.stale = old[i];

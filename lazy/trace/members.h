@@ -61,6 +61,7 @@ class Members {
  public:
   struct Write {
     at::Tensor* slot = nullptr;
+    int owner = 0;
     at::Tensor before, after;
     /// Whether no other member held `before`, so that any read of it was a read of this one.
     bool sole_holder = false;

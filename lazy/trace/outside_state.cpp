@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/variable.h>
 #include <xmmintrin.h>
 
+#include "blockgraph/lazy/run/generators.h"
 #include "blockgraph/lazy/trace/bindings.h"
 #include "blockgraph/lazy/trace/lazy_storage.h"
 
@@ -31,15 +32,14 @@ std::string_view small_data(const at::Tensor& tensor) {
 
 /// Calls `change` on the default engine's data, under its lock.
 at::mt19937 edit_engine(c10::function_ref<void(at::mt19937_data_pod&)> change) {
-  auto generator = at::detail::getDefaultCPUGenerator();
-  const std::scoped_lock lock(generator.mutex());
-  auto* impl = generator.get<at::CPUGeneratorImpl>();
-  at::mt19937 engine = impl->engine();
-  at::mt19937_data_pod data = engine.data();
-  change(data);
-  engine.set_data(data);
-  impl->set_engine(engine);
-  return engine;
+  at::mt19937 changed;
+  change_engine(at::detail::getDefaultCPUGenerator(), [&](at::mt19937& engine) {
+    at::mt19937_data_pod data = engine.data();
+    change(data);
+    engine.set_data(data);
+    changed = engine;
+  });
+  return changed;
 }
 
 /// A bit for each of these flags of libtorch's context.
@@ -59,6 +59,8 @@ int float32_precisions() {
   return digits;
 }
 
+/// These come first.
+constexpr size_t kSettingsOfProcess = 4;
 constexpr std::array<std::pair<std::string_view, int (*)()>, 6> kKernelSettings{{
     {"whether libtorch uses oneDNN, cuDNN or NNPACK",
      context_flags<&at::Context::userEnabledMkldnn, &at::Context::userEnabledCuDNN,
@@ -140,8 +142,8 @@ KernelSettings::KernelSettings() {
   for (const auto& [name, read] : kKernelSettings) values_.push_back(read());
 }
 
-std::optional<std::string_view> KernelSettings::find_change() const {
-  for (size_t i = 0; i < values_.size(); ++i) {
+std::optional<std::string_view> KernelSettings::find_change(bool of_this_thread) const {
+  for (size_t i = 0; i < (of_this_thread ? values_.size() : kSettingsOfProcess); ++i) {
     if (kKernelSettings[i].second() != values_[i]) return kKernelSettings[i].first;
   }
   return std::nullopt;

@@ -57,8 +57,8 @@ class SeedWatch {
 class KernelSettings {
  public:
   KernelSettings();
-  /// Names one that is not what it was at construction.
-  std::optional<std::string_view> find_change() const;
+  /// Names one that is not what it was at construction. Some are the constructing thread's own.
+  std::optional<std::string_view> find_change(bool of_this_thread = true) const;
 
  private:
   std::vector<int> values_;

@@ -1,5 +1,5 @@
 // An empty optional and a block's slack hold stale words, so each kind of owner is known by
-// something that those do not keep up. A lone pointer has no such thing, and is not followed.
+// something that those do not keep up. A lone pointer has none, unless its type tells.
 
 #include "blockgraph/lazy/trace/pointees.h"
 
@@ -61,9 +61,11 @@ class Pointees::Search {
 
   /// `words` are, or are a copy of, those at `address`. A region's own vectors are regions already.
   void scan(Word address, Words words, bool vectors) {
-    for (size_t i = 0; i + 1 < words.size(); ++i) {
+    for (size_t i = 0; i < words.size(); ++i) {
       const Words rest = words.subspan(i);
       if (!head_at(rest[0])) continue;
+      add_any_module(rest[0]);
+      add_bits(rest);
       const Word here = address + i * sizeof(Word);
       add_shared_object(rest);
       add_string(rest);
@@ -97,12 +99,29 @@ class Pointees::Search {
 
   /// A pointer into the object, and its control block.
   void add_shared_object(Words words) {
-    const auto object = shared_object_at(words[1]);
+    const auto object = words.size() < 2 ? std::nullopt : shared_object_at(words[1]);
     if (!object) return;
     const Word end = object->block + block_bytes(object->block);
     if (object->start <= words[0] && words[0] < end &&
         !is_watched(object->start, end - object->start) && !is_machinery(*object->control_type))
       add(object->start, end - object->start);
+  }
+
+  /// What an AnyModule owns, which is known by its type and holds a shared_ptr to the module.
+  void add_any_module(Word holder) {
+    const std::type_info* type = object_at(holder).type;
+    if (type != nullptr &&
+        std::string_view(type->name()).starts_with("N5torch2nn15AnyModuleHolder"))
+      add(holder, block_bytes(holder));
+  }
+
+  /// A vector<bool>: its begin and its end, each a word and a bit in that, and its capacity's end.
+  void add_bits(Words words) {
+    constexpr uint32_t kBits = sizeof(Word) * CHAR_BIT;
+    if (words.size() < 5 || static_cast<uint32_t>(words[1]) != 0 || words[2] < words[0] ||
+        static_cast<uint32_t>(words[3]) >= kBits || words[4] < words[2])
+      return;
+    if (fits_block(words[0], words[4] - words[0])) add(words[0], words[4] - words[0]);
   }
 
   /// The text, its length and its capacity. A short one lies in the string itself.

@@ -10,9 +10,9 @@ namespace blockgraph::detail {
 
 struct Region;
 
-/// A copy of the heap memory behind the members that are a shared_ptr, a string, a map or a set,
-/// and behind such members and vectors in there. Other threads may share that memory, so it is
-/// never written, and read only through the kernel.
+/// A copy of the heap memory behind the members that are a shared_ptr, a string, a map, a set, a
+/// vector<bool> or an AnyModule, and behind such members and vectors in there. Other threads may
+/// share that memory, so it is never written, and read only through the kernel.
 class Pointees {
  public:
   Pointees() = default;

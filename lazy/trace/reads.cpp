@@ -41,6 +41,16 @@ std::optional<bool> assume_equality(Recorder& recorder, const Stack& arguments) 
 
 std::string needs_values(const c10::OperatorHandle& op) {
   const std::string_view name = short_name(op);
+  if (name == "set_") {
+    return "calls set_, which cannot be traced. Use copy_, or in place of torch::load, "
+           "blockgraph::load_weights afterwards.";
+  }
+  if (const bool quantizes = name.starts_with("quantize_"); quantizes || name == "to_mkldnn") {
+    return fmt::format("calls {}, whose result is of a kind that cannot be traced. {}", name,
+                       quantizes
+                           ? "Use a fake_quantize op, or quantize outside the traced function."
+                           : "Leave the layout to optimize_for_inference.");
+  }
   return fmt::format(
       "calls {}, whose result has a shape that depends on a tensor's values, and a static graph "
       "cannot follow that. {}",

@@ -63,7 +63,8 @@ std::vector<at::Tensor> run_construction(const GraphData& graph, const DrawLog& 
   for (const ValueId source : plan.sources()) sources.push_back(graph[source].source.kept);
   const StreamPosition* last = nullptr;
   const auto seek = [&](const StreamPosition& next) {
-    if (last != nullptr && last->draws && last->state.is_same(next.state)) {
+    if (last != nullptr && last->draws && last->state.is_same(next.state) &&
+        last->generator == next.generator && next.skip >= last->skip + *last->draws) {
       skip_draws(next.generator, next.skip - last->skip - *last->draws);
     } else {
       next.seek();
@@ -74,6 +75,14 @@ std::vector<at::Tensor> run_construction(const GraphData& graph, const DrawLog& 
     if (const StreamPosition* next = draws.find(node)) seek(*next);
     run();
   });
+}
+
+void note_alias(const at::Tensor& tensor) {
+  const LazyState* state = lazy_state(tensor);
+  if (state == nullptr || !state->recipe) return;
+  std::vector<WeakTensor>& known = state->recipe->storages.at(state->recipe_storage).tensors;
+  const WeakTensor weak(tensor.getIntrusivePtr());
+  if (std::ranges::count(known, weak) == 0) known.push_back(weak);
 }
 
 void fill_deferred(std::span<const at::Tensor> tensors, const void* whole,

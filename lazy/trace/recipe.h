@@ -13,7 +13,7 @@ class Recipe {
   struct Entry {
     /// A value over the storage.
     ValueId value = kNoValue;
-    /// The tensors over it that were alive when the construction ended.
+    /// The tensors over it that were alive when the construction ended, or have been noted.
     std::vector<WeakTensor> tensors;
   };
 
@@ -33,6 +33,10 @@ std::vector<at::Tensor> run_construction(const GraphData& graph, const DrawLog& 
 /// Records `construct`, which returns the root module, and gives each tensor that it leaves a
 /// recipe.
 void record_construction(c10::function_ref<const void*()> construct);
+
+/// Lets a deferred tensor be filled along with the others over its storage, also if set_data put it
+/// there after the construction.
+void note_alias(const at::Tensor& tensor);
 
 /// Computes those of `tensors` that are deferred, all or none. If `whole` is the root of their
 /// construction, all else that it made is computed too.

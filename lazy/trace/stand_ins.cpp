@@ -84,7 +84,7 @@ void run_on_stand_ins(const c10::OperatorHandle& op, Stack& stack, StandIns kind
   for (c10::IValue& result : stack) {
     replace_tensors(result, [&](const at::Tensor& tensor) {
       if (tensor.layout() != at::kStrided || tensor.is_quantized() || tensor.is_nested()) {
-        throw NeedsData("gives a sparse, nested or quantized result, whose size depends on values");
+        throw NeedsData("gives a sparse, nested or quantized result, which has no lazy form");
       }
       const auto same =
           std::ranges::find_if(stand_ins, [&](auto& s) { return s.tensor.is_same(tensor); });

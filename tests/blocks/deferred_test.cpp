@@ -72,6 +72,25 @@ TEST(Deferred, MaterializesBitEqualToEagerConstruction) {
   }));
 }
 
+TEST(Deferred, TheConstructorMaySaveRestoreAndCloneTheGenerator) {
+  EXPECT_TRUE(builds_like_eager([] {
+    nn::Sequential model(nn::Linear(4, 4));
+    at::Generator generator = at::detail::getDefaultCPUGenerator();
+    const Tensor saved = generator.get_state();
+    const at::Generator clone = generator.clone();
+    for (const char* name : {"once", "again"}) {
+      torch::manual_seed(5);
+      model->register_buffer(name, torch::randn({4, 4}));
+      generator.set_state(saved);
+      model->push_back(nn::Linear(4, 4));
+    }
+    model->register_buffer("cloned", torch::rand(7, clone));
+    model->register_buffer("order", torch::randperm(5));
+    model->push_back(nn::Linear(4, 4));
+    return model;
+  }));
+}
+
 TEST(Deferred, FillsABlockOrAStageAlone) {
   torch::manual_seed(3);
   const auto eager = models::Gpt2(kSmall)->named_parameters();
@@ -119,6 +138,25 @@ TEST(Deferred, KeepsTiesViewsAndUnregisteredTensorsAndTheTrace) {
   EXPECT_TRUE(model->weight.requires_grad() && model->weight.is_same(model->again) &&
               model->transposed.is_alias_of(model->weight));
   EXPECT_TRUE(same_bits(traced(x), eager->forward(x)));
+}
+
+struct Borrower : nn::Module {
+  explicit Borrower(Tensor other) : borrowed(std::move(other)) {}
+  Tensor borrowed;
+  Tensor mask = torch::arange(2);
+};
+
+struct Lender : nn::Module {
+  nn::Linear owner = register_module("owner", nn::Linear(2, 2));
+  std::shared_ptr<Borrower> borrower =
+      register_module("borrower", std::make_shared<Borrower>(owner->weight));
+};
+
+TEST(Deferred, LeavesATensorToTheBlockThatRegisteredIt) {
+  const auto model = bg::defer([] { return std::make_shared<Lender>(); });
+  bg::materialize(bg::wrap(model)["borrower"]);
+  EXPECT_FALSE(bg::is_lazy(model->borrower->mask));
+  EXPECT_TRUE(bg::is_lazy(model->owner->weight));
 }
 
 TEST(Deferred, TakesRealTensorsFromOutsideAsTheyWere) {

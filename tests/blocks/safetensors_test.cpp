@@ -225,6 +225,16 @@ TEST_F(Safetensors, ASaveReplacesAllOrNothing) {
   }
 }
 
+TEST_F(Safetensors, ShardsAreTakenBackIfTheirIndexCannotBePlaced) {
+  write_checkpoint(file, filled(0), 0, {});
+  fs::create_directory(index);
+  const auto before = names();
+  EXPECT_THAT([&] { write_checkpoint(file, filled(9), 16, {}); },
+              ThrowsMessage<Error>(HasSubstr("cannot replace")));
+  EXPECT_EQ(names(), before);
+  expect_holds(Checkpoint(file), filled(0));
+}
+
 TEST_F(Safetensors, TheNextSaveClearsUpAfterACrash) {
   const Tensors next = filled(9);
   write_checkpoint(file, filled(0), 32, {});

@@ -84,6 +84,12 @@ TEST_F(Signature, TheWrappedModuleTracesAgainThroughABoundedCache) {
   EXPECT_EQ(net.cache_size(), 3);
 }
 
+TEST_F(Signature, ANumberIsShownWithTheDigitsThatDiffer) {
+  const auto scale = [](auto& /*model*/, const Tensor& input, double by) { return input * by; };
+  const auto traced = support::wrap_lambda({}).trace_with(scale, torch::ones(1), 1.0);
+  EXPECT_TRUE(refuses([&] { traced(torch::ones(1), 0.9999999); }, {"is 0.9999999, but was 1.0 "}));
+}
+
 TEST_F(Signature, AReplayDoesNotRunForward) {
   int calls = 0;
   const auto counted =

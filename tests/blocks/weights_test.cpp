@@ -93,6 +93,35 @@ TEST_F(Weights, KeysCanBeRenamedTransposedAndSkipped) {
       refuses([&] { bg::load_weights(net, file, {.map_key = all_to_one}); }, {"sends both"}));
 }
 
+TEST_F(Weights, AnExpandedBufferTakesWhatItCanHold) {
+  const auto holding = [](const Tensor& grid) {
+    const auto model = std::make_shared<nn::Module>();
+    model->register_parameter("first", torch::rand(2));
+    model->register_buffer("grid", grid);
+    return bg::wrap(model);
+  };
+  const auto net = holding(torch::rand({1, 4}).expand({2, 4}));
+  const auto before = tensors_of(net);
+  bg::save_weights(holding(torch::rand({2, 4})), file);
+  EXPECT_TRUE(refuses([&] { bg::load_weights(net, file); }, {"grid", "expanded"}));
+  EXPECT_TRUE(same_bits(tensors_of(net), before));
+  const auto alike = holding(torch::rand({1, 4}).expand({2, 4}));
+  bg::save_weights(alike, file);
+  bg::load_weights(net, file);
+  EXPECT_TRUE(same_bits(tensors_of(net), tensors_of(alike)));
+}
+
+TEST_F(Weights, ATieMadeAfterDeferSurvivesFillingByParts) {
+  for (const bool load : {true, false}) {
+    const auto net = bg::wrap(bg::defer([] { return make(); }));
+    const Tensor first = net["norm.bias"].origin().tensor;
+    const Tensor second = net["a.bias"].origin().tensor;
+    second.set_data(first);
+    load ? void(bg::load_weights(net["norm"], file)) : bg::materialize(net["norm"]);
+    EXPECT_TRUE(!bg::is_lazy(second) && second.is_alias_of(first));
+  }
+}
+
 TEST_F(Weights, TorchSaveAndLoadWorkOnATracedModel) {
   nn::Sequential source = make();
   nn::Sequential model = make();

@@ -67,6 +67,12 @@ TEST(Refusal, NamesEachOpWhoseShapeDependsOnValues) {
   }
 }
 
+TEST(Refusal, NamesWhatHasNoLazyForm) {
+  EXPECT_TRUE(is_refused(USE("fake_quantize", torch::quantize_per_tensor(x, 1, 0, at::kQInt8))));
+  EXPECT_TRUE(is_refused(USE("optimize_for_inference", x.to_mkldnn())));
+  EXPECT_TRUE(is_refused(USE("Use copy_", x.clone().set_(x))));
+}
+
 Tensor ones(at::IntArrayRef sizes) { return torch::ones(sizes); }
 Tensor image(const Tensor& x) { return x.view({1, 2, 2, 2}); }
 Tensor doubled(const Tensor& x) { return x.to(torch::kDouble); }

@@ -212,6 +212,36 @@ TEST(Checkpoint, AnInputChangedBeforeBackwardIsRefused) {
       refuses([&] { y.sum().backward(); }, {"argument 0", "changed in place since forward"}));
 }
 
+TEST(Checkpoint, WhatChangesWithoutAVersionIsRecomputedFromACopy) {
+  const auto gradients = [](bool checkpointed) {
+    torch::manual_seed(0);
+    nn::Sequential model(nn::Tanh(), nn::Linear(4, 4), nn::BatchNorm1d(4), nn::Tanh());
+    const auto net = bg::wrap(model);
+    net.config().activation_checkpointing(true);
+    auto next = [x = Tensor()]() mutable {
+      const c10::InferenceMode inference;
+      return x = x.defined() ? x.normal_(3) : torch::randn({8, 4});
+    };
+    Tensor loss = torch::zeros({});
+    for (const bool train : {false, true}) {
+      model->train(train);
+      loss = loss + (checkpointed ? net(next()) : model->forward(next())).square().sum();
+    }
+    loss.backward();
+    return support::gradients_of(model->parameters());
+  };
+  EXPECT_TRUE(same_bits(gradients(true), gradients(false)));
+}
+
+TEST(Checkpoint, OtherKernelsInBackwardThanInForwardAreRefused) {
+  const auto net = bg::wrap(nn::Sequential(nn::Conv1d(2, 2, 1), nn::Tanh()));
+  net.config().activation_checkpointing(true);
+  at::globalContext().setUserEnabledMkldnn(false);
+  const Tensor loss = net(torch::ones({1, 2, 3})).sum();
+  at::globalContext().setUserEnabledMkldnn(true);
+  EXPECT_TRUE(refuses([&] { loss.backward(); }, {"Sequential", "oneDNN", "until backward"}));
+}
+
 TEST(Checkpoint, BackwardMayOutliveTheTraceAndTheTree) {
   const auto model = support::seeded<Twice>();
   Tensor loss;

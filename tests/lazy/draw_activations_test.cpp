@@ -290,6 +290,16 @@ TEST_F(DrawActivations, ACallbackAddsRowsAndCannotChangeTheRun) {
                       {"more_rows failed on argument 0"}));
 }
 
+TEST_F(DrawActivations, AClosedBlockShowsItsResultOnceThatIsFilled) {
+  const auto net = bg::wrap(nn::Sequential(nn::Functional([](const Tensor& x) {
+    Tensor y = x * 0;
+    for (int column = 0; column < 3; ++column) y.select(1, column).fill_(7);
+    return y;
+  })));
+  draw(net, torch::ones({2, 3}), {.depth = 1});
+  EXPECT_THAT(lines().back(), HasSubstr("Functional · float32 3 · all 7"));
+}
+
 TEST_F(DrawActivations, ShowsTheVarianceInRed) {
   const auto net = wrap_lambda([](const Tensor& x) { return x; });
   const Tensor x = torch::tensor({{1.F, 1.F, 0.F}, {1.F, 1.F, 4.F}});

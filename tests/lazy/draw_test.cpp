@@ -32,6 +32,45 @@ struct EveryRole : nn::Module {
   Tensor unregistered = torch::ones({1, 1}, torch::kDouble);
 };
 
+TEST(Draw, CallsAResultByItsFieldOrKey) {
+  const auto heads = [](EveryRole& model, const Tensor& x) {
+    return std::pair(std::map<std::string, Tensor>{{"<boxes>", x + 1}, {"scores", x + 2}},
+                     model.forward(x));
+  };
+  const auto traced =
+      bg::wrap(std::make_shared<EveryRole>()).trace_with(heads, torch::ones({2, 3}));
+  const auto edited = traced.transform(bg::eliminate_dead_code);
+  for (const bg::Graph& graph : {traced.graph(), edited.graph()}) {
+    EXPECT_THAT(dot_of(graph), AllOf(HasSubstr(">output[0&#93;.&#60;boxes&#62;<"),
+                                     HasSubstr(".scores<"), HasSubstr(">output 2<")));
+  }
+}
+
+struct Keeping : nn::Module {
+  Tensor forward(const Tensor& x) { return (last = x.exp()).sin(); }
+  Tensor last;
+};
+
+TEST(Draw, TellsAnAssignedMemberFromAResult) {
+  const auto traced = bg::wrap(nn::Sequential({{"kept", Keeping()}})).trace(torch::ones(2));
+  EXPECT_THAT(dot_of(traced.graph()),
+              AllOf(HasSubstr(">output 0<"), HasSubstr(">member of kept<")));
+}
+
+TEST(Draw, LeadsAWriteThroughAViewOnToThoseWhoSeeIt) {
+  const auto net = support::wrap_lambda([](const Tensor& x) {
+    Tensor y = x.exp();
+    y[0].neg_();
+    const Tensor read = y.sum();
+    y[1].copy_(read);
+    return y;
+  });
+  // exp, select, neg_, sum, select and copy_.
+  const std::string dot = dot_of(net.trace(torch::ones(2)).graph(), {.flat = true});
+  EXPECT_THAT(dot, AllOf(HasSubstr("n2 -> n3"), HasSubstr("n2 -> n4"), HasSubstr("n5 -> o0"),
+                         Not(HasSubstr("n0 -> n3")), Not(HasSubstr("n0 -> o0"))));
+}
+
 TEST(Draw, TellsEachRoleApartAndExplainsIt) {
   const std::string dot =
       dot_of(bg::wrap(std::make_shared<EveryRole>()).trace(torch::ones({2, 3})).graph(),

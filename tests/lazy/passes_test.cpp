@@ -91,6 +91,31 @@ struct Average : nn::Module {
   Tensor mean = register_buffer("mean", torch::ones(4));
 };
 
+TEST(Passes, InPlaceSparesSavedScalarsAndWhatAFilledTensorsGradientNeeds) {
+  const std::vector<std::function<Tensor(Tensor)>> losses{
+      [](const Tensor& x) { return x.square().mean().sqrt() * 0.5; },
+      [](const Tensor& x) {
+        const Tensor filled = torch::zeros(4);
+        filled.narrow(0, 0, 2).copy_(x.narrow(0, 0, 2));
+        const Tensor gate = x.detach().sigmoid();
+        const Tensor gated = filled * gate;
+        return (gated + (gate - 1)).sum();
+      }};
+  const Tensor x = torch::randn(4).requires_grad_();
+  for (const auto& loss : losses) {
+    const auto edited = support::wrap_lambda(loss).trace(x).transform(bg::rewrite_in_place);
+    EXPECT_TRUE(
+        same_bits(torch::autograd::grad({edited(x)}, {x}), torch::autograd::grad({loss(x)}, {x})));
+  }
+}
+
+TEST(Passes, InPlaceKeepsTheOrderOfAComplexProduct) {
+  EXPECT_THAT(after(
+                  bg::rewrite_in_place, [](const Tensor& x) { return x * x.exp(); },
+                  torch::randn(63, torch::kComplexFloat)),
+              ElementsAre("exp", "mul"));
+}
+
 TEST(Passes, AnUpdateIsDoneInItsState) {
   const auto eager = std::make_shared<Average>();
   const auto model = std::make_shared<Average>();

@@ -51,6 +51,32 @@ TEST(Pointees, AChangeBehindAMemberIsNeverStale) {
   }
 }
 
+struct Switched : nn::Module {
+  Tensor forward(const Tensor& x) {
+    const Tensor y = steps.back().forward(first.forward(x));
+    return enabled[69] ? y : y * 2;
+  }
+  std::vector<bool> enabled = std::vector<bool>(70, true);
+  nn::AnyModule first{nn::Dropout(1.0)};
+  std::vector<nn::AnyModule> steps{nn::AnyModule(nn::LeakyReLU())};
+};
+
+TEST(Pointees, BitsAndUnregisteredAnyModulesAreWatched) {
+  const Tensor x = torch::full({2}, -1.0);
+  const auto model = std::make_shared<Switched>();
+  const auto net = bg::wrap(model);
+  const std::vector<std::function<void()>> changes{
+      [&] { model->first.ptr()->eval(); }, [&] { model->enabled[69] = false; },
+      [&] { model->steps[0].get<nn::LeakyReLU>()->options.negative_slope(0.5); }};
+  for (const auto& change : changes) {
+    const Tensor before = net(x);
+    change();
+    EXPECT_FALSE(same_bits(net(x), before));
+    EXPECT_TRUE(same_bits(net(x), model->forward(x)));
+  }
+  EXPECT_EQ(net.cache_size(), 4);
+}
+
 struct Cache {
   Tensor keys = torch::zeros({8, 2});
   int64_t position = 0;

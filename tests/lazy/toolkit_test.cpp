@@ -177,6 +177,42 @@ TEST(Toolkit, TapsGiveInnerValuesAsTheyWereMade) {
   EXPECT_TRUE(refuses([&] { traced.with_outputs({Diamond().value("sin")}); }, {"another graph"}));
 }
 
+TEST(Toolkit, ATappedBlockGivesItsResultAsThatLeavesIt) {
+  const auto fill = [](const Tensor& x) {
+    Tensor rows = torch::zeros({2, 3});
+    for (int row = 0; row < 2; ++row) rows[row].copy_(x * row + 1);
+    return rows;
+  };
+  const Tensor x = torch::randn(3).requires_grad_();
+  for (const bool in_place : {false, true}) {
+    nn::Sequential model(nn::Functional(fill), nn::Functional([in_place](const Tensor& rows) {
+                           const torch::NoGradGuard no_grad;
+                           return in_place ? rows.neg_() : rows.neg();
+                         }));
+    const auto [result, inner] = bg::wrap(model).trace(x).with_outputs({"0"})(x);
+    EXPECT_TRUE(same_bits({result, inner.at(0)}, {-fill(x), fill(x)}));
+    EXPECT_TRUE(same_bits(torch::autograd::grad({inner[0].sum()}, {x}), {torch::ones(3)}));
+  }
+}
+
+struct Interleaved : nn::Module {
+  Tensor forward(Tensor x) {
+    for (const auto& layer : *layers) {
+      x = layer->as<nn::Linear>()->forward(x);
+      x = x.relu();
+    }
+    return x;
+  }
+  nn::ModuleList layers =
+      register_module("layers", nn::ModuleList(nn::Linear(2, 2), nn::Linear(2, 2)));
+};
+
+TEST(Toolkit, AListIsCalledOnceWhateverRunsBetweenItsItems) {
+  const auto traced = bg::wrap(std::make_shared<Interleaved>()).trace(torch::ones({1, 2}));
+  EXPECT_EQ(traced.summary().rows.at(1).calls, 1);
+  EXPECT_EQ(bg::nodes_of(bg::extract(traced.graph(), "layers"), "aten::addmm").size(), 2);
+}
+
 TEST(Toolkit, CloneMapsOldToNewAndReplaces) {
   const Diamond d;
   const Tensor x = torch::randn({2, 3});
