@@ -155,7 +155,7 @@ void add_regions(const std::shared_ptr<Module>& module, int owner, std::vector<R
 
 void add_gradients(std::span<const at::Tensor> tensors, std::vector<Region>& regions) {
   for (const at::Tensor& tensor : tensors) {
-    if (!tensor.requires_grad() || !tensor.is_leaf()) continue;
+    if (!tensor.is_leaf() || (!tensor.requires_grad() && !tensor.grad().defined())) continue;
     regions.push_back({.words = words_of(tensor.mutable_grad()),
                        .gradient = true,
                        .keeps = std::make_shared<at::Tensor>(tensor)});

@@ -29,7 +29,7 @@ void add_regions(const std::shared_ptr<torch::nn::Module>& module, int owner,
 /// Appends the same for the modules that the members in `regions` hold without registering them.
 void add_unregistered(std::unordered_set<const void*> known, std::vector<Region>& regions);
 
-/// Appends the grad() of each trainable one of `tensors`.
+/// Appends the grad() of each of `tensors` that is trainable or still has one.
 void add_gradients(std::span<const at::Tensor> tensors, std::vector<Region>& regions);
 
 }  // namespace blockgraph::detail

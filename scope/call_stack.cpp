@@ -133,7 +133,9 @@ bool enters_dispatcher(const Frame& frame) { return frame.class_name.starts_with
 bool runs_in(const CallStack& stack, std::string_view class_name, std::string_view function) {
   for (const uintptr_t address : stack) {
     for (const Frame& frame : frames_at(address)) {
-      if (frame.class_name == class_name && frame.function == function) return true;
+      const bool named = class_name.ends_with("::") ? frame.class_name.starts_with(class_name)
+                                                    : frame.class_name == class_name;
+      if (named && frame.function == function) return true;
       if (enters_dispatcher(frame)) return false;
     }
   }

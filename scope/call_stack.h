@@ -35,7 +35,8 @@ const std::vector<Frame>& frames_at(uintptr_t address);
 /// Whether `frame` is where an op enters libtorch's dispatcher, past which no module runs.
 bool enters_dispatcher(const Frame& frame);
 
-/// Whether a function with this class or namespace and this name is on the stack.
+/// Whether a function with this class or namespace and this name is on the stack. With "::" at
+/// its end, `class_name` stands for all that is inside it.
 bool runs_in(const CallStack& stack, std::string_view class_name, std::string_view function);
 
 /// The text of a source line; empty if the file cannot be read.

@@ -69,9 +69,10 @@ std::vector<at::Tensor> StageRun::gather(const StageWeights& weights, Lists rece
       sources.push_back(weights.get(graph[id], action_.stage));
     } else {
       const size_t position = std::ranges::find(graph.inputs, id) - graph.inputs.begin();
-      const at::Tensor input = admit(batch_.inputs[position]);
-      if (input.requires_grad())
-        arguments_.emplace_back(batch_.origins[position], history_of(input));
+      const at::Tensor input = batch_.origins[position].is_leaf()
+                                   ? new_leaf(step_.bring(batch_.inputs[position], action_.stage))
+                                   : admit(batch_.inputs[position]);
+      if (input.requires_grad()) arguments_.emplace_back(batch_.origins[position], input);
       sources.push_back(stage_.plan.writes(i) ? writable_copy(input) : input);
       if (stage_.plan.writes(i)) batch_.written[position] = sources.back().variable_data();
     }
@@ -149,9 +150,9 @@ StageRun::Lists StageRun::backward(const Lists& gradients) {
 
 std::vector<std::pair<at::Tensor, at::Tensor>> StageRun::argument_gradients() const {
   std::vector<std::pair<at::Tensor, at::Tensor>> gradients;
-  for (const auto& [origin, inlet] : arguments_) {
-    if (const at::Tensor gradient = gradient_at(inlet); gradient.defined())
-      gradients.emplace_back(origin, gradient.to(origin.device()));
+  for (const auto& [origin, input] : arguments_) {
+    const at::Tensor gradient = input.is_leaf() ? input.grad() : gradient_at(history_of(input));
+    if (gradient.defined()) gradients.emplace_back(origin, gradient.to(origin.device()));
   }
   return gradients;
 }

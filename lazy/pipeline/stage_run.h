@@ -39,7 +39,7 @@ class StageRun {
   /// Of what it sent. The edges alone, so that the tensors can go once the receiver is done.
   std::vector<std::vector<torch::autograd::Edge>> sent_;
   at::Tensor loss_;
-  std::vector<std::pair<at::Tensor, AutogradNode>> arguments_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> arguments_;
 };
 
 }  // namespace blockgraph::detail

@@ -76,9 +76,18 @@ using ReplayedNode = torch::autograd::CppNode<TracedFunction>;
 
 }  // namespace
 
-void attach_backward(const NodeData& node, torch::jit::Stack& stack) {
+void attach_backward(const GraphData& graph, const NodeData& node, torch::jit::Stack& stack) {
   const variable_list inputs = stack[0].toTensorVector();
-  const Application application{node, stack[1].toTensorVector(), stack[2].toTensorVector()};
+  Application application{node, stack[1].toTensorVector(), stack[2].toTensorVector()};
+  // A buffer that forward or backward changes was in saved_data, where no version is checked.
+  for (size_t i = 0; node.backward && i < application.saved.size(); ++i) {
+    const GraphData& backward = *node.backward;
+    const ValueId there = backward.inputs[backward.inputs.size() - application.saved.size() + i];
+    at::Tensor& saved = application.saved[i];
+    if (!saved.requires_grad() && (graph.is_written_state(node.arguments[2].values[i]) ||
+                                   !backward.writers[backward[there].storage].empty()))
+      saved = saved.variable_data();
+  }
   stack = {TracedFunction::apply(at::TensorList(inputs), &application)};
 }
 

@@ -6,7 +6,7 @@ namespace blockgraph::detail {
 
 /// Runs a node of kind kFunction: replaces its three lists on `stack` with its results, whose
 /// grad_fn now runs the traced backward.
-void attach_backward(const NodeData& node, torch::jit::Stack& stack);
+void attach_backward(const GraphData& graph, const NodeData& node, torch::jit::Stack& stack);
 
 /// Whether `attach_backward` made the node.
 bool is_replayed_function(const torch::autograd::Node& node);

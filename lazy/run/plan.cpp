@@ -100,7 +100,7 @@ class Plan::Run {
     if (node.modes != in_force_) switch_modes(node.modes);
     for (const Argument& argument : node.arguments) push(argument);
     if (node.kind == NodeData::Kind::kFunction) {
-      attach_backward(node, stack_);
+      attach_backward(graph_, node, stack_);
     } else if (node.op->schema().returns().empty() && !node.results.empty()) {
       c10::IValue self =
           stack_.front();  // set_data returns nothing, but its target is a new value.

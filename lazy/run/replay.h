@@ -18,6 +18,7 @@ class Replay {
                                      const Around& around = {}) const;
   /// That check alone, of the guards that can be checked ahead.
   void check_guards(std::span<const at::Tensor> inputs) const;
+  bool checks_ahead() const { return checks_.has_value(); }
   /// Runs the graph and leaves the model, the inputs and the generators as they were.
   void rehearse(std::span<const at::Tensor> inputs, const Around& around) const;
 

@@ -44,7 +44,8 @@ void Runner::check_call(std::span<const at::Tensor> inputs) const {
     if (is_lazy(inputs[i]))
       fail("replay: {} is lazy and has no data. Pass a real tensor.", data_[data_.inputs[i]].name);
   }
-  if (data_.rewired) require_apart(inputs);
+  // Edits, and guards that are checked ahead, know only of the writes that the trace saw.
+  if (data_.rewired || replay_.checks_ahead()) require_apart(inputs);
 }
 
 void Runner::require_apart(std::span<const at::Tensor> inputs) const {

@@ -68,6 +68,8 @@ bool AutogradWatch::has_new_history(const at::Tensor& lazy) const {
 
 void AutogradWatch::poll() {
   if (pending_.empty() || !c10::GradMode::is_enabled()) return;
+  // There a Function's node has some of its results, and cannot be run yet.
+  if (runs_in(recorder_.call_stack(), "torch::autograd", "_wrap_outputs")) return;
   scan_pending();
   pending_.clear();
 }
@@ -130,12 +132,12 @@ void AutogradWatch::record_function(const Function& function) {
   node.modes.grad = true;
   node.arguments.resize(3, {.kind = Argument::Kind::kTensorList});
   try {
-    TORCH_CHECK(last, "its result is a tensor that none of its ops made");
+    TORCH_CHECK(last, "its result is a tensor that none of its ops made.");
     for (const autograd::Edge& edge : function->next_edges()) {
       if (!edge.is_valid()) continue;
       node.arguments[0].values.push_back(value_behind(edge));
       TORCH_CHECK(node.arguments[0].values.back() != kNoValue,
-                  "its forward uses an input in no op");
+                  "its forward uses an input in no op.");
     }
     for (const at::Tensor& result : results) {
       if (result.defined()) node.arguments[1].values.push_back(recorder_.read(result));

@@ -68,6 +68,16 @@ std::shared_ptr<GraphData> trace_backward(Recorder& outer, torch::autograd::Node
     recorder.graph.outputs.push_back(gradients[i].defined() ? recorder.read(gradients[i])
                                                             : kNoValue);
   }
+  gradients.clear();
+  recorder.release();
+  bool keeps = false;
+  for (const at::Tensor& lazy : recorder.bindings.alive()) {
+    if (outer.bindings.knows_storage(lazy)) continue;
+    // Known there, it can be taken back out of a member.
+    outer.bindings.define(lazy, Role::kConstant);
+    keeps = true;
+  }
+  TORCH_CHECK(!keeps, "it keeps a tensor. Keep gradients with a hook, or copy_ them to a buffer.");
   TORCH_CHECK(!recorder.refusal(), "it ", recorder.refusal()->text);
   return std::make_shared<GraphData>(std::move(recorder.graph));
 }

@@ -96,6 +96,22 @@ void set_sites(GraphData& graph, const Site& site) {
   }
 }
 
+std::vector<UnreadTensor> unread_tensors(const ModelView& model, const Members& members,
+                                         Bindings& bindings) {
+  std::unordered_set<const at::TensorImpl*> of_users;
+  members.for_each_member([&](const at::Tensor& tensor, int owner) {
+    if (model.index->outline.blocks[owner].kind == Outline::Kind::kUser)
+      of_users.insert(tensor.unsafeGetTensorImpl());
+  });
+  std::vector<UnreadTensor> unread;
+  for (const auto& [impl, facts] : model.tensors) {
+    const at::Tensor tensor(facts.tensor.lock());
+    if (tensor.defined() && !tensor.is_nested() && bindings.find_outside(tensor) == nullptr)
+      unread.emplace_back(tensor, of_users.contains(impl) && !tensor.requires_grad());
+  }
+  return unread;
+}
+
 std::string title_of(const ModuleIndex& index, int module) {
   return display_path(index.labels[module]->path, index.labels[module]->class_name);
 }
@@ -152,12 +168,7 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
         "generator in a member, or pass it in.",
         node);
   }
-  std::vector<UnreadTensor> unread;
-  members.for_each_member([&](const at::Tensor& tensor, int owner) {
-    const bool users = model.index->outline.blocks[owner].kind == Outline::Kind::kUser;
-    if (users && !tensor.requires_grad() && recorder.bindings.find_outside(tensor) == nullptr)
-      unread.emplace_back(tensor);
-  });
+  std::vector<UnreadTensor> unread = unread_tensors(model, members, recorder.bindings);
   Leftovers leftovers = clear_leftovers(recorder, std::move(members));
 
   log(LogLevel::kPhases, "placing {} ops", graph.nodes.size());

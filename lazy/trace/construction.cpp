@@ -35,6 +35,9 @@ class ConstructionRecorder : public Recorder {
     }
     const RealOps real;
     if (op.hasTag(at::Tag::nondeterministic_seeded)) draws.settle();
+    for (const c10::IValue& argument : stack) {
+      if (argument.isGenerator()) draws.settle(argument.toGenerator());
+    }
     op.callBoxed(stack);
   }
 
@@ -108,6 +111,12 @@ void record_construction(c10::function_ref<const void*()> construct) {
     fail(
         "defer: the constructor takes the data pointer of a tensor that an op computes. Use tensor "
         "ops or item(), or construct this module outside defer.");
+  }
+  recorder.draws.settle();
+  if (recorder.draws.was_bypassed()) {
+    fail(
+        "defer: the constructor draws from a generator without an op. Use torch::randint and "
+        "item(), or construct this module outside defer.");
   }
 
   const std::vector<at::Tensor> alive = recorder.bindings.alive();

@@ -116,6 +116,8 @@ Effects run_lazily(const c10::OperatorHandle& op, Stack& stack) {
     at::autocast::set_autocast_cache_enabled(cached);
   });
   op.callBoxed(stack);  // Anew, since the stand-ins may have other keys than the arguments had.
+  // Autograd's kernel does all of this op, so it never gets to where effects are noted.
+  if (op.operator_name().name == "aten::detach_") effects.written = {stack[0].toTensor()};
   return effects;
 }
 

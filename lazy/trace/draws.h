@@ -34,15 +34,19 @@ class DrawLog {
   /// For unknown `draws`, the caller then runs the op from its position.
   void add(NodeId node, const at::Generator& generator, std::optional<uint64_t> draws);
   /// Moves the generators to where the ops so far would have left them.
-  void settle() const;
+  void settle();
+  void settle(const at::Generator& generator);
+  /// Whether a parked generator has been drawn from without an op, which gave a wrong number.
+  bool was_bypassed() const { return bypassed_; }
 
   const StreamPosition* find(NodeId node) const;
   const std::vector<at::Generator>& generators() const { return generators_; }
 
  private:
-  std::optional<StreamPosition> parked_position(const at::Generator& generator) const;
+  std::optional<StreamPosition> parked_position(const at::Generator& generator);
 
   uint32_t number_;
+  bool bypassed_ = false;
   std::vector<at::Generator> generators_;
   std::vector<StreamPosition> parked_;
   std::unordered_map<NodeId, StreamPosition> positions_;

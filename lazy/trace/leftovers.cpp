@@ -6,6 +6,7 @@
 #include "blockgraph/lazy/graph/slice.h"
 #include "blockgraph/lazy/run/plan.h"
 #include "blockgraph/lazy/trace/lazy_storage.h"
+#include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -52,12 +53,25 @@ void read_from_member(Recorder& recorder, const at::Tensor* member) {
     recorder.graph[read->value].source.member = member;
 }
 
+/// The graph keeps the very hooks of the trace, so what they capture stays as it was then.
+void refuse_hooks(Recorder& recorder, std::string_view captured) {
+  const auto hooked = std::ranges::find_if(
+      recorder.graph.values, [](const ValueData& value) { return !value.hooks.empty(); });
+  if (hooked == recorder.graph.values.end()) return;
+  recorder.refuse(fmt::format("registers a gradient hook, and something has captured {}. A hook "
+                              "cannot follow that; use a custom autograd::Function that saves it.",
+                              captured),
+                  hooked->producer);
+}
+
 void restore_members(Recorder& recorder, const Members& members, Leftovers& result) {
   GraphData& graph = recorder.graph;
   const Members::Changes changes = members.find_changes(
       {[&](const void* address) { return recorder.bindings.alive_at(address); },
        [&](const at::Tensor& tensor) { return recorder.references_to(tensor); }});
   result.changed_state = changes.lasting;
+  if (changes.lists.empty() && std::ranges::any_of(changes.writes, &Members::Write::captured))
+    refuse_hooks(recorder, "a member that forward replaces");
   const auto add_output = [&](const at::Tensor& tensor) -> Assignments::Output {
     if (!tensor.defined()) return std::nullopt;
     graph.outputs.push_back(recorder.read(tensor));
@@ -149,8 +163,9 @@ void settle_sources(Recorder& recorder) {
 
 Leftovers clear_leftovers(Recorder& recorder, Members members) {
   recorder.release();
-  // A survivor's history would keep alive all that it was computed from.
-  for (const at::Tensor& lazy : survivors(recorder)) {
+  // A history would keep alive all that the tensor was computed from, or written with.
+  for (const at::Tensor& lazy : recorder.bindings.alive()) {
+    if (recorder.bindings.find_outside(lazy) != nullptr) continue;
     lazy.unsafeGetTensorImpl()->set_autograd_meta(nullptr);
     recorder.bindings.bind(lazy, recorder.bindings.value_of(lazy));
   }
@@ -164,6 +179,7 @@ Leftovers clear_leftovers(Recorder& recorder, Members members) {
   if (escaped.size() != count) result.changed_state = result.changed_state.value_or(0);
   recorder.forget_examples();
   if (!escaped.empty()) {
+    refuse_hooks(recorder, "a tensor that forward makes or is given");
     recorder.refuse(
         "makes a tensor that outlives the call where a replay cannot put it. Return it, or keep it "
         "in a Tensor, optional or vector member, and reset what holds it now. If that is a struct "

@@ -25,6 +25,11 @@ class Members::Comparison {
     for (const auto& [region, old, i] : plain_) {
       if (!stands_alone(*region, old, i)) changes_.lasting = region->owner;
     }
+    for (Write& write : changes_.writes) {
+      const auto word = std::bit_cast<Word>(write.before.unsafeGetTensorImpl());
+      write.captured =
+          write.before.defined() && unexplained_[word] + recording_.references_to(write.before) < 0;
+    }
     for (const auto& [slot, owner] : unconfirmed_) changes_.lasting = owner;
     if (const auto owner = members_.pointees_.find_change()) changes_.lasting = owner;
     if (changes_.lasting) {

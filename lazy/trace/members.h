@@ -65,6 +65,8 @@ class Members {
     at::Tensor before, after;
     /// Whether no other member held `before`, so that any read of it was a read of this one.
     bool sole_holder = false;
+    /// Whether something that is no member has taken hold of `before`.
+    bool captured = false;
     /// Set if the slot is in an optional that was empty: the word that lay there.
     std::optional<Word> stale;
   };

@@ -3,9 +3,11 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
+#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
 #include <xmmintrin.h>
 
+#include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/run/generators.h"
 #include "blockgraph/lazy/trace/bindings.h"
 #include "blockgraph/lazy/trace/lazy_storage.h"
@@ -13,9 +15,14 @@
 namespace blockgraph::detail {
 namespace {
 
-torch::autograd::hooks_list* hooks_of(const at::Tensor& tensor) {
+size_t count_hooks(const at::Tensor& tensor) {
   const auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
-  return meta == nullptr ? nullptr : meta->cpp_hooks_list_.get();
+  return meta != nullptr && meta->cpp_hooks_list_ ? meta->cpp_hooks_list_->size() : 0;
+}
+
+bool retains_grad(const at::Tensor& tensor) {
+  const auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
+  return meta != nullptr && meta->retains_grad_;
 }
 
 int64_t version_of(const at::Tensor& tensor) {
@@ -82,33 +89,40 @@ std::optional<at::mt19937_data_pod> marked_engine;
 
 }  // namespace
 
-LeafFlags::LeafFlags(const at::Tensor& tensor) {
-  if (!tensor.is_leaf()) return;
-  requires_grad_ = asks_for_grad(tensor);
-  if (const auto* hooks = hooks_of(tensor)) hooks_ = hooks->size();
+AutogradFlags::AutogradFlags(const at::Tensor& tensor)
+    : hooks_(count_hooks(tensor)), retains_grad_(retains_grad(tensor)) {
+  if (tensor.is_leaf()) requires_grad_ = asks_for_grad(tensor);
 }
 
-bool LeafFlags::has_more_hooks(const at::Tensor& tensor) const {
-  const auto* hooks = hooks_of(tensor);
-  return requires_grad_ && hooks != nullptr && hooks->size() > hooks_;
+bool AutogradFlags::has_more_hooks(const at::Tensor& tensor) const {
+  return count_hooks(tensor) > hooks_ || (retains_grad(tensor) && !retains_grad_);
 }
 
-void LeafFlags::restore(const at::Tensor& tensor) const {
-  if (has_more_hooks(tensor)) hooks_of(tensor)->resize(hooks_);
+void AutogradFlags::restore(const at::Tensor& tensor) const {
+  auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
+  if (count_hooks(tensor) > hooks_) meta->cpp_hooks_list_->resize(hooks_);
+  if (retains_grad(tensor) && !retains_grad_) {
+    meta->retains_grad_ = false;
+    if (meta->grad_fn_) meta->grad_fn_->pop_retains_grad_hook(meta->output_nr_);
+  }
   if (requires_grad_ && *requires_grad_ != asks_for_grad(tensor))
     tensor.set_requires_grad(*requires_grad_);
 }
 
-UnreadTensor::UnreadTensor(const at::Tensor& tensor)
+UnreadTensor::UnreadTensor(const at::Tensor& tensor, bool watch_data)
     : tensor_(tensor.getIntrusivePtr()),
+      type_(TensorType::of(tensor)),
+      watch_data_(watch_data),
       storage_(storage_of(tensor)),
       version_(version_of(tensor)),
-      bytes_(small_data(tensor)) {}
+      bytes_(watch_data ? small_data(tensor) : "") {}
 
 bool UnreadTensor::has_changed() const {
   const at::Tensor tensor(tensor_.lock());
-  return tensor.defined() && (storage_of(tensor) != storage_ || version_of(tensor) != version_ ||
-                              small_data(tensor) != bytes_);
+  if (!tensor.defined()) return false;
+  if (!has_type(tensor, type_)) return true;
+  return watch_data_ && (storage_of(tensor) != storage_ || version_of(tensor) != version_ ||
+                         small_data(tensor) != bytes_);
 }
 
 // An engine that has just been seeded ignores its position, so that can mark it. Seeding it again,

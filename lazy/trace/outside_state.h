@@ -7,31 +7,35 @@
 // State outside the graph that forward can reach without an op.
 namespace blockgraph::detail {
 
-/// What autograd keeps on a leaf.
-class LeafFlags {
+/// What autograd keeps on a tensor, and forward can set.
+class AutogradFlags {
  public:
-  LeafFlags() = default;
-  explicit LeafFlags(const at::Tensor& tensor);
+  AutogradFlags() = default;
+  explicit AutogradFlags(const at::Tensor& tensor);
 
   /// Unset for a tensor with a history.
   std::optional<bool> requires_grad() const { return requires_grad_; }
+  /// Counts the one that retain_grad adds.
   bool has_more_hooks(const at::Tensor& tensor) const;
   void restore(const at::Tensor& tensor) const;
 
  private:
   std::optional<bool> requires_grad_;
   size_t hooks_ = 0;
+  bool retains_grad_ = false;
 };
 
-/// A tensor of one of the user's modules that no op read. Forward may still have read its sizes, or
-/// its data through a pointer.
+/// A tensor of the model that no op read. Forward may still have read its type, or its data through
+/// a pointer.
 class UnreadTensor {
  public:
-  explicit UnreadTensor(const at::Tensor& tensor);
+  UnreadTensor(const at::Tensor& tensor, bool watch_data);
   bool has_changed() const;
 
  private:
   WeakTensor tensor_;
+  TensorType type_;
+  bool watch_data_;
   const at::StorageImpl* storage_;
   int64_t version_;
   /// The data of a small tensor, since a write through data() leaves the version alone.

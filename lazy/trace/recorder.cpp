@@ -102,6 +102,14 @@ void Recorder::on_op(const c10::OperatorHandle& op, Stack& stack) {
         "runs after forward has changed {}, which a replay would not do. Set that around the call.",
         *setting));
   }
+  // At once, before the optimizer has put a lazy tensor into its state.
+  if (placer_ != nullptr && !c10::GradMode::is_enabled() &&
+      runs_in(call_stack_, "torch::optim::", "step")) {
+    throw NeedsData(
+        "calls an optimizer's step, whose counts and rates a replay would not follow. Call it "
+        "after "
+        "the replay.");
+  }
   if (is_set_data(op)) {
     record_set_data(stack[0].toTensor(), stack[1].toTensor());
     stack = {true};
@@ -144,10 +152,13 @@ void Recorder::record(const c10::OperatorHandle& op, Stack& stack) {
     if (is_data_access(error)) throw NeedsData(needs_values(op));
     throw;
   }
-  // A query such as is_same_size has no part in the graph.
+  // A query such as is_same_size has no part in the graph, unless its answer follows from data.
   if (!op.schema().returns().empty() && !has_tensor(stack) && effects->written.empty() &&
-      !stack[0].isTensorList())
-    return;
+      !stack[0].isTensorList()) {
+    if (name != "aten::_nnz" && name != "aten::is_coalesced") return;
+    stack = arguments;
+    return answer_read(*this, op, stack);
+  }
 
   host_memory.before_node(*this, op, arguments, stack, *effects);
   NodeData node{.op = op,
@@ -199,6 +210,7 @@ void Recorder::define_results(NodeData& node, Stack& results, const Effects& eff
   }
   for (const at::Tensor& written : effects.written) {
     autograd_.note_write(written);
+    mirror_history(written.is_view() ? at::Tensor(written._base()) : written);
     Bindings::Outside* outside = bindings.find_original(written);
     if (outside == nullptr) continue;
     const at::Tensor& original = outside->original;

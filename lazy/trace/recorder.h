@@ -18,7 +18,7 @@ struct ModelTensor {
 
   WeakTensor tensor;
   /// As they were before the trace.
-  LeafFlags flags;
+  AutogradFlags flags;
   Role role = Role::kConstant;
   std::string name;
   /// The modules that hold it, sorted, as indices into the outline.
@@ -115,6 +115,7 @@ class Recorder : public OpSink {
   void sync_flags(const at::Tensor& lazy);
   void sync_outside(Bindings::Outside& outside);
   void mirror(Bindings::Outside& outside);
+  void mirror_history(const at::Tensor& lazy);
 
   const void* entry_;
   Placer* placer_;

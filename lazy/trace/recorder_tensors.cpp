@@ -1,9 +1,12 @@
 // The half of the recorder that finds a tensor's stand-in, and what was done to it without an op.
 
+#include <torch/csrc/autograd/function.h>
+
 #include <algorithm>
 
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/run/sandbox.h"
+#include "blockgraph/lazy/run/saved_tensors.h"
 #include "blockgraph/lazy/trace/lazy_storage.h"
 #include "blockgraph/lazy/trace/recorder.h"
 #include "blockgraph/scope/text.h"
@@ -170,6 +173,19 @@ void Recorder::mirror(Bindings::Outside& outside) {
   original.unsafeGetTensorImpl()->shallow_copy_from(outside.twin.getIntrusivePtr());
 }
 
+/// Likewise whether it requires grad, which detach_ or a write in place has changed.
+void Recorder::mirror_history(const at::Tensor& lazy) {
+  const Bindings::Outside* outside = bindings.find_original(lazy);
+  if (outside == nullptr || outside->original.requires_grad() == lazy.requires_grad()) return;
+  auto* meta = torch::autograd::impl::materialize_autograd_meta(outside->original);
+  const auto history = [meta] {
+    return std::tie(meta->requires_grad_, meta->grad_fn_, meta->output_nr_);
+  };
+  undo_.emplace_back([history, was = std::tuple(meta->requires_grad_, meta->grad_fn_,
+                                                meta->output_nr_)] { history() = was; });
+  history() = std::tuple(asks_for_grad(lazy), history_of(lazy), lazy.output_nr());
+}
+
 void Recorder::record_set_data(const at::Tensor& self, const at::Tensor& data) {
   if (self.is_same(data)) return;
   const at::Tensor target = stand_in(self);
@@ -200,10 +216,11 @@ void Recorder::finish() {
   for (const auto& [impl, facts] : model_) {
     const at::Tensor tensor(facts.tensor.lock());
     if (facts.flags.has_more_hooks(tensor)) {
-      refuse(fmt::format(
-          "registers a gradient hook on {}, which a replay cannot repeat. Register it once, "
-          "outside the traced function.",
-          facts.name.empty() ? "a member" : facts.name));
+      refuse(fmt::format("registers a gradient hook on {}, which a replay cannot repeat. {}",
+                         facts.name.empty() ? "a member" : facts.name,
+                         facts.flags.requires_grad()
+                             ? "Register it once, outside the traced function."
+                             : "Call register_hook or retain_grad where that is made."));
     }
     if (facts.flags.requires_grad() == !asks_for_grad(tensor) && !bindings.find_outside(tensor))
       add_outside(tensor);

@@ -91,6 +91,23 @@ TEST(Deferred, TheConstructorMaySaveRestoreAndCloneTheGenerator) {
   }));
 }
 
+TEST(Deferred, ADrawThatIsNoOpIsRefusedOnceOpsHaveDrawn) {
+  const auto draw = [] {
+    at::Generator generator = at::detail::getDefaultCPUGenerator();
+    return generator.get<at::CPUGeneratorImpl>()->random();
+  };
+  EXPECT_TRUE(builds_like_eager([&] { return nn::Linear(2, 1 + draw() % 50); }));
+  EXPECT_TRUE(refuses(
+      [&] {
+        bg::defer([&] {
+          nn::Sequential model(nn::Linear(2, 2));
+          model->push_back(nn::Linear(2, 1 + draw() % 50));
+          return model;
+        });
+      },
+      {"draws from a generator without an op", "torch::randint"}));
+}
+
 TEST(Deferred, FillsABlockOrAStageAlone) {
   torch::manual_seed(3);
   const auto eager = models::Gpt2(kSmall)->named_parameters();

@@ -49,6 +49,35 @@ struct Peeking : Function<Peeking> {
   }
 };
 
+struct Unmarked : Function<Unmarked> {
+  static variable_list forward(AutogradContext* context, const Tensor& x, const Tensor& other) {
+    context->mark_non_differentiable({other});
+    return {x * other, other};
+  }
+  static variable_list backward(AutogradContext* /*context*/, const variable_list& grads) {
+    return {grads[0] * 3, Tensor()};
+  }
+};
+
+/// Scales the gradient by a buffer that it also advances.
+struct Metered : Function<Metered> {
+  static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& meter) {
+    context->saved_data["meter"] = meter;
+    return x * meter;
+  }
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    return {grads[0] * context->saved_data["meter"].toTensor().add_(1), Tensor()};
+  }
+};
+
+struct Keeping : Function<Keeping> {
+  static inline Tensor* place = nullptr;
+  static Tensor forward(AutogradContext* /*context*/, const Tensor& x) { return x * 2; }
+  static variable_list backward(AutogradContext* /*context*/, const variable_list& grads) {
+    return {*place = grads[0] * 2};
+  }
+};
+
 using Body = std::function<Tensor(const Tensor& hidden, const Tensor& weight)>;
 
 struct Model : nn::Module {
@@ -103,6 +132,39 @@ TEST(CustomFunction, ABackwardThatReadsValuesRefusesTrainingOnly) {
   EXPECT_TRUE(same_bits(traced(x), model->forward(x)));
 }
 
+TEST(CustomFunction, MayReturnAnInputWithoutAGradient) {
+  EXPECT_TRUE(trains([](const Tensor& h, const Tensor& w) {
+    const variable_list both = Unmarked::apply(h, h * w);
+    return both[0] + both[1] * w;
+  }));
+}
+
+struct Metering : nn::Module {
+  Tensor forward(const Tensor& x) { return Metered::apply(Metered::apply(fc(x), meter), meter); }
+  nn::Linear fc = register_module("fc", nn::Linear(2, 2));
+  Tensor meter = register_buffer("meter", torch::ones(2));
+};
+
+TEST(CustomFunction, ItsBackwardMayWriteToABuffer) {
+  EXPECT_TRUE(support::trains_like_eager<Metering>(torch::ones({3, 2})));
+}
+
+struct Stateful : nn::Module {
+  nn::Linear fc = register_module("fc", nn::Linear(2, 2));
+  Tensor kept = torch::ones(2);
+};
+
+TEST(CustomFunction, ABackwardThatKeepsATensorIsRefusedAndUndone) {
+  const auto model = std::make_shared<Stateful>();
+  Keeping::place = &model->kept;
+  const Tensor x = torch::ones(2);
+  const auto traced = bg::wrap(model).trace_with(
+      [](Stateful& m, const Tensor& input) { return Keeping::apply(m.fc(input)); }, x);
+  Keeping::place = nullptr;
+  EXPECT_TRUE(refuses([&] { traced(x); }, {"Keeping", "it keeps a tensor"}));
+  EXPECT_TRUE(same_bits(model->kept, x));
+}
+
 TEST(Hooks, AHookOnAnActivationRuns) {
   EXPECT_TRUE(trains([](const Tensor& h, const Tensor& w) {
     Tensor y = h * w;
@@ -124,6 +186,76 @@ TEST(Hooks, WhatAReplayCannotRepeatIsRefused) {
   });
   const auto traced = differentiating.trace(x);
   EXPECT_TRUE(refuses([&] { traced(x); }, {"autograd_test.cpp:", "grad()"}));
+}
+
+TEST(Hooks, AHookMayNotCaptureWhatEachCallMakesAnew) {
+  const Tensor x = torch::ones(2);
+  const auto activation = [](Stateful& m, const Tensor& input) {
+    Tensor y = m.fc(input);
+    y.register_hook([mask = y > 0](const Tensor& grad) { return grad * mask; });
+    return y;
+  };
+  const auto member = [](Stateful& m, const Tensor& input) {
+    Tensor y = m.fc(input);
+    y.register_hook([kept = m.kept](const Tensor& grad) { return grad * kept; });
+    m.kept = m.kept * 2;
+    return y;
+  };
+  const auto net = bg::wrap(std::make_shared<Stateful>());
+  EXPECT_TRUE(refuses([&] { net.trace_with(activation, x)(x); },
+                      {"autograd_test.cpp:", "captured a tensor that forward makes"}));
+  EXPECT_TRUE(refuses([&] { net.trace_with(member, x)(x); },
+                      {"autograd_test.cpp:", "captured a member that forward replaces"}));
+}
+
+TEST(Hooks, OneOnAMemberWithAHistoryIsTakenOffAndRefused) {
+  const Tensor x = torch::ones(2);
+  for (const bool retain : {false, true}) {
+    const auto model = std::make_shared<Stateful>();
+    model->kept = model->fc->bias * 1;
+    const auto hooking = [retain](Stateful& m, const Tensor& input) {
+      if (retain) {
+        m.kept.retain_grad();
+      } else {
+        m.kept.register_hook([](const Tensor& grad) { return grad * 2; });
+      }
+      return input * m.kept;
+    };
+    const auto traced = bg::wrap(model).trace_with(hooking, x);
+    EXPECT_TRUE(refuses([&] { traced(x); }, {"gradient hook on", "where that is made"})) << retain;
+    EXPECT_FALSE(model->kept.retains_grad());
+    model->kept.sum().backward();
+    EXPECT_TRUE(same_bits(model->fc->bias.grad(), x));
+  }
+}
+
+/// Truncates its history by hand, and asks whether there was any.
+struct Truncating : Stateful {
+  Tensor forward(const Tensor& x) {
+    kept.detach_();
+    const Tensor start = kept.requires_grad() ? kept * 100 : kept;
+    return kept = fc(x + start).tanh();
+  }
+};
+
+struct Caching : nn::Module {
+  Tensor forward(const Tensor& x) {
+    cache.detach_();
+    cache.narrow(0, 1, 1).copy_(fc(x));
+    return cache * (cache.requires_grad() ? 2 : 100);
+  }
+  nn::Linear fc = register_module("fc", nn::Linear(2, 2));
+  Tensor cache = register_buffer("cache", torch::zeros({3, 2}));
+};
+
+TEST(History, OfAMemberFollowsDetachAndWritesInPlace) {
+  EXPECT_TRUE(support::trains_like_eager<Truncating>(torch::ones(2)));
+  EXPECT_TRUE(support::trains_like_eager<Caching>(torch::ones({1, 2})));
+
+  const auto model = std::make_shared<Truncating>();
+  model->forward(torch::ones(2));
+  bg::wrap(model).trace(torch::ones(2));
+  EXPECT_TRUE(model->kept.requires_grad() && !model->kept.is_leaf());
 }
 
 }  // namespace autograd_test

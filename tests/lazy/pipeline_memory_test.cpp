@@ -63,6 +63,22 @@ TEST_F(TwoStages, CastAnActivationForEachUseUnderAutocast) {
   }));
 }
 
+TEST_F(TwoStages, CastALeafThatIsPassedWholeOnceUnderAutocast) {
+  const auto loss = [](Two& m, const Tensor& input, const Tensor& prompt) {
+    at::autocast::set_autocast_enabled(at::kCPU, true);
+    const Tensor first = input.matmul(prompt);
+    const Tensor product = first * input.flip(1).matmul(prompt);
+    at::autocast::set_autocast_enabled(at::kCPU, false);
+    at::autocast::clear_cache();
+    return m.forward(product.to(at::kFloat)).square().mean();
+  };
+  const Tensor prompt = torch::randn({16, 16}, torch::requires_grad());
+  const Tensor twin = prompt.detach().requires_grad_();
+  support::accumulate(2, [&](const Tensor& part) { return loss(*eager, part, twin); }, x);
+  net.pipeline(loss, {.micro_batches = 2, .split_dims = {0, std::nullopt}}).step(x, prompt);
+  EXPECT_TRUE(same_bits(prompt.grad(), twin.grad()));
+}
+
 TEST_F(TwoStages, ReturnAViewOfABufferAsEachMicroBatchLeftIt) {
   const auto running = [](Two& m, const Tensor& input) {
     return m.total.add_(m.forward(input).mean({0, 1})).expand_as(input);

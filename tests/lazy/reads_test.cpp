@@ -63,6 +63,25 @@ TEST(Reads, AValueFollowsWritesThroughViews) {
   EXPECT_TRUE(same_bits(wrap_lambda(body)(x), body(x)));
 }
 
+TEST(Reads, AGuardIsNotCheckedAheadOfAWriteThatItCannotSee) {
+  const auto net = wrap_lambda([](const Tensor& x) { return x; });
+  const auto body = [](support::Lambda&, const Tensor& written, const Tensor& read) {
+    written.add_(1);
+    return written * read[0].item<float>();
+  };
+  const auto traced = net.trace_with(body, torch::ones(2), torch::ones(2));
+  const Tensor data = torch::ones(3);
+  EXPECT_TRUE(refuses([&] { traced(data.narrow(0, 0, 2), data.narrow(0, 1, 2)); },
+                      {"aten::add_", "shares memory with argument 1"}));
+  EXPECT_TRUE(same_bits(data, torch::ones(3)));
+}
+
+TEST(Reads, TheCountOfASparseTensorsEntriesIsGuarded) {
+  const auto net = wrap_lambda([](const Tensor& x) { return x.to_dense() * x._nnz(); });
+  for (const Tensor& dense : {torch::tensor({1.F, 0.F}), torch::tensor({1.F, 1.F})})
+    EXPECT_TRUE(same_bits(net(dense.to_sparse()), dense * dense.sum()));
+}
+
 TEST(Reads, ACumulativeBatchNormTrainsLikeEager) {
   const auto make = [] {
     return nn::BatchNorm1d(nn::BatchNorm1dOptions(4).momentum(std::nullopt));

@@ -200,6 +200,45 @@ TEST(State, ZeroGradInsideTheFunctionIsReplayed) {
   }
 }
 
+TEST(State, AFrozenParametersOldGradientIsPutBackAndDropped) {
+  const auto model = std::make_shared<Gained>();
+  const Tensor x = torch::ones(2);
+  model->gain.sum().backward();
+  model->gain.set_requires_grad(false);
+  const auto traced = bg::wrap(model).trace_with(
+      [](Gained& m, const Tensor& t) {
+        m.zero_grad();
+        return t * m.gain;
+      },
+      x);
+  EXPECT_TRUE(same_bits(model->gain.grad(), x));
+  traced(x);
+  EXPECT_FALSE(model->gain.grad().defined());
+}
+
+TEST(State, AnOptimizersStepIsRefusedBeforeItChangesAnything) {
+  const auto model = std::make_shared<Gained>();
+  torch::optim::SGD optimizer(model->parameters(), torch::optim::SGDOptions(0.5).momentum(0.9));
+  model->gain.sum().backward();
+  const auto stepping = [&](Gained& m, const Tensor& t) {
+    optimizer.step();
+    return t * m.gain;
+  };
+  EXPECT_TRUE(refuses([&] { bg::wrap(model).trace_with(stepping, torch::ones(2)); },
+                      {"state_test.cpp:", "optimizer's step", "after the replay"}));
+  optimizer.step();
+  EXPECT_TRUE(same_bits(model->gain, torch::full({2}, 0.5)));
+}
+
+TEST(State, TheTypeOfAParameterThatNoOpReadsIsWatched) {
+  const auto model = std::make_shared<Gained>();
+  const auto sized = [](Gained& m, const Tensor& t) { return t * m.gain.size(0); };
+  const Tensor x = torch::ones(2);
+  const auto traced = bg::wrap(model).trace_with(sized, x);
+  model->gain.set_data(torch::ones(5));
+  EXPECT_TRUE(same_bits(traced(x), x * 5));
+}
+
 TEST(State, DataFollowsAParameterThatGetsNewMemory) {
   const auto model = std::make_shared<Gained>();
   const Tensor x = torch::ones(2);
