@@ -122,8 +122,8 @@ void BatchSplit::plan_joins(std::span<const MicroBatch> batches, size_t results,
     if (fits) continue;
     fail(
         "pipeline: result {} is {} for {} samples and {} for {}, so its parts can be neither "
-        "joined "
-        "nor averaged. Return a tensor with one dimension for the samples, or a scalar mean.",
+        "joined nor averaged. Return a tensor with one dimension for the samples, or a scalar "
+        "mean.",
         position, first.to_string(), start_of(1), joined.to_string(), samples_);
   }
 }

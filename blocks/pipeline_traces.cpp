@@ -14,9 +14,8 @@ namespace {
 [[noreturn]] void refuse_carrying(const std::string& cause) {
   fail(
       "pipeline: {}, so a micro-batch would depend on the one before it. If that happens only "
-      "once, "
-      "call the model once first. Otherwise keep the state in a buffer, change it in place, and "
-      "use it in tensor ops alone.",
+      "once, call the model once first. Otherwise keep the state in a buffer, change it in place, "
+      "and use it in tensor ops alone.",
       cause);
 }
 

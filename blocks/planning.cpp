@@ -198,8 +198,7 @@ CheckpointReport TracedGraph::checkpoint_to_fit(int64_t bytes) const {
   if (choice.peak_bytes > bytes) {
     detail::fail(
         "checkpoint_to_fit: no choice of blocks fits in {} bytes. The smallest feasible budget is "
-        "{} "
-        "bytes ({}). For less, lower the batch size or use a pipeline.",
+        "{} bytes ({}). For less, lower the batch size or use a pipeline.",
         bytes, choice.peak_bytes, detail::byte_size(choice.peak_bytes));
   }
   CheckpointReport report{{}, choice.peak_bytes, choice.recomputed};

@@ -58,8 +58,7 @@ Graph freeze(const Graph& graph) {
       if (data[input].source.member == nullptr) continue;
       fail(
           "optimize_for_inference: {} reads a member that forward then replaces. Keep that state "
-          "in "
-          "a buffer that it changes in place.",
+          "in a buffer that it changes in place.",
           where(data.nodes[n].site));
     }
     data.nodes[n].modes.grad = data.nodes[n].modes.inference = false;

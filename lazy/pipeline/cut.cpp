@@ -57,8 +57,7 @@ class Cutter {
     }
     fail(
         "pipeline: no op is in stage {}, after {}, and then comes {}. Number the stages from 0 "
-        "with "
-        "no gap.",
+        "with no gap.",
         gap - cut_.nodes.begin(), describe(gap[-1].back()), describe(next->front()));
   }
 

@@ -107,8 +107,7 @@ void Recorder::on_op(const c10::OperatorHandle& op, Stack& stack) {
       runs_in(call_stack_, "torch::optim::", "step")) {
     throw NeedsData(
         "calls an optimizer's step, whose counts and rates a replay would not follow. Call it "
-        "after "
-        "the replay.");
+        "after the replay.");
   }
   if (is_set_data(op)) {
     record_set_data(stack[0].toTensor(), stack[1].toTensor());

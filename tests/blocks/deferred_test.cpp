@@ -93,8 +93,7 @@ TEST(Deferred, TheConstructorMaySaveRestoreAndCloneTheGenerator) {
 
 TEST(Deferred, ADrawThatIsNoOpIsRefusedOnceOpsHaveDrawn) {
   const auto draw = [] {
-    at::Generator generator = at::detail::getDefaultCPUGenerator();
-    return generator.get<at::CPUGeneratorImpl>()->random();
+    return at::detail::getDefaultCPUGenerator().get<at::CPUGeneratorImpl>()->random();
   };
   EXPECT_TRUE(builds_like_eager([&] { return nn::Linear(2, 1 + draw() % 50); }));
   EXPECT_TRUE(refuses(
