@@ -108,9 +108,6 @@ struct GeneratedField {
   void (*read)(BackwardFacts&, std::string_view, const void*);
 };
 
-/// Any Function: the layout of CppNode<T> does not depend on T.
-struct AnyFunction;
-
 // Offsets, since a pointer to each member would take thousands of instantiations. GCC and Clang
 // give them for any class without virtual bases.
 #pragma GCC diagnostic push
@@ -121,7 +118,6 @@ constexpr GeneratedField kGeneratedFields[] = {
 #include "blockgraph/backward_fields.inc"
 };
 #undef BLOCKGRAPH_FIELD
-constexpr size_t kContextOffset = offsetof(torch::autograd::CppNode<AnyFunction>, ctx_);
 #pragma GCC diagnostic pop
 
 const void* member_at(const torch::autograd::Node& node, size_t offset) {
@@ -163,7 +159,7 @@ void read_saved_data(BackwardFacts& facts, const std::string& name, const c10::I
 }
 
 void read_custom(BackwardFacts& facts, const torch::autograd::Node& node) {
-  const auto& context = *static_cast<const AutogradContext*>(member_at(node, kContextOffset));
+  const AutogradContext& context = context_of(node);
   facts.custom = true;
   facts.name = function_class(node);
   add_field(facts, "saved", saved_in(context));

@@ -96,6 +96,8 @@ struct NodeData {
   std::string_view read;
   /// kFunction: from the results' gradients and the third list, to the inputs' gradients.
   std::shared_ptr<GraphData> backward;
+  /// kFunction: for each of the third list, whether autograd refuses a change to it.
+  std::vector<bool> saved_for_backward;
 
   Site site;
 

@@ -79,8 +79,9 @@ using ReplayedNode = torch::autograd::CppNode<TracedFunction>;
 void attach_backward(const GraphData& graph, const NodeData& node, torch::jit::Stack& stack) {
   const variable_list inputs = stack[0].toTensorVector();
   Application application{node, stack[1].toTensorVector(), stack[2].toTensorVector()};
-  // A buffer that forward or backward changes was in saved_data, where no version is checked.
+  // What was not given to save_for_backward may change before backward, which then sees that.
   for (size_t i = 0; node.backward && i < application.saved.size(); ++i) {
+    if (node.saved_for_backward[i]) continue;
     const GraphData& backward = *node.backward;
     const ValueId there = backward.inputs[backward.inputs.size() - application.saved.size() + i];
     at::Tensor& saved = application.saved[i];
@@ -95,9 +96,13 @@ bool is_replayed_function(const torch::autograd::Node& node) {
   return typeid(node) == typeid(ReplayedNode);
 }
 
+// The layout of CppNode<T> does not depend on T.
+[[gnu::no_sanitize("vptr")]] const AutogradContext& context_of(const torch::autograd::Node& node) {
+  return static_cast<const ReplayedNode&>(node).ctx_;
+}
+
 std::string function_class(const torch::autograd::Node& node) {
-  if (is_replayed_function(node))
-    return backward_in(static_cast<const ReplayedNode&>(node).ctx_).name;
+  if (is_replayed_function(node)) return backward_in(context_of(node)).name;
   const std::string name = node.name();  // "torch::autograd::CppNode<GradReverse>"
   const size_t open = name.find('<');
   return plain_name(name.substr(open + 1, name.rfind('>') - open - 1));

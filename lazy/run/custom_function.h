@@ -2,6 +2,10 @@
 
 #include "blockgraph/lazy/graph/graph_data.h"
 
+namespace torch::autograd {
+struct AutogradContext;
+}
+
 namespace blockgraph::detail {
 
 /// Runs a node of kind kFunction: replaces its three lists on `stack` with its results, whose
@@ -10,6 +14,8 @@ void attach_backward(const GraphData& graph, const NodeData& node, torch::jit::S
 
 /// Whether `attach_backward` made the node.
 bool is_replayed_function(const torch::autograd::Node& node);
+/// For the node of any custom Function.
+const torch::autograd::AutogradContext& context_of(const torch::autograd::Node& node);
 /// For the node of a custom Function, its class: "GradReverse". A replay's gives the traced one.
 std::string function_class(const torch::autograd::Node& node);
 

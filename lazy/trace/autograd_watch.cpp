@@ -2,6 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/cpp_hook.h>
+#include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/variable.h>
 
@@ -142,7 +143,13 @@ void AutogradWatch::record_function(const Function& function) {
     for (const at::Tensor& result : results) {
       if (result.defined()) node.arguments[1].values.push_back(recorder_.read(result));
     }
+    const std::vector<at::Tensor> saved = context_of(*function).get_saved_variables();
     node.backward = trace_backward(recorder_, *function, results, node.arguments[2].values);
+    for (const ValueId captured : node.arguments[2].values) {
+      node.saved_for_backward.push_back(std::ranges::any_of(saved, [&](const at::Tensor& tensor) {
+        return bindings.storage_id(tensor) == recorder_.graph[captured].storage;
+      }));
+    }
   } catch (const std::exception& error) {
     recorder_.refuse(fmt::format("applies {}, whose backward cannot be traced: {} {}", node.name(),
                                  message_of(error), kEagerRemedy),

@@ -99,10 +99,19 @@ Bindings::Outside& Bindings::add_outside(const at::Tensor& original, Role role, 
   return outside_[original.unsafeGetTensorImpl()] = {original, twin, value_of(twin)};
 }
 
-std::optional<ValueId> Bindings::find_twin_of_copy(const at::Tensor& tensor) const {
+const Bindings::Memory* Bindings::find_memory(const at::Tensor& tensor) const {
   const auto* twin = find_in(twin_storages_, storage_of(tensor));
-  const Memory* memory = find_in(
-      memories_, twin != nullptr ? twin->second.unsafeGetStorageImpl() : storage_of(tensor));
+  return find_in(memories_,
+                 twin != nullptr ? twin->second.unsafeGetStorageImpl() : storage_of(tensor));
+}
+
+std::optional<uint32_t> Bindings::storage_id(const at::Tensor& tensor) const {
+  const Memory* memory = find_memory(tensor);
+  return memory != nullptr ? std::optional(memory->id) : std::nullopt;
+}
+
+std::optional<ValueId> Bindings::find_twin_of_copy(const at::Tensor& tensor) const {
+  const Memory* memory = find_memory(tensor);
   if (memory == nullptr || tensor.is_conj() || tensor.is_neg()) return std::nullopt;
   const auto found = std::find_if(memory->values.rbegin(), memory->values.rend(), [&](ValueId id) {
     const ValueData& value = graph_[id];

@@ -53,6 +53,8 @@ class Bindings {
   /// A known tensor with the memory and layout of `tensor`, which is then a shallow copy such as
   /// data() makes: its latest value. Works for outside tensors too.
   std::optional<ValueId> find_twin_of_copy(const at::Tensor& tensor) const;
+  /// The graph's number for the memory of a lazy or an outside tensor, if some value has it.
+  std::optional<uint32_t> storage_id(const at::Tensor& tensor) const;
   /// Whether `tensor` is over a lazy storage that some value has.
   bool knows_storage(const at::Tensor& tensor) const;
   /// The lazy storage that stands for the storage of `original`.
@@ -74,6 +76,8 @@ class Bindings {
     uint32_t id = 0;
     std::vector<ValueId> values;
   };
+
+  const Memory* find_memory(const at::Tensor& tensor) const;
 
   GraphData& graph_;
   std::unordered_map<const at::TensorImpl*, Lazy> lazy_;

@@ -149,6 +149,20 @@ TEST(CustomFunction, ItsBackwardMayWriteToABuffer) {
   EXPECT_TRUE(support::trains_like_eager<Metering>(torch::ones({3, 2})));
 }
 
+TEST(CustomFunction, AChangeToWhatItSavedStopsBackwardAsInEager) {
+  const auto overwriting = [](Metering& m, const Tensor& x) {
+    const Tensor y = Skewed::apply(m.fc(x), m.meter)[0];
+    m.meter.add_(1);
+    return y.sum();
+  };
+  const auto model = std::make_shared<Metering>();
+  const Tensor x = torch::ones(2);
+  const auto throws = testing::ThrowsMessage<c10::Error>(testing::HasSubstr("inplace operation"));
+  EXPECT_THAT([&] { overwriting(*model, x).backward(); }, throws);
+  const auto traced = bg::wrap(model).trace_with(overwriting, x);
+  EXPECT_THAT([&] { traced(x).backward(); }, throws);
+}
+
 struct Stateful : nn::Module {
   nn::Linear fc = register_module("fc", nn::Linear(2, 2));
   Tensor kept = torch::ones(2);
