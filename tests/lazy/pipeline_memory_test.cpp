@@ -81,7 +81,7 @@ TEST_F(TwoStages, CastALeafThatIsPassedWholeOnceUnderAutocast) {
 
 TEST_F(TwoStages, ReturnAViewOfABufferAsEachMicroBatchLeftIt) {
   const auto running = [](Two& m, const Tensor& input) {
-    return m.total.add_(m.forward(input).mean({0, 1})).expand_as(input);
+    return m.total.add_(m.forward(input).mean(0).mean(0)).expand_as(input);
   };
   const torch::NoGradGuard no_grad;
   const Tensor first = running(*eager, x.narrow(0, 0, 4)).clone();
