@@ -113,7 +113,8 @@ at::Tensor without_repeats(at::Tensor tensor, const at::Tensor& layout) {
 
 void require_room(const Load& load) {
   const at::Tensor once = without_repeats(load.data, load.target);
-  if (once.is_same(load.data) || at::allclose(once, load.data, 0, 0, /*equal_nan=*/true)) return;
+  if (once.is_same(load.data)) return;
+  if (at::allclose(once.expand_as(load.data), load.data, 0, 0, /*equal_nan=*/true)) return;
   detail::fail(
       "load_weights: {} has rows that differ, but the model's tensor is expanded and holds them "
       "once. Register a clone of it. The model is unchanged.",
