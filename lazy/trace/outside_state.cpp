@@ -20,11 +20,6 @@ size_t count_hooks(const at::Tensor& tensor) {
   return meta != nullptr && meta->cpp_hooks_list_ ? meta->cpp_hooks_list_->size() : 0;
 }
 
-bool retains_grad(const at::Tensor& tensor) {
-  const auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
-  return meta != nullptr && meta->retains_grad_;
-}
-
 int64_t version_of(const at::Tensor& tensor) {
   return tensor.is_inference() ? 0 : tensor._version();
 }
@@ -90,18 +85,18 @@ std::optional<at::mt19937_data_pod> marked_engine;
 }  // namespace
 
 AutogradFlags::AutogradFlags(const at::Tensor& tensor)
-    : hooks_(count_hooks(tensor)), retains_grad_(retains_grad(tensor)) {
+    : hooks_(count_hooks(tensor)), retains_grad_(tensor.retains_grad()) {
   if (tensor.is_leaf()) requires_grad_ = asks_for_grad(tensor);
 }
 
 bool AutogradFlags::has_more_hooks(const at::Tensor& tensor) const {
-  return count_hooks(tensor) > hooks_ || (retains_grad(tensor) && !retains_grad_);
+  return count_hooks(tensor) > hooks_ || (tensor.retains_grad() && !retains_grad_);
 }
 
 void AutogradFlags::restore(const at::Tensor& tensor) const {
   auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
   if (count_hooks(tensor) > hooks_) meta->cpp_hooks_list_->resize(hooks_);
-  if (retains_grad(tensor) && !retains_grad_) {
+  if (tensor.retains_grad() && !retains_grad_) {
     meta->retains_grad_ = false;
     if (meta->grad_fn_) meta->grad_fn_->pop_retains_grad_hook(meta->output_nr_);
   }
