@@ -29,7 +29,6 @@ unit_tests = executable(
   'blocks/signature_test.cpp',
   'blocks/summary_test.cpp',
   'blocks/weights_test.cpp',
-  'lazy/cuda_test.cpp',
   'lazy/state_test.cpp',
   'lazy/pointees_test.cpp',
   'lazy/settings_test.cpp',
@@ -44,7 +43,6 @@ training_tests = executable(
   'blocks/planning_test.cpp',
   'lazy/pipeline_test.cpp',
   'lazy/ranks_test.cpp',
-  'lazy/cuda_training_test.cpp',
   'lazy/pipeline_memory_test.cpp',
   kwargs: suite,
 )
@@ -154,3 +152,4 @@ endforeach
 
 subdir('coverage')
 subdir('docs')
+subdir('gpu')

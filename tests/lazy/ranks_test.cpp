@@ -1,66 +1,18 @@
-// Each test starts itself again as several processes, which meet on loopback.
-
-#include <netinet/in.h>
-#include <spawn.h>
-#include <sys/wait.h>
-
-#include <csignal>
 #include <thread>
 
+#include "support/ranks.h"
 #include "support/training.h"
 
 namespace ranks_test {
 
 using namespace std::chrono_literals;
+using support::Backend;
 using support::close;
+using support::free_port;
 using support::next_token_loss;
+using support::on_ranks;
 using support::refuses;
-using Backend = c10::intrusive_ptr<c10d::Backend>;
 using Gpt = models::Gpt2Impl;
-
-int free_port() {
-  const int socket = ::socket(AF_INET, SOCK_STREAM, 0);
-  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-  socklen_t size = sizeof(address);
-  EXPECT_EQ(bind(socket, reinterpret_cast<sockaddr*>(&address), size), 0);
-  getsockname(socket, reinterpret_cast<sockaddr*>(&address), &size);
-  ::close(socket);
-  return ntohs(address.sin_port);
-}
-
-/// Every rank must pass, but for `killed`, which must end by a signal.
-void on_ranks(int size, const std::function<void(const Backend&)>& body, int killed = -1) {
-  if (std::getenv("BLOCKGRAPH_TEST_FOLDER") != nullptr) {
-    alarm(120);  // A hang is a failure.
-    torch::set_num_threads(1);
-    return body(bg::connect_ranks({.timeout = 60s}));
-  }
-  const support::Scratch scratch;
-  const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
-  const int port = free_port();
-  std::vector<pid_t> children(size);
-  for (int rank = 0; rank < size; ++rank) {
-    std::vector<std::string> words{
-        "env",
-        c10::str("RANK=", rank),
-        c10::str("WORLD_SIZE=", size),
-        "MASTER_ADDR=127.0.0.1",
-        c10::str("MASTER_PORT=", port),
-        "BLOCKGRAPH_TEST_FOLDER=" + scratch.path().string(),
-        std::filesystem::read_symlink("/proc/self/exe"),
-        c10::str("--gtest_filter=", test.test_suite_name(), '.', test.name()),
-        "--gtest_brief=1"};
-    std::vector<char*> arguments;
-    for (std::string& word : words) arguments.push_back(word.data());
-    arguments.push_back(nullptr);
-    ASSERT_EQ(posix_spawnp(&children[rank], "env", nullptr, nullptr, arguments.data(), environ), 0);
-  }
-  for (int rank = 0; rank < size; ++rank) {
-    int status = 0;
-    waitpid(children[rank], &status, 0);
-    EXPECT_EQ(status, rank == killed ? SIGKILL : 0) << "rank " << rank;
-  }
-}
 
 /// As NCCL does, it matches a send and a receive by their order alone.
 class TaglessBackend : public c10d::Backend {
@@ -282,36 +234,6 @@ TEST(Ranks, ASilentPeerEndsEveryRankAtTheTimeout) {
         });
       },
       1);
-}
-
-TEST(Ranks, OneRankStepsOverNccl) {
-  if (!torch::cuda::is_available()) GTEST_SKIP() << "no CUDA device";
-  on_ranks(1, [](const Backend& /*gloo*/) {
-    const Backend nccl = bg::connect_ranks({.device = torch::kCUDA});
-    EXPECT_EQ(nccl->getBackendName(), "nccl");
-    const auto model = support::seeded<Gpt>(support::small_gpt());
-    const Tensor x = support::tokens(4);
-    const Tensor expected = next_token_loss(*model, x, x);
-    const auto pipeline =
-        bg::wrap(model).pipeline(next_token_loss, {.devices = {torch::kCUDA}, .backend = nccl});
-    EXPECT_TRUE(close({pipeline.step(x, x)}, {expected}));
-    nccl->shutdown();
-  });
-}
-
-TEST(Ranks, ACpuRankAndACudaRankStepOverGloo) {
-  if (!torch::cuda::is_available()) GTEST_SKIP() << "no CUDA device";
-  on_ranks(2, [](const Backend& backend) {
-    const auto eager = support::seeded<Gpt>(support::small_gpt());
-    const auto model = support::seeded<Gpt>(support::small_gpt());
-    const auto net = bg::wrap(model);
-    support::split_evenly(net, 2);
-    const Tensor x = support::tokens(4);
-    next_token_loss(*eager, x, x).backward();
-    net.pipeline(next_token_loss, {.devices = {torch::kCPU, torch::kCUDA}, .backend = backend})
-        .step(x, x);
-    EXPECT_TRUE(close({model->wte->weight.grad()}, {eager->wte->weight.grad()}));
-  });
 }
 
 TEST(Ranks, ABadEnvironmentIsNamed) {

@@ -1,8 +1,12 @@
+#include "support/ranks.h"
 #include "support/training.h"
 
 namespace cuda_training_test {
 
+using support::Backend;
+using support::close;
 using support::next_token_loss;
+using support::on_ranks;
 using support::same_bits;
 using Gpt = models::Gpt2Impl;
 
@@ -51,13 +55,41 @@ std::vector<Tensor> train_on(const std::vector<at::Device>& devices, double drop
 
 TEST_F(CudaTraining, StagesOnTheCpuAndOnCudaMatchTheCpuAlone) {
   const auto expected = train_on({torch::kCPU, torch::kCPU}, 0, false);
-  EXPECT_TRUE(support::close(expected, train_on({torch::kCPU, torch::kCUDA}, 0, true)));
-  EXPECT_TRUE(support::close(expected, train_on({torch::kCUDA, torch::kCPU}, 0, false)));
+  EXPECT_TRUE(close(expected, train_on({torch::kCPU, torch::kCUDA}, 0, true)));
+  EXPECT_TRUE(close(expected, train_on({torch::kCUDA, torch::kCPU}, 0, false)));
 }
 
 TEST_F(CudaTraining, DropoutRepeatsOnTwoStagesOfOneDevice) {
-  EXPECT_TRUE(support::close(train_on({torch::kCUDA, torch::kCUDA}, 0.3, false),
+  EXPECT_TRUE(close(train_on({torch::kCUDA, torch::kCUDA}, 0.3, false),
                              train_on({torch::kCUDA, torch::kCUDA}, 0.3, true)));
+}
+
+TEST_F(CudaTraining, OneRankStepsOverNccl) {
+  on_ranks(1, [](const Backend& /*gloo*/) {
+    const Backend nccl = bg::connect_ranks({.device = torch::kCUDA});
+    EXPECT_EQ(nccl->getBackendName(), "nccl");
+    const auto model = support::seeded<Gpt>(support::small_gpt());
+    const Tensor x = support::tokens(4);
+    const Tensor expected = next_token_loss(*model, x, x);
+    const auto pipeline =
+        bg::wrap(model).pipeline(next_token_loss, {.devices = {torch::kCUDA}, .backend = nccl});
+    EXPECT_TRUE(close({pipeline.step(x, x)}, {expected}));
+    nccl->shutdown();
+  });
+}
+
+TEST_F(CudaTraining, ACpuRankAndACudaRankStepOverGloo) {
+  on_ranks(2, [](const Backend& backend) {
+    const auto eager = support::seeded<Gpt>(support::small_gpt());
+    const auto model = support::seeded<Gpt>(support::small_gpt());
+    const auto net = bg::wrap(model);
+    support::split_evenly(net, 2);
+    const Tensor x = support::tokens(4);
+    next_token_loss(*eager, x, x).backward();
+    net.pipeline(next_token_loss, {.devices = {torch::kCPU, torch::kCUDA}, .backend = backend})
+        .step(x, x);
+    EXPECT_TRUE(close({model->wte->weight.grad()}, {eager->wte->weight.grad()}));
+  });
 }
 
 }  // namespace cuda_training_test
