@@ -18,4 +18,5 @@ dependencies:
   - libpng=1.6
   - zlib=1.3
   - gtest=1.18
+  - jemalloc=5.3
   - graphviz=14.1

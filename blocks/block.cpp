@@ -6,6 +6,7 @@
 #include <unordered_set>
 
 #include "blockgraph/blocks/tree.h"
+#include "blockgraph/lazy/live/live_call.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph {
@@ -135,17 +136,23 @@ std::vector<Block> Block::buffers(bool recurse) const {
 
 at::Tensor Block::lazy_origin() const {
   require_tensor(*this, "lazy_origin");
-  detail::Recorder* recorder = detail::Recorder::current();
-  if (recorder == nullptr) {
-    detail::fail("lazy_origin: {} has a lazy tensor only inside a trace. Outside, use origin().",
-                 path());
+  if (detail::Recorder* recorder = detail::Recorder::current())
+    return recorder->stand_in(origin().tensor);
+  at::Tensor live = detail::live_stand_in(origin().tensor);
+  if (!live.defined()) {
+    detail::fail(
+        "lazy_origin: {} has one only inside a trace or a call of the wrapped model. Outside, use "
+        "origin().",
+        path());
   }
-  return recorder->stand_in(origin().tensor);
+  return live;
 }
 
 void Block::set_lazy_origin_builder(std::function<at::Tensor(const at::Tensor&)> builder) const {
   require_tensor(*this, "set_lazy_origin_builder");
-  data_of(*this).identity->builder = std::move(builder);
+  auto& kept = data_of(*this).identity->builder;
+  tree_->builders += int{builder != nullptr} - int{kept != nullptr};
+  kept = std::move(builder);
   ++tree_->revision;
 }
 

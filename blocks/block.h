@@ -47,7 +47,7 @@ class BLOCKGRAPH_API Block {
   const ScopePtr& scope() const;
   /// Null for the root.
   const ScopePtr& prev_scope() const { return scope()->previous(); }
-  /// Enters the block's scope until the result is destroyed. While tracing, ops are the block's.
+  /// Enters the block's scope until the result is destroyed. Ops meanwhile are the block's.
   [[nodiscard]] ScopeGuard scope_context() const { return ScopeGuard(scope()); }
 
   /// The block at `path` below this one. Throws, with the nearest path, if there is none.
@@ -63,10 +63,12 @@ class BLOCKGRAPH_API Block {
   std::vector<Block> buffers(bool recurse = true) const;
 
   // These throw for a module.
-  /// The lazy tensor that this thread's trace uses for the block. Throws outside tracing.
+  /// The tensor that ops get for the block: a lazy one inside a trace, and a real one inside a call
+  /// of the wrapped model. Throws elsewhere.
   at::Tensor lazy_origin() const;
-  /// `builder` gets the block's tensor on its first use in a trace, in the block's scope, and
-  /// returns what ops get in its place. Its own ops are traced. Empty restores the default.
+  /// `builder` gets the block's tensor on its first use in a trace or a call, in the block's scope,
+  /// and returns what ops get in its place. Its own ops are part of that trace or call. Empty
+  /// restores the default.
   void set_lazy_origin_builder(std::function<at::Tensor(const at::Tensor&)> builder) const;
 
   /// The indented tree, `depth` levels down.

@@ -74,6 +74,9 @@ Constant make_constant(std::string name, const T& value) {
   if constexpr (std::same_as<T, std::nullopt_t> || std::same_as<T, std::nullptr_t>) {
     return store_constant(name + ".has_value()", false);
   } else if constexpr (!Comparable<T>) {
+    if constexpr (PointerLike<T> && requires { value == nullptr; }) {
+      if (value == nullptr) return make_constant(std::move(name), nullptr);
+    }
     return {std::move(name)};
   } else if constexpr (std::same_as<T, c10::Scalar>) {
     if (value.isFloatingPoint()) return make_constant(std::move(name), value.toDouble());
@@ -81,6 +84,9 @@ Constant make_constant(std::string name, const T& value) {
     return value.isComplex() ? Constant{std::move(name)}
                              : make_constant(std::move(name), value.toLong());
   } else if constexpr (std::convertible_to<const T&, std::string_view>) {
+    if constexpr (std::is_pointer_v<T>) {
+      if (value == nullptr) return make_constant(std::move(name), nullptr);
+    }
     return store_constant(std::move(name), std::string(std::string_view(value)));
   } else if constexpr (std::integral<T> && !std::same_as<T, bool>) {
     return store_constant(std::move(name), static_cast<int64_t>(value));

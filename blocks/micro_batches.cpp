@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "blockgraph/lazy/graph/batch_axes.h"
 #include "blockgraph/lazy/run/sandbox.h"
 #include "blockgraph/lazy/trace/lazy_storage.h"
 #include "blockgraph/lazy/trace/lazy_tensor.h"
@@ -100,6 +101,25 @@ void BatchSplit::check_writes(const GraphData& graph) const {
   }
 }
 
+// The dimension to which the ops take the samples, if no other has their number for its size.
+std::optional<int64_t> BatchSplit::plain_join_dim(std::span<const MicroBatch> batches,
+                                                  size_t position) const {
+  const GraphData& graph = batches[0].staged->graph();
+  const ValueId result = graph.outputs.at(position);
+  const int64_t size = start_of(1);
+  const auto split = std::ranges::find_if(dims_, &std::optional<int64_t>::has_value);
+  at::DimVector sizes = graph[result].type.sizes;
+  if (size == 1 || std::ranges::count(sizes, size) != 1) return std::nullopt;
+  const std::optional<BatchAxis> axis = batch_axes(graph, **split, size)[index(result)];
+  if (!axis || sizes[axis->dim] != size) return std::nullopt;
+  for (int number = 0; number < count_; ++number) {
+    const GraphData& other = batches[number].staged->graph();
+    sizes[axis->dim] = start_of(number + 1) - start_of(number);
+    if (other[other.outputs.at(position)].type.sizes != sizes) return std::nullopt;
+  }
+  return axis->dim;
+}
+
 void BatchSplit::plan_joins(std::span<const MicroBatch> batches, size_t results,
                             c10::function_ref<Graph()> whole) {
   std::optional<Graph> unsplit;
@@ -110,6 +130,8 @@ void BatchSplit::plan_joins(std::span<const MicroBatch> batches, size_t results,
     const TensorType& first = type_in(batches[0].staged->graph());
     std::optional<int64_t>& dim = join_dims_.emplace_back();
     if (count_ == 1 || (first.sizes.empty() && at::isFloatingType(first.dtype))) continue;
+    dim = plain_join_dim(batches, position);
+    if (dim) continue;
     if (!unsplit) unsplit = whole();
     const TensorType& joined = type_in(GraphAccess::data(*unsplit));
     dim = std::ranges::mismatch(joined.sizes, first.sizes).in1 - joined.sizes.begin();

@@ -16,8 +16,8 @@ class BatchSplit {
   /// Throws if the graph of a micro-batch writes to an argument, and copying that
   /// micro-batch's part back would not stand for it.
   void check_writes(const GraphData& graph) const;
-  /// Finds how the first `results` outputs join, or throws. Where the samples lie in a tensor shows
-  /// only beside its shape for the `whole` batch.
+  /// Finds how the first `results` outputs join, or throws. Where the ops leave it open which
+  /// dimension has the samples, that shows beside the graph of the `whole` batch.
   void plan_joins(std::span<const MicroBatch> batches, size_t results,
                   c10::function_ref<Graph()> whole);
   /// Output `position` of the whole batch.
@@ -25,6 +25,7 @@ class BatchSplit {
 
  private:
   int64_t start_of(int number) const;
+  std::optional<int64_t> plain_join_dim(std::span<const MicroBatch> batches, size_t position) const;
 
   const Leaves& arguments_;
   int count_;

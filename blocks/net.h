@@ -2,6 +2,7 @@
 
 #include <torch/nn/module.h>
 
+#include "blockgraph/blocks/live_runner.h"
 #include "blockgraph/blocks/pipeline.h"
 #include "blockgraph/blocks/traced.h"
 
@@ -19,18 +20,63 @@ struct Forward {
   }
 };
 
+/// Calls function(module, args...) as eager code would. Arguments that do not fit as they are, such
+/// as a temporary for a reference, are passed as a trace would hold them.
+template <class Function, class Module, class... Args>
+auto call_directly(Function& function, Module& module, Args&&... args) {
+  if constexpr (std::invocable<Function&, Module&, Args...>) {
+    return std::invoke(function, module, std::forward<Args>(args)...);
+  } else {
+    std::tuple<Held<Args>...> held(hold(args)...);
+    return std::apply([&](auto&... each) { return call_on(function, module, each...); }, held);
+  }
+}
+
+template <class T>
+const at::Tensor* if_tensor(const T& argument) {
+  if constexpr (std::same_as<T, at::Tensor>) return &argument;
+  return nullptr;
+}
+
 }  // namespace detail
 
-/// The root block of a wrapped model. Copies share the blocks and the cache of traces.
+/// The root block of a wrapped model. Copies share the blocks.
 template <class Module>
 class Net : public Block {
  public:
   explicit Net(std::shared_ptr<Module> module)
       : Block(module),
         module_(std::move(module)),
-        cache_(std::make_shared<detail::TraceCache>(*this)) {}
+        runner_(std::make_shared<detail::LiveRunner>(*this)) {}
 
-  /// Records forward(args...) without computing it. Tensors may be real or lazy.
+  /// Runs forward(args...) for real, with the blocks' config applied. Several threads may do so at
+  /// once. An exception comes out as an Error that names the block and the line, with the original
+  /// nested in it.
+  template <class... Args>
+  auto operator()(Args&&... args) const {
+    return call_with(detail::Forward(), std::forward<Args>(args)...);
+  }
+
+  /// Runs function(module, args...) in the same way.
+  template <class Function, class... Args>
+  auto call_with(Function&& function, Args&&... args) const {
+    const auto call = [&] {
+      return detail::call_directly(function, *module_, std::forward<Args>(args)...);
+    };
+    using Result = decltype(call());
+    const std::array<const at::Tensor*, sizeof...(Args)> tensors{detail::if_tensor(args)...};
+    const std::type_info& type = typeid(void(std::decay_t<Function>*, std::decay_t<Args>*...));
+    if constexpr (std::is_void_v<Result>) {
+      runner_->run(type, tensors, call);
+    } else {
+      std::optional<Result> result;
+      runner_->run(type, tensors, [&] { result.emplace(call()); });
+      return *std::move(result);
+    }
+  }
+
+  /// Records forward(args...), and computes only the values that it reads. Tensors may be real or
+  /// lazy. Like torch::load, this needs the model to itself; calls of `net` on other threads wait.
   template <class... Args>
   auto trace(Args&&... args) const {
     return trace_with(detail::Forward(), std::forward<Args>(args)...);
@@ -52,31 +98,21 @@ class Net : public Block {
                           std::make_shared<const std::any>(bound));
   }
 
-  /// Replays forward(args...), after tracing it if no cached trace fits the call.
-  template <class... Args>
-  auto operator()(Args&&... args) const {
-    using Result = detail::ResultOf<const detail::Forward, Module, Args...>;
-    const std::function<Result(detail::Held<Args> & ...)> bound = [this](auto&... held) {
-      const detail::Forward forward;
-      return detail::call_on(forward, *module_, held...);
-    };
-    return detail::call_through<Result>(*cache_, &bound, std::forward<Args>(args)...);
-  }
-
   /// Runs function(module, args...) by the blocks' stages. The result keeps `function`.
   template <class Function>
   Pipeline<Module, Function> pipeline(Function function, PipelineOptions options = {}) const {
     return {*this, module_, std::move(function), std::move(options)};
   }
 
-  /// How many traces `operator()` holds. Past the capacity, 16 at first, the least recently used
-  /// goes.
-  size_t cache_size() const { return cache_->size(); }
-  void set_cache_capacity(size_t capacity) const { cache_->set_capacity(capacity); }
+  /// For how many kinds of call, by the C++ types of their function and arguments, the places of the
+  /// ops are remembered. Past the capacity, 16 at first, the least recently used goes. No result
+  /// depends on it.
+  size_t cache_size() const { return runner_->size(); }
+  void set_cache_capacity(size_t capacity) const { runner_->set_capacity(capacity); }
 
  private:
   std::shared_ptr<Module> module_;
-  std::shared_ptr<detail::TraceCache> cache_;
+  std::shared_ptr<detail::LiveRunner> runner_;
 };
 
 /// Mirrors a model in a tree of blocks, and leaves the model as it is.

@@ -46,10 +46,8 @@ Part::Part(const Block& root, const Graph& graph, const std::function<bool(int)>
   std::vector<Block> chosen;
   for (const Block& tensor : tensors_) {
     const auto use = uses.find(tensor.path());
-    if (use != uses.end()) previous = use->second.last;
-    if (use != uses.end() ? use->second.here
-                          : has_stage(tensor.scope()->stage_id().value_or(previous)))
-      chosen.push_back(tensor);
+    previous = use != uses.end() ? use->second.last : tensor.scope()->stage_id().value_or(previous);
+    if (use != uses.end() ? use->second.here : has_stage(previous)) chosen.push_back(tensor);
   }
   tensors_ = std::move(chosen);
 }
@@ -81,7 +79,8 @@ std::vector<at::Tensor> PartAccess::all_tensors(const Part& part) {
   if (is_stage(part) || part.block_.type() != BlockType::kModule) return tensors;
   detail::ModelView view = Tree::of(part.block_).view("materialize", Tree::index_of(part.block_));
   std::vector<at::Tensor> others;
-  detail::Members(std::move(view.regions), std::move(view.registered))
+  detail::Members(std::move(view.regions), std::move(view.registered),
+                  detail::Members::Sight::kHeap)
       .for_each_member([&](const at::Tensor& tensor, int /*owner*/) {
         if (!view.tensors.contains(tensor.unsafeGetTensorImpl())) others.push_back(tensor);
       });

@@ -1,13 +1,16 @@
 #include "blockgraph/blocks/pipeline.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <c10/util/ScopeExit.h>
 #include <c10/util/hash.h>
 
+#include <set>
 #include <sstream>
 
 #include "blockgraph/blocks/micro_batches.h"
 #include "blockgraph/blocks/part_access.h"
-#include "blockgraph/blocks/pipeline_traces.h"
+#include "blockgraph/blocks/pipeline_forwards.h"
+#include "blockgraph/blocks/trace.h"
 #include "blockgraph/lazy/pipeline/executor.h"
 #include "blockgraph/lazy/trace/lazy_tensor.h"
 #include "blockgraph/scope/logger.h"
@@ -46,12 +49,22 @@ std::string describe_stages(const StagedGraph& staged) {
   return fmt::to_string(fmt::join(blocks, ", "));
 }
 
+/// Takes one number from the default generator if any micro-batch draws.
+uint64_t draw_seed(const PipelineStep& step) {
+  const auto is_random = [](const MicroBatch& batch) { return batch.staged->is_random(); };
+  if (std::ranges::none_of(step.batches, is_random)) return 0;
+  at::Generator generator = at::detail::getDefaultCPUGenerator();
+  const std::scoped_lock drawing(generator.mutex());
+  return generator.get<at::CPUGeneratorImpl>()->random64();
+}
+
 }  // namespace
 
 struct PipelineRunner::State {
   Block root;
   PipelineOptions options;
-  PipelineTraces traces{root, options.devices};
+  const Tree& tree = Tree::of(root);
+  PipelinePlans plans{tree, options.devices};
   std::optional<Link> link;
   Executor executor;
   /// One call at a time.
@@ -59,6 +72,17 @@ struct PipelineRunner::State {
   std::optional<Part> part;
   std::weak_ptr<const StagedGraph> part_of;
   std::optional<Timeline> timeline;
+  /// The tensors that modules hold in members, with their holders, as the first call found them.
+  std::optional<ModelTensors> held_in_members;
+  /// For each trainable tensor, the ranks that read it in a micro-batch in which no stage was skipped.
+  std::unordered_map<std::string, std::set<int>> homes;
+  /// The graph of the whole batch that told how the results of a plan join.
+  struct Unsplit {
+    std::weak_ptr<const StagedGraph> plan;
+    std::vector<at::DimVector> sizes;
+    Graph graph;
+  };
+  std::optional<Unsplit> unsplit;
 
   int count_workers(const StagedGraph& staged) const {
     const int stages = static_cast<int>(staged.stages().size());
@@ -74,47 +98,120 @@ struct PipelineRunner::State {
     return workers;
   }
 
-  /// Returns the trace of the last micro-batch.
-  std::shared_ptr<const Trace> plan(Kind kind, const Invocation& call, BatchSplit& split,
-                                    PipelineStep& step) {
-    std::shared_ptr<const Trace> last;
+  /// The model may be on several devices by now, which forward itself could not run on.
+  TraceOptions trace_options() const {
+    if (options.devices.empty()) return {{}, /*watch_gradients=*/true};
+    const bool cuda_autocast = Modes::current().autocast[1] != at::ScalarType::Undefined;
+    return {{.device = cuda_autocast ? options.devices.front() : at::kCPU},
+            /*watch_gradients=*/true};
+  }
+
+  /// With no members to watch. Those are looked at once, so that ops are placed as in a trace.
+  ModelView model() {
+    if (!held_in_members) {
+      ModelView whole = tree.view("pipeline");
+      const auto sight = whole.blindness ? Members::Sight::kOwnWords : Members::Sight::kHeap;
+      add_member_owners(whole, {std::move(whole.regions), std::move(whole.registered), sight});
+      held_in_members = std::move(whole.tensors);
+    }
+    tree.require_unchanged("pipeline");
+    ModelView view{.index = &tree.modules, .tensors = tree.tensors()};
+    for (const BlockData& block : tree.blocks) {
+      if (block.type == BlockType::kParameter) view.registered.push_back(block.tensor());
+    }
+    for (const auto& [impl, facts] : *held_in_members) {
+      const at::Tensor tensor(facts.tensor.lock());
+      if (tensor.defined()) view.tensors.try_emplace(impl, tensor).first->second.owners = facts.owners;
+    }
+    return view;
+  }
+
+  /// Traces one micro-batch of each size. Returns the number of results.
+  size_t prepare(const Invocation& call, const BatchSplit& split, PipelineStep& step) {
     Invocation each = call;
-    for (int number = 0; number < options.micro_batches; ++number) {
-      MicroBatch& batch = step.batches.emplace_back(split.micro_batch(number));
-      each.arguments.tensors = batch.inputs;
-      const PipelineTraces::Entry& entry = traces.for_micro_batch(each, split);
-      batch.staged = entry.staged;
-      batch.outputs.resize(entry.staged->graph().outputs.size());
-      if (last && (last->result_count() != entry.trace->result_count() ||
-                   std::ssize(entry.staged->stages()) != step.stages())) {
-        fail(
-            "pipeline: micro-batch {} takes a path through other stages, or to other results, than "
-            "the first.",
-            number);
+    size_t results = 0;
+    for (size_t number = 0; number < step.batches.size(); ++number) {
+      MicroBatch& batch = step.batches[number];
+      if (number > 0 && batch.weight == step.batches[number - 1].weight) {
+        batch.staged = step.batches[number - 1].staged;
+        continue;
       }
-      last = entry.trace;
+      each.arguments.tensors = batch.inputs;
+      const Trace trace(root, each, trace_options());
+      refuse_changed_arguments(trace.recording(), call.arguments);
+      split.check_writes(trace.recording().data());
+      batch.staged = plans.plan(trace.graph());
+      results = trace.recording().results;
+    }
+    return results;
+  }
+
+  size_t run_forwards(const Invocation& call, const BatchSplit& split, PipelineForwards& forwards, PipelineStep& step) {
+    Invocation each = call;
+    for (size_t number = 0; number < step.batches.size(); ++number) {
+      each.arguments.tensors = step.batches[number].inputs;
+      if (forwards.run(each, number + 1 == step.batches.size()).results != forwards[0].results)
+        fail("pipeline: micro-batch {} has other results than the first.", number);
+      split.check_writes(forwards[number].data());
+    }
+    forwards.plan(plans, step);
+    return forwards[0].results;
+  }
+
+  /// Completes a step whose batches have their plans.
+  void schedule(Kind kind, PipelineStep& step) {
+    for (size_t number = 0; MicroBatch& batch : step.batches) {
+      batch.outputs.resize(batch.staged->graph().outputs.size());
+      if (std::ssize(batch.staged->stages()) != step.stages())
+        fail("pipeline: micro-batch {} takes a path through other stages than the first.", number);
+      ++number;
     }
     const int workers = count_workers(*step.batches[0].staged);
     step.timetable =
         make_timetable(options.schedule, step.stages(), workers, options.micro_batches);
     if (!step.train) step.timetable = forward_only(std::move(step.timetable));
-    step.results = last->result_count();
-    step.assigned = first_assignments(*last);
-    // Evaluation may skip blocks, which are this rank's all the same.
-    if (!part || (kind != Kind::kForward && part_of.lock() != step.batches.back().staged)) {
-      part = PartAccess::of_stages(root, last->graph(), [&](int s) { return step.is_local(s); });
-      part_of = step.batches.back().staged;
+    if (link) check_homes(step);
+    // Evaluation and layer drop may skip blocks, which are this rank's all the same.
+    const std::shared_ptr<const StagedGraph>& last = step.batches.back().staged;
+    if (!part || (kind != Kind::kForward && last->graph().stage_floors.empty() && part_of.lock() != last)) {
+      part = PartAccess::of_stages(root, last->traced(), [&](int s) { return step.is_local(s); });
+      part_of = last;
     }
     if (step.train) check_loss(step);
-    if (kind == Kind::kPrepare) return last;
-    split.plan_joins(step.batches, step.results,
-                     [&] { return traces.for_whole_batch(call)->graph(); });
-    require_data(call, step);
-    return last;
+  }
+
+  /// Where a stage's first block does not run, the start of that stage is inferred. A wrong one would
+  /// give a gradient to a rank whose optimizer does not have the parameter.
+  void check_homes(const PipelineStep& step) {
+    const StagedGraph* checked = nullptr;
+    for (const MicroBatch& batch : step.batches) {
+      if (std::exchange(checked, batch.staged.get()) == batch.staged.get()) continue;
+      const GraphData& graph = checked->graph();
+      for (int stage = 0; stage < step.stages(); ++stage) {
+        for (const ValueId id : checked->stages()[stage].plan.sources()) {
+          if (graph[id].role != Role::kParameter) continue;
+          std::set<int>& ranks = homes[graph[id].name];
+          if (graph.stage_floors.empty()) ranks.insert(step.worker_of(stage));
+          if (ranks.empty() || ranks.contains(step.worker_of(stage))) continue;
+          fail(
+              "pipeline: a block that begins a stage did not run, and so {} would move to stage {}. "
+              "Set the stage_id of its block too.",
+              graph[id].name, stage);
+        }
+      }
+    }
+  }
+
+  Graph unsplit_graph(const Invocation& call, const PipelineStep& step) {
+    std::vector<at::DimVector> sizes;
+    for (const at::Tensor& tensor : call.arguments.tensors) sizes.emplace_back(tensor.sizes());
+    const std::shared_ptr<const StagedGraph>& plan = step.batches[0].staged;
+    if (!unsplit || unsplit->plan.lock() != plan || unsplit->sizes != sizes)
+      unsplit = {plan, std::move(sizes), Trace(root, call, trace_options()).graph()};
+    return unsplit->graph;
   }
 
   static void check_loss(const PipelineStep& step) {
-    if (!at::GradMode::is_enabled()) fail("pipeline: step needs grad mode. Call forward instead.");
     const GraphData& graph = step.batches[0].staged->graph();
     if (step.results != 1 || !graph[graph.outputs[0]].type.sizes.empty()) {
       fail("pipeline: step needs a scalar loss, but the function returns {}. Take its mean.",
@@ -139,7 +236,7 @@ struct PipelineRunner::State {
               is_lazy(call.arguments.tensors[input - graph.inputs.begin()]))
             fail("pipeline: stage {} reads {}, which is lazy. Pass a real tensor.", stage,
                  value.name);
-          if (!is_lazy(value.source.get())) continue;
+          if (!is_lazy(value.source.get()) || batch.given.contains(id)) continue;
           fail(
               "pipeline: stage {} reads {}, which has no data yet. Call prepare, and then "
               "blockgraph::materialize or load_weights on the pipeline's part().",
@@ -154,14 +251,14 @@ struct PipelineRunner::State {
   void agree(Kind kind, PipelineStep& step, const std::exception_ptr& error) {
     constexpr std::array kTopics{"whether this is prepare, step or forward",
                                  "the schedule, the number of micro-batches or the timeline",
-                                 "the shapes of the arguments", "the graph or its stages"};
+                                 "the shapes of the arguments", "the graph or its stages, as after taking different paths"};
     std::string own;
     try {
       if (error) std::rethrow_exception(error);
       uint64_t shapes = 0;
       uint64_t graphs = 0;
       for (const MicroBatch& batch : step.batches) {
-        graphs = c10::hash_combine(graphs, batch.staged->digest());
+        graphs = c10::get_hash(graphs, batch.staged->digest(), batch.survivors.size());
         for (const at::Tensor& input : batch.inputs)
           shapes = c10::hash_combine(shapes, c10::get_hash(input.sizes()));
       }
@@ -189,7 +286,7 @@ struct PipelineRunner::State {
         if (a == b) continue;
         fail(
             "pipeline: rank {} and rank 0 disagree on {}. Give every rank the same model, config, "
-            "options and calls.",
+            "options, seeds and calls.",
             rank, topic);
       }
     }
@@ -217,39 +314,44 @@ Outcome PipelineRunner::run(Kind kind, const Invocation& call) {
                     .devices = state.options.devices,
                     .timeout = state.options.timeout,
                     .link = state.link ? &*state.link : nullptr};
+  std::optional<Gate::Alone> alone(std::in_place, *state.tree.gate, "pipeline");
   std::optional<BatchSplit> split;
-  std::shared_ptr<const Trace> last;
+  std::optional<PipelineForwards> forwards;
+  auto abandon = c10::make_scope_exit([&] {
+    if (forwards) forwards->abandon();
+  });
   std::exception_ptr error;
   try {
     split.emplace(call.arguments, state.options);
-    last = state.plan(kind, call, *split, step);
-    const auto is_random = [](const MicroBatch& batch) { return batch.staged->is_random(); };
-    if (kind != Kind::kPrepare && std::ranges::any_of(step.batches, is_random)) {
-      at::Generator generator = at::detail::getDefaultCPUGenerator();
-      const std::scoped_lock drawing(generator.mutex());
-      step.seed = generator.get<at::CPUGeneratorImpl>()->random64();
+    for (int number = 0; number < state.options.micro_batches; ++number)
+      step.batches.push_back(split->micro_batch(number));
+    if (step.train && !at::GradMode::is_enabled())
+      fail("pipeline: step needs grad mode. Call forward instead.");
+    if (kind != Kind::kPrepare) forwards.emplace(state.model(), state.trace_options());
+    step.results = forwards ? state.run_forwards(call, *split, *forwards, step) : state.prepare(call, *split, step);
+    state.schedule(kind, step);
+    if (forwards) {
+      split->plan_joins(step.batches, step.results, [&] { return state.unsplit_graph(call, step); });
+      State::require_data(call, step);
+      step.seed = draw_seed(step);
     }
   } catch (const std::exception&) {
     if (!state.link) throw;
     error = std::current_exception();
   }
+  // Other threads may use the model again, unless it holds tensors that are still to be computed.
+  if (!forwards || !forwards->has_survivors()) alone.reset();
   if (state.link) state.agree(kind, step, error);
   if (kind == Kind::kPrepare) return {};
 
   Timekeeper timekeeper;
   if (state.options.timeline) step.timekeeper = &timekeeper;
   state.executor.run(step);
+  abandon.release();
+  fill_survivors(step);
   if (state.options.timeline)
     state.timeline = timekeeper.finish(static_cast<int>(step.timetable.size()), step.link);
-  // A member that forward assigns ends with the last micro-batch's tensor, where that was made. The
-  // first time it does on every rank, so that all go on to trace alike.
-  Assignments assignments = last->captured().assignments;
-  const std::vector<at::Tensor>& outputs = step.batches.back().outputs;
-  std::erase_if(assignments.tensors, [&](const Assignments::Member& member) {
-    return member.output && !outputs[*member.output].defined();
-  });
-  assignments.apply(outputs);
-  Outcome outcome{.result = last->shape().result};
+  Outcome outcome{.result = (*forwards)[step.batches.size() - 1].shape.result};
   for (size_t position = 0; position < step.results; ++position)
     outcome.tensors.push_back(split->join(step.batches, position));
   return outcome;

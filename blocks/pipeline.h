@@ -31,8 +31,8 @@ class BLOCKGRAPH_API PipelineRunner {
 
 }  // namespace detail
 
-/// function(module, args...), cut by the blocks' stages and run on micro-batches. It traces again
-/// when the arguments or the model require it, and follows changes of config. With several
+/// function(module, args...), cut by the blocks' stages and run on micro-batches. The function runs
+/// lazily once for each micro-batch, and the stages then run its ops. With several
 /// processes, each makes the same calls; a tensor that its stages do not read may be lazy.
 template <class Module, class Function>
 class Pipeline {
@@ -55,7 +55,7 @@ class Pipeline {
   }
 
   /// Traces and checks all that a step would, and runs nothing. Tensors may be lazy, and the model
-  /// deferred.
+  /// deferred. It leaves the model as `Net::trace` does.
   template <class... Args>
   void prepare(Args&&... args) const {
     const auto bound = bind<Args...>();

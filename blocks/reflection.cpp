@@ -4,13 +4,11 @@
 #include <dlfcn.h>
 #include <malloc.h>
 
-#include <atomic>
 #include <bit>
 #include <cstring>
 #include <unordered_map>
 
 #include "blockgraph/scope/call_stack.h"
-#include "blockgraph/scope/logger.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -126,22 +124,18 @@ std::vector<std::string> classes_of(const Module& module) {
   return classes;
 }
 
-void add_regions(const std::shared_ptr<Module>& module, int owner, std::vector<Region>& regions) {
+bool add_regions(const std::shared_ptr<Module>& module, int owner, std::vector<Region>& regions) {
   module->name();  // Its first call writes to the module, which a guard would take for a change.
   const Module& object = *module;
   const bool is_users = !std::string_view(typeid(object).name()).starts_with("N5torch2nn");
   regions.push_back({words_of(*module), owner});
-  if (std::byte* end = end_of_allocation(module)) {
+  std::byte* end = end_of_allocation(module);
+  if (end != nullptr) {
     for (const auto words : {words_between(dynamic_cast<void*>(module.get()), module.get()),
                              words_between(end_of(*module), end)}) {
       if (!words.empty())
         regions.push_back({.words = words, .owner = owner, .search = true, .follow = is_users});
     }
-  } else if (static std::atomic_flag warned; !warned.test_and_set()) {
-    log(LogLevel::kWarnings,
-        "the members of {} cannot be watched, so a replay will not notice a change to one. Make it "
-        "with a holder, make_shared or the standard new.",
-        module->name());
   }
   const auto add_values = [&](auto& registry) {
     for (auto& item : registry)
@@ -151,6 +145,7 @@ void add_regions(const std::shared_ptr<Module>& module, int owner, std::vector<R
   add_values(parameters_of(*module));
   add_values(buffers_of(*module));
   add_values(children_of(*module));
+  return end != nullptr;
 }
 
 void add_gradients(std::span<const at::Tensor> tensors, std::vector<Region>& regions) {

@@ -22,8 +22,9 @@ ModuleDict& children_of(torch::nn::Module& module);
 /// The plain names of the module's class and then of its bases, but for Module and Cloneable.
 std::vector<std::string> classes_of(const torch::nn::Module& module);
 
-/// Appends the memory that holds the module's members and what it has registered.
-void add_regions(const std::shared_ptr<torch::nn::Module>& module, int owner,
+/// Appends the memory that holds the module's members and what it has registered. Returns false if
+/// the extent of the module, and so its own members, cannot be found.
+bool add_regions(const std::shared_ptr<torch::nn::Module>& module, int owner,
                  std::vector<Region>& regions);
 
 /// Appends the same for the modules that the members in `regions` hold without registering them.

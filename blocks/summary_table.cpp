@@ -4,6 +4,7 @@
 #include <range/v3/view/transform.hpp>
 
 #include "blockgraph/blocks/summary.h"
+#include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph {
@@ -14,7 +15,7 @@ using detail::with_commas;
 std::string shapes(const std::vector<TensorType>& types) {
   constexpr size_t kShown = 2;
   const auto shape = [](const TensorType& type) {
-    return fmt::format("[{}]", fmt::join(type.sizes, ", "));
+    return fmt::format("[{}]", detail::sizes_text(type, ", "));
   };
   std::string text = fmt::to_string(
       fmt::join(types | ranges::views::take(kShown) | ranges::views::transform(shape), " "));
@@ -96,6 +97,8 @@ std::ostream& operator<<(std::ostream& stream, const Summary& summary) {
   if (summary.peak_training_bytes > 0)
     stream << fmt::format("Peak training memory: {}\n",
                           detail::byte_size(summary.peak_training_bytes));
+  if (std::ranges::any_of(lines, [](const std::string& line) { return line.find("[~") != line.npos || line.find(", ~") != line.npos; }))
+    stream << "A size after a ~ depends on values, and is that of the traced inputs.\n";
   if (const std::span unused(summary.unused_parameters); !unused.empty()) {
     const size_t shown = std::min<size_t>(unused.size(), 8);
     stream << fmt::format(

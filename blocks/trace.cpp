@@ -3,6 +3,7 @@
 #include <torch/nn/module.h>
 
 #include <algorithm>
+#include <atomic>
 
 #include "blockgraph/blocks/reflection.h"
 #include "blockgraph/lazy/graph/type_checks.h"
@@ -14,7 +15,7 @@ namespace blockgraph::detail {
 namespace {
 
 [[noreturn]] void refuse_replay(std::string_view cause) {
-  fail("replay: {}. Trace again, or call the wrapped module, which does so by itself.", cause);
+  fail("replay: {}. {}", cause, kTraceAgain);
 }
 
 template <class... Args>
@@ -54,66 +55,43 @@ Trace::Trace(const Block& root, const Invocation& call, const TraceOptions& opti
       types_(call.types),
       names_(call.arguments.names),
       constants_(call.arguments.constants),
-      capture_(record(call, options)),
-      data_(GraphAccess::data(capture_.graph)),
+      recording_(record_call(call, options)),
+      capture_(recording_.capture),
+      data_(recording_.data()),
       runner_(capture_.graph),
       uses_offsets_(data_.uses_offsets()) {}
 
-Capture Trace::record(const Invocation& call, const TraceOptions& options) {
-  if (is_lazy_mode()) fail("trace: this thread is already tracing. Call forward itself here.");
-  const std::scoped_lock lock(tree_.tracing);
+Recording Trace::record_call(const Invocation& call, TraceOptions options) {
   for (const BlockData& block : tree_.blocks) {
     if (block.type == BlockType::kModule)
       training_.emplace_back(&block, block.module->is_training());
   }
   ModelView model = tree_.view("trace");
-  model.outer = current_scope();
   if (options.watch_gradients) add_gradients(model.registered, model.regions);
-  return capture(
-      std::move(model), call.arguments.tensors, names_,
-      [&](std::vector<at::Tensor> lazy, std::vector<std::string>& output_names) {
-        shape_ = call.run(std::move(lazy));
-        for (std::string& name : std::exchange(shape_.names, {}))
-          output_names.push_back(name.find('.') != name.npos ? std::move(name) : "");
-        results_ = shape_.tensors.size();
-        // A mode that forward itself sets is one of its assignments.
-        std::erase_if(training_, [](const auto& entry) {
-          return entry.first->module->is_training() != entry.second;
-        });
-        return std::exchange(shape_.tensors, {});
-      },
-      options);
+  blind_ = model.blindness.has_value();
+  if (static std::atomic_flag warned; blind_ && !warned.test_and_set()) {
+    log(LogLevel::kWarnings,
+        "trace: {}, so what forward keeps in members cannot all be seen. A trace may therefore count "
+        "as a call, and calling one runs forward.",
+        *model.blindness);
+  }
+  options.others_wait = [this] { return tree_.gate->has_waiting_calls(); };
+  return record(std::move(model), call, options, /*keeps_results=*/options.counts_as_call, [&] {
+    // A mode that forward itself sets is one of its changes to the members.
+    std::erase_if(training_, [](const auto& entry) {
+      return entry.first->module->is_training() != entry.second;
+    });
+  });
 }
 
-bool Trace::is_reusable() const {
-  return !capture_.changed_state &&
-         std::ranges::all_of(constants_, [](const Constant& c) { return c.value.has_value(); });
-}
-
-std::optional<std::string> Trace::why_short_lived() const {
-  if (const auto changed = changed_module())
-    return fmt::format("forward changes a member of {} that is no tensor", *changed);
+std::optional<std::string> Trace::why_single_use() const {
+  if (capture_.unrepeatable) return "forward " + *capture_.unrepeatable;
   for (const Constant& constant : constants_) {
     if (constant.value.has_value()) continue;
     return fmt::format("{} has neither operator== nor a specialisation of blockgraph::Flatten",
                        constant.name);
   }
   return std::nullopt;
-}
-
-std::optional<std::string> Trace::changed_module() const {
-  const Assignments& assignments = capture_.assignments;
-  if (!assignments.plain.empty()) return path_of(assignments.plain[0].owner);
-  if (!assignments.lists.empty()) return path_of(assignments.lists[0].owner);
-  return capture_.changed_state;
-}
-
-void Trace::warn_of_lasting_change() const {
-  if (!capture_.changed_state) return;
-  log(LogLevel::kWarnings,
-      "trace: forward changed a container, a shared object or a static of {}, which tracing cannot "
-      "put back",
-      *capture_.changed_state);
 }
 
 std::string Trace::path_of(int module) const {
@@ -128,9 +106,10 @@ TensorType Trace::expected_type(const at::Tensor& tensor, ValueId value) const {
 }
 
 std::optional<Mismatch> Trace::check(const Invocation& call) const {
-  if (auto mismatch = check_arguments(call.arguments)) return mismatch;
+  auto of_arguments = check_arguments(call.arguments);
+  if (of_arguments && !of_arguments->incidental) return of_arguments;
   if (auto mismatch = check_model()) return mismatch;
-  return check_details(call);
+  return of_arguments ? of_arguments : check_details(call);
 }
 
 std::optional<Mismatch> Trace::check_arguments(const Leaves& arguments) const {
@@ -144,14 +123,20 @@ std::optional<Mismatch> Trace::check_arguments(const Leaves& arguments) const {
     return refuse("{} is {}, but was {} when traced", now.name, text, traced.text(traced.value));
   }
   auto name = first_difference(arguments.names, names_, std::identity());
-  if (!name) name = first_difference(arguments.constants, constants_, &Constant::name);
+  // A pointer is a constant if it is null, and otherwise cannot be compared.
+  const auto is_unknown = [](const Constant& constant) { return !constant.value.has_value(); };
+  const bool comparable = std::ranges::none_of(arguments.constants, is_unknown) &&
+                          std::ranges::none_of(constants_, is_unknown);
+  if (!name && (comparable || arguments.constants.size() != constants_.size()))
+    name = first_difference(arguments.constants, constants_, &Constant::name);
   if (name) return refuse("the arguments differ from the traced ones at {}", *name);
   for (size_t i = 0; i < names_.size(); ++i) {
     if (auto mismatch = check_shape(
             arguments.tensors[i], expected_type(arguments.tensors[i], data_.inputs[i]), names_[i]))
       return mismatch;
   }
-  return std::nullopt;
+  if (comparable) return std::nullopt;
+  return Mismatch{true, "an argument cannot be compared with the traced one"};
 }
 
 std::optional<Mismatch> Trace::check_model() const {
@@ -163,14 +148,13 @@ std::optional<Mismatch> Trace::check_model() const {
   if (tree_.revision != revision_)
     return refuse("a lazy origin builder has been set since the trace");
   // A forward that assigns to its members is expected to find them changed.
-  const bool stateful = capture_.changed_state || !capture_.assignments.empty();
+  const bool stateful = capture_.unrepeatable || !capture_.assignments.empty();
   if (const Region* changed = capture_.members.find_change()) {
     if (changed->gradient) return incidental();
     if (stateful) return Mismatch{true, {}, path_of(changed->owner)};
     return refuse("a member of {} has changed since the trace, and forward may depend on it",
                   path_of(changed->owner));
   }
-  if (capture_.changed_state && replayed_) return Mismatch{true, {}, capture_.changed_state};
   // What a member points to may be shared, and change for reasons that do not concern forward.
   if (const auto owner = capture_.members.pointees().find_change())
     return Mismatch{true, {}, path_of(*owner)};
@@ -180,6 +164,8 @@ std::optional<Mismatch> Trace::check_model() const {
     const ValueData& value = data_[id];
     const at::Tensor tensor = value.source.get();
     if (!tensor.defined() && data_.refusal) continue;
+    if (capture_.unrepeatable && (!tensor.defined() || !has_shape(tensor, value.type)))
+      return Mismatch{true, {}, path_of(0)};
     if (!tensor.defined())
       return refuse("{} that forward read has been replaced or destroyed", name_of(value));
     if (!has_type(tensor, value.type)) {
@@ -217,7 +203,7 @@ std::optional<NodeId> Trace::draw_in_training() const {
 }
 
 std::optional<Mismatch> Trace::check_details(const Invocation& call) const {
-  bool same = Modes::current() == data_.modes && (call.types == types_ || !shape_.arguments);
+  bool same = Modes::current() == data_.modes && (call.types == types_ || !recording_.shape.arguments);
   same &= std::ranges::equal(constants_, call.arguments.constants, &Constant::is_same);
   // Forward can tell whether it got one tensor twice.
   std::unordered_map<const at::TensorImpl*, ValueId> values;
@@ -236,27 +222,19 @@ std::optional<Mismatch> Trace::check_details(const Invocation& call) const {
   return same ? std::nullopt : std::optional(incidental());
 }
 
-bool Trace::passes_guards(const Invocation& call) const {
-  try {
-    runner_.replay().check_guards(call.arguments.tensors);
-  } catch (const GuardMiss&) {
-    return false;
-  }
-  return true;
-}
-
 Outcome Trace::replay(const Invocation& call, const Runner& runner) const {
   std::vector<at::Tensor> outputs = runner(call.arguments.tensors);
-  if (capture_.changed_state) replayed_ = true;
-  capture_.assignments.apply(outputs);
+  for (const auto& [member, output] : capture_.assignments)
+    *member = output ? outputs[*output] : at::Tensor();
+  for (const Survivor& survivor : capture_.survivors) fill(survivor, outputs[survivor.output]);
   return outcome_of(std::move(outputs));
 }
 
 Outcome Trace::outcome_of(std::vector<at::Tensor> outputs) const {
-  Outcome outcome = shape_;
+  Outcome outcome = recording_.shape;
   outcome.extras.assign(outputs.begin() + std::ssize(data_.outputs), outputs.end());
   outcome.tensors = std::move(outputs);
-  outcome.tensors.resize(results_);
+  outcome.tensors.resize(recording_.results);
   return outcome;
 }
 

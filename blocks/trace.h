@@ -1,8 +1,6 @@
 #pragma once
 
-#include <atomic>
-
-#include "blockgraph/blocks/trace_cache.h"
+#include "blockgraph/blocks/recording.h"
 #include "blockgraph/blocks/tree.h"
 #include "blockgraph/lazy/run/runner.h"
 
@@ -10,8 +8,8 @@ namespace blockgraph::detail {
 
 /// Why a trace does not stand for a call.
 struct Mismatch {
-  /// Whether the call is the traced one in all that the user states, so that tracing it afresh is
-  /// no surprise.
+  /// Whether the call is the traced one in all that the user states, so that it is to be served all
+  /// the same.
   bool incidental = false;
   /// For one that is not: "argument 0 is ..., but was ... when traced".
   std::string cause;
@@ -30,44 +28,37 @@ struct TraceOptions : CaptureOptions {
 /// One traced call, with all that must hold for its graph to stand for another.
 class Trace {
  public:
+  /// The caller must have the model to itself.
   Trace(const Block& root, const Invocation& call, const TraceOptions& options);
   Trace(const Trace&) = delete;
   Trace& operator=(const Trace&) = delete;
 
-  const Graph& graph() const { return capture_.graph; }
-  /// Whether it can stand for another call than the traced one.
-  bool is_reusable() const;
-  /// What makes the next call likely to need a trace of its own, if anything does.
-  std::optional<std::string> why_short_lived() const;
-  /// A module of which forward changes more than Tensor members.
-  std::optional<std::string> changed_module() const;
-  void warn_of_lasting_change() const;
+  const Graph& graph() const { return recording_.capture.graph; }
+  const Recording& recording() const { return recording_; }
+  const Runner& runner() const { return runner_; }
+  /// What is known to keep the graph from standing for any other call, if anything is.
+  std::optional<std::string> why_single_use() const;
+  /// Whether nothing is known to, and the members could all be seen.
+  bool is_replayable() const { return !blind_ && !why_single_use(); }
 
   std::optional<Mismatch> check(const Invocation& call) const;
-  /// The parts of that which concern the call's shapes and constants, and the model.
+  /// The part of `check` that concerns the call's shapes and constants.
   std::optional<Mismatch> check_arguments(const Leaves& arguments) const;
+  /// The part of `check` that concerns the model.
   std::optional<Mismatch> check_model() const;
   /// For a snapshot of the model, which holds unless forward writes to the model's own tensors.
   void require_written_state() const;
   /// A random draw of a module that was in train mode.
   std::optional<NodeId> draw_in_training() const;
-  const Runner& runner() const { return runner_; }
-  /// For a call that passed `check`, or that has just been traced. `runner` may be of a rewritten
-  /// graph.
+
+  /// For a call that passed `check`, or for the traced one if that counts as a call. `runner` may
+  /// be of an edited graph.
   Outcome replay(const Invocation& call, const Runner& runner) const;
-  /// From the outputs of the graph, and any more that a rewrite added.
+  /// From the outputs of the graph, and any more that an edit added.
   Outcome outcome_of(std::vector<at::Tensor> outputs) const;
 
-  // For a pipeline, which runs the graph in its own way.
-  const Capture& captured() const { return capture_; }
-  /// The call's C++ values, with no tensors.
-  const Outcome& shape() const { return shape_; }
-  size_t result_count() const { return results_; }
-  /// Whether the values that forward read are the same for `call`, as far as can be told ahead.
-  bool passes_guards(const Invocation& call) const;
-
  private:
-  Capture record(const Invocation& call, const TraceOptions& options);
+  Recording record_call(const Invocation& call, TraceOptions options);
   std::string path_of(int module) const;
   TensorType expected_type(const at::Tensor& tensor, ValueId value) const;
   std::optional<Mismatch> check_details(const Invocation& call) const;
@@ -75,18 +66,17 @@ class Trace {
   const Tree& tree_;
   uint64_t revision_;
   bool any_device_;
+  bool blind_ = false;
   std::type_index types_;
   std::vector<std::string> names_;
   std::vector<Constant> constants_;
   std::vector<std::pair<const BlockData*, bool>> training_;
-  size_t results_ = 0;
-  Outcome shape_;
-  Capture capture_;
+  Recording recording_;
+  const Capture& capture_;
   const GraphData& data_;
   Runner runner_;
   /// Whether an op addresses storage directly, so that offsets matter.
   bool uses_offsets_;
-  mutable std::atomic<bool> replayed_ = false;
 };
 
 }  // namespace blockgraph::detail

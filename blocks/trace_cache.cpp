@@ -1,16 +1,39 @@
 #include "blockgraph/blocks/trace_cache.h"
 
 #include <ATen/EmptyTensor.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <mutex>
 
+#include "blockgraph/blocks/live_runner.h"
 #include "blockgraph/blocks/trace.h"
+#include "blockgraph/lazy/live/live_call.h"
+#include "blockgraph/lazy/live/verify.h"
 #include "blockgraph/lazy/passes/inference.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
+namespace {
+
+void require_function(const Invocation& call, std::string_view operation) {
+  if (call.run) return;
+  fail(
+      "{}: this call has to run forward, for which its arguments must have the same C++ types as "
+      "the traced ones. Convert them, or call net(...).",
+      operation);
+}
+
+/// For each argument, the tensor that it is, or null.
+std::vector<const at::Tensor*> tensor_arguments(const Leaves& leaves) {
+  std::vector<const at::Tensor*> tensors;
+  for (size_t begin = 0; const size_t end : leaves.ends)
+    tensors.push_back(end == std::exchange(begin, end) + 1 ? &leaves.tensors[end - 1] : nullptr);
+  return tensors;
+}
+
+}  // namespace
 
 struct TraceCache::State {
   struct Entry {
@@ -22,34 +45,34 @@ struct TraceCache::State {
 
   Block root;
   bool watch_gradients = false;
-  /// The trace that the user asked for, if they did.
-  std::optional<Entry> stated;
+  /// The trace that the user asked for.
+  Entry stated;
   std::vector<std::function<Graph(const Graph&)>> rewrites;
   std::shared_ptr<const Inference> inference;
+  LiveRunner live{root};
   std::mutex mutex;
-  size_t capacity = kDefaultCapacity;
-  /// The most recently used first.
-  std::vector<Entry> entries;
-  int short_lived = 0;
+  /// The edited graphs of calls with other strides or modes, the most recently used first.
+  std::vector<Entry> variants;
+
+  Gate& gate() const { return *Tree::of(root).gate; }
 
   std::vector<Entry> snapshot() {
     const std::scoped_lock lock(mutex);
-    return entries;
+    return variants;
   }
 
   void remember(const Entry& entry) {
     const std::scoped_lock lock(mutex);
-    std::erase(entries, entry);
-    entries.insert(entries.begin(), entry);
-    trim();
+    std::erase(variants, entry);
+    variants.insert(variants.begin(), entry);
+    if (variants.size() > LiveRunner::kDefaultCapacity) variants.pop_back();
   }
 
-  void trim() {
-    if (entries.size() > capacity)
-      entries.erase(entries.begin() + static_cast<ptrdiff_t>(capacity), entries.end());
-  }
-
-  std::optional<Outcome> try_cached(const Invocation& call) {
+  std::optional<Outcome> try_replay(const Invocation& call) {
+    const Gate::Shared inside(gate());
+    const auto mismatch = stated.trace->check(call);
+    if (!mismatch && stated.trace->is_replayable()) return stated.trace->replay(call, *stated.runner);
+    allow_incidental(mismatch);
     for (const Entry& entry : snapshot()) {
       if (entry.types != call.types || entry.trace->check(call)) continue;
       try {
@@ -63,56 +86,74 @@ struct TraceCache::State {
     return std::nullopt;
   }
 
-  Entry trace(const Invocation& call, bool assume_unequal) const {
-    const auto made =
-        std::make_shared<const Trace>(root, call, TraceOptions{{assume_unequal}, watch_gradients});
-    if (rewrites.empty()) return {call.types, made, {made, &made->runner()}};
-    Graph graph = made->graph();
-    for (const auto& rewrite : rewrites) graph = rewrite(graph);
-    return {call.types, made, std::make_shared<Runner>(graph)};
+  Outcome run_forward(const Invocation& call) {
+    Outcome outcome;
+    live.run(call.types, tensor_arguments(call.arguments),
+             [&] { outcome = call.run(call.arguments.tensors); });
+    return outcome;
   }
 
-  Outcome trace_and_replay(const Invocation& call, bool assume_unequal) {
-    const Entry entry = trace(call, assume_unequal);
-    Outcome outcome = entry.trace->replay(call, *entry.runner);
-    if (entry.trace->is_reusable()) remember(entry);
-    if (const auto reason = entry.trace->why_short_lived()) {
-      // Once or twice is how a model fills a cache of its own.
-      const std::scoped_lock lock(mutex);
-      if (++short_lived == 3) log(LogLevel::kWarnings, "{}, so calls are traced anew", *reason);
+  /// Edits need a graph. Forward runs lazily, as the call that it is, and its graph does the rest.
+  Outcome run_edited(const Invocation& call) {
+    stated.runner->require_real(call.arguments.tensors);
+    const Gate::Alone alone(gate(), "replay");
+    const auto trace = std::make_shared<const Trace>(
+        root, call,
+        TraceOptions{{.assume_unequal = false, .counts_as_call = true}, watch_gradients});
+    const Capture& capture = trace->recording().capture;
+    Entry entry{call.types, trace, nullptr};
+    try {
+      Graph graph = trace->graph();
+      for (const auto& rewrite : rewrites) graph = rewrite(graph);
+      entry.runner = std::make_shared<Runner>(graph);
+      entry.runner->require_data(call.arguments.tensors);
+    } catch (...) {
+      if (capture.unrepeatable) {
+        carry_out(trace->recording().data(), call.arguments.tensors, capture.survivors,
+                  {.writes = [](auto&) { return true; }, .draws = true});
+      }
+      throw;
     }
+    auto fill_in = c10::make_scope_exit([&] {
+      carry_out(trace->recording().data(), call.arguments.tensors, capture.survivors, {});
+    });
+    Outcome outcome = trace->replay(call, *entry.runner);
+    fill_in.release();
+    if (trace->is_replayable()) remember(entry);
     return outcome;
   }
 };
 
-TraceCache::TraceCache(const Block& root) : state_(new State{.root = root}) {}
-
-TraceCache::TraceCache(const Block& root, const Invocation& call, bool watch_gradients)
-    : TraceCache(root) {
-  state_->watch_gradients = watch_gradients;
-  state_->stated = state_->trace(call, true);
-  stated().warn_of_lasting_change();
+TraceCache::TraceCache(const Block& root, const Invocation& call, bool watch_gradients) {
+  const Gate::Alone alone(*Tree::of(root).gate, "trace");
+  std::shared_ptr<const Trace> trace;
+  try {
+    trace = std::make_shared<Trace>(root, call, TraceOptions{{}, watch_gradients});
+  } catch (const NeedsPointers& need) {
+    log(LogLevel::kPhases, "{} Tracing again, with every op computed.", message_of(need));
+    trace = std::make_shared<Trace>(root, call, TraceOptions{{.computes_all = true}, watch_gradients});
+  }
+  state_.reset(new State{root, watch_gradients, {call.types, trace, {trace, &trace->runner()}}});
 }
 
 TraceCache::TraceCache(const TraceCache& other, std::function<Graph(const Graph&)> rewrite)
-    : TraceCache(other.root()) {
+    : state_(new State{other.root(), other.state_->watch_gradients, other.state_->stated,
+                       other.state_->rewrites}) {
   if (other.state_->inference)
     fail(
         "transform: this trace is optimized already. Transform it first, and for an inner value "
         "trace a function that returns it.");
-  state_->watch_gradients = other.state_->watch_gradients;
-  state_->stated = other.state_->stated;
-  state_->stated->runner = std::make_shared<Runner>(rewrite(other.graph()));
-  state_->rewrites = other.state_->rewrites;
+  state_->stated.runner = std::make_shared<Runner>(rewrite(other.graph()));
   state_->rewrites.push_back(std::move(rewrite));
 }
 
-TraceCache::TraceCache(const TraceCache& other, ForInference /*tag*/) : TraceCache(other.root()) {
+TraceCache::TraceCache(const TraceCache& other, ForInference /*tag*/)
+    : state_(new State{other.root(), false, other.state_->stated}) {
   const Trace& trace = other.stated();
   if (other.state_->inference) fail("optimize_for_inference: this trace is optimized already.");
-  if (const auto reason = trace.why_short_lived())
+  if (const auto reason = trace.why_single_use())
     fail("optimize_for_inference: {}, so no one graph stands for every call.", *reason);
-  if (!trace.captured().assignments.empty())
+  if (!trace.recording().capture.assignments.empty())
     log(LogLevel::kWarnings,
         "optimize_for_inference: the members that forward assigns stay as they are");
   if (const auto module = allow_incidental(trace.check_model()))
@@ -120,61 +161,75 @@ TraceCache::TraceCache(const TraceCache& other, ForInference /*tag*/) : TraceCac
          *module);
   if (const auto draw = trace.draw_in_training())
     refuse_training(GraphAccess::data(trace.graph()), *draw);
-  state_->stated = other.state_->stated;
   state_->inference = std::make_shared<Inference>(other.graph());
-  state_->stated->runner = std::make_shared<Runner>(state_->inference->graph());
+  state_->stated.runner = std::make_shared<Runner>(state_->inference->graph());
 }
 
 TraceCache::~TraceCache() = default;
 
 Outcome TraceCache::call(const Invocation& call) {
-  if (is_lazy_mode() && (state_->inference || !state_->rewrites.empty()))
-    fail(
-        "replay: an edited graph cannot be called while this thread traces. Edit the outer trace.");
-  // Inside another trace, the function's ops belong to that.
-  if (is_lazy_mode() && call.run) return call.run(call.arguments.tensors);
+  if (is_lazy_mode()) {
+    if (state_->inference || !state_->rewrites.empty())
+      fail(
+          "replay: an edited graph cannot be called while this thread traces. Edit the outer "
+          "trace.");
+    // Inside another trace, the function's ops belong to that.
+    require_function(call, "replay");
+    return call.run(call.arguments.tensors);
+  }
   if (state_->inference) {
-    if (const auto mismatch = stated().check_arguments(call.arguments))
+    if (const auto mismatch = stated().check_arguments(call.arguments)) {
       fail("replay: {}. Trace this call too, and optimize that trace.", mismatch->cause);
+    }
     stated().require_written_state();
     runner().check_call(call.arguments.tensors);
     return stated().outcome_of((*state_->inference)(call.arguments.tensors));
   }
-  // Each check walks the whole model, so in other modes the variants come first.
-  const bool variants_first =
-      state_->stated && Modes::current() != GraphAccess::data(graph()).modes;
-  if (auto outcome = variants_first ? state_->try_cached(call) : std::nullopt)
-    return std::move(*outcome);
-  if (state_->stated) {
-    const auto mismatch = stated().check(call);
-    if (!mismatch) return stated().replay(call, runner());
-    allow_incidental(mismatch);
-    if (!call.run) {
-      fail(
-          "replay: this call needs a trace of its own, for which its arguments must have the same "
-          "C++ types as the traced ones. Convert them, or trace again.");
-    }
+  if (auto outcome = state_->try_replay(call)) return std::move(*outcome);
+  require_function(call, "replay");
+  if (!state_->rewrites.empty()) return state_->run_edited(call);
+  runner().require_real(call.arguments.tensors);
+  return state_->run_forward(call);
+}
+
+void TraceCache::verify(const Invocation& call) const {
+  const Gate::Alone alone(state_->gate(), "verify");
+  const Trace& trace = stated();
+  const Recording& recording = trace.recording();
+  allow_incidental(trace.check(call));
+  require_function(call, "verify");
+  const ModesGuard modes(recording.data().modes);
+  const std::vector<at::Tensor> inputs = trace.runner().for_rehearsal(call.arguments.tensors);
+  Verification verification(trace.runner(), inputs);
+
+  std::vector<std::pair<at::Tensor*, at::Tensor>> members;
+  for (const Assignment& assignment : recording.capture.assignments) {
+    if (trace.is_replayable()) members.emplace_back(assignment.member, *assignment.member);
   }
-  if (auto outcome = variants_first ? std::nullopt : state_->try_cached(call))
-    return std::move(*outcome);
-  try {
-    return state_->trace_and_replay(call, true);
-  } catch (const GuardMiss&) {  // Only an assumption can miss on the very call that was traced.
-    return state_->trace_and_replay(call, false);
+  std::vector<at::Tensor> results;
+  {
+    const auto undo = c10::make_scope_exit([&] {
+      if (!trace.is_replayable()) return;  // Its C++ state has moved on, and so must its tensors.
+      verification.undo_eager();
+      for (const auto& [member, tensor] : members) *member = tensor;
+    });
+    const Tree& tree = Tree::of(root());
+    const auto tensors = [&] { return tree.tensors(); };
+    run_live({.index = tree.modules,
+              .tensors = tensors,
+              .has_builders = tree.builders > 0,
+              .around = std::bind_front(&Verification::see_eager, &verification)},
+             [&] { results = call.run(inputs).tensors; });
+    for (at::Tensor& result : results) result = result.detach().clone();
   }
+  verification.check_eager(results);
+  if (&runner() != &trace.runner()) verification.check_edited(runner(), recording.results);
 }
 
 const Block& TraceCache::root() const { return state_->root; }
-const Trace& TraceCache::stated() const { return *state_->stated->trace; }
-const Runner& TraceCache::runner() const { return *state_->stated->runner; }
+const Trace& TraceCache::stated() const { return *state_->stated.trace; }
+const Runner& TraceCache::runner() const { return *state_->stated.runner; }
 const Graph& TraceCache::graph() const { return runner().graph(); }
-size_t TraceCache::size() const { return state_->snapshot().size(); }
-
-void TraceCache::set_capacity(size_t capacity) {
-  const std::scoped_lock lock(state_->mutex);
-  state_->capacity = capacity;
-  state_->trim();
-}
 
 const at::Tensor& placeholder() {
   static const at::Tensor tensor = at::detail::empty_cpu({0}, at::kByte);

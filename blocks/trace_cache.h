@@ -33,13 +33,11 @@ struct Invocation {
   std::function<Outcome(std::vector<at::Tensor>)> run;
 };
 
-/// The traces of one function of one model. Safe to call from several threads.
+/// One trace of a function of a model, and the ways in which a call of it is served: by a replay
+/// where that is known to equal eager, and otherwise by running forward. Safe to call from several
+/// threads.
 class BLOCKGRAPH_API TraceCache {
  public:
-  static constexpr size_t kDefaultCapacity = 16;
-
-  /// Traces whatever it is called with.
-  explicit TraceCache(const Block& root);
   /// Traces `call` now, and from then on refuses calls of another signature. A function other than
   /// forward may well call zero_grad, so its traces `watch_gradients`.
   TraceCache(const Block& root, const Invocation& call, bool watch_gradients);
@@ -53,14 +51,14 @@ class BLOCKGRAPH_API TraceCache {
   ~TraceCache();
 
   Outcome call(const Invocation& call);
+  /// Throws unless the graph and eager agree on `call`.
+  void verify(const Invocation& call) const;
 
   const Block& root() const;
   /// These are of the call given to the constructor.
   const Trace& stated() const;
   const Runner& runner() const;
   const Graph& graph() const;
-  size_t size() const;
-  void set_capacity(size_t capacity);
 
  private:
   struct State;

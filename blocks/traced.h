@@ -72,11 +72,23 @@ template <class Result>
 class Traced : public TracedGraph {
  public:
   /// Replays on the model's live tensors, with autograd. Throws, with nothing changed, for another
-  /// shape, dtype, device, constant or train/eval mode than was traced. Other strides, grad modes
-  /// and autocast settings get a trace of their own on first use.
+  /// shape, dtype, device, constant or train/eval mode than was traced, and if a value that forward
+  /// read is another now. It runs forward in place of the graph for other strides, grad modes and
+  /// autocast settings, and if forward changes C++ state.
   template <class... Args>
   Result operator()(Args&&... args) const {
     return call(*cache_, std::forward<Args>(args)...);
+  }
+
+  /// Runs the graph and then eager on these arguments, and throws an error that names the first node
+  /// whose results differ. That shows state which a trace cannot see, such as a global. An edited or
+  /// optimized graph must also give eager's results up to rounding. The model stays as it is, unless
+  /// forward changes C++ state; then this counts as one call.
+  template <class... Args>
+  void verify(Args&&... args) const {
+    std::tuple<detail::Held<Args>...> held(detail::hold(args)...);
+    cache_->verify(
+        detail::make_invocation<Result, detail::Held<Args>...>(function_for<Args...>(), held));
   }
 
   /// The same function with its graph edited. `edit` is kept, and gets each variant of the trace
@@ -118,11 +130,15 @@ class Traced : public TracedGraph {
   Traced(std::shared_ptr<detail::TraceCache> cache, std::shared_ptr<const std::any> function)
       : TracedGraph(std::move(cache)), function_(std::move(function)) {}
 
+  /// Null if the arguments have other types than the traced ones.
+  template <class... Args>
+  auto function_for() const {
+    return std::any_cast<std::function<Result(detail::Held<Args> & ...)>>(function_.get());
+  }
+
   template <class... Args>
   Result call(auto& runner, Args&&... args) const {
-    const auto* function =
-        std::any_cast<std::function<Result(detail::Held<Args> & ...)>>(function_.get());
-    return detail::call_through<Result>(runner, function, std::forward<Args>(args)...);
+    return detail::call_through<Result>(runner, function_for<Args...>(), std::forward<Args>(args)...);
   }
 
   std::shared_ptr<const std::any> function_;

@@ -110,7 +110,10 @@ struct Tree::Builder {
   LabelPtr add(BlockData block, int parent, const void* address, std::string class_name) {
     const int index = static_cast<int>(tree.blocks.size());
     std::shared_ptr<Identity>& identity = identities[address];
-    if (!identity) identity = std::make_shared<Identity>(Identity{.first = index});
+    if (!identity) {
+      identity = std::make_shared<Identity>(
+          Identity{.config = {tree.configs_, &tree.configs_->emplace_back()}, .first = index});
+    }
     const ScopePtr outer = parent == kNone ? nullptr : tree.blocks[parent].scope;
     auto label = std::make_shared<const BlockLabel>(
         outer ? join_path(outer->path(), block.name) : "", std::move(class_name), identity->config,
@@ -178,55 +181,83 @@ struct Tree::Builder {
 Tree::Tree(const std::shared_ptr<Module>& root) {
   if (!root) fail("wrap: the module is null. Construct it first.");
   blocks.reserve(Census().count(*root).blocks);
+  configs_->reserve(blocks.capacity());
+  gate = Gate::of(root.get());
   Builder{*this}.add_module(root, "", kNone);
 }
 
-ModelView Tree::view(std::string_view operation, int root) const {
-  ModelView view{.index = &modules};
+void Tree::require_unchanged(std::string_view operation, int root) const {
   for (int b = root; b < blocks[root].end; ++b) {
     const BlockData& block = blocks[b];
-    if (block.type == BlockType::kModule) {
-      int64_t tensors =
-          count_defined(parameters_of(*block.module)) + count_defined(buffers_of(*block.module));
-      size_t children = 0;
-      bool same = true;
-      for (int part = b + 1; part < block.end; part = blocks[part].end) {
-        if (blocks[part].type != BlockType::kModule) {
-          same &= blocks[part].tensor().defined();
-          --tensors;
-          continue;
-        }
-        const auto* child = children_of(*block.module).find(blocks[part].name);
-        same &= child != nullptr && *child == blocks[part].module;
-        ++children;
+    if (block.type != BlockType::kModule) continue;
+    int64_t tensors =
+        count_defined(parameters_of(*block.module)) + count_defined(buffers_of(*block.module));
+    size_t children = 0;
+    bool same = true;
+    for (int part = b + 1; part < block.end; part = blocks[part].end) {
+      if (blocks[part].type != BlockType::kModule) {
+        same &= blocks[part].tensor().defined();
+        --tensors;
+        continue;
       }
-      if (!same || tensors != 0 || children != children_of(*block.module).size()) {
-        fail(
-            "{}: {} has registered, replaced or removed something since it was wrapped. Wrap the "
-            "model again.",
-            operation, display_path(*block.scope));
-      }
-      if (block.identity->first == b || block.identity->first < root)
-        add_regions(block.module, block.outline, view.regions);
-      continue;
+      const auto* child = children_of(*block.module).find(blocks[part].name);
+      same &= child != nullptr && *child == blocks[part].module;
+      ++children;
     }
-    const at::Tensor tensor = block.tensor();
-    const auto [entry, is_new] = view.tensors.try_emplace(tensor.unsafeGetTensorImpl(), tensor);
+    if (!same || tensors != 0 || children != children_of(*block.module).size()) {
+      fail(
+          "{}: {} has registered, replaced or removed something since it was wrapped. Wrap the "
+          "model again.",
+          operation, display_path(*block.scope));
+    }
+  }
+}
+
+ModelTensors Tree::tensors(int root) const {
+  ModelTensors found;
+  for (int b = root; b < blocks[root].end; ++b) {
+    const BlockData& block = blocks[b];
+    const at::Tensor tensor = block.type != BlockType::kModule ? block.tensor() : at::Tensor();
+    if (!tensor.defined()) continue;
+    const auto [entry, is_new] = found.try_emplace(tensor.unsafeGetTensorImpl(), tensor);
     if (is_new) {
       ModelTensor& facts = entry->second;
       facts.role = block.type == BlockType::kParameter ? Role::kParameter : Role::kBuffer;
       facts.name = block.scope->path();
       facts.builder = block.identity->builder;
       facts.scope = block.scope;
-      view.registered.push_back(tensor);
     }
     std::vector<int>& owners = entry->second.owners;
     if (owners.empty() || owners.back() != block.outline) owners.push_back(block.outline);
   }
+  return found;
+}
+
+ModelView Tree::view(std::string_view operation, int root) const {
+  require_unchanged(operation, root);
+  ModelView view{.index = &modules, .tensors = tensors(root)};
+  if (const auto cause = heap_blindness()) view.blindness = *cause;
+  for (int b = root; b < blocks[root].end; ++b) {
+    const BlockData& block = blocks[b];
+    if (block.identity->first != b && block.identity->first >= root) continue;
+    if (block.type != BlockType::kModule) {
+      view.registered.push_back(block.tensor());
+    } else if (!add_regions(block.module, block.outline, view.regions) && !view.blindness) {
+      view.blindness = fmt::format("{} was not made by a holder, make_shared or the standard new",
+                                   display_path(*block.scope));
+    }
+  }
+  if (heap_blindness()) return view;
   std::unordered_set<const void*> registered;
   for (const auto& [module, paths] : modules.paths) registered.insert(module);
   add_unregistered(std::move(registered), view.regions);
   return view;
+}
+
+bool Tree::has_checkpoint_flags() const {
+  return std::ranges::any_of(*configs_, [](const BlockConfig& config) {
+    return config.activation_checkpointing().has_value();
+  });
 }
 
 }  // namespace blockgraph::detail

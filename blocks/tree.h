@@ -1,17 +1,17 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 #include <unordered_map>
 
 #include "blockgraph/blocks/block.h"
+#include "blockgraph/blocks/gate.h"
 #include "blockgraph/lazy/trace/capture.h"
 
 namespace blockgraph::detail {
 
 /// What all the paths of one module or tensor share.
 struct Identity {
-  std::shared_ptr<BlockConfig> config = std::make_shared<BlockConfig>();
+  std::shared_ptr<BlockConfig> config;
   std::function<at::Tensor(const at::Tensor&)> builder;
   /// The first of its blocks.
   int first = 0;
@@ -46,20 +46,30 @@ class Tree {
   static int index_of(const Block& block) { return block.index_; }
   static Block sibling(const Block& any, int index) { return {any.tree_, index}; }
 
-  /// The model below block `root` as it is now. Throws if modules or tensors were registered or
-  /// removed since it was wrapped.
+  /// Throws, naming the `operation`, if a module or a tensor below block `root` has been registered,
+  /// replaced or removed since the model was wrapped.
+  void require_unchanged(std::string_view operation, int root = 0) const;
+  /// The parameters and buffers below block `root`, as they are now.
+  ModelTensors tensors(int root = 0) const;
+  /// Those, and the memory of the modules' members, after `require_unchanged`.
   ModelView view(std::string_view operation, int root = 0) const;
+  /// Whether any block sets activation checkpointing, to true or to false.
+  bool has_checkpoint_flags() const;
 
   std::vector<BlockData> blocks;
   std::unordered_map<std::string_view, int> by_path;
   ModuleIndex modules;
   /// Counts the changes of builders, which put earlier traces out of date.
   std::atomic<uint64_t> revision = 0;
-  /// Held while tracing, during which forward may leave the members in any state.
-  mutable std::mutex tracing;
+  /// How many tensors have a builder.
+  std::atomic<int> builders = 0;
+  std::shared_ptr<Gate> gate;
 
  private:
   struct Builder;
+
+  /// Those of all blocks, side by side, since each call of the model looks through them.
+  std::shared_ptr<std::vector<BlockConfig>> configs_ = std::make_shared<std::vector<BlockConfig>>();
 };
 
 }  // namespace blockgraph::detail

@@ -4,6 +4,7 @@ foreach name : ['demo', 'llama', 'pictures', 'pretrained']
 endforeach
 png = dependency('libpng', include_type: 'system')
 inspect = executable('inspect', 'inspect.cpp', cpp_args: '-g1', dependencies: [blockgraph_dep, png])
+moe = executable('moe', 'moe.cpp', cpp_args: '-g1', dependencies: blockgraph_dep)
 own_pass = executable('own_pass', 'own_pass.cpp', cpp_args: '-g1', dependencies: blockgraph_dep)
 train = executable(
   'train',

@@ -6,11 +6,13 @@ sources += files(
   'candidates.cpp',
   'config.cpp',
   'libtorch_check.cpp',
+  'live_placer.cpp',
   'log.cpp',
   'loop_cuts.cpp',
   'placer.cpp',
   'scope.cpp',
   'text.cpp',
+  'throw_site.cpp',
 )
 
 public_headers += [

@@ -46,7 +46,7 @@ std::string where(const Site& site) {
 
 int Placer::observe(CallStack stack, std::string_view op_name) {
   const auto entry = distinct_.try_emplace({std::move(stack), guards_, op_name}).first;
-  entry->second.stack = &std::get<0>(entry->first);
+  entry->second.key = &entry->first;
   paths_.push_back(&entry->second);
   ObservedOp& op = ops_.emplace_back();
   // A guard tells the calls around it as much as a parameter does.
@@ -59,7 +59,7 @@ int Placer::observe(CallStack stack, std::string_view op_name) {
 }
 
 void Placer::push(Guard guard) {
-  guard.stack = stack();
+  if (walks_at_guards) guard.stack = stack();
   guards_.push_back(static_cast<int>(all_guards_.size()));
   all_guards_.push_back(std::move(guard));
 }
@@ -131,10 +131,14 @@ Placer::Path Placer::trace_back(const CallStack& stack, std::string_view op_name
   return path;
 }
 
-void Placer::resolve(const PathKey& key, Path& path) {
-  const auto& [stack, guards, op_name] = key;
+void Placer::find_steps(Path& path) {
+  if (class_ids_.empty()) {
+    for (int id = 0; const std::string& name : index_.outline.classes) class_ids_[name] = id++;
+  }
+  const PathKey* key = path.key;
+  const auto& [stack, guards, op_name] = *key;
   path = trace_back(stack, op_name);
-  path.stack = &stack;
+  path.key = key;
   // The innermost first, so that an insertion does not move the steps of those still to come.
   for (auto id = guards.rbegin(); id != guards.rend(); ++id) {
     const Guard& guard = all_guards_[*id];
@@ -161,12 +165,22 @@ void Placer::resolve(const PathKey& key, Path& path) {
   }
 }
 
+Site Placer::resolve(int number) {
+  Path& path = *paths_[number];
+  if (path.steps.empty()) find_steps(path);
+  ops_[number].steps = path.steps;
+  return {.location = path.location, .opaque = std::ranges::any_of(path.steps, &Step::opaque)};
+}
+
+LabelPtr Placer::label_of_region(int region, const Scope& outer) const {
+  const Guard& guard = all_guards_[region];
+  return guard.label ? guard.label : region_label(outer.path(), guard.name, guard.config);
+}
+
 std::vector<Site> Placer::place(const ScopePtr& outer) {
-  for (int id = 0; const std::string& name : index_.outline.classes) class_ids_[name] = id++;
-  for (auto& [key, path] : distinct_) {
-    if (path.steps.empty()) resolve(key, path);
-  }
-  for (size_t i = 0; i < ops_.size(); ++i) ops_[i].steps = paths_[i]->steps;
+  std::vector<Site> sites;
+  sites.reserve(ops_.size());
+  for (int number = 0; number < op_count(); ++number) sites.push_back(resolve(number));
   const Attribution found = attribute(index_.outline, ops_);
 
   std::unordered_map<const void*, decltype(Site::candidates)> lists;
@@ -191,12 +205,8 @@ std::vector<Site> Placer::place(const ScopePtr& outer) {
   std::unordered_map<std::string_view, int> call_counts;
   for (const Attribution::Call& call : found.calls) {
     Site site = call.parent == kNone ? Site{.scope = outer} : calls[call.parent];
-    LabelPtr label = index_.labels[call.block];
-    if (call.region != kNone) {
-      const Guard& guard = all_guards_[call.region];
-      label =
-          guard.label ? guard.label : region_label(site.scope->path(), guard.name, guard.config);
-    }
+    const LabelPtr label = call.region == kNone ? index_.labels[call.block]
+                                                : label_of_region(call.region, *site.scope);
     site.scope = std::make_shared<Scope>(site.scope, label, call_counts[label->path]++);
     if (call.exact && call.region == kNone) site.candidates = nullptr;
     if (!site.candidates) site.placement = call.exact ? Placement::kExact : Placement::kInferred;
@@ -206,12 +216,12 @@ std::vector<Site> Placer::place(const ScopePtr& outer) {
     calls.push_back(std::move(site));
   }
 
-  std::vector<Site> sites;
-  sites.reserve(ops_.size());
   for (size_t i = 0; i < ops_.size(); ++i) {
-    Site& site = sites.emplace_back(calls[found.ops[i].call]);
-    site.location = paths_[i]->location;
-    site.opaque = std::ranges::any_of(ops_[i].steps, &Step::opaque);
+    Site& site = sites[i];
+    const Site& call = calls[found.ops[i].call];
+    site.scope = call.scope;
+    site.placement = call.placement;
+    site.candidates = call.candidates;
     apply(site, found.ops[i].doubt);
   }
   return sites;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -41,7 +42,7 @@ struct Site {
 /// "h.3.attn (gpt.cpp:88)"
 std::string where(const Site& site);
 
-/// Notes the stack and the guards at each op of one trace, and afterwards says where each ran.
+/// Notes the stack and the guards at each op of one call of a model, and afterwards says where each ran.
 class Placer {
  public:
   /// `entry` is an address in the frame from which the traced function is called.
@@ -51,7 +52,12 @@ class Placer {
   /// Notes an op and returns its number. The caller fills in all of `op(number)` but the steps.
   int observe(CallStack stack, std::string_view op_name);
   ObservedOp& op(int number) { return ops_[number]; }
-  const CallStack& stack_of(int number) const { return *paths_[number]->stack; }
+  int op_count() const { return static_cast<int>(ops_.size()); }
+  const CallStack& stack_of(int number) const { return std::get<0>(*paths_[number]->key); }
+  /// Fills in the steps of one op ahead of `place`, and returns a site that lacks only its scope.
+  Site resolve(int number);
+  /// The label of the region that a step of the kind kRegion enters from the scope `outer`.
+  LabelPtr label_of_region(int region, const Scope& outer) const;
 
   /// The scope of `module` inside `current`, or null if the tree does not have the module.
   ScopePtr enter_module(const void* module, const ScopePtr& current);
@@ -61,6 +67,11 @@ class Placer {
 
   /// A site for each op so far. The root's scope inherits from `outer`.
   std::vector<Site> place(const ScopePtr& outer);
+
+  /// Whether guards note their call stack, which only the placing of ops needs.
+  bool walks_at_guards = true;
+  /// If set, it is called with the scope of each guard that has just been entered.
+  std::function<void(const Scope&)> on_guard;
 
  private:
   struct Guard {
@@ -72,16 +83,16 @@ class Placer {
     BlockConfig config;
     LabelPtr label;
   };
+  using PathKey = std::tuple<CallStack, std::vector<int>, std::string_view>;
   struct Path {
-    const CallStack* stack = nullptr;
+    const PathKey* key = nullptr;
     std::vector<Step> steps;
     SourceLocation location;
   };
-  using PathKey = std::tuple<CallStack, std::vector<int>, std::string_view>;
 
   void push(Guard guard);
   Path trace_back(const CallStack& stack, std::string_view op_name) const;
-  void resolve(const PathKey& key, Path& path);
+  void find_steps(Path& path);
 
   const ModuleIndex& index_;
   const void* entry_;
@@ -91,7 +102,7 @@ class Placer {
   /// The guards in force, as indices into `all_guards_`.
   std::vector<int> guards_;
   std::map<PathKey, Path> distinct_;
-  std::vector<const Path*> paths_;
+  std::vector<Path*> paths_;
   std::vector<ObservedOp> ops_;
 };
 

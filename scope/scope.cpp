@@ -1,6 +1,6 @@
 #include "blockgraph/scope/scope.h"
 
-#include "blockgraph/scope/lazy_mode.h"
+#include "blockgraph/scope/root_scope.h"
 #include "blockgraph/scope/placer.h"
 #include "blockgraph/scope/text.h"
 
@@ -31,6 +31,8 @@ ScopePtr current_scope() { return current; }
 
 bool is_lazy_mode() { return lazy; }
 
+bool detail::heeds_guards() { return current_placer != nullptr || lazy; }
+
 ScopeGuard::ScopeGuard(const ScopePtr& scope) {
   if (!scope) detail::fail("ScopeGuard: the scope is null.");
   if (current_placer != nullptr) current_placer->enter_block(scope->block_);
@@ -49,14 +51,15 @@ void ScopeGuard::enter_region(std::string_view name, const BlockConfig& config) 
     detail::fail("ScopeGuard: the region name \"{}\" is empty or has a dot.", name);
   }
   if (current_placer == nullptr) return;
-  enter(std::make_shared<Scope>(current, detail::region_label(current->path(), name, config)));
   current_placer->enter_region(name, config);
+  enter(std::make_shared<Scope>(current, detail::region_label(current->path(), name, config)));
 }
 
 void ScopeGuard::enter(ScopePtr scope) {
   outer_ = std::exchange(current, std::move(scope));
   placer_ = current_placer;
   entered_ = true;
+  if (placer_ != nullptr && placer_->on_guard) placer_->on_guard(*current);
 }
 
 void ScopeGuard::leave() {
@@ -64,12 +67,12 @@ void ScopeGuard::leave() {
   if (placer_ != nullptr && placer_ == current_placer) placer_->leave();
 }
 
-detail::LazyMode::LazyMode(Placer* placer, ScopePtr root)
-    : was_lazy_(std::exchange(lazy, true)),
+detail::RootScope::RootScope(Placer* placer, ScopePtr root, Ops ops)
+    : was_lazy_(std::exchange(lazy, ops == Ops::kLazy)),
       outer_placer_(std::exchange(current_placer, placer)),
       outer_scope_(std::exchange(current, std::move(root))) {}
 
-detail::LazyMode::~LazyMode() {
+detail::RootScope::~RootScope() {
   lazy = was_lazy_;
   current_placer = outer_placer_;
   current = std::move(outer_scope_);

@@ -42,6 +42,9 @@ struct BlockLabel {
 
 class Placer;
 
+/// Whether this thread is inside a trace or a call of a wrapped model, where guards have a meaning.
+BLOCKGRAPH_API bool heeds_guards();
+
 }  // namespace detail
 
 class Scope;
@@ -75,7 +78,8 @@ class BLOCKGRAPH_API Scope {
   int call_number_;
 };
 
-/// The innermost scope entered on this thread by a trace, a guard or a scope context, or null.
+/// The innermost scope entered on this thread by a trace, a call of a wrapped model, a guard or a
+/// scope context, or null.
 BLOCKGRAPH_API ScopePtr current_scope();
 
 /// Whether this thread is recording ops instead of running them.
@@ -84,15 +88,16 @@ BLOCKGRAPH_API bool is_lazy_mode();
 /// Keeps a scope in force on this thread until it is destroyed; guards end in reverse order.
 class BLOCKGRAPH_API ScopeGuard {
  public:
-  /// Names the block whose method this is: `bg::ScopeGuard guard(*this);`. Outside tracing, and
-  /// for a module that is not in the traced tree, it does nothing.
+  /// Names the block whose method this is: `bg::ScopeGuard guard(*this);`. It does nothing outside
+  /// a trace or a call of a wrapped model, or for a module that is not in that model's tree.
   explicit ScopeGuard(const torch::nn::Module& module) {
-    if (is_lazy_mode()) enter_module(module);
+    if (detail::heeds_guards()) enter_module(module);
   }
 
-  /// Names a region of the current block that is no module. Does nothing outside tracing.
+  /// Names a region of the current block that is no module. It does nothing outside a trace or a
+  /// call of a wrapped model.
   explicit ScopeGuard(std::string_view region, const BlockConfig& config = {}) {
-    if (is_lazy_mode()) enter_region(region, config);
+    if (detail::heeds_guards()) enter_region(region, config);
   }
 
   /// Enters the block of `scope`, inheriting from the current scope if there is one.

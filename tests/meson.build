@@ -5,7 +5,7 @@ gtest = [
 test_deps = [blockgraph_dep, examples_dep, gtest, dependency('spdlog', include_type: 'system')]
 json = dependency('nlohmann_json', include_type: 'system')
 suite = {
-  'cpp_args': '-g1',
+  'cpp_args': ['-g1', '-DBLOCKGRAPH_RELEASED="@0@"'.format(meson.current_source_dir() / 'released')],
   'cpp_pch': meson.current_source_dir() / 'pch/tests.h',
   'dependencies': [test_deps, json, png],
   'include_directories': include_directories('.'),
@@ -32,6 +32,7 @@ unit_tests = executable(
   'lazy/state_test.cpp',
   'lazy/pointees_test.cpp',
   'lazy/settings_test.cpp',
+  'blocks/released_test.cpp',
   kwargs: suite,
 )
 test('unit', unit_tests, protocol: 'gtest', timeout: 600)
@@ -47,6 +48,42 @@ training_tests = executable(
   kwargs: suite,
 )
 test('training', training_tests, protocol: 'gtest', timeout: 600, is_parallel: false)
+
+live_tests = executable(
+  'live_tests',
+  'support/checks.cpp',
+  'lazy/live_test.cpp',
+  'lazy/live_checkpoint_test.cpp',
+  'lazy/value_dependence_test.cpp',
+  'lazy/verify_test.cpp',
+  'lazy/pipeline_state_test.cpp',
+  kwargs: suite,
+)
+test('live', live_tests, protocol: 'gtest', timeout: 600)
+test('moe_example', moe, args: [meson.current_build_dir() / 'moe'], timeout: 600)
+
+# Without PIE, heap addresses are small enough to pass for plain numbers.
+state_tests = executable(
+  'state_tests',
+  'support/checks.cpp',
+  'lazy/ordinary_state_test.cpp',
+  link_args: '-no-pie',
+  kwargs: suite,
+)
+sights = {'glibc': {}, 'denied': {}}
+jemalloc = dependency('jemalloc', required: false)
+if jemalloc.found() and 'address' not in get_option('b_sanitize')
+  sights += {'jemalloc': {'LD_PRELOAD': jemalloc.get_variable('libdir') / 'libjemalloc.so'}}
+endif
+foreach name, variables : sights
+  test(
+    'state_' + name,
+    state_tests,
+    env: variables + {'BLOCKGRAPH_TEST_SIGHT': name},
+    protocol: 'gtest',
+    timeout: 600,
+  )
+endforeach
 
 graph_tests = executable(
   'graph_tests',

@@ -49,7 +49,7 @@ std::string explorer_json(const GraphData& graph, const Figures& figures) {
     for (const ValueId id : ids) {
       const ValueData& value = graph[id];
       Facts facts{{"tensor_shape", fmt::format("{}[{}]", dtype_name(value.type.dtype),
-                                               fmt::join(value.type.sizes, ","))}};
+                                               sizes_text(value.type, ","))}};
       if (value.view_of) facts.emplace_back("view of", graph.describe(*value.view_of));
       if (value.producer && figures.is_timed())
         facts.emplace_back("timing", figures.ready[index(*value.producer)].text());

@@ -34,7 +34,7 @@ std::string_view short_op(std::string_view name) {
 
 std::string type_text(const TensorType& type) {
   return fmt::format("{} {}{}", dtype_name(type.dtype),
-                     type.sizes.empty() ? "scalar" : fmt::to_string(fmt::join(type.sizes, "×")),
+                     type.sizes.empty() ? "scalar" : sizes_text(type, "×"),
                      type.device.is_cpu() ? "" : " @" + type.device.str());
 }
 

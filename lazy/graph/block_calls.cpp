@@ -10,17 +10,16 @@ namespace {
 
 using ScopeChain = std::vector<const Scope*>;
 
-/// `chain_of` gives the scopes that count around a node's, the innermost first.
+/// `chain_of` gives the scopes that count around a node's, the outermost first.
 template <class ChainOf>
 std::vector<BlockCall> find_calls(const GraphData& graph, std::span<const NodeId> nodes,
                                   ChainOf chain_of) {
   std::vector<BlockCall> calls;
   std::vector<int> open;
   for (size_t position = 0; position < nodes.size(); ++position) {
-    const Scope* scope = graph[nodes[position]].site.scope.get();
-    if (position == 0 || scope != graph[nodes[position - 1]].site.scope.get()) {
-      ScopeChain chain = chain_of(scope);
-      std::ranges::reverse(chain);
+    const ScopePtr& scope = graph[nodes[position]].site.scope;
+    if (position == 0 || scope != graph[nodes[position - 1]].site.scope) {
+      const ScopeChain chain = chain_of(scope);
       size_t same = 0;
       while (same < std::min(open.size(), chain.size()) && calls[open[same]].scope == chain[same])
         ++same;
@@ -47,25 +46,36 @@ bool is_container(std::string_view class_name) {
 }
 
 std::vector<BlockCall> block_calls(const GraphData& graph) {
-  return find_calls(graph, all_nodes(graph), [&](const Scope* scope) {
+  return find_calls(graph, all_nodes(graph), [&](const ScopePtr& innermost) {
     ScopeChain chain;
-    for (; scope != graph.root->previous().get(); scope = scope->previous().get())
+    for (const Scope* scope = innermost.get(); scope != graph.root->previous().get();
+         scope = scope->previous().get())
       chain.push_back(scope);
+    std::ranges::reverse(chain);
     return chain;
   });
 }
 
+std::vector<ScopePtr> regions_around(const ScopePtr& innermost, const ConfigSet& also) {
+  std::vector<ScopePtr> regions;
+  const ScopePtr* item = &innermost;
+  for (const ScopePtr* next = item; *next != nullptr; next = &(*next)->previous()) {
+    const Scope& scope = **next;
+    if (!is_container(scope.class_name())) item = next;
+    const std::optional<bool> flag =
+        also.contains(&scope.config()) ? true : scope.config().activation_checkpointing();
+    if (flag == false) break;
+    if (flag && (regions.empty() || regions.back() != *item)) regions.push_back(*item);
+  }
+  std::ranges::reverse(regions);
+  return regions;
+}
+
 std::vector<BlockCall> checkpoint_regions(const GraphData& graph, std::span<const NodeId> nodes,
                                           const ConfigSet& also) {
-  return find_calls(graph, nodes, [&](const Scope* scope) {
+  return find_calls(graph, nodes, [&](const ScopePtr& scope) {
     ScopeChain chain;
-    for (const Scope* item = scope; scope != nullptr; scope = scope->previous().get()) {
-      if (!is_container(scope->class_name())) item = scope;
-      const std::optional<bool> flag =
-          also.contains(&scope->config()) ? true : scope->config().activation_checkpointing();
-      if (flag == false) break;
-      if (flag && (chain.empty() || chain.back() != item)) chain.push_back(item);
-    }
+    for (const ScopePtr& region : regions_around(scope, also)) chain.push_back(region.get());
     return chain;
   });
 }

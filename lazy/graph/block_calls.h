@@ -25,9 +25,12 @@ bool is_container(std::string_view class_name);
 /// Every call, each before those inside it.
 std::vector<BlockCall> block_calls(const GraphData& graph);
 
-/// The checkpointed calls among `nodes`, each before those inside it. An explicit false cuts the
-/// calls around it into pieces, and a container's flag goes to each of its items. The blocks in
-/// `also` count as flagged.
+/// The checkpointed calls around an op in the scope `innermost`, the outermost first. An explicit
+/// false ends them, and a container's flag goes to each of its items. The blocks in `also` count as
+/// flagged.
+std::vector<ScopePtr> regions_around(const ScopePtr& innermost, const ConfigSet& also = {});
+
+/// The stretches of `nodes` that those calls cover, each before those inside it.
 std::vector<BlockCall> checkpoint_regions(const GraphData& graph, std::span<const NodeId> nodes,
                                           const ConfigSet& also = {});
 

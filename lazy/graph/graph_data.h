@@ -88,11 +88,16 @@ struct NodeData {
   ValueIds writes;
   Modes modes;
   bool random = false;
+  /// Whether it could not be traced without its operands' values, as with nonzero. The sizes of its
+  /// results are then guards.
+  bool reads_values = false;
+  /// Whether it stands for something that forward did without an op, as set_requires_grad is.
+  bool implied = false;
 
   c10::IValue expected;
-  /// kGuard: the answer was assumed and not computed, so it is checked in its turn, not ahead.
+  /// kGuard: whether the answer was assumed, and not computed, when it was traced.
   bool assumed = false;
-  /// kGuard: what forward did, for the message.
+  /// If it can miss: what forward did, for messages.
   std::string_view read;
   /// kFunction: from the results' gradients and the third list, to the inputs' gradients.
   std::shared_ptr<GraphData> backward;
@@ -102,6 +107,8 @@ struct NodeData {
   Site site;
 
   const std::string& name() const { return op ? op->operator_name().name : function_name; }
+  /// Whether a replay may find here that the graph does not hold for its values.
+  bool can_miss() const { return kind == Kind::kGuard || reads_values; }
   /// By its position among the inputs and then the outputs.
   ValueId operand(size_t position) const {
     return position < inputs.size() ? inputs[position] : outputs[position - inputs.size()];
@@ -123,6 +130,8 @@ struct GraphData {
   std::optional<std::string> refusal;
   /// Whether an edit has relied on different storages being different memory.
   bool rewired = false;
+  /// For each stage whose blocks did not run: the node from which on it begins all the same, and its id.
+  std::vector<std::pair<size_t, int>> stage_floors;
 
   const NodeData& operator[](NodeId id) const { return nodes[index(id)]; }
   const ValueData& operator[](ValueId id) const { return values[index(id)]; }

@@ -18,7 +18,7 @@ std::optional<NodeId> last_write_before(const GraphData& graph, ValueId value, s
 
 std::vector<int> stages_of(const GraphData& graph) {
   std::vector<int> stages(graph.nodes.size(), kNone);
-  bool any = false;
+  bool any = !graph.stage_floors.empty();
   for (size_t n = 0; n < graph.nodes.size(); ++n) {
     const NodeData& node = graph.nodes[n];
     if (const auto set = node.site.scope->stage_id()) {
@@ -34,6 +34,9 @@ std::vector<int> stages_of(const GraphData& graph) {
       if (graph.base_of(input).role == Role::kInput) stages[n] = std::max(stages[n], 0);
       if (const auto writer = last_write_before(graph, input, n))
         stages[n] = std::max(stages[n], stages[index(*writer)]);
+    }
+    for (const auto& [first, stage] : graph.stage_floors) {
+      if (n >= first && stages[n] != kNone) stages[n] = std::max(stages[n], stage);
     }
   }
   if (!any) return {};

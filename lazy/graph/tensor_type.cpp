@@ -27,8 +27,17 @@ TensorType TensorType::of(const at::TensorBase& tensor) {
 int64_t TensorType::numel() const { return c10::multiply_integers(sizes); }
 
 std::string TensorType::to_string() const {
-  return fmt::format("{}[{}]{}", detail::dtype_name(dtype), fmt::join(sizes, ", "),
+  return fmt::format("{}[{}]{}", detail::dtype_name(dtype), detail::sizes_text(*this, ", "),
                      device.is_cpu() ? "" : "@" + device.str());
+}
+
+std::string detail::sizes_text(const TensorType& type, std::string_view separator) {
+  std::string text;
+  for (size_t dim = 0; dim < type.sizes.size(); ++dim) {
+    fmt::format_to(std::back_inserter(text), "{}{}{}", dim > 0 ? separator : "",
+                   type.depends_on_values(dim) ? "~" : "", type.sizes[dim]);
+  }
+  return text;
 }
 
 std::string_view detail::dtype_name(at::ScalarType dtype) {

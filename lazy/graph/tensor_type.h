@@ -17,11 +17,16 @@ struct BLOCKGRAPH_API TensorType {
   at::ScalarType dtype = at::kFloat;
   at::Device device = at::kCPU;
   bool requires_grad = false;
+  /// A bit for each dimension whose size depends on the values that were traced, as the number of
+  /// rows from nonzero does.
+  uint64_t value_dependent = 0;
 
   static TensorType of(const at::TensorBase& tensor);
 
   int64_t numel() const;
-  /// "float32[8, 1024]", with the device after an @ unless it is the CPU.
+  bool depends_on_values(size_t dim) const { return dim < 64 && (value_dependent >> dim & 1) != 0; }
+  /// "float32[8, 1024]", with the device after an @ unless it is the CPU. A size that depends on
+  /// values has a ~ before it.
   std::string to_string() const;
 };
 

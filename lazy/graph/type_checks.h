@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <string_view>
 
 #include "blockgraph/lazy/graph/tensor_type.h"
@@ -9,6 +10,8 @@ namespace blockgraph::detail {
 
 /// "float32"
 std::string_view dtype_name(at::ScalarType dtype);
+/// "~12, 768", where the ~ marks a size that depends on values.
+std::string sizes_text(const TensorType& type, std::string_view separator);
 int64_t bytes_of(const TensorType& type);
 
 /// From the first element to past the last, which is not `bytes_of` for a slice or an expand.

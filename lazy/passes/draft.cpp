@@ -95,7 +95,7 @@ bool Draft::is_pure(NodeId id) const {
   // What has no output is there for its effect, as a guard is. A custom Function may give a history
   // to memory that others read.
   return node.kind == NodeData::Kind::kOp && node.writes.empty() && !node.random &&
-         !node.outputs.empty();
+         !node.reads_values && !node.outputs.empty();
 }
 
 std::vector<NodeId> Draft::by_key() const {

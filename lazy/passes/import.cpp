@@ -177,7 +177,7 @@ std::vector<Value> GraphEditor::import(const Node& place, const Graph& from,
     wanted.push_back(detail::GraphAccess::own(data, output, "import"));
   const std::vector<NodeId> nodes = detail::slice_between(data, given, wanted);
   for (const detail::NodeData& node : data.nodes) {
-    if (node.kind != detail::NodeData::Kind::kGuard) continue;
+    if (!node.can_miss()) continue;
     detail::fail("import: {} {}, so its graph holds only for that call. Trace the part alone.",
                  detail::where(node.site), node.read);
   }

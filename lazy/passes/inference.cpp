@@ -90,7 +90,7 @@ Graph optimize(const Graph& traced) {
 /// The variant with an `out` argument, if that has a kernel of its own and does not merely copy.
 std::optional<c10::OperatorHandle> out_variant(const GraphData& graph, const NodeData& node) {
   if (node.kind != NodeData::Kind::kOp || !node.name().starts_with("aten::") ||
-      !node.writes.empty() || node.random || node.results.size() != 1 || node.outputs.size() != 1 ||
+      !node.writes.empty() || node.random || node.reads_values || node.results.size() != 1 || node.outputs.size() != 1 ||
       node.modes.any_autocast()) {
     return std::nullopt;
   }
@@ -141,11 +141,6 @@ Inference::Inference(const Graph& traced)
 
 void Inference::plan_buffers() {
   GraphData& graph = planned_;
-  // Guards that are checked ahead run apart from the rest, on copies.
-  if (std::ranges::any_of(graph.nodes, [](const NodeData& node) {
-        return node.kind == NodeData::Kind::kGuard && !node.assumed;
-      }))
-    return;
   std::vector<bool> unfit = returned_storages(graph);
   std::vector<size_t> last_use(graph.writers.size());
   for (size_t n = 0; n < graph.nodes.size(); ++n) {

@@ -16,11 +16,13 @@ class Cutter {
   explicit Cutter(const GraphData& graph) : graph_(graph) {
     cut_.stages = stages_of(graph);
     cut_.stages.resize(graph.nodes.size());
-    cut_.nodes.resize(cut_.stages.empty() ? 1 : std::ranges::max(cut_.stages) + 1);
+    int last = cut_.stages.empty() ? 0 : std::ranges::max(cut_.stages);
+    for (const auto& [first, skipped] : graph.stage_floors) last = std::max(last, skipped);
+    cut_.nodes.resize(last + 1);
     for (const NodeId node : all_nodes(graph)) cut_.nodes[stage(node)].push_back(node);
   }
 
-  Cut run() && {
+  Cut run(std::span<const Delivery> deliveries) && {
     check_guessed_stages(graph_, cut_.stages);
     check_order();
     check_gaps();
@@ -34,6 +36,11 @@ class Cutter {
       cut_.output_stages.push_back(from ? stage(*from) : end - 1);
       if (from) supply(output, stage(*from), *from);
     }
+    for (const auto& [output, to] : deliveries) {
+      cut_.output_stages.push_back(to);
+      if (const auto from = last_to_touch(graph_.outputs[output], end))
+        supply(graph_.outputs[output], to, *from);
+    }
     for (auto& [ends, values] : transfers_)
       cut_.transfers.push_back({ends.first, ends.second, std::move(values)});
     return std::move(cut_);
@@ -46,19 +53,22 @@ class Cutter {
   }
 
   void check_gaps() const {
-    const auto gap = std::ranges::find_if(cut_.nodes, &std::vector<NodeId>::empty);
-    if (gap == cut_.nodes.end() || graph_.nodes.empty()) return;
-    const auto next =
-        std::find_if_not(gap, cut_.nodes.end(), std::mem_fn(&std::vector<NodeId>::empty));
-    if (gap == cut_.nodes.begin()) {
+    std::optional<NodeId> before;
+    for (auto nodes = cut_.nodes.begin(); nodes != cut_.nodes.end() && !graph_.nodes.empty(); ++nodes) {
+      const int id = static_cast<int>(nodes - cut_.nodes.begin());
+      if (!nodes->empty()) before = nodes->back();
+      if (!nodes->empty() || std::ranges::count(graph_.stage_floors, id, &std::pair<size_t, int>::second) > 0)
+        continue;
+      const auto next =
+          std::find_if_not(nodes, cut_.nodes.end(), std::mem_fn(&std::vector<NodeId>::empty));
+      const std::string after = next != cut_.nodes.end() ? describe(next->front()) : "a block that did not run";
+      if (!before)
+        fail("pipeline: no op is in stage {0}, and the first is {1}. Set stage_id({0}) on the first block.", id, after);
       fail(
-          "pipeline: no op is in stage 0, and the first is {}. Set stage_id(0) on the first block.",
-          describe(next->front()));
+          "pipeline: no op is in stage {}, after {}, and then comes {}. Number the stages from 0 "
+          "with no gap.",
+          id, describe(*before), after);
     }
-    fail(
-        "pipeline: no op is in stage {}, after {}, and then comes {}. Number the stages from 0 "
-        "with no gap.",
-        gap - cut_.nodes.begin(), describe(gap[-1].back()), describe(next->front()));
   }
 
   void check_generators() const {
@@ -186,7 +196,9 @@ class Cutter {
 
 }  // namespace
 
-Cut cut_by_stage(const GraphData& graph) { return Cutter(graph).run(); }
+Cut cut_by_stage(const GraphData& graph, std::span<const Delivery> deliveries) {
+  return Cutter(graph).run(deliveries);
+}
 
 std::vector<std::string> first_blocks(const GraphData& graph, const Cut& cut) {
   std::vector<const Scope*> first(cut.nodes.size());

@@ -10,9 +10,15 @@ struct Transfer {
   std::vector<ValueId> values;
 };
 
+/// One of a graph's outputs, which is wanted on a later stage too.
+struct Delivery {
+  size_t output = 0;
+  int stage = 0;
+};
+
 /// A graph in stages, under the config as it was.
 struct Cut {
-  /// For each node, and for each of the graph's outputs.
+  /// For each node, and for each of the graph's outputs and then each delivery.
   std::vector<int> stages, output_stages;
   /// For each stage.
   std::vector<std::vector<NodeId>> nodes;
@@ -22,7 +28,7 @@ struct Cut {
 
 /// Throws, naming the blocks, for a gap in the ids, for anything that flows to an earlier stage,
 /// and for memory that the stages could not keep apart.
-Cut cut_by_stage(const GraphData& graph);
+Cut cut_by_stage(const GraphData& graph, std::span<const Delivery> deliveries = {});
 
 /// For each stage, the first block that lies wholly in it, or else that of its first op.
 std::vector<std::string> first_blocks(const GraphData& graph, const Cut& cut);

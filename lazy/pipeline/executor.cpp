@@ -125,9 +125,8 @@ class Execution {
     for (MicroBatch& batch : step_.batches) {
       const GraphData& graph = batch.staged->graph();
       for (size_t i = 0; i < graph.outputs.size(); ++i) {
-        const bool assigned =
-            &batch == &step_.batches.back() && std::ranges::count(step_.assigned, i) > 0;
-        if (i >= step_.results && !assigned) continue;
+        const auto is_kept = [&](const MicroBatch::Kept& kept) { return kept.survivor.output == i; };
+        if (i >= step_.results && std::ranges::none_of(batch.survivors, is_kept)) continue;
         for (int to = 0; to < step_.link->size(); ++to) {
           const Route route{tags_++,
                             step_.worker_of(batch.staged->cut().output_stages[i]),

@@ -8,6 +8,7 @@
 
 #include "blockgraph/lazy/pipeline/saved_state.h"
 #include "blockgraph/lazy/run/random_streams.h"
+#include "blockgraph/lazy/run/sandbox.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -65,6 +66,10 @@ std::vector<at::Tensor> StageRun::gather(const StageWeights& weights, Lists rece
     const ValueId id = stage_.plan.sources()[i];
     if (const auto import = imports.find(id); import != imports.end()) {
       sources.push_back(stage_.plan.writes(i) ? writable_copy(import->second) : import->second);
+    } else if (const auto given = batch_.given.find(id); given != batch_.given.end()) {
+      const auto& [tensor, earlier, output] = given->second;
+      sources.push_back(tensor.defined() ? step_.bring(tensor, action_.stage)
+                                         : step_.batches[earlier].outputs[output]);
     } else if (graph[id].role != Role::kInput) {
       sources.push_back(weights.get(graph[id], action_.stage));
     } else {
@@ -117,6 +122,11 @@ StageRun::Lists StageRun::forward(const StageWeights& weights, Lists received) {
     // The next micro-batch would overwrite it.
     if (position < step_.results && graph.is_written_state(graph.outputs[position]))
       output = output.clone();
+    for (const auto& [survivor, written_later] : batch_.survivors) {
+      if (survivor.output != position) continue;
+      // This backward may have saved it. Otherwise it is filled now, for a hook that captured it.
+      written_later ? void(output = copy_with_storage(output)) : fill(survivor, output);
+    }
   }
   return lists;
 }

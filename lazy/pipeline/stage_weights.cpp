@@ -16,12 +16,14 @@ namespace blockgraph::detail {
 StageWeights::StageWeights(const PipelineStep& step) : step_(step) {
   std::set<const StagedGraph*> seen;
   for (const MicroBatch& batch : step.batches) {
-    if (!seen.insert(batch.staged.get()).second) continue;
+    if (batch.given.empty() && !seen.insert(batch.staged.get()).second) continue;
     for (int stage = 0; stage < step.stages(); ++stage) {
       const Plan& plan = batch.staged->stages()[stage].plan;
       for (size_t i = 0; i < plan.sources().size(); ++i) {
         const ValueData& value = batch.staged->graph()[plan.sources()[i]];
-        if (value.producer || value.role == Role::kInput || value.source.temporary) continue;
+        if (value.producer || value.role == Role::kInput || value.source.temporary ||
+            batch.given.contains(plan.sources()[i]))
+          continue;
         const at::Tensor tensor = value.source.get();
         const auto [position, is_new] =
             positions_.try_emplace(tensor.unsafeGetTensorImpl(), weights_.size());

@@ -77,8 +77,17 @@ uint64_t digest_of(const GraphData& graph, const Cut& cut) {
 
 }  // namespace
 
-StagedGraph::StagedGraph(const Graph& graph, std::span<const at::Device> devices)
-    : cut_(cut_by_stage(GraphAccess::data(graph))), graph_(GraphAccess::share(graph)) {
+StagedGraph::StagedGraph(const Graph& graph, std::span<const at::Device> devices,
+                         std::span<const Delivery> deliveries)
+    : traced_(graph),
+      cut_(cut_by_stage(GraphAccess::data(graph), deliveries)),
+      graph_(GraphAccess::share(graph)) {
+  if (!deliveries.empty()) {
+    auto longer = std::make_shared<GraphData>(*graph_);
+    for (const Delivery& delivery : deliveries)
+      longer->outputs.push_back(graph_->outputs[delivery.output]);
+    graph_ = std::move(longer);
+  }
   if (graph_->modes.grad) check_guessed_checkpoints(*graph_);
   digest_ = digest_of(*graph_, cut_);
   random_ = std::ranges::any_of(graph_->nodes, [](const NodeData& node) {

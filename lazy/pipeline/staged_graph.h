@@ -20,9 +20,12 @@ class StagedGraph {
     at::Device device;
   };
 
-  /// `devices` is empty, or has one for each stage.
-  StagedGraph(const Graph& graph, std::span<const at::Device> devices);
+  /// `devices` is empty, or has one for each stage. Each of the `deliveries` becomes one more output.
+  StagedGraph(const Graph& graph, std::span<const at::Device> devices,
+              std::span<const Delivery> deliveries = {});
 
+  /// The graph as it was given, without devices and deliveries.
+  const Graph& traced() const { return traced_; }
   const GraphData& graph() const { return *graph_; }
   const Cut& cut() const { return cut_; }
   const std::vector<Stage>& stages() const { return stages_; }
@@ -34,6 +37,7 @@ class StagedGraph {
   std::vector<std::optional<TensorType>> types_of(const Transfer& transfer, bool backward) const;
 
  private:
+  Graph traced_;
   Cut cut_;
   std::shared_ptr<const GraphData> graph_;
   std::vector<Stage> stages_;

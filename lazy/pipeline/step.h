@@ -4,10 +4,24 @@
 #include "blockgraph/lazy/pipeline/schedule.h"
 #include "blockgraph/lazy/pipeline/staged_graph.h"
 #include "blockgraph/lazy/pipeline/timekeeper.h"
+#include "blockgraph/lazy/trace/survivors.h"
 
 namespace blockgraph::detail {
 
 struct MicroBatch {
+  /// What a stage reads in place of one of the graph's sources: a tensor, or else an output of an
+  /// earlier micro-batch, on the same stage.
+  struct Given {
+    at::Tensor tensor;
+    size_t batch = 0, output = 0;
+  };
+  /// A tensor that forward has kept, and that every rank gets.
+  struct Kept {
+    Survivor survivor;
+    /// Whether a later micro-batch writes to it.
+    bool written_later = false;
+  };
+
   std::shared_ptr<const StagedGraph> staged;
   /// For each of the graph's inputs: the data, and what its gradient flows back through, if any.
   std::vector<at::Tensor> inputs, origins;
@@ -17,6 +31,8 @@ struct MicroBatch {
   std::vector<at::Tensor> outputs;
   /// Likewise, for each input that a stage has written to, what has become of it.
   std::vector<at::Tensor> written;
+  std::unordered_map<ValueId, Given> given;
+  std::vector<Kept> survivors;
 };
 
 /// One call of a pipeline, as each of its processes knows it.
@@ -27,8 +43,6 @@ struct PipelineStep {
   bool train = false;
   /// How many of the outputs every rank gets.
   size_t results = 0;
-  /// More that every rank gets, of the last micro-batch alone.
-  std::vector<size_t> assigned;
   uint64_t seed = 0;
   std::span<const at::Device> devices;
   std::chrono::milliseconds timeout{};

@@ -6,128 +6,205 @@
 #include <torch/csrc/autograd/function.h>
 
 #include <algorithm>
+#include <map>
 
-#include "blockgraph/lazy/graph/slice.h"
+#include "blockgraph/lazy/graph/type_checks.h"
+#include "blockgraph/lazy/run/plan.h"
 #include "blockgraph/lazy/run/random_streams.h"
-#include "blockgraph/lazy/run/saved_tensors.h"
+#include "blockgraph/lazy/trace/dispatch.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
+namespace {
 
-at::Tensor CheckpointFrame::Claim::take() {
-  const std::scoped_lock lock(frame_->mutex_);
-  if (!recomputed_.defined()) frame_->recompute();
-  if (!recomputed_.defined() || !recomputed_.sizes().equals(layout_.sizes())) {
-    fail(
-        "backward: {} saved other tensors when it was recomputed than in forward. Turn its "
-        "activation checkpointing off.",
-        display_path(*frame_->region_.scope));
+[[noreturn]] void refuse_other_tensors(const Scope& region) {
+  fail(
+      "backward: {} made other tensors when it was recomputed than in forward. Turn its activation "
+      "checkpointing off.",
+      display_path(region));
+}
+
+at::Tensor lay_over(const at::Tensor& layout, const at::Storage& memory, const Scope& region) {
+  if (!memory || memory.nbytes() < at::detail::computeStorageNbytes(layout.sizes(), layout.strides(),
+                                                                    layout.itemsize(),
+                                                                    layout.storage_offset()))
+    refuse_other_tensors(region);
+  return over_storage(layout, memory);
+}
+
+}  // namespace
+
+// A long region is a long chain of owners, which would overflow the stack if each freed the next.
+TapedOp::~TapedOp() {
+  thread_local std::vector<std::vector<Operand>>* pending = nullptr;
+  if (pending != nullptr) {
+    pending->push_back(std::move(operands));
+    return;
   }
-  return std::exchange(recomputed_, {});
+  std::vector<std::vector<Operand>> chain;
+  pending = &chain;
+  operands.clear();
+  while (!chain.empty()) {
+    const std::vector<Operand> next = std::move(chain.back());
+    chain.pop_back();
+  }
+  pending = nullptr;
 }
 
-CheckpointFrame::CheckpointFrame(std::shared_ptr<const Checkpointing::Layout> layout,
-                                 const BlockCall& region, std::shared_ptr<const DrawStarts> draws,
-                                 Checkpointing::Recompute runner)
-    : layout_(std::move(layout)),
-      graph_(*layout_->graph),
-      region_(region),
-      draws_(std::move(draws)),
-      runner_(std::move(runner)) {}
+/// Runs again the ops that some contents need, and drops each tensor after its last use.
+class CheckpointFrame::Recomputation {
+ public:
+  explicit Recomputation(const CheckpointFrame& frame)
+      : frame_(frame), region_(display_path(*frame.scope_)) {}
 
-bool CheckpointFrame::has(NodeId node) const {
-  return std::ranges::binary_search(
-      std::span(layout_->nodes).subspan(region_.begin, region_.end - region_.begin), node);
-}
+  void want(const Contents& contents) {
+    for (std::vector<const Contents*> pending{&contents}; !pending.empty();) {
+      const auto& [op, position] = *pending.back();
+      pending.pop_back();
+      const auto [entry, is_new] = ops_.try_emplace(op->number, op.get());
+      std::vector<Slot>& slots = entry->second.slots;
+      slots.resize(op->operands.size() + op->results.size() + op->inner_tensors);
+      ++slots[position].uses;
+      for (size_t i = 0; is_new && i < op->operands.size(); ++i) {
+        if (is_made_here(op->operands[i])) pending.push_back(&op->operands[i].made);
+      }
+    }
+  }
 
-CheckpointFrame::ClaimPtr CheckpointFrame::add_claim(const at::Tensor& like) {
-  static const at::Storage nothing = at::detail::empty_cpu({0}, at::kByte).storage();
+  /// Has the regions further out recompute the inputs that they are to give.
+  void fetch_inputs() const {
+    for (const auto& [number, entry] : ops_) {
+      for (const TapedOp::Operand& operand : entry.op->operands) {
+        if (operand.claim && !is_made_here(operand)) operand.claim->take_memory();
+      }
+    }
+  }
+
+  void run() {
+    // The cache would keep the casts of these stand-ins for the weights.
+    const auto restore = c10::make_scope_exit([was = at::autocast::is_autocast_cache_enabled()] {
+      at::autocast::set_autocast_cache_enabled(was);
+    });
+    at::autocast::set_autocast_cache_enabled(false);
+    std::optional<ModesGuard> modes;
+    const Modes* in_force = nullptr;
+    for (auto& [number, entry] : ops_) {
+      if (const Modes& wanted = entry.op->node->modes; in_force == nullptr || wanted != *in_force) {
+        modes.emplace(wanted);
+        in_force = &wanted;
+      }
+      run_op(*entry.op, entry.slots);
+    }
+  }
+
+  const at::Storage& result(const Contents& contents) { return slot_of(contents).memory; }
+
+ private:
+  struct Slot {
+    int uses = 0;
+    at::Storage memory;
+  };
+  struct Entry {
+    const TapedOp* op = nullptr;
+    std::vector<Slot> slots;
+  };
+
+  bool is_made_here(const TapedOp::Operand& operand) const {
+    return operand.made.op && operand.made.op->number >= frame_.begin_;
+  }
+  Slot& slot_of(const Contents& contents) {
+    return ops_.at(contents.op->number).slots[contents.position];
+  }
+
+  at::Tensor rebuild(const TapedOp::Operand& operand) {
+    if (operand.kept) return operand.kept->get(operand.layout, operand.written, region_);
+    at::Storage memory;
+    if (is_made_here(operand)) {
+      Slot& slot = slot_of(operand.made);
+      memory = --slot.uses == 0 ? std::move(slot.memory) : slot.memory;
+    } else {
+      memory = operand.claim->take_memory();
+    }
+    // Whoever else holds it wants it as it was before the write.
+    if (operand.written && memory.use_count() > 1) memory = as_bytes(memory).clone().storage();
+    return lay_over(operand.layout, memory, *frame_.scope_);
+  }
+
+  std::vector<at::Tensor> call(const TapedOp& op, std::span<const at::Tensor> inputs) const {
+    const NodeData& node = *op.node;
+    Stack stack;
+    for (const Argument& argument : node.arguments) {
+      stack.push_back(argument_value(argument, [&, values = argument.values.begin()]() mutable {
+        if (*values++ == kNoValue) return at::Tensor();
+        return std::exchange(inputs, inputs.subspan(1)).front();
+      }));
+    }
+    const auto run = [&] { node.op->callBoxed(stack); };
+    node.random ? draw_from(op.draws.clone(), node, run) : run();
+
+    std::vector<at::Tensor> outputs;
+    for_each_tensor(stack, [&](const at::Tensor& output) { outputs.push_back(output); });
+    outputs.resize(op.results.size());
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      const at::Tensor& layout = op.results[i];
+      if (!layout.defined()) continue;
+      if (!outputs[i].defined() || outputs[i].sizes() != layout.sizes())
+        refuse_other_tensors(*frame_.scope_);
+      // A replay gives a result the strides that it had when it was traced.
+      if (outputs[i].strides() != layout.strides() && !has_layout(outputs[i], TensorType::of(layout)))
+        outputs[i] = with_strides(outputs[i], layout.strides());
+    }
+    return outputs;
+  }
+
+  void run_op(const TapedOp& op, std::vector<Slot>& slots) {
+    std::vector<at::Tensor> inputs;
+    for (const TapedOp::Operand& operand : op.operands) {
+      inputs.push_back(operand.first < inputs.size() ? inputs[operand.first]
+                                                     : with_grad_like(rebuild(operand), operand.flags));
+    }
+    auto slot = slots.begin();
+    const auto fill = [&](const at::Tensor& tensor) {
+      if (slot->uses > 0) slot->memory = tensor.storage();
+      ++slot;
+    };
+    std::ranges::for_each(inputs, fill);
+    const AutogradMark mark;
+    const std::vector<at::Tensor> outputs = call(op, inputs);
+    std::ranges::for_each(outputs, fill);
+
+    const std::vector<AutogradNode> made = mark.nodes_since(inputs, outputs);
+    if (std::any_of(slot, slots.end(), [](const Slot& inner) { return inner.uses > 0; })) {
+      std::vector<SavedTensor> inner = saved_tensors(made, inputs, outputs);
+      std::erase_if(inner, [](const SavedTensor& saved) { return saved.operand.has_value(); });
+      if (inner.size() != op.inner_tensors) refuse_other_tensors(*frame_.scope_);
+      for (const SavedTensor& saved : inner) fill(saved.tensor);
+    }
+    // This graph is never differentiated.
+    for (const AutogradNode& node : made) node->release_variables();
+  }
+
+  const CheckpointFrame& frame_;
+  std::string region_;
+  /// By their numbers.
+  std::map<size_t, Entry> ops_;
+};
+
+ClaimPtr CheckpointFrame::claim_input(Contents contents) {
   auto claim = std::make_shared<Claim>();
   claim->frame_ = shared_from_this();
-  claim->layout_ = over_storage(like, nothing);
+  claim->contents_ = std::move(contents);
+  claim->lasts_ = true;
   claims_.push_back(claim);
   return claim;
 }
 
-CheckpointFrame::ClaimPtr CheckpointFrame::claim_value(ValueId value,
-                                                       const at::Tensor& over_its_memory) {
-  ClaimPtr claim = add_claim(over_its_memory);
-  claim->value_ = value;
+ClaimPtr CheckpointFrame::claim_saved(Contents contents, const at::Tensor& saved) {
+  ClaimPtr claim = claim_input(std::move(contents));
+  claim->layout_ = layout_of(saved);
+  claim->original_ = saved.storage().getWeakStorageImpl();
+  claim->lasts_ = false;
   return claim;
-}
-
-CheckpointFrame::ClaimPtr CheckpointFrame::claim_inner(NodeId node, size_t ordinal,
-                                                       const at::Tensor& tensor) {
-  ClaimPtr claim = add_claim(tensor);
-  claim->node_ = node;
-  claim->ordinal_ = ordinal;
-  return claim;
-}
-
-bool CheckpointFrame::needs_input(ValueId value) const {
-  const auto producer = graph_[value].producer;
-  return !inputs_.contains(value) && !(producer && has(*producer));
-}
-
-void CheckpointFrame::keep_input(NodeId reader, ValueId value, const at::Tensor& tensor,
-                                 ClaimPtr claim) {
-  Input& input = inputs_[value] = {.claim = std::move(claim), .flags = GradFlags::of(tensor)};
-  if (input.claim) return;
-  const uint32_t storage = graph_[value].storage;
-  const std::vector<NodeId>& writers = graph_.writers[storage];
-  // The next replay writes to the model's state again, perhaps before this one's backward.
-  const bool overwritten =
-      graph_.is_written_state(value) || (!writers.empty() && writers.back() >= reader);
-  // No version tells of a change to an inference tensor, nor of a norm's to its statistics.
-  const bool unversioned =
-      tensor.is_inference() ||
-      (!graph_[value].producer && graph_[value].role != Role::kInput && !tensor.requires_grad() &&
-       graph_[reader].name().find("_norm") != std::string::npos);
-  if (!tensor.has_storage()) {
-    input.tensor = tensor;
-  } else if (unversioned && writers.empty() && tensor.is_non_overlapping_and_dense() &&
-             !(tensor.is_inference() && graph_.uses_offsets())) {
-    input.tensor = tensor.clone();  // It may be a small part of its storage.
-  } else if (overwritten || unversioned) {
-    at::Storage& copy = copies_[storage];
-    if (!copy) copy = as_bytes(tensor.storage()).clone().storage();
-    input.tensor = over_storage(tensor, copy);
-  } else {
-    input.tensor = over_storage(tensor, tensor.storage());
-    input.version = VersionCheck(tensor);
-  }
-}
-
-void CheckpointFrame::close() {
-  std::vector<NodeId> rerun;
-  for (const std::weak_ptr<Claim>& weak : claims_) {
-    const ClaimPtr claim = weak.lock();
-    if (claim && claim->value_ != kNoValue) claimed_values_.push_back(claim->value_);
-    if (claim && claim->value_ == kNoValue) rerun.push_back(claim->node_);
-  }
-  std::ranges::sort(claimed_values_);
-  plan_.emplace(
-      graph_,
-      slice(graph_, claimed_values_, rerun, {.within = [&](NodeId node) { return has(node); }}),
-      claimed_values_);
-  std::unordered_map<ValueId, Input> needed;
-  for (const ValueId source : plan_->sources()) needed.insert(inputs_.extract(source));
-  inputs_ = std::move(needed);
-  copies_.clear();
-}
-
-at::Tensor CheckpointFrame::fetch_input(ValueId value) const {
-  const Input& input = inputs_.at(value);
-  if (input.version.is_stale()) {
-    const std::string& name = graph_.base_of(value).name;
-    fail(
-        "backward: {} is recomputed from {}, which has been changed in place since forward. Change "
-        "it after backward, or pass a clone.",
-        display_path(*region_.scope), name.empty() ? "a tensor" : name);
-  }
-  const at::Tensor tensor = input.claim ? input.claim->take() : input.tensor;
-  return tensor.has_storage() ? with_grad_like(over_storage(tensor, tensor.storage()), input.flags)
-                              : tensor;
 }
 
 void CheckpointFrame::recompute() {
@@ -135,49 +212,36 @@ void CheckpointFrame::recompute() {
     fail(
         "backward: {} cannot be recomputed as forward ran it, since the program has changed {}. "
         "Keep that setting until backward has run.",
-        display_path(*region_.scope), *setting);
+        display_path(*scope_), *setting);
   }
-  std::vector<at::Tensor> sources;
-  sources.reserve(plan_->sources().size());
-  for (const ValueId source : plan_->sources()) sources.push_back(fetch_input(source));
-  std::vector<ClaimPtr> of_values;
-  std::unordered_multimap<NodeId, ClaimPtr> of_nodes;
+  const UnseenOps unseen;  // Backward may be running inside a forward.
+  Recomputation recomputation(*this);
+  std::vector<ClaimPtr> wanting;
   for (const std::weak_ptr<Claim>& weak : claims_) {
-    const ClaimPtr claim = weak.lock();
-    if (claim && claim->value_ != kNoValue) of_values.push_back(claim);
-    if (claim && claim->value_ == kNoValue) of_nodes.emplace(claim->node_, claim);
+    ClaimPtr claim = weak.lock();
+    if (claim && !claim->memory_) claim->memory_ = claim->original_.lock();
+    if (!claim || claim->memory_) continue;
+    recomputation.want(claim->contents_);
+    wanting.push_back(std::move(claim));
   }
+  recomputation.fetch_inputs();
+  runner_([&] { recomputation.run(); });
+  for (const ClaimPtr& claim : wanting) claim->memory_ = recomputation.result(claim->contents_);
+}
 
-  const auto collect = [&](NodeId id, std::span<const at::Tensor> inputs, RunNode run) {
-    const AutogradMark mark;
-    std::span<const at::Tensor> outputs;
-    const auto call = [&] { outputs = run(); };
-    graph_[id].random ? repeat_draws(draws_->at(id), call) : call();
-    const std::vector<AutogradNode> made = mark.nodes_since(inputs, outputs);
-    if (const auto [first, last] = of_nodes.equal_range(id); first != last) {
-      std::vector<SavedTensor> inner = saved_tensors(made, inputs, outputs);
-      std::erase_if(inner, [](const SavedTensor& saved) { return saved.operand.has_value(); });
-      for (auto entry = first; entry != last; ++entry) {
-        Claim& claim = *entry->second;
-        if (claim.ordinal_ < inner.size())
-          claim.recomputed_ = inner[claim.ordinal_].tensor.tensor_data();
-      }
-    }
-    // This graph is never differentiated, and would hold what nested regions drop.
-    for (const AutogradNode& node : made) node->release_variables();
-  };
-  // The cache would keep the casts of these stand-ins for the weights.
-  const auto restore = c10::make_scope_exit([was = at::autocast::is_autocast_cache_enabled()] {
-    at::autocast::set_autocast_cache_enabled(was);
-  });
-  at::autocast::set_autocast_cache_enabled(false);
-  std::vector<at::Tensor> values;
-  runner_([&] { values = run_in_sandbox(graph_, *plan_, std::move(sources), collect); });
-  for (const ClaimPtr& claim : of_values) {
-    const auto position = std::ranges::lower_bound(claimed_values_, claim->value_);
-    claim->recomputed_ =
-        over_storage(claim->layout_, values[position - claimed_values_.begin()].storage());
-  }
+at::Storage Claim::take_memory() {
+  const std::scoped_lock lock(frame_->mutex_);
+  if (!memory_) memory_ = original_.lock();
+  if (!memory_) frame_->recompute();
+  return lasts_ ? memory_ : std::exchange(memory_, {});
+}
+
+at::Tensor Claim::take() { return lay_over(layout_, take_memory(), *frame_->scope_); }
+
+void Claim::pin() {
+  memory_ = original_.lock();
+  lasts_ = true;
+  contents_ = {};
 }
 
 }  // namespace blockgraph::detail

@@ -1,85 +1,115 @@
 #pragma once
 
 #include <mutex>
-#include <unordered_map>
 
-#include "blockgraph/lazy/run/checkpoint.h"
+#include "blockgraph/lazy/graph/graph_data.h"
+#include "blockgraph/lazy/run/kept_input.h"
 #include "blockgraph/lazy/run/sandbox.h"
-#include "blockgraph/lazy/run/saved_tensors.h"
 #include "blockgraph/lazy/trace/outside_state.h"
 
+// What a checkpointed forward leaves behind for its backward. Autograd's nodes own the claims, a
+// claim owns the op that made its tensor, and an op owns all that it read. So whatever backward has
+// no more use for is freed by itself.
 namespace blockgraph::detail {
 
-struct Checkpointing::Layout {
-  std::shared_ptr<const GraphData> graph;
-  std::vector<NodeId> nodes;
-  std::vector<BlockCall> regions;
+struct TapedOp;
+class Claim;
+using ClaimPtr = std::shared_ptr<Claim>;
+
+/// The bytes of one storage as an op left them.
+struct Contents {
+  std::shared_ptr<const TapedOp> op;
+  /// Among the op's inputs and then its outputs. Past those come the tensors that only the op's
+  /// insides know, such as a dropout's mask.
+  size_t position = 0;
 };
 
-/// Where each random node of one run began.
-using DrawStarts = std::unordered_map<NodeId, at::Generator>;
+/// One run of an op, with all that it takes to run it again.
+struct TapedOp {
+  struct Operand {
+    at::Tensor layout;
+    GradFlags flags;
+    bool written = false;
+    /// The first of the op's inputs that is this very tensor.
+    size_t first = 0;
+    /// Either an earlier op of the outermost region made the memory, or it is kept.
+    Contents made;
+    std::shared_ptr<KeptInput> kept;
+    /// Set if that op lies before the innermost region, so that one further out recomputes it.
+    ClaimPtr claim;
+  };
 
-/// One run of one region: its inputs, and what backward will want of it.
+  TapedOp() = default;
+  TapedOp(const TapedOp&) = delete;
+  TapedOp& operator=(const TapedOp&) = delete;
+  ~TapedOp();
+
+  std::shared_ptr<const NodeData> node;
+  /// Counts the ops of one forward.
+  size_t number = 0;
+  std::vector<Operand> operands;
+  /// The layout of each output that has new memory; undefined for the others.
+  std::vector<at::Tensor> results;
+  size_t inner_tensors = 0;
+  /// For a random op, the generator as it began.
+  at::Generator draws;
+};
+
+/// One run of one checkpointed region.
 class CheckpointFrame : public std::enable_shared_from_this<CheckpointFrame> {
  public:
-  /// A tensor that the frame recomputes when it is taken. Once the last claim on a frame is gone,
-  /// so are its inputs.
-  class Claim {
-   public:
-    at::Tensor take();
+  /// Is handed each recomputation, to run it.
+  using Recompute = std::function<void(c10::function_ref<void()>)>;
 
-   private:
-    friend class CheckpointFrame;
-    std::shared_ptr<CheckpointFrame> frame_;
-    /// Either a value and the layout of the tensor over its memory,
-    ValueId value_ = kNoValue;
-    at::Tensor layout_;
-    /// or one of the tensors that only a node's insides know.
-    NodeId node_{};
-    size_t ordinal_ = 0;
-    at::Tensor recomputed_;
-  };
-  using ClaimPtr = std::shared_ptr<Claim>;
+  /// `begin` is the number of the region's first op.
+  CheckpointFrame(ScopePtr scope, size_t begin, Recompute runner)
+      : scope_(std::move(scope)), begin_(begin), runner_(std::move(runner)) {}
 
-  CheckpointFrame(std::shared_ptr<const Checkpointing::Layout> layout, const BlockCall& region,
-                  std::shared_ptr<const DrawStarts> draws, Checkpointing::Recompute runner);
+  size_t begin() const { return begin_; }
+  const KernelSettings& settings() const { return settings_; }
 
-  const BlockCall& region() const { return region_; }
-  bool has(NodeId node) const;
-
-  // These are for forward, in which `close` comes last.
-  ClaimPtr claim_value(ValueId value, const at::Tensor& over_its_memory);
-  ClaimPtr claim_inner(NodeId node, size_t ordinal, const at::Tensor& tensor);
-  /// Keeps a tensor that `reader` is about to read, or else the `claim` of an outer frame on it.
-  void keep_input(NodeId reader, ValueId value, const at::Tensor& tensor, ClaimPtr claim);
-  bool needs_input(ValueId value) const;
-  void close();
+  /// A claim for autograd on `saved`, which lies in `contents`.
+  ClaimPtr claim_saved(Contents contents, const at::Tensor& saved);
+  /// A claim for an inner region on one of its inputs.
+  ClaimPtr claim_input(Contents contents);
 
  private:
-  struct Input {
-    at::Tensor tensor;
-    ClaimPtr claim;
-    GradFlags flags;
-    VersionCheck version;
-  };
+  friend class Claim;
+  class Recomputation;
 
-  ClaimPtr add_claim(const at::Tensor& like);
-  at::Tensor fetch_input(ValueId value) const;
+  /// Gives every claim that is still wanted its memory.
   void recompute();
 
-  std::shared_ptr<const Checkpointing::Layout> layout_;
-  const GraphData& graph_;
-  BlockCall region_;
-  std::shared_ptr<const DrawStarts> draws_;
-  Checkpointing::Recompute runner_;
-  std::unordered_map<ValueId, Input> inputs_;
-  /// Of the inputs that are written to, by their storage's number.
-  std::unordered_map<uint32_t, at::Storage> copies_;
-  std::vector<std::weak_ptr<Claim>> claims_;
-  std::vector<ValueId> claimed_values_;
+  ScopePtr scope_;
+  size_t begin_;
+  Recompute runner_;
   KernelSettings settings_;
-  std::optional<Plan> plan_;
+  std::vector<std::weak_ptr<Claim>> claims_;
   std::mutex mutex_;
+};
+
+/// Memory that has been let go, and that its frame recomputes when it is taken.
+class Claim {
+ public:
+  /// The saved tensor, for a claim of autograd's.
+  at::Tensor take();
+  /// Holds on to the tensor's own memory after all. That is about to change, or may have, and
+  /// eager's backward would see the change.
+  void pin();
+
+ private:
+  friend class CheckpointFrame;
+  at::Storage take_memory();
+
+  std::shared_ptr<CheckpointFrame> frame_;
+  Contents contents_;
+  /// Undefined for an inner region's input.
+  at::Tensor layout_;
+  /// For as long as something else holds the saved tensor's memory, it needs no recomputing.
+  c10::weak_intrusive_ptr<at::StorageImpl> original_{c10::intrusive_ptr<at::StorageImpl>()};
+  at::Storage memory_;
+  /// Whether `memory_` stays once it has been taken.
+  bool lasts_ = false;
 };
 
 }  // namespace blockgraph::detail

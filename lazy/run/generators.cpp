@@ -6,13 +6,21 @@
 
 namespace blockgraph::detail {
 
-at::Generator generator_of(const GraphData& graph, const NodeData& node) {
+at::Generator generator_of(const NodeData& node, at::Device device) {
   for (const Argument& argument : node.arguments) {
     if (argument.constant.isGenerator()) return argument.constant.toGenerator();
   }
+  return at::globalContext().defaultGenerator(device);
+}
+
+at::Generator generator_of(const GraphData& graph, const NodeData& node) {
   const ValueIds& values = node.outputs.empty() ? node.inputs : node.outputs;
-  return at::globalContext().defaultGenerator(values.empty() ? at::kCPU
-                                                             : graph[values[0]].type.device);
+  return generator_of(node, values.empty() ? at::kCPU : graph[values[0]].type.device);
+}
+
+at::Generator clone_of(at::Generator generator) {
+  const std::scoped_lock lock(generator.mutex());
+  return generator.clone();
 }
 
 at::Tensor state_of(at::Generator generator) {

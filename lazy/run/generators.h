@@ -8,9 +8,11 @@
 
 namespace blockgraph::detail {
 
-/// The generator that a random node draws from.
+/// The generator that a random node draws from: its argument, or else its device's default one.
+at::Generator generator_of(const NodeData& node, at::Device device);
 at::Generator generator_of(const GraphData& graph, const NodeData& node);
 
+at::Generator clone_of(at::Generator generator);
 at::Tensor state_of(at::Generator generator);
 void set_state(at::Generator generator, const at::Tensor& state);
 

@@ -11,6 +11,7 @@
 #include "blockgraph/lazy/graph/prefetch.h"
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/run/custom_function.h"
+#include "blockgraph/lazy/run/generators.h"
 #include "blockgraph/lazy/run/random_streams.h"
 #include "blockgraph/scope/text.h"
 
@@ -24,6 +25,10 @@ bool same_answer(const c10::IValue& a, const c10::IValue& b) {
 }
 
 }  // namespace
+
+at::Tensor with_strides(const at::Tensor& tensor, at::IntArrayRef strides) {
+  return at::empty_strided(tensor.sizes(), strides, tensor.options()).copy_(tensor);
+}
 
 Plan::Plan(const GraphData& graph) : Plan(graph, all_nodes(graph), graph.outputs) {}
 
@@ -98,7 +103,8 @@ class Plan::Run {
 
   void execute(const NodeData& node) {
     if (node.modes != in_force_) switch_modes(node.modes);
-    for (const Argument& argument : node.arguments) push(argument);
+    for (const Argument& argument : node.arguments)
+      stack_.push_back(argument_value(argument, [this] { return read(); }));
     if (node.kind == NodeData::Kind::kFunction) {
       attach_backward(graph_, node, stack_);
     } else if (node.op->schema().returns().empty() && !node.results.empty()) {
@@ -107,7 +113,7 @@ class Plan::Run {
       node.op->callBoxed(stack_);
       stack_.push_back(std::move(self));
     } else if (node.random) {
-      draw(graph_, node, [&] { node.op->callBoxed(stack_); });
+      draw(generator_of(graph_, node), node, [&] { node.op->callBoxed(stack_); });
     } else {
       node.op->callBoxed(stack_);
     }
@@ -146,39 +152,32 @@ class Plan::Run {
     return slots_[read.slot];
   }
 
-  void push(const Argument& argument) {
-    if (argument.kind == Argument::Kind::kConstant) {
-      stack_.push_back(argument.constant);
-    } else if (argument.kind == Argument::Kind::kTensor) {
-      stack_.emplace_back(read());
-    } else if (argument.kind == Argument::Kind::kTensorList) {
-      c10::List<at::Tensor> list;
-      for (size_t i = 0; i < argument.values.size(); ++i) list.push_back(read());
-      stack_.emplace_back(std::move(list));
-    } else {
-      c10::List<std::optional<at::Tensor>> list;
-      for (const ValueId value : argument.values) {
-        at::Tensor tensor = read();
-        list.push_back(value == kNoValue ? std::nullopt : std::optional(std::move(tensor)));
-      }
-      stack_.emplace_back(std::move(list));
-    }
-  }
-
   void check_guard(const NodeData& node) const {
     if (same_answer(stack_.front(), node.expected)) return;
     throw GuardMiss(fmt::format(
         "replay: {} {} that is not what it was when traced, so forward may take another path. {}",
         where(node.site), node.read,
-        node.assumed
-            ? "Give attention one tensor for inputs that are equal, or call the wrapped module."
-            : "Trace again, or call the wrapped module, which does so by itself."));
+        node.assumed ? "Give attention one tensor for inputs that are equal, or call net(...), "
+                       "which runs forward on every call."
+                     : kTraceAgain));
+  }
+
+  static void check_sizes(const NodeData& node, const at::Tensor& tensor, const TensorType& type) {
+    if (has_shape(tensor, type)) return;
+    const std::string now = tensor.defined() ? TensorType::of(tensor).to_string() : "no tensor";
+    TORCH_CHECK(node.reads_values, "it returned ", now, ", but ", type.to_string(),
+                " when traced. An op's shapes must not depend on values, unless it has the tag "
+                "dynamic_output_shape. If they do not, correct its rule with set_shape_rule.");
+    throw GuardMiss(fmt::format(
+        "replay: {} in {} gives {} for these values, but gave {} when traced, and the graph holds "
+        "only for that size. {}",
+        node.name(), where(node.site), now, type.to_string(), kTraceAgain));
   }
 
   void store_results(const NodeData& node) {
     size_t stored = 0;
     const auto store_next = [&](at::Tensor tensor) {
-      if (stored++ < node.results.size()) store(node.results[stored - 1], std::move(tensor));
+      if (stored++ < node.results.size()) store(node, node.results[stored - 1], std::move(tensor));
     };
     for (c10::IValue& result : stack_) {
       if (result.isTensor()) {
@@ -193,21 +192,15 @@ class Plan::Run {
                 node.results.size(), " when traced. An op's shapes must not depend on values.");
   }
 
-  void store(ValueId id, at::Tensor tensor) {
+  void store(const NodeData& node, ValueId id, at::Tensor tensor) {
     const uint32_t slot = plan_.results_[next_result_++];
     if (id == kNoValue) return;
     const ValueData& value = graph_[id];
     // Forward may have read these sizes, even of a tensor that no op uses.
-    TORCH_CHECK(has_shape(tensor, value.type), "it returned ",
-                tensor.defined() ? TensorType::of(tensor).to_string() : "no tensor", ", but ",
-                value.type.to_string(),
-                " when traced. An op's shapes must not depend on values; if they do not, correct "
-                "its rule with set_shape_rule.");
+    check_sizes(node, tensor, value.type);
     // Which contiguous() calls reached the graph depended on the traced strides.
-    if (!value.view_of && !has_layout(tensor, value.type)) {
-      tensor =
-          at::empty_strided(value.type.sizes, value.type.strides, tensor.options()).copy_(tensor);
-    }
+    if (!value.view_of && !has_layout(tensor, value.type))
+      tensor = with_strides(tensor, value.type.strides);
     if (tensor.requires_grad()) {
       for (const GradientHook& hook : value.hooks)
         static_cast<const at::TensorBase&>(tensor).register_hook(hook);

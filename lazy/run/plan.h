@@ -7,16 +7,41 @@
 
 namespace blockgraph::detail {
 
-/// A guard got another answer than at trace time.
+/// A value that forward read, or a size that depends on values, is not what it was when traced.
 class GuardMiss : public Error {
  public:
   using Error::Error;
 };
 
+inline constexpr std::string_view kTraceAgain =
+    "Trace again, or call net(...), which runs forward on every call.";
+
 /// Runs a node, and returns a tensor for each of its outputs.
 using RunNode = c10::function_ref<std::span<const at::Tensor>()>;
 /// Gets each node with a tensor for each of its inputs, and has to run it once.
 using Around = std::function<void(NodeId, std::span<const at::Tensor>, RunNode)>;
+
+/// What an op gets for `argument`. `next_tensor` is called for each of its values, and gives an
+/// undefined tensor for kNoValue.
+template <class NextTensor>
+c10::IValue argument_value(const Argument& argument, NextTensor next_tensor) {
+  if (argument.kind == Argument::Kind::kConstant) return argument.constant;
+  if (argument.kind == Argument::Kind::kTensor) return next_tensor();
+  if (argument.kind == Argument::Kind::kTensorList) {
+    c10::List<at::Tensor> list;
+    for (size_t i = 0; i < argument.values.size(); ++i) list.push_back(next_tensor());
+    return list;
+  }
+  c10::List<std::optional<at::Tensor>> list;
+  for (const ValueId value : argument.values) {
+    at::Tensor tensor = next_tensor();
+    list.push_back(value == kNoValue ? std::nullopt : std::optional(std::move(tensor)));
+  }
+  return list;
+}
+
+/// A copy of `tensor` with these strides, and with a history that leads to it.
+at::Tensor with_strides(const at::Tensor& tensor, at::IntArrayRef strides);
 
 /// Some nodes of a graph, ready to run from any number of threads. The graph must outlive it.
 class Plan {

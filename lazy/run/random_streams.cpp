@@ -24,11 +24,6 @@ void with_generator(const at::Generator*& variable, const at::Generator& generat
   call();
 }
 
-at::Generator clone_of(at::Generator generator) {
-  const std::scoped_lock lock(generator.mutex());
-  return generator.clone();
-}
-
 /// A stream does not replace a generator that the user passed.
 bool draws_from_stream(const NodeData& node) {
   return current_stream != nullptr && std::ranges::none_of(node.arguments, [](const Argument& a) {
@@ -51,15 +46,38 @@ at::Generator RandomStream::instead_of(const at::Generator& usual) {
   return generators_.back();
 }
 
-void draw(const GraphData& graph, const NodeData& node, Call call) {
+const at::Generator& PrivateDraws::instead_of(const at::Generator& usual) {
+  for (const auto& [original, copy] : copies_) {
+    if (original == usual) return copy;
+  }
+  return copies_.emplace_back(usual, clone_of(usual)).second;
+}
+
+Around PrivateDraws::around(const GraphData& graph, Around outer) {
+  return [this, &graph, outer = std::move(outer)](NodeId id, std::span<const at::Tensor> inputs,
+                                                  RunNode run) {
+    const auto call = [&] { outer ? outer(id, inputs, run) : void(run()); };
+    if (!graph[id].random) return call();
+    with_generator(forced, instead_of(generator_of(graph, graph[id])), call);
+  };
+}
+
+void PrivateDraws::commit() const {
+  for (const auto& [usual, copy] : copies_) set_state(usual, state_of(copy));
+}
+
+void draw(const at::Generator& usual, const NodeData& node, Call call) {
   if (forced == nullptr && !draws_from_stream(node)) return call();
-  const at::Generator usual = generator_of(graph, node);
-  const at::Generator other = forced != nullptr ? *forced : current_stream->instead_of(usual);
+  draw_from(forced != nullptr ? *forced : current_stream->instead_of(usual), node, call);
+}
+
+void draw_from(const at::Generator& other, const NodeData& node, Call call) {
   // On the CPU, every draw of libtorch's own goes through an op that takes a generator.
-  if (usual.device().is_cpu() && node.name().starts_with("aten::")) {
+  if (other.device().is_cpu() && node.name().starts_with("aten::")) {
     const c10::impl::IncludeDispatchKeyGuard intercept(c10::DispatchKey::DeferredInit);
     return with_generator(substituted, other, call);
   }
+  const at::Generator usual = generator_of(node, other.device());
   const std::scoped_lock lock(borrowing);
   const GeneratorGuard restore(usual);
   set_state(usual, state_of(other));
@@ -67,8 +85,7 @@ void draw(const GraphData& graph, const NodeData& node, Call call) {
   set_state(other, state_of(usual));
 }
 
-at::Generator record_draws(const GraphData& graph, const NodeData& node, Call run) {
-  const at::Generator usual = generator_of(graph, node);
+at::Generator record_draws(const at::Generator& usual, const NodeData& node, Call run) {
   if (draws_from_stream(node)) {
     at::Generator start = clone_of(current_stream->instead_of(usual));
     run();
@@ -80,10 +97,6 @@ at::Generator record_draws(const GraphData& graph, const NodeData& node, Call ru
   with_generator(forced, working, run);
   set_state(usual, state_of(working));
   return start;
-}
-
-void repeat_draws(const at::Generator& start, Call run) {
-  with_generator(forced, start.clone(), run);
 }
 
 bool substitute_generator(const c10::OperatorHandle& op, torch::jit::Stack& stack) {

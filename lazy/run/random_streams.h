@@ -2,7 +2,9 @@
 
 #include <ATen/core/Generator.h>
 
-#include "blockgraph/lazy/graph/graph_data.h"
+#include <list>
+
+#include "blockgraph/lazy/run/plan.h"
 
 // dropout takes no generator, and all threads share the default one. These let an op draw from
 // another all the same.
@@ -28,13 +30,29 @@ class RandomStream {
   RandomStream* outer_;
 };
 
-/// Makes the `call` of a random node, on the generator that is in force for it.
-void draw(const GraphData& graph, const NodeData& node, Call call);
+/// Copies of the generators, each taken at its first use. Nodes that draw from them get the numbers
+/// that eager would, and leave the generators as they were.
+class PrivateDraws {
+ public:
+  const at::Generator& instead_of(const at::Generator& usual);
+  /// For a plan of `graph`, inside `outer`. This must outlive the result.
+  Around around(const GraphData& graph, Around outer = {});
+  /// Moves the generators on to where their copies are.
+  void commit() const;
 
-/// Runs a random node, and returns a generator from which `repeat_draws` gets the same numbers,
-/// whatever other threads draw meanwhile.
-at::Generator record_draws(const GraphData& graph, const NodeData& node, Call run);
-void repeat_draws(const at::Generator& start, Call run);
+ private:
+  /// By the usual generator.
+  std::list<std::pair<at::Generator, at::Generator>> copies_;
+};
+
+/// Makes the `call` of a random node, on the generator that is in force in place of its `usual` one.
+void draw(const at::Generator& usual, const NodeData& node, Call call);
+/// Makes the `call` of a random node on `other`, which it advances.
+void draw_from(const at::Generator& other, const NodeData& node, Call call);
+
+/// Calls `run`, which calls `draw` once. Returns a generator from which the node gets the same
+/// numbers again, whatever other threads draw meanwhile.
+at::Generator record_draws(const at::Generator& usual, const NodeData& node, Call run);
 
 /// For the upper dispatch key's fallback: if this thread's op is to draw from another generator,
 /// puts that among the arguments on `stack` and returns true.

@@ -1,9 +1,7 @@
 #include "blockgraph/lazy/run/replay.h"
 
 #include <algorithm>
-#include <list>
 
-#include "blockgraph/lazy/graph/slice.h"
 #include "blockgraph/lazy/run/backup.h"
 #include "blockgraph/lazy/run/generators.h"
 #include "blockgraph/lazy/run/random_streams.h"
@@ -29,59 +27,38 @@ Replay::Replay(const GraphData& graph)
   for (int position = 0; const ValueId input : graph.inputs) {
     input_positions_[index(input)] = position++;
   }
-  std::vector<NodeId> computed;
-  size_t last_assumed = 0;
-  for (uint32_t n = 0; n < graph.nodes.size(); ++n) {
-    if (graph.nodes[n].kind != NodeData::Kind::kGuard) continue;
-    if (graph.nodes[n].assumed) {
-      last_assumed = n;
-    } else {
-      computed.push_back(NodeId{n});
-    }
-  }
-  if (!computed.empty()) checks_.emplace(graph, slice(graph, {}, computed), std::span<ValueId>());
-
+  const auto last_guard = std::find_if(graph.nodes.rbegin(), graph.nodes.rend(),
+                                       std::mem_fn(&NodeData::can_miss));
+  const size_t guarded = graph.nodes.rend() - last_guard;
   for (size_t i = 0; i < plan_.sources().size(); ++i) {
     const auto& writers = graph.writers[graph[plan_.sources()[i]].storage];
-    if (!writers.empty() && index(writers.front()) < last_assumed) undo_sources_.push_back(i);
+    if (!writers.empty() && index(writers.front()) < guarded) undo_sources_.push_back(i);
   }
-  for (const NodeData& node : std::span(graph.nodes).first(last_assumed)) {
+  for (const NodeData& node : std::span(graph.nodes).first(guarded)) {
     if (!node.random) continue;
     const at::Generator generator = generator_of(graph, node);
     if (std::ranges::count(undo_generators_, generator) == 0) undo_generators_.push_back(generator);
   }
 }
 
-std::vector<at::Tensor> Replay::gather(const Plan& plan, std::span<const at::Tensor> inputs) const {
+std::vector<at::Tensor> Replay::gather(std::span<const at::Tensor> inputs) const {
   std::vector<at::Tensor> sources;
-  sources.reserve(plan.sources().size());
-  for (const ValueId id : plan.sources()) {
+  sources.reserve(plan_.sources().size());
+  for (const ValueId id : plan_.sources()) {
     const int position = input_positions_[index(id)];
     sources.push_back(position != kNone ? inputs[position] : fetch_source(graph_[id]));
   }
   return sources;
 }
 
-void Replay::check_guards(std::span<const at::Tensor> inputs) const {
-  if (checks_) run_in_sandbox(graph_, *checks_, gather(*checks_, inputs));
-}
-
-void Replay::rehearse(std::span<const at::Tensor> inputs, const Around& around) const {
-  const RandomStream stream(0);
-  std::list<GeneratorGuard> generators;
-  for (const NodeData& node : graph_.nodes) {
-    for (const Argument& argument : node.arguments) {
-      if (argument.constant.isGenerator())
-        generators.emplace_front(argument.constant.toGenerator());
-    }
-  }
-  run_in_sandbox(graph_, plan_, gather(plan_, inputs), around);
+std::vector<at::Tensor> Replay::rehearse(std::span<const at::Tensor> inputs, const Around& around) const {
+  PrivateDraws draws;
+  return run_in_sandbox(graph_, plan_, gather(inputs), draws.around(graph_, around));
 }
 
 std::vector<at::Tensor> Replay::operator()(std::span<const at::Tensor> inputs,
                                            const Around& around) const {
-  check_guards(inputs);
-  std::vector<at::Tensor> sources = gather(plan_, inputs);
+  std::vector<at::Tensor> sources = gather(inputs);
   std::vector<Backup> backups;
   std::vector<at::Tensor> states;
   for (const size_t i : undo_sources_) backups.emplace_back(sources[i]);

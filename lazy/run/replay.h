@@ -13,25 +13,21 @@ class Replay {
  public:
   explicit Replay(const GraphData& graph);
 
-  /// Throws GuardMiss with nothing changed if a value that forward read is different now.
+  /// Checks each guard in its turn. If one misses, undoes what has run and throws GuardMiss.
   std::vector<at::Tensor> operator()(std::span<const at::Tensor> inputs,
                                      const Around& around = {}) const;
-  /// That check alone, of the guards that can be checked ahead.
-  void check_guards(std::span<const at::Tensor> inputs) const;
-  bool checks_ahead() const { return checks_.has_value(); }
-  /// Runs the graph and leaves the model, the inputs and the generators as they were.
-  void rehearse(std::span<const at::Tensor> inputs, const Around& around) const;
+  /// Runs the graph and leaves the model, the inputs and the generators as they were. It draws
+  /// the numbers that a replay would draw now.
+  std::vector<at::Tensor> rehearse(std::span<const at::Tensor> inputs, const Around& around) const;
 
  private:
-  std::vector<at::Tensor> gather(const Plan& plan, std::span<const at::Tensor> inputs) const;
+  std::vector<at::Tensor> gather(std::span<const at::Tensor> inputs) const;
 
   const GraphData& graph_;
   Plan plan_;
   /// For each value, its position among the inputs.
   std::vector<int> input_positions_;
-  /// Computes the guards that can be checked ahead.
-  std::optional<Plan> checks_;
-  /// What a miss of an assumed guard has to undo: the sources written, and any draws, before it.
+  /// What a miss has to undo: the sources that are written, and the draws, up to the last guard.
   std::vector<size_t> undo_sources_;
   std::vector<at::Generator> undo_generators_;
 };

@@ -19,6 +19,8 @@ struct Stretch {
 
 Runner::Runner(Graph graph)
     : graph_(std::move(graph)), data_(GraphAccess::data(graph_)), replay_(data_) {
+  has_answers_ = std::ranges::any_of(
+      data_.nodes, [](const NodeData& node) { return node.can_miss() && !node.assumed; });
   for (const Value& value : graph_.values()) {
     if (value.producer() || value.role() == Role::kInput) continue;
     sources_.push_back(value.id());
@@ -38,14 +40,18 @@ std::vector<at::Tensor> Runner::for_rehearsal(std::span<const at::Tensor> inputs
   return conform_inputs(data_, inputs);
 }
 
-void Runner::check_call(std::span<const at::Tensor> inputs) const {
-  if (data_.refusal) throw Error(*data_.refusal);
+void Runner::require_real(std::span<const at::Tensor> inputs) const {
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (is_lazy(inputs[i]))
       fail("replay: {} is lazy and has no data. Pass a real tensor.", data_[data_.inputs[i]].name);
   }
-  // Edits, and guards that are checked ahead, know only of the writes that the trace saw.
-  if (data_.rewired || replay_.checks_ahead()) require_apart(inputs);
+}
+
+void Runner::check_call(std::span<const at::Tensor> inputs) const {
+  if (data_.refusal) throw Error(*data_.refusal);
+  require_real(inputs);
+  // Edits, and the answers to reads, were worked out for the writes that the trace saw.
+  if (data_.rewired || has_answers_) require_apart(inputs);
 }
 
 void Runner::require_apart(std::span<const at::Tensor> inputs) const {

@@ -22,6 +22,8 @@ class Runner {
 
   /// Throws if a tensor that the graph writes to overlaps one that it takes for another.
   void require_apart(std::span<const at::Tensor> inputs) const;
+  /// Throws if an input has no data.
+  void require_real(std::span<const at::Tensor> inputs) const;
   /// Throws if the graph is refused, if an input has no data, or if an edit needs them apart.
   void check_call(std::span<const at::Tensor> inputs) const;
   /// That, and the same for the sources.
@@ -38,6 +40,8 @@ class Runner {
   const GraphData& data_;
   Replay replay_;
   std::vector<ValueId> sources_, written_sources_;
+  /// Whether the trace computed a value that forward read.
+  bool has_answers_ = false;
   mutable std::mutex mutex_;
   mutable std::optional<std::pair<ConfigWatch, Checkpointing>> checkpointing_;
 };

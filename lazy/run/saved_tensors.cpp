@@ -45,6 +45,10 @@ AutogradNode history_of(const at::TensorBase& tensor) {
   return meta != nullptr ? meta->grad_fn_ : AutogradNode();
 }
 
+bool is_custom_function(const torch::autograd::Node& node) {
+  return std::string_view(typeid(node).name()).find("CppNode") != std::string_view::npos;
+}
+
 std::vector<AutogradNode> AutogradMark::nodes_since(std::span<const at::Tensor> inputs,
                                                     std::span<const at::Tensor> outputs) const {
   std::vector<AutogradNode> nodes;
@@ -67,6 +71,7 @@ std::vector<AutogradNode> AutogradMark::nodes_since(std::span<const at::Tensor> 
   for (size_t done = 0; done < nodes.size();) {
     for (const torch::autograd::Edge& edge : nodes[done++]->next_edges()) take(edge.function);
   }
+  std::ranges::sort(nodes, {}, [](const AutogradNode& node) { return node->sequence_nr(); });
   return nodes;
 }
 

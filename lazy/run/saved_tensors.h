@@ -26,10 +26,13 @@ auto make_autograd_node(Args&&... args) {
 /// Unlike Tensor::grad_fn, this neither rebuilds a view's nor throws.
 AutogradNode history_of(const at::TensorBase& tensor);
 
+/// Whether a custom autograd::Function made the node.
+bool is_custom_function(const torch::autograd::Node& node);
+
 /// Made just before an op runs, on its thread.
 class AutogradMark {
  public:
-  /// The nodes that the op made, in an order that another run of it repeats.
+  /// The nodes that the op made, the earliest first.
   std::vector<AutogradNode> nodes_since(std::span<const at::Tensor> inputs,
                                         std::span<const at::Tensor> outputs) const;
 

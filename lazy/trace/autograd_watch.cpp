@@ -94,7 +94,7 @@ void AutogradWatch::scan_pending() {
 void AutogradWatch::explain_history(const at::Tensor& lazy) {
   const Function function = history_of(lazy);
   const ValueId value = recorder_.bindings.value_of(lazy);
-  if (has_class(*function, "CppNode") && !edges_.contains({function.get(), lazy.output_nr()})) {
+  if (is_custom_function(*function) && !edges_.contains({function.get(), lazy.output_nr()})) {
     return record_function(function);
   }
   // A view's history is rebuilt whenever its base has changed.

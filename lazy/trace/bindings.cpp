@@ -56,6 +56,8 @@ ValueId Bindings::define(const at::Tensor& lazy, Role role, bool rebind) {
     value.storage = memory.id;
     if (!memory.values.empty()) value.view_of = memory.values.front();
     memory.values.push_back(id);
+    numbered_.resize(graph_.writers.size() + 1);
+    numbered_[memory.id] = &memory;
   }
   if (value.storage == graph_.writers.size()) graph_.writers.emplace_back();
   if (rebind) bind(lazy, id);
@@ -124,6 +126,11 @@ std::optional<ValueId> Bindings::find_twin_of_copy(const at::Tensor& tensor) con
 
 bool Bindings::knows_storage(const at::Tensor& tensor) const {
   return memories_.contains(storage_of(tensor));
+}
+
+bool Bindings::is_alive(uint32_t storage) const {
+  return storage >= numbered_.size() || numbered_[storage] == nullptr ||
+         !numbered_[storage]->storage.expired();
 }
 
 std::vector<at::Tensor> Bindings::alive() const {

@@ -57,6 +57,8 @@ class Bindings {
   std::optional<uint32_t> storage_id(const at::Tensor& tensor) const;
   /// Whether `tensor` is over a lazy storage that some value has.
   bool knows_storage(const at::Tensor& tensor) const;
+  /// Whether a lazy tensor over the memory with this number may still be alive.
+  bool is_alive(uint32_t storage) const;
   /// The lazy storage that stands for the storage of `original`.
   at::Storage twin_storage(const at::Tensor& original);
 
@@ -84,6 +86,8 @@ class Bindings {
   std::unordered_map<const at::TensorImpl*, Outside> outside_;
   std::unordered_map<const at::TensorImpl*, const at::TensorImpl*> originals_;
   std::unordered_map<const at::StorageImpl*, Memory> memories_;
+  /// Those by their numbers; null for a value that has no storage.
+  std::vector<const Memory*> numbered_;
   std::unordered_map<const at::StorageImpl*, std::pair<WeakStorage, at::Storage>> twin_storages_;
 };
 

@@ -1,46 +1,24 @@
 #include "blockgraph/lazy/trace/capture.h"
 
 #include <algorithm>
-#include <cpptrace/from_current.hpp>
 #include <unordered_set>
 
 #include "blockgraph/lazy/trace/lazy_storage.h"
 #include "blockgraph/lazy/trace/leftovers.h"
-#include "blockgraph/scope/lazy_mode.h"
 #include "blockgraph/scope/logger.h"
+#include "blockgraph/scope/root_scope.h"
 #include "blockgraph/scope/text.h"
+#include "blockgraph/scope/throw_site.h"
 
 namespace blockgraph::detail {
 namespace {
-
-/// Lets the modules that hold a tensor in a member count as its owners.
-void add_member_owners(ModelView& model, const Members& members) {
-  std::vector<std::pair<const at::TensorImpl*, int>> held;
-  members.for_each_member([&](const at::Tensor& tensor, int owner) {
-    held.emplace_back(tensor.unsafeGetTensorImpl(), owner);
-    model.tensors.try_emplace(tensor.unsafeGetTensorImpl(), tensor);
-  });
-  std::ranges::sort(held);
-  // After `b->weight = a->weight`, b no longer holds a tensor that it registered.
-  std::unordered_set<int> rebound;
-  for (const auto& [impl, facts] : model.tensors) {
-    for (const int owner : facts.owners) {
-      if (!std::ranges::binary_search(held, std::pair(impl, owner))) rebound.insert(owner);
-    }
-  }
-  for (const auto& [impl, owner] : held) {
-    ModelTensor& facts = model.tensors.at(impl);
-    if (facts.role != Role::kConstant && !rebound.contains(owner)) continue;
-    const auto place = std::ranges::lower_bound(facts.owners, owner);
-    if (place == facts.owners.end() || *place != owner) facts.owners.insert(place, owner);
-  }
-}
 
 struct Failure {
   std::exception_ptr error;
   /// Continues "BLOCK (LINE) ".
   std::string text;
   int op = kNone;
+  bool wants_pointer = false;
 };
 
 std::string describe_data_access(const CallStack& stack) {
@@ -49,21 +27,18 @@ std::string describe_data_access(const CallStack& stack) {
            "storage().unsafeGetStorageImpl(). If index_put_ calls it, for a value with no "
            "dimensions, pass value.view({1}).";
   }
-  return "takes the data pointer of a tensor, which has no data while tracing. Use tensor ops or "
-         "item(), or move that code into a custom op.";
+  return "takes the data pointer of a tensor, which has no data while tracing. Trace with real "
+         "tensors, use tensor ops or item(), move that code into a custom op, or call net(...).";
 }
 
 Failure describe_failure(const std::exception& error, Recorder& recorder, Placer& placer,
-                         size_t outer_frames) {
-  const auto& thrown_at = cpptrace::raw_trace_from_current_exception().frames;
-  CallStack stack(
-      thrown_at.rbegin() + static_cast<ptrdiff_t>(std::min(outer_frames, thrown_at.size())),
-      thrown_at.rend());
+                         CallStack stack) {
   Failure failure{std::current_exception(), "failed: " + message_of(error), recorder.failed_op()};
   if (dynamic_cast<const NeedsData*>(&error) != nullptr) {
     failure.text = error.what();
   } else if (is_data_access(error)) {
     failure.text = describe_data_access(stack);
+    failure.wants_pointer = true;
   }
   if (failure.op == kNone) failure.op = placer.observe(std::move(stack), "throw");
   placer.op(failure.op).failed = true;
@@ -112,75 +87,117 @@ std::vector<UnreadTensor> unread_tensors(const ModelView& model, const Members& 
   return unread;
 }
 
-std::string title_of(const ModuleIndex& index, int module) {
-  return display_path(index.labels[module]->path, index.labels[module]->class_name);
-}
-
-void name_assigned_outputs(GraphData& graph, const Assignments& assignments,
-                           const ModuleIndex& index) {
-  graph.output_names.resize(graph.outputs.size());
-  const auto name = [&](Assignments::Output output, int owner) {
-    if (output) graph.output_names[*output] = "member of " + title_of(index, owner);
-  };
-  for (const Assignments::Member& member : assignments.tensors) name(member.output, member.owner);
-  for (const Assignments::List& list : assignments.lists) {
-    for (const Assignments::Output item : list.items) name(item, list.owner);
+void refuse_generator_use(Recorder& recorder, const SeedWatch& seed, bool failed) {
+  const GraphData& graph = recorder.graph;
+  if (std::ranges::any_of(graph.nodes, &NodeData::random) && seed.undo_reseeding()) {
+    recorder.refuse(
+        "calls manual_seed, which a replay would not repeat. Seed before the call, or call "
+        "net(...).");
+  }
+  if (const auto node = failed ? std::nullopt : find_local_generator(graph)) {
+    recorder.refuse(
+        "draws from a generator of its own making, which a replay would not make anew. Keep the "
+        "generator in a member, pass it in, or call net(...).",
+        node);
   }
 }
 
+/// Leaves the model as it was, or as after one eager call.
+void complete(const GraphData& graph, std::span<const at::Tensor> inputs, Leftovers& leftovers,
+              const CaptureOptions& options) {
+  const std::vector<Survivor> survivors = std::move(leftovers.survivors);
+  if (leftovers.undone) {
+    if (!survivors.empty()) carry_out(graph, inputs, survivors, {});
+    return;
+  }
+  const auto has_effect = [&](const NodeData& node) {
+    return node.random || std::ranges::any_of(node.writes, [&](ValueId written) {
+             return graph.is_written_state(written);
+           });
+  };
+  if (!options.counts_as_call && (leftovers.unrepeatable || std::ranges::any_of(graph.nodes, has_effect))) {
+    log(LogLevel::kWarnings,
+        "trace: forward {}, and tracing cannot safely put that back. So the trace counts as a call: "
+        "the model is as after one eager forward.",
+        leftovers.unrepeatable.value_or("may have changed memory that cannot be seen"));
+  }
+  if (options.computes_all) return;
+  carry_out(graph, inputs, survivors, {.writes = [](auto&) { return true; }, .draws = true});
+}
+
 }  // namespace
+
+void add_member_owners(ModelView& model, const Members& members) {
+  std::vector<std::pair<const at::TensorImpl*, int>> held;
+  members.for_each_member([&](const at::Tensor& tensor, int owner) {
+    held.emplace_back(tensor.unsafeGetTensorImpl(), owner);
+    model.tensors.try_emplace(tensor.unsafeGetTensorImpl(), tensor);
+  });
+  std::ranges::sort(held);
+  // After `b->weight = a->weight`, b no longer holds a tensor that it registered.
+  std::unordered_set<int> rebound;
+  for (const auto& [impl, facts] : model.tensors) {
+    for (const int owner : facts.owners) {
+      if (!std::ranges::binary_search(held, std::pair(impl, owner))) rebound.insert(owner);
+    }
+  }
+  for (const auto& [impl, owner] : held) {
+    ModelTensor& facts = model.tensors.at(impl);
+    if (facts.role != Role::kConstant && !rebound.contains(owner)) continue;
+    const auto place = std::ranges::lower_bound(facts.owners, owner);
+    if (place == facts.owners.end() || *place != owner) facts.owners.insert(place, owner);
+  }
+}
 
 Capture capture(ModelView model, std::span<const at::Tensor> inputs,
                 std::span<const std::string> names, TracedCall call,
                 const CaptureOptions& options) {
   const LabelPtr& root = model.index->labels.front();
   log(LogLevel::kPhases, "tracing {} on {} tensors", root->class_name, inputs.size());
-  Members members(std::move(model.regions), std::move(model.registered));
-  add_member_owners(model, members);
+  const bool watched = !model.regions.empty();
+  Members members(std::move(model.regions), std::move(model.registered),
+                  model.blindness ? Members::Sight::kOwnWords : Members::Sight::kHeap);
+  if (watched) add_member_owners(model, members);
 
   const void* entry = __builtin_frame_address(0);
   Placer placer(*model.index, entry);
   Recorder recorder(entry, &placer, model.tensors);
   recorder.assume_unequal = options.assume_unequal;
+  recorder.keeps_draws = options.keeps_draws;
+  recorder.computes_all = options.computes_all;
   recorder.bindings.device = options.device;
   GraphData& graph = recorder.graph;
   graph.root = std::make_shared<Scope>(model.outer, root);
   const SeedWatch seed;
   std::optional<Failure> failure;
-  CPPTRACE_TRY {
-    const LazyMode lazy(&placer, graph.root);
-    run_call(recorder, inputs, names, call);
+  ThrowSite thrown;
+  try {
+    const RootScope lazy(&placer, graph.root, RootScope::Ops::kLazy);
+    watch_throws(entry, thrown, [&] { run_call(recorder, inputs, names, call); });
+  } catch (const std::exception& error) {
+    failure = describe_failure(error, recorder, placer, std::move(thrown.stack));
+  } catch (...) {
+    failure = {std::current_exception()};
   }
-  CPPTRACE_CATCH(const std::exception& error) {
-    failure =
-        describe_failure(error, recorder, placer, cpptrace::generate_raw_trace().frames.size());
-  }
-  catch (...) {
-    clear_leftovers(recorder, std::move(members));
-    throw;
-  }
-  if (std::ranges::any_of(graph.nodes, &NodeData::random) && seed.undo_reseeding()) {
-    recorder.refuse("calls manual_seed, which a replay would not repeat. Seed before the call.");
-  }
-  if (const auto node = failure ? std::nullopt : find_local_generator(graph)) {
+  const bool has_real_inputs = failure && recorder.has_real_inputs();
+  if (options.computes_all) {
     recorder.refuse(
-        "draws from a generator of its own making, which a replay would not make anew. Keep the "
-        "generator in a member, or pass it in.",
-        node);
+        "takes the data pointer of a tensor, and the graph does not show what it does with that. Use "
+        "tensor ops or item(), move that code into a custom op, or call net(...).");
   }
-  std::vector<UnreadTensor> unread = unread_tensors(model, members, recorder.bindings);
-  Leftovers leftovers = clear_leftovers(recorder, std::move(members));
+  refuse_generator_use(recorder, seed, failure.has_value());
+  std::vector<UnreadTensor> unread;
+  if (watched) unread = unread_tensors(model, members, recorder.bindings);
+  std::vector<std::pair<at::Tensor, at::Tensor>> reshaped;
+  // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): each is handled by itself.
+  for (const auto& [impl, outside] : recorder.bindings.outside()) {
+    if (options.counts_as_call && same_storage(outside.original, outside.twin))
+      reshaped.emplace_back(outside.original, lazy_like(outside.twin, outside.twin.device()));
+  }
+  Leftovers leftovers = settle_leftovers(recorder, std::move(members), model, options);
 
   log(LogLevel::kPhases, "placing {} ops", graph.nodes.size());
   const std::vector<Site> sites = placer.place(model.outer);
-  if (failure) {
-    try {
-      std::rethrow_exception(failure->error);
-    } catch (const std::exception&) {
-      std::throw_with_nested(
-          Error(fmt::format("trace: {} {}", where(sites[failure->op]), failure->text)));
-    }
-  }
   for (uint32_t n = 0; n < graph.nodes.size(); ++n) {
     NodeData& node = graph.nodes[n];
     node.site = sites[recorder.op_of(NodeId{n})];
@@ -188,18 +205,28 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
     if (logs(LogLevel::kOps))
       write_log(LogLevel::kOps, fmt::format("op {} in {}", node.name(), where(node.site)));
   }
+  if (failure || !options.counts_as_call)
+    complete(graph, inputs, leftovers, options);
+  if (failure) {
+    try {
+      std::rethrow_exception(failure->error);
+    } catch (const std::exception&) {
+      std::string message = fmt::format("trace: {} {}", where(sites[failure->op]), failure->text);
+      if (failure->wants_pointer && has_real_inputs && leftovers.undone)
+        std::throw_with_nested(NeedsPointers(std::move(message)));
+      std::throw_with_nested(Error(std::move(message)));
+    }
+  }
   for (const ValueId output : graph.outputs) {
     if (graph[output].role == Role::kActivation) graph[output].role = Role::kOutput;
   }
-  name_assigned_outputs(graph, leftovers.assignments, *model.index);
-
-  if (const auto& why = recorder.refusal()) {
+  if (const auto& why = recorder.refusal())
     graph.refusal = fmt::format("replay: {} {}", where(sites[why->op]), why->text);
-  }
-  std::optional<std::string> changed_state;
-  if (leftovers.changed_state) changed_state = title_of(*model.index, *leftovers.changed_state);
+  if (options.computes_all) leftovers.unrepeatable = "takes the data pointer of a tensor";
   return {GraphAccess::make(std::move(graph)), std::move(leftovers.assignments),
-          std::move(leftovers.members), std::move(unread), std::move(changed_state)};
+          std::move(leftovers.members),        std::move(unread),
+          std::move(leftovers.unrepeatable),   std::move(leftovers.survivors),
+          std::move(reshaped)};
 }
 
 }  // namespace blockgraph::detail

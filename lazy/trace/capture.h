@@ -1,7 +1,9 @@
 #pragma once
 
-#include "blockgraph/lazy/trace/assignments.h"
+#include "blockgraph/lazy/trace/members.h"
 #include "blockgraph/lazy/trace/recorder.h"
+#include "blockgraph/lazy/trace/survivors.h"
+#include "blockgraph/scope/error.h"
 
 namespace blockgraph::detail {
 
@@ -12,18 +14,35 @@ struct ModelView {
   ScopePtr outer;
   ModelTensors tensors;
   std::vector<at::Tensor> registered;
+  /// The memory of the members. Empty if they are not to be watched.
   std::vector<Region> regions;
+  /// Why some of the members cannot be seen, if so.
+  std::optional<std::string> blindness;
 };
 
-/// One traced call.
+/// Lets the modules that hold a tensor in a member count as its owners.
+void add_member_owners(ModelView& model, const Members& members);
+
+/// A Tensor member that a replay assigns once its graph has run.
+struct Assignment {
+  at::Tensor* member = nullptr;
+  /// A position among the graph's outputs; nullopt for an undefined tensor.
+  std::optional<size_t> output;
+};
+
+/// One lazy run of forward.
 struct Capture {
   Graph graph;
-  Assignments assignments;
+  std::vector<Assignment> assignments;
   MemberGuard members;
   std::vector<UnreadTensor> unread;
-  /// The block where forward changed C++ state that cannot be put back. The trace then stands for
-  /// the one call that has half happened.
-  std::optional<std::string> changed_state;
+  /// What forward does that a replay cannot repeat, if anything. It continues "forward ".
+  std::optional<std::string> unrepeatable;
+  /// For a run that counts as a call: the tensors to fill once the graph has run.
+  std::vector<Survivor> survivors;
+  /// For such a run: the model's tensors to which the graph gives other memory or another shape,
+  /// each with a lazy tensor as it will be.
+  std::vector<std::pair<at::Tensor, at::Tensor>> reshaped;
 };
 
 struct CaptureOptions {
@@ -31,13 +50,31 @@ struct CaptureOptions {
   bool assume_unequal = true;
   /// Records as if every tensor were on this device.
   std::optional<at::Device> device;
+  /// Whether forward's C++ effects stay, since the caller goes on to run the graph.
+  bool counts_as_call = false;
+  /// Whether a draw whose value forward reads is made for good. See `Evaluator::keeps_draws`.
+  bool keeps_draws = false;
+  /// See `Recorder::computes_all`.
+  bool computes_all = false;
+  /// Destroys what the call returned besides its tensors. Empty if that is still needed.
+  std::function<void()> drop_results;
+  /// Whether another thread is waiting to call the model, and so may have written to it.
+  std::function<bool()> others_wait;
+};
+
+/// Forward has taken the data pointer of a lazy tensor. The inputs are real and the model is as it
+/// was, so a capture that `computes_all` can follow it.
+class NeedsPointers : public Error {
+ public:
+  using Error::Error;
 };
 
 /// Returns the outputs, and puts `GraphData::output_names` in its second argument.
 using TracedCall =
     c10::function_ref<std::vector<at::Tensor>(std::vector<at::Tensor>, std::vector<std::string>&)>;
 
-/// Records `call` on lazy stand-ins for `inputs`, and leaves the model as it was, also on a throw.
+/// Records `call` on lazy stand-ins for `inputs`. Unless that counts as a call, the model is then
+/// as it was or, with a warning, as after one eager call. That also holds if it throws.
 Capture capture(ModelView model, std::span<const at::Tensor> inputs,
                 std::span<const std::string> names, TracedCall call, const CaptureOptions& options);
 

@@ -8,7 +8,7 @@
 #include "blockgraph/lazy/trace/lazy_storage.h"
 #include "blockgraph/lazy/trace/recipe.h"
 #include "blockgraph/lazy/trace/recorder.h"
-#include "blockgraph/scope/lazy_mode.h"
+#include "blockgraph/scope/root_scope.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
 
@@ -101,7 +101,7 @@ void record_construction(c10::function_ref<const void*()> construct) {
   ConstructionRecorder recorder(__builtin_frame_address(0), nullptr, none);
   const auto settle = c10::make_scope_exit([&] { recorder.draws.settle(); });
   try {
-    const LazyMode lazy(nullptr, current_scope());
+    const RootScope lazy(nullptr, current_scope(), RootScope::Ops::kLazy);
     const Interception interception(recorder);
     recipe->root = construct();
   } catch (const NeedsData& need) {

@@ -19,6 +19,7 @@ constexpr auto kLower = c10::DispatchKey::CustomRNGKeyId;
 constexpr c10::DispatchKeySet kBoth({kUpper, kLower});
 
 thread_local OpSink* current_sink = nullptr;
+thread_local LiveSink* live_sink = nullptr;
 thread_local uint64_t session = 0;
 /// Set while an outermost op runs.
 thread_local Effects* current_effects = nullptr;
@@ -73,6 +74,11 @@ void descend(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& sta
 
 void upper_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   if (substitute_generator(op, *stack)) return op.redispatchBoxed(below_upper(keys), stack);
+  if (current_sink == nullptr && live_sink != nullptr) {
+    return with_own_stack(op, *stack, [&](Stack& own) {
+      live_sink->on_op(op, own, [&] { op.redispatchBoxed(below_upper(keys), &own); });
+    });
+  }
   // A thread that only inherited the keys, through at::launch for one, computes for real.
   if (current_sink == nullptr) {
     const RealOps real;
@@ -101,6 +107,25 @@ Interception::~Interception() {
   if (outer_ == nullptr) session = 0;
 }
 
+LiveInterception::LiveInterception(LiveSink& sink)
+    : outer_(std::exchange(live_sink, &sink)),
+      was_started_(c10::impl::tls_is_dispatch_key_included(kUpper)) {}
+
+LiveInterception::~LiveInterception() {
+  live_sink = outer_;
+  c10::impl::tls_set_dispatch_key_included(kUpper, was_started_);
+}
+
+void LiveInterception::start() { c10::impl::tls_set_dispatch_key_included(kUpper, true); }
+
+LiveSink* LiveInterception::current() { return live_sink; }
+
+UnseenOps::UnseenOps() : was_started_(c10::impl::tls_is_dispatch_key_included(kUpper)) {
+  c10::impl::tls_set_dispatch_key_included(kUpper, false);
+}
+
+UnseenOps::~UnseenOps() { c10::impl::tls_set_dispatch_key_included(kUpper, was_started_); }
+
 RealOps::RealOps() : keys_(kBoth) {}
 
 uint64_t current_session() { return session; }
@@ -119,6 +144,50 @@ Effects run_lazily(const c10::OperatorHandle& op, Stack& stack) {
   // Autograd's kernel does all of this op, so it never gets to where effects are noted.
   if (op.operator_name().name == "aten::detach_") effects.written = {stack[0].toTensor()};
   return effects;
+}
+
+std::vector<Argument> describe_arguments(const Stack& arguments,
+                                         c10::function_ref<ValueId(const at::Tensor&)> value_of) {
+  const auto id_of = [&](const c10::IValue& item) {
+    return item.isTensor() && item.toTensor().defined() ? value_of(item.toTensor()) : kNoValue;
+  };
+  std::vector<Argument> described(arguments.size());
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const c10::IValue& value = arguments[i];
+    if (value.isTensor() && value.toTensor().defined()) {
+      described[i] = {.kind = Argument::Kind::kTensor, .values = {id_of(value)}};
+    } else if (value.isTensorList() || value.isOptionalTensorList()) {
+      described[i].kind =
+          value.isTensorList() ? Argument::Kind::kTensorList : Argument::Kind::kOptionalTensorList;
+      for (const c10::IValue& item : value.toListRef()) described[i].values.push_back(id_of(item));
+    } else {
+      described[i].constant = value;
+    }
+  }
+  return described;
+}
+
+NodeData aten_node(const char* name, const char* overload, std::initializer_list<ValueId> values,
+                   std::initializer_list<c10::IValue> constants) {
+  NodeData node{.op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload),
+                .modes = Modes::current(),
+                .implied = true};
+  node.modes.grad = false;
+  for (const ValueId value : values) {
+    node.arguments.push_back({.kind = Argument::Kind::kTensor, .values = {value}});
+  }
+  for (const c10::IValue& constant : constants) node.arguments.push_back({.constant = constant});
+  return node;
+}
+
+at::Device result_device(const c10::OperatorHandle& op, const Stack& stack) {
+  const auto position = op.schema().argumentIndexWithName("device");
+  if (position && stack[*position].isDevice()) return stack[*position].toDevice();
+  at::Device device = at::kCPU;
+  for_each_tensor(stack, [&](const at::Tensor& tensor) {
+    if (device.is_cpu()) device = tensor.device();
+  });
+  return device;
 }
 
 void replace_tensors(c10::IValue& value, c10::function_ref<at::Tensor(const at::Tensor&)> visit) {

@@ -6,6 +6,8 @@
 #include <optional>
 #include <vector>
 
+#include "blockgraph/lazy/graph/graph_data.h"
+
 // Two dispatch keys, both on for the tracing thread only. The upper is above autograd and autocast
 // and sees each call as the user wrote it. The lower is below them and stands in for the kernels.
 namespace blockgraph::detail {
@@ -47,6 +49,45 @@ class Interception {
   c10::impl::IncludeDispatchKeyGuard keys_;
 };
 
+/// Sees the ops of a forward that runs for real.
+class LiveSink {
+ public:
+  virtual ~LiveSink() = default;
+  /// Called for each outermost op; must replace the arguments on `stack` with the results. Either
+  /// it calls the op under UnseenOps, or it calls `descend`, and gets the ops that the kernel calls.
+  virtual void on_op(const c10::OperatorHandle& op, Stack& stack,
+                     c10::function_ref<void()> descend) = 0;
+};
+
+/// While one lives, this thread's real ops go to `sink`, from the call of `start` on.
+class LiveInterception {
+ public:
+  explicit LiveInterception(LiveSink& sink);
+  LiveInterception(const LiveInterception&) = delete;
+  LiveInterception& operator=(const LiveInterception&) = delete;
+  ~LiveInterception();
+
+  static void start();
+  /// The sink that this thread's real ops go to, or null.
+  static LiveSink* current();
+
+ private:
+  LiveSink* outer_;
+  bool was_started_;
+};
+
+/// While one lives, this thread's ops pass by the live sink.
+class UnseenOps {
+ public:
+  UnseenOps();
+  UnseenOps(const UnseenOps&) = delete;
+  UnseenOps& operator=(const UnseenOps&) = delete;
+  ~UnseenOps();
+
+ private:
+  bool was_started_;
+};
+
 /// While one lives, this thread's ops run for real.
 class RealOps {
  public:
@@ -61,6 +102,16 @@ uint64_t current_session();
 
 /// Runs `op` on lazy tensors, through autocast and autograd, without telling the sink.
 Effects run_lazily(const c10::OperatorHandle& op, Stack& stack);
+
+/// The arguments of a node. `value_of` is called for each defined tensor, in order.
+std::vector<Argument> describe_arguments(const Stack& arguments,
+                                         c10::function_ref<ValueId(const at::Tensor&)> value_of);
+/// A node for an aten op that forward did not call, run without grad, with `values` as its first
+/// arguments.
+NodeData aten_node(const char* name, const char* overload, std::initializer_list<ValueId> values,
+                   std::initializer_list<c10::IValue> constants = {});
+/// The op's `device` argument, or else the first device other than the CPU among its tensors.
+at::Device result_device(const c10::OperatorHandle& op, const Stack& stack);
 
 /// Calls `visit` with each defined tensor in `value`, and puts what it returns in that place.
 void replace_tensors(c10::IValue& value, c10::function_ref<at::Tensor(const at::Tensor&)> visit);

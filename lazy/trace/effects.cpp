@@ -1,5 +1,7 @@
 #include "blockgraph/lazy/trace/effects.h"
 
+#include <algorithm>
+
 namespace blockgraph::detail {
 namespace {
 
@@ -10,12 +12,14 @@ const c10::IValue* find_argument(const c10::OperatorHandle& op, const Stack& arg
 }
 
 bool is_switched_off(const c10::OperatorHandle& op, const Stack& arguments) {
-  for (const std::string_view name : {"train", "training"}) {
+  for (const std::string_view name : {"train", "training", "use_input_stats"}) {
     const c10::IValue* flag = find_argument(op, arguments, name);
     if (flag != nullptr && flag->isBool() && !flag->toBool()) return true;
   }
-  const c10::IValue* dropout = find_argument(op, arguments, "dropout_p");
-  return dropout != nullptr && dropout->isDouble() && dropout->toDouble() == 0;
+  return std::ranges::any_of(std::array{"dropout_p", "dropout"}, [&](const char* name) {
+    const c10::IValue* rate = find_argument(op, arguments, name);
+    return rate != nullptr && rate->isDouble() && rate->toDouble() == 0;
+  });
 }
 
 /// The words that the two ops behind nearly all weight init take from the CPU's generator.
@@ -45,10 +49,10 @@ void note_effects(const c10::OperatorHandle& op, const Stack& arguments, Effects
   const auto write = [&](const at::Tensor& tensor) { effects.written.push_back(tensor); };
   const auto& formals = op.schema().arguments();
   const std::string& name = op.operator_name().name;
-  const bool norm = name.find("batch_norm") != name.npos && name.find("backward") == name.npos;
+  const bool norm = name.find("_norm") != name.npos && name.find("backward") == name.npos;
   for (size_t i = 0; i < formals.size(); ++i) {
     const bool declared = formals[i].alias_info() != nullptr && formals[i].alias_info()->isWrite();
-    // The batch norms' schemas are silent about their running statistics.
+    // The norms' schemas are silent about their running statistics.
     if (declared ||
         (norm && formals[i].name().starts_with("running_") && !is_switched_off(op, arguments))) {
       for_each_tensor(arguments[i], write);

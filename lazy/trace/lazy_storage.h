@@ -17,6 +17,8 @@ struct LazyState {
   uint64_t session = 0;
   /// Memory that forward may fill through a pointer; see host_memory.h.
   HostPages host{nullptr, nullptr};
+  /// Or the real memory that it stands for; see `open_to_pointers`.
+  at::Storage values;
   /// For a deferred tensor, how to compute it, and its storage's number in that graph.
   std::shared_ptr<Recipe> recipe;
   uint32_t recipe_storage = 0;
@@ -39,6 +41,8 @@ at::Tensor make_lazy(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarT
 /// A lazy tensor over a storage of its own, laid out as `like` is.
 at::Tensor lazy_like(const at::Tensor& like, at::Device device);
 
+/// Lets pointers into the lazy `storage` lead to `values`. It stays lazy to every op.
+void open_to_pointers(const at::Storage& storage, const at::Storage& values);
 /// Makes any access to the data throw `message`.
 void poison(const at::Storage& storage, std::string_view message);
 inline constexpr std::string_view kNoData =

@@ -10,6 +10,14 @@ namespace blockgraph {
 namespace detail {
 namespace {
 
+// An explicit instantiation may name a private member, and so hands it to this friend.
+template <auto kMember>
+struct PoisonAccess {
+  friend bool& throws_on_access(at::StorageImpl& storage) { return storage.*kMember; }
+};
+bool& throws_on_access(at::StorageImpl& storage);
+template struct PoisonAccess<&at::StorageImpl::throw_on_immutable_data_ptr_>;
+
 void delete_state(void* state) { delete static_cast<LazyState*>(state); }
 
 at::Storage make_storage(HostPages pages, size_t bytes, at::Device device) {
@@ -37,6 +45,13 @@ LazyState* lazy_state(const at::Storage& storage) {
 
 LazyState* lazy_state(const at::Tensor& tensor) {
   return tensor.has_storage() ? lazy_state(tensor.storage()) : nullptr;
+}
+
+void open_to_pointers(const at::Storage& storage, const at::Storage& values) {
+  auto* state = new LazyState{.session = lazy_state(storage)->session, .values = values};
+  at::StorageImpl& impl = *storage.unsafeGetStorageImpl();
+  impl.set_data_ptr_noswap({values.mutable_data(), state, &delete_state, storage.device()});
+  throws_on_access(impl) = false;
 }
 
 void poison(const at::Storage& storage, std::string_view message) {

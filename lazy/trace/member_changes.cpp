@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <deque>
 
 #include "blockgraph/lazy/trace/members.h"
 
@@ -22,8 +23,16 @@ class Members::Comparison {
     for (size_t r = 0; r < exists.size(); ++r) {
       if (exists[r]) scan(members_.regions_[r], members_.before_[r].words);
     }
+    for (const auto& [owner, now, old] : members_.pointees_.changes()) {
+      if (now.empty()) changes_.lasting = owner;
+      const Region& object = shared_objects_.emplace_back(now, owner, /*search=*/true);
+      for (size_t i = 0; i < now.size(); ++i) {
+        if (now[i] != old[i]) add_plain(object, old, i);
+      }
+    }
     for (const auto& [region, old, i] : plain_) {
-      if (!stands_alone(*region, old, i)) changes_.lasting = region->owner;
+      if (!stands_alone(*region, old, i) || is_in_lock(old, region->words, i))
+        changes_.lasting = region->owner;
     }
     for (Write& write : changes_.writes) {
       const auto word = std::bit_cast<Word>(write.before.unsafeGetTensorImpl());
@@ -31,7 +40,6 @@ class Members::Comparison {
           write.before.defined() && unexplained_[word] + recording_.references_to(write.before) < 0;
     }
     for (const auto& [slot, owner] : unconfirmed_) changes_.lasting = owner;
-    if (const auto owner = members_.pointees_.find_change()) changes_.lasting = owner;
     if (changes_.lasting) {
       changes_.plain.clear();
       std::erase_if(changes_.writes, [](const Write& write) { return write.stale.has_value(); });
@@ -65,18 +73,28 @@ class Members::Comparison {
   void scan(const Region& region, Words old) {
     const std::span<Word> now = region.words;
     for (size_t i = 0; i < now.size(); ++i) {
-      if (now[i] == old[i] || add_write(region, old, i)) continue;
+      if (now[i] == old[i]) continue;
+      if (members_.sight_ == Sight::kOwnWords) {
+        changes_.lasting = region.owner;
+        return;
+      }
+      if (add_write(region, old, i)) continue;
       if (region.search && add_list(region, old, i)) {
         i += kVectorWords - 1;
       } else if (region.search && i > 0 && add_list(region, old, i - 1)) {
         i += kVectorWords - 2;
-      } else if (is_pointer_change(old[i], now[i])) {
-        // Another thread's backward may have set a gradient meanwhile.
-        if (!region.gradient) changes_.lasting = region.owner;
       } else {
-        plain_.emplace_back(&region, old, i);
-        changes_.plain.push_back({&now[i], region.owner, old[i], now[i]});
+        add_plain(region, old, i);
       }
+    }
+  }
+
+  void add_plain(const Region& region, Words old, size_t i) {
+    if (!is_pointer_change(old[i], region.words[i])) {
+      plain_.emplace_back(&region, old, i);
+      changes_.plain.push_back({&region.words[i], region.owner, old[i], region.words[i]});
+    } else if (!region.gradient) {  // Another thread's backward may have set a gradient meanwhile.
+      changes_.lasting = region.owner;
     }
   }
 
@@ -133,7 +151,9 @@ class Members::Comparison {
   }
 
   bool is_unknown_pointer(Word word) const {
-    return !members_.pinned_.contains(word) && looks_like_pointer(word) && !is_intact(word);
+    if (members_.pinned_.contains(word) || !looks_like_pointer(word) || is_intact(word)) return false;
+    const auto head = head_at(word);
+    return !head || !is_tensor_impl(word, *head);
   }
 
   /// Whether the word at `i` is a value of its own. It may instead be the size of a container,
@@ -184,6 +204,8 @@ class Members::Comparison {
   /// The owners of the slots that got a tensor in place of none, until an optional's flag is found.
   std::unordered_map<const Word*, int> unconfirmed_;
   std::vector<std::tuple<const Region*, Words, size_t>> plain_;
+  /// Those that have changed, of which only plain values can be put back.
+  std::deque<Region> shared_objects_;
 };
 
 Members::Changes Members::find_changes(const Recording& recording) const {

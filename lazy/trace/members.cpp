@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <thread>
 
 #include "blockgraph/lazy/graph/prefetch.h"
 #include "blockgraph/lazy/graph/type_checks.h"
@@ -18,15 +19,15 @@ Word word_of(const at::Tensor& tensor) { return std::bit_cast<Word>(tensor.unsaf
 
 }  // namespace
 
-Members::Members(std::vector<Region> regions, std::vector<at::Tensor> known)
-    : regions_(std::move(regions)) {
+Members::Members(std::vector<Region> regions, std::vector<at::Tensor> known, Sight sight)
+    : sight_(sight), regions_(std::move(regions)) {
   for (at::Tensor& tensor : known) {
     const Word word = word_of(tensor);
     pinned_[word].tensor = std::exchange(tensor, {});
   }
   pinned_[word_of({})];
   const PageCache pages;
-  for (size_t r = 0; r < regions_.size();) search(r++);
+  for (size_t r = 0; sight == Sight::kHeap && r < regions_.size();) search(r++);
   for (const Region& region : regions_) {
     before_.push_back({{region.words.begin(), region.words.end()},
                        {region.container.begin(), region.container.end()}});
@@ -34,7 +35,7 @@ Members::Members(std::vector<Region> regions, std::vector<at::Tensor> known)
       if (const auto pinned = pinned_.find(word); pinned != pinned_.end()) ++pinned->second.holders;
     }
   }
-  pointees_ = Pointees(regions_);
+  if (sight == Sight::kHeap) pointees_ = Pointees(regions_);
   for (auto& [word, pinned] : pinned_) pinned.references = pinned.tensor.use_count();
 }
 
@@ -104,6 +105,24 @@ std::vector<bool> Members::existing() const {
   return exists;
 }
 
+bool Members::are_at_rest() const {
+  const MemberGuard now = guard({}, {});
+  std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  return now.find_change() == nullptr && !now.pointees().find_change();
+}
+
+void Members::undo(const Changes& changes) {
+  for (const ListWrite& list : changes.lists) {
+    *list.slot = list.before;
+    if (!list.had_memory) list.slot->shrink_to_fit();
+  }
+  for (const PlainWrite& write : changes.plain) *write.slot = write.before;
+  for (const Write& write : changes.writes) {
+    *write.slot = write.before;
+    if (write.stale) *reinterpret_cast<Word*>(write.slot) = *write.stale;
+  }
+}
+
 MemberGuard Members::guard(std::span<const Write* const> free,
                            std::span<const ListWrite> lists) const {
   MemberGuard guard;
@@ -117,7 +136,6 @@ MemberGuard Members::guard(std::span<const Write* const> free,
   }
   for (const Write* write : free) {
     MemberGuard::Assigned& assigned = guard.assigned_[write->slot];
-    if (write->stale) continue;
     assigned.slot = write->slot;
     if (write->slot->defined()) assigned.type = TensorType::of(*write->slot);
   }
@@ -152,7 +170,7 @@ const Region* MemberGuard::find_change() const {
   // Only now is it certain that each of these slots holds a Tensor.
   for (const auto& [address, assigned] : assigned_) {
     const auto& [region, slot, type] = assigned;
-    if (slot != nullptr && (type ? !has_type(*slot, *type) : slot->defined())) return region;
+    if (type ? !has_type(*slot, *type) : slot->defined()) return region;
   }
   return nullptr;
 }

@@ -10,9 +10,9 @@
 #include "blockgraph/lazy/graph/tensor_type.h"
 #include "blockgraph/lazy/trace/pointees.h"
 
-// C++ has no reflection, so a module's members are watched as the words of its object. Tensors,
-// vectors of them and plain values can be restored and assigned. Of any other word it is only known
-// whether it has changed. docs/architecture.md has the reasoning.
+// C++ has no reflection, so a trace watches a module's members as the words of its object. It can
+// put back Tensors, vectors of them and plain values. Of any other word it is only known whether it
+// has changed. docs/architecture.md has the reasoning.
 namespace blockgraph::detail {
 
 struct Region {
@@ -45,7 +45,6 @@ class MemberGuard {
   /// A member that forward assigns may hold any tensor of the type that it had.
   struct Assigned {
     const Region* region = nullptr;
-    /// Null where no Tensor lives before the call.
     const at::Tensor* slot = nullptr;
     std::optional<TensorType> type;
   };
@@ -97,14 +96,23 @@ class Members {
     c10::function_ref<int(const at::Tensor&)> references_to;
   };
 
+  /// Whether the words are followed into the heap. If not, any change to them counts as lasting.
+  enum class Sight : uint8_t { kOwnWords, kHeap };
+
+  Members() = default;
   /// `known` has tensors that the words may point at, which spares asking the kernel about them.
-  Members(std::vector<Region> regions, std::vector<at::Tensor> known);
+  Members(std::vector<Region> regions, std::vector<at::Tensor> known, Sight sight);
 
   /// Calls `visit(tensor, owner)` for each Tensor member that the search found at the start.
   void for_each_member(c10::function_ref<void(const at::Tensor&, int)> visit) const;
   std::vector<const at::Tensor*> gradients() const;
 
   Changes find_changes(const Recording& recording) const;
+  /// Waits a moment, and tells whether all words have stayed as they are. If not, another thread is
+  /// writing to the model.
+  bool are_at_rest() const;
+  /// The one place that writes to a member through a guess at its type. None may be lasting.
+  static void undo(const Changes& changes);
 
   /// Guards the words as they are now, with the restored `lists`, but for the members in `free`.
   MemberGuard guard(std::span<const Write* const> free, std::span<const ListWrite> lists) const;
@@ -124,6 +132,7 @@ class Members {
   void search(size_t region);
   std::vector<bool> existing() const;
 
+  Sight sight_ = Sight::kOwnWords;
   std::vector<Region> regions_;
   std::vector<Snapshot> before_;
   Pointees pointees_;

@@ -75,7 +75,7 @@ class Pointees::Search {
     }
   }
 
-  void add(Word address, size_t bytes) {
+  void add(Word address, size_t bytes, Word control = 0) {
     if (bytes == 0 || bytes > kMaxBlockBytes || found_.blocks_.size() == kMaxBlocks ||
         found_.words_.size() * sizeof(Word) + bytes > kMaxPointeeBytes ||
         !seen_.insert(address).second || is_watched(address, bytes))
@@ -84,6 +84,7 @@ class Pointees::Search {
     if (!try_read(address, words)) return;
     found_.blocks_.push_back({std::bit_cast<void*>(address), words.size() * sizeof(Word)});
     found_.owners_.push_back(owner_);
+    found_.controls_.push_back(control);
     found_.words_.insert(found_.words_.end(), words.begin(), words.end());
   }
 
@@ -104,7 +105,7 @@ class Pointees::Search {
     const Word end = object->block + block_bytes(object->block);
     if (object->start <= words[0] && words[0] < end &&
         !is_watched(object->start, end - object->start) && !is_machinery(*object->control_type))
-      add(object->start, end - object->start);
+      add(object->start, end - object->start, words[1]);
   }
 
   /// What an AnyModule owns, which is known by its type and holds a shared_ptr to the module.
@@ -182,6 +183,12 @@ class Pointees::Search {
 Pointees::Pointees(std::span<const Region> regions) { Search(*this, regions).run(); }
 
 std::optional<int> Pointees::find_change() const {
+  const std::vector<Change> all = changes();
+  return all.empty() ? std::nullopt : std::optional(all.front().owner);
+}
+
+std::vector<Pointees::Change> Pointees::changes() const {
+  std::vector<Change> found;
   std::vector<Word> now(words_.size());
   for (size_t next = 0, start = 0; next < blocks_.size();) {
     const size_t end = std::min<size_t>(blocks_.size(), next + IOV_MAX);
@@ -190,11 +197,18 @@ std::optional<int> Pointees::find_change() const {
     process_vm_readv(getpid(), &local, 1, &blocks_[next], end - next, 0);
     for (; next < end; ++next) {
       const size_t bytes = blocks_[next].iov_len;
-      if (std::memcmp(&now[start], &words_[start], bytes) != 0) return owners_[next];
-      start += bytes / sizeof(Word);
+      const auto before = std::span(words_).subspan(start, bytes / sizeof(Word));
+      const bool same = std::memcmp(&now[start], before.data(), bytes) == 0;
+      start += before.size();
+      if (same) continue;
+      Change& change = found.emplace_back(owners_[next]);
+      const auto object = shared_object_at(controls_[next]);
+      if (!object || std::bit_cast<void*>(object->start) != blocks_[next].iov_base) return found;
+      change.now = {static_cast<Word*>(blocks_[next].iov_base), before.size()};
+      change.before = before;
     }
   }
-  return std::nullopt;
+  return found;
 }
 
 }  // namespace blockgraph::detail

@@ -2,8 +2,12 @@
 
 #include <algorithm>
 
+#include "blockgraph/lazy/run/generators.h"
+#include "blockgraph/lazy/trace/effects.h"
 #include "blockgraph/lazy/trace/lazy_storage.h"
+#include "blockgraph/lazy/trace/probe.h"
 #include "blockgraph/lazy/trace/recorder.h"
+#include "blockgraph/lazy/trace/stand_ins.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
@@ -18,10 +22,21 @@ at::Tensor evaluate_for(Recorder& recorder, std::string_view action, const at::T
   try {
     return recorder.evaluate(recorder.read(lazy));
   } catch (const NeedsData& cause) {
-    throw NeedsData(
-        fmt::format("{} {}. Use torch::where, or compute the value before the call and pass it in.",
-                    action, cause.what()));
+    throw NeedsData(fmt::format(
+        "{} {}. Trace with real tensors, use torch::where, or compute the value before the call and "
+        "pass it in.",
+        action, cause.what()));
   }
+}
+
+/// Whether the sizes of the op's results follow from its masks, counts and lengths alone, whatever
+/// its first argument and its floating-point ones hold.
+bool only_reads_indices(const c10::OperatorHandle& op) {
+  constexpr std::array<std::string_view, 10> kNames{
+      "index", "masked_select", "tensor_split", "narrow", "_pack_padded_sequence",
+      "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu"};
+  return std::ranges::count(kNames, short_name(op)) > 0 ||
+         (short_name(op) == "repeat_interleave" && op.operator_name().overload_name == "self_Tensor");
 }
 
 /// MultiheadAttention compares its inputs only to share one projection between equal ones.
@@ -52,21 +67,54 @@ std::string needs_values(const c10::OperatorHandle& op) {
                            : "Leave the layout to optimize_for_inference.");
   }
   return fmt::format(
-      "calls {}, whose result has a shape that depends on a tensor's values, and a static graph "
-      "cannot follow that. {}",
+      "calls {}, whose result has a shape that depends on a tensor's values, which this trace does "
+      "not have. Trace with real tensors, or call net(...). {}",
       name,
-      name == "one_hot"             ? "Pass the number of classes."
-      : name == "repeat_interleave" ? "Pass output_size."
-                                    : "Keep the shape fixed with a mask and torch::where, or call "
-                                      "it outside the traced function.");
+      name == "one_hot"             ? "Pass the number of classes to avoid both."
+      : name == "repeat_interleave" ? "Pass output_size to avoid both."
+                                    : "Keep the shape fixed, with a mask and torch::where, to avoid both.");
+}
+
+bool is_read(const c10::OperatorHandle& op) {
+  const auto& results = op.schema().returns();
+  return results.size() == 1 && results[0].type()->str().find("Tensor") == std::string::npos &&
+         !op.schema().is_mutable();
+}
+
+Effects run_on_values(Recorder& recorder, const c10::OperatorHandle& op, Stack& stack) {
+  if (short_name(op) == "set_") throw NeedsData(needs_values(op));
+  Effects effects;
+  note_effects(op, stack, effects);
+  std::vector<at::Tensor> values;
+  for_each_tensor(stack, [&](const at::Tensor& lazy) {
+    const bool needed =
+        !only_reads_indices(op) || (!values.empty() && !lazy.is_floating_point());
+    const bool can_be_zeros = !needed && lazy.has_storage() && lazy.storage().nbytes() <= kMaxProbeBytes;
+    at::Tensor& value = values.emplace_back();
+    if (can_be_zeros) return;
+    try {
+      value = recorder.evaluate(recorder.read(lazy));
+    } catch (const NeedsData&) {
+      throw NeedsData(needs_values(op));
+    }
+    if (!value.has_storage()) return;
+    const RealOps real;
+    value = over_storage(value, value.storage());
+    if (op.schema().is_mutable() || !is_aten(op)) value = copy_with_storage(value);
+    value = with_grad_like(value, GradFlags::of(lazy));
+  });
+  const RealOps real;
+  std::optional<GeneratorGuard> generator;
+  if (effects.random) generator.emplace(at::globalContext().defaultGenerator(result_device(op, stack)));
+  try {
+    run_on_stand_ins(op, stack, StandIns::kZeros, [&](Stack& own) { op.callBoxed(own); }, values);
+  } catch (const NeedsData&) {
+    throw NeedsData(needs_values(op));
+  }
+  return effects;
 }
 
 void answer_read(Recorder& recorder, const c10::OperatorHandle& op, Stack& stack) {
-  const auto& results = op.schema().returns();
-  if (results.size() != 1 || results[0].type()->str().find("Tensor") != std::string::npos ||
-      op.schema().is_mutable()) {
-    throw NeedsData(needs_values(op));
-  }
   NodeData guard{
       .kind = NodeData::Kind::kGuard, .op = op, .modes = Modes::current(), .read = "reads a value"};
   for_each_tensor(stack, [&](const at::Tensor& tensor) { recorder.read(tensor); });

@@ -2,14 +2,22 @@
 
 #include "blockgraph/lazy/trace/dispatch.h"
 
-// Forward asks for values: item(), equal(), printing. Each is computed if it can be, and guarded.
+// Forward asks for values: through item(), equal() or printing, or through an op such as nonzero.
+// Each is computed if it can be, and guarded.
 namespace blockgraph::detail {
 
 class Recorder;
 
-/// Replaces the arguments of an op that threw NeedsData with its answer, and records a guard.
-/// Throws NeedsData, with a text that continues "BLOCK (LINE) ", if there is no answer.
+/// Whether `op` returns one value that is no tensor, and changes nothing.
+bool is_read(const c10::OperatorHandle& op);
+
+/// Replaces the arguments of such an op with its answer, and records a guard. Throws NeedsData,
+/// with a text that continues "BLOCK (LINE) ", if there is no answer.
 void answer_read(Recorder& recorder, const c10::OperatorHandle& op, Stack& stack);
+
+/// Replaces the arguments of any other op with lazy results, by running it on their values. Throws
+/// likewise.
+Effects run_on_values(Recorder& recorder, const c10::OperatorHandle& op, Stack& stack);
 
 /// That text for an op whose kernel or result shape needs values.
 std::string needs_values(const c10::OperatorHandle& op);

@@ -116,6 +116,24 @@ void fill_deferred(std::span<const at::Tensor> tensors, const void* whole,
   }
 }
 
+void withhold(const at::Tensor& tensor, std::string_view name) {
+  const auto recipe = std::make_shared<Recipe>();
+  recipe->graph.values.push_back({.type = TensorType::of(tensor),
+                                  .storage_offset = tensor.storage_offset(),
+                                  .role = Role::kConstant,
+                                  .source = {.kept = tensor.tensor_data()}});
+  recipe->graph.writers.emplace_back();
+  recipe->storages[0] = {ValueId{0}, {WeakTensor(tensor.getIntrusivePtr())}};
+  const at::Tensor lazy = lazy_like(tensor, tensor.device());
+  lazy_state(lazy)->recipe = recipe;
+  poison(lazy.storage(),
+         fmt::format("a lazy run of forward was to write to {} and could not compute that, so it "
+                     "has a shape and no data. blockgraph::materialize on the wrapped model gives "
+                     "it back its earlier values.",
+                     name));
+  tensor.unsafeGetTensorImpl()->shallow_copy_from(lazy.getIntrusivePtr());
+}
+
 bool can_adopt_data(const at::Tensor& lazy) {
   const LazyState* state = lazy_state(lazy);
   return state != nullptr && state->recipe && lazy.is_non_overlapping_and_dense() &&

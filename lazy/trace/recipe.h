@@ -43,6 +43,10 @@ void note_alias(const at::Tensor& tensor);
 void fill_deferred(std::span<const at::Tensor> tensors, const void* whole,
                    std::optional<at::Device> device);
 
+/// Makes a real tensor deferred, with its present values as the recipe, since a call that has half
+/// happened was to give it others. `name` is for the message that it throws when it is used.
+void withhold(const at::Tensor& tensor, std::string_view name);
+
 /// Whether `lazy` is deferred and covers its storage, so that `adopt_data` can skip its init.
 bool can_adopt_data(const at::Tensor& lazy);
 /// Makes `lazy` and its aliases real over `data`, a tensor of its type, strides and offset.

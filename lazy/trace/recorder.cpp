@@ -7,11 +7,9 @@
 
 #include <algorithm>
 
-#include "blockgraph/lazy/graph/slice.h"
-#include "blockgraph/lazy/graph/type_checks.h"
-#include "blockgraph/lazy/run/sandbox.h"
 #include "blockgraph/lazy/trace/lazy_storage.h"
 #include "blockgraph/lazy/trace/reads.h"
+#include "blockgraph/lazy/trace/value_dependence.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
@@ -31,39 +29,6 @@ bool is_among(const at::Tensor& tensor, std::span<const at::Tensor> tensors) {
 }
 
 }  // namespace
-
-std::vector<Argument> describe_arguments(const Bindings& bindings, const Stack& arguments) {
-  std::vector<Argument> described(arguments.size());
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    const c10::IValue& value = arguments[i];
-    if (value.isTensor() && value.toTensor().defined()) {
-      described[i] = {.kind = Argument::Kind::kTensor,
-                      .values = {bindings.value_of(value.toTensor())}};
-    } else if (value.isTensorList() || value.isOptionalTensorList()) {
-      described[i].kind =
-          value.isTensorList() ? Argument::Kind::kTensorList : Argument::Kind::kOptionalTensorList;
-      for (const c10::IValue& item : value.toListRef()) {
-        described[i].values.push_back(item.isNone() ? kNoValue
-                                                    : bindings.value_of(item.toTensor()));
-      }
-    } else {
-      described[i].constant = value;
-    }
-  }
-  return described;
-}
-
-NodeData aten_node(const char* name, const char* overload, std::initializer_list<ValueId> values,
-                   std::initializer_list<c10::IValue> constants) {
-  NodeData node{.op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload),
-                .modes = Modes::current()};
-  node.modes.grad = false;
-  for (const ValueId value : values) {
-    node.arguments.push_back({.kind = Argument::Kind::kTensor, .values = {value}});
-  }
-  for (const c10::IValue& constant : constants) node.arguments.push_back({.constant = constant});
-  return node;
-}
 
 Recorder::Recorder(const void* entry, Placer* placer, const ModelTensors& model)
     : entry_(entry),
@@ -94,12 +59,13 @@ void Recorder::on_op(const c10::OperatorHandle& op, Stack& stack) {
   if (torch::autograd::get_current_graph_task_id() != graph_task_) {
     refuse(
         "runs autograd's engine, through backward() or grad(), which a replay cannot repeat. "
-        "Trace the forward alone, and take the gradient of its replay.");
+        "Call net(...), or trace the forward alone and take the gradient of its replay.");
   }
   // A constructor, which has no placer, may well set these for what comes after it.
   if (const auto setting = placer_ != nullptr ? kernel_settings_.find_change() : std::nullopt) {
     refuse(fmt::format(
-        "runs after forward has changed {}, which a replay would not do. Set that around the call.",
+        "runs after forward has changed {}, which a replay would not do. Set that around the call, "
+        "or call net(...).",
         *setting));
   }
   // At once, before the optimizer has put a lazy tensor into its state.
@@ -126,7 +92,8 @@ void Recorder::record(const c10::OperatorHandle& op, Stack& stack) {
   }
   const Stack arguments = stack;
   const std::string& name = op.operator_name().name;
-  std::optional<Effects> effects;
+  Effects effects;
+  Inference inference = Inference::kLazily;
   try {
     if (is_printing(*this, op)) {
       printing_ = read_for_printing(*this, op, arguments);
@@ -136,8 +103,15 @@ void Recorder::record(const c10::OperatorHandle& op, Stack& stack) {
     try {
       effects = run_lazily(op, stack);
     } catch (const NeedsData&) {
+      inference = Inference::kSizesFromValues;
+    } catch (const c10::Error& error) {
+      if (!is_data_access(error)) throw;
+      inference = Inference::kFromValues;
+    }
+    if (inference != Inference::kLazily) {
       stack = arguments;
-      return answer_read(*this, op, stack);
+      if (is_read(op)) return answer_read(*this, op, stack);
+      effects = run_on_values(*this, op, stack);
     }
   } catch (const std::exception& error) {
     failed_op_ = observe(name, given);
@@ -152,19 +126,25 @@ void Recorder::record(const c10::OperatorHandle& op, Stack& stack) {
     throw;
   }
   // A query such as is_same_size has no part in the graph, unless its answer follows from data.
-  if (!op.schema().returns().empty() && !has_tensor(stack) && effects->written.empty() &&
+  if (!op.schema().returns().empty() && !has_tensor(stack) && effects.written.empty() &&
       !stack[0].isTensorList()) {
     if (name != "aten::_nnz" && name != "aten::is_coalesced") return;
     stack = arguments;
     return answer_read(*this, op, stack);
   }
+  add_node(op, given, arguments, stack, effects, inference);
+}
 
-  host_memory.before_node(*this, op, arguments, stack, *effects);
+void Recorder::add_node(const c10::OperatorHandle& op, const Stack& given, const Stack& arguments,
+                        Stack& results, const Effects& effects, Inference inference) {
+  host_memory.before_node(*this, op, arguments, results, effects);
   NodeData node{.op = op,
                 .arguments = describe_arguments(bindings, arguments),
                 .modes = Modes::current(),
-                .random = effects->random};
-  for (const at::Tensor& written : effects->written) {
+                .random = effects.random,
+                .reads_values = inference != Inference::kLazily,
+                .read = "calls an op whose sizes depend on values"};
+  for (const at::Tensor& written : effects.written) {
     // The kernel may have written through a view that it made itself.
     for_each_tensor(arguments, [&](const at::Tensor& argument) {
       const ValueId value = bindings.value_of(argument);
@@ -173,7 +153,7 @@ void Recorder::record(const c10::OperatorHandle& op, Stack& stack) {
       }
     });
   }
-  const int number = observe(name, given);
+  const int number = observe(op.operator_name().name, given);
   if (placer_ != nullptr) {
     for (const Argument& argument : node.arguments) {
       for (const ValueId id : argument.values) {
@@ -184,15 +164,28 @@ void Recorder::record(const c10::OperatorHandle& op, Stack& stack) {
       }
     }
   }
-  define_results(node, stack, *effects);
-  recorded(append(std::move(node), number), *effects);
+  define_results(node, results, effects);
+  const NodeId id = append(std::move(node), number);
+  has_value_dependent_sizes_ |= inference == Inference::kSizesFromValues;
+  if (has_value_dependent_sizes_)
+    mark_value_dependent_sizes(graph, graph[id], inference == Inference::kSizesFromValues);
+  if (computes_all) {
+    auto output = graph[id].outputs.begin();
+    for_each_tensor(results, [&](const at::Tensor& result) { open_values(*output++, result); });
+  }
+  recorded(id, effects);
+}
+
+void Recorder::open_values(ValueId value, const at::Tensor& lazy) {
+  const at::Tensor real = evaluate(value);
+  if (is_lazy(lazy)) open_to_pointers(lazy.storage(), real.storage());
 }
 
 void Recorder::define_results(NodeData& node, Stack& results, const Effects& effects) {
   const auto define = [&](const at::Tensor& result) {
     at::Tensor tensor = result;
     if (!is_lazy(tensor) && tensor.has_storage()) tensor = lazy_like(result, result.device());
-    if (!bindings.knows_storage(tensor))
+    if (!computes_all && !bindings.knows_storage(tensor))
       tensor = host_memory.back(*node.op, tensor, ValueId(graph.values.size()));
     Bindings::Outside* outside = bindings.find_original(tensor);
     const bool written = is_among(tensor, effects.written);
@@ -252,46 +245,22 @@ ValueId Recorder::read(const at::Tensor& tensor) {
   return bindings.value_of(lazy);
 }
 
-at::Tensor Recorder::example_of(ValueId source) const {
-  const auto example = examples_.find(source);
-  if (example != examples_.end() && !is_lazy(example->second)) return example->second;
-  const std::string& name = graph[source].name;
-  throw NeedsData(fmt::format("a value computed from {}, which has no data while tracing",
-                              name.empty() ? "a lazy tensor" : name));
+bool Recorder::has_real_inputs() const {
+  return !graph.inputs.empty() && std::ranges::none_of(graph.inputs, [&](ValueId input) {
+    return is_lazy(examples_.at(input));
+  });
 }
 
 at::Tensor Recorder::evaluate(ValueId value) {
-  const auto is_constant = [&](ValueId id) { return graph.writers[graph[id].storage].empty(); };
-  std::erase_if(evaluated_, [&](const auto& entry) { return !is_constant(entry.first); });
-  const std::vector<NodeId> nodes =
-      slice(graph, {&value, 1}, {}, {.given = [&](ValueId id) { return evaluated_.contains(id); }});
-  // Keeping the latest results spares a loop that reads at every step from starting over.
-  int64_t room = int64_t{16} << 20;
-  std::vector<ValueId> outputs{value};
-  for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
-    if (graph[*node].random)
-      throw NeedsData(fmt::format("a value that {} may draw at random", graph[*node].name()));
-    for (const ValueId id : graph[*node].outputs) {
-      room -= bytes_of(graph[id].type);
-      if (is_constant(id) && room >= 0) outputs.push_back(id);
-    }
+  if (!evaluator_) {
+    evaluator_.emplace(graph, bindings, [this](ValueId source) {
+      const auto example = examples_.find(source);
+      if (example == examples_.end()) return graph[source].source.kept;
+      return is_lazy(example->second) ? at::Tensor() : example->second;
+    });
+    evaluator_->keeps_draws = keeps_draws;
   }
-  const Plan plan(graph, nodes, outputs);
-  std::unordered_map<ValueId, at::Tensor> kept;
-  std::vector<at::Tensor> sources;
-  for (const ValueId source : plan.sources()) {
-    sources.push_back(graph[source].producer ? kept[source] = evaluated_.at(source)
-                                             : example_of(source));
-  }
-  const RealOps real;
-  const std::vector<at::Tensor> results = run_in_sandbox(graph, plan, std::move(sources));
-  for (size_t i = 1; i < outputs.size(); ++i) {
-    if (!results[i].has_storage()) continue;
-    kept[outputs[i]] = over_storage(results[i], results[i].storage())
-                           .set_requires_grad(results[i].requires_grad());
-  }
-  evaluated_ = std::move(kept);
-  return results.front().detach();
+  return evaluator_->evaluate(value);
 }
 
 }  // namespace blockgraph::detail

@@ -6,28 +6,11 @@
 #include "blockgraph/lazy/trace/autograd_watch.h"
 #include "blockgraph/lazy/trace/bindings.h"
 #include "blockgraph/lazy/trace/dispatch.h"
+#include "blockgraph/lazy/trace/evaluator.h"
 #include "blockgraph/lazy/trace/host_memory.h"
-#include "blockgraph/lazy/trace/outside_state.h"
+#include "blockgraph/lazy/trace/model_tensors.h"
 
 namespace blockgraph::detail {
-
-/// What the model says of one of its tensors.
-struct ModelTensor {
-  explicit ModelTensor(const at::Tensor& original)
-      : tensor(original.getIntrusivePtr()), flags(original) {}
-
-  WeakTensor tensor;
-  /// As they were before the trace.
-  AutogradFlags flags;
-  Role role = Role::kConstant;
-  std::string name;
-  /// The modules that hold it, sorted, as indices into the outline.
-  std::vector<int> owners;
-  /// Makes what ops get in its place, in `scope`; empty for the tensor itself.
-  std::function<at::Tensor(const at::Tensor&)> builder;
-  ScopePtr scope;
-};
-using ModelTensors = std::unordered_map<const at::TensorImpl*, ModelTensor>;
 
 /// Why a graph can be looked at but not replayed. The text continues "BLOCK (LINE) ".
 struct Refusal {
@@ -58,7 +41,7 @@ class Recorder : public OpSink {
   /// The value of `tensor` for something that reads its data.
   ValueId read(const at::Tensor& tensor);
   /// Computes a value for real, on copies of whatever that would change. Throws NeedsData if it
-  /// depends on a lazy source or on a random draw.
+  /// depends on a lazy source.
   virtual at::Tensor evaluate(ValueId value);
 
   /// Appends a node at the present place in the code, or at that of the node `beside`.
@@ -79,8 +62,10 @@ class Recorder : public OpSink {
   /// Leaves `bindings` as the only holder of outside tensors here. Ends `evaluate`.
   void forget_examples() {
     examples_.clear();
-    evaluated_.clear();
+    evaluator_.reset();
   }
+  /// Whether the call has tensor arguments, and all of them have data.
+  bool has_real_inputs() const;
 
   AutogradWatch& autograd() { return autograd_; }
   /// Where the present op was called from.
@@ -95,15 +80,23 @@ class Recorder : public OpSink {
   HostMemory host_memory;
   /// Whether attention's `equal(query, key)` may be taken as false without computing either.
   bool assume_unequal = true;
+  /// See `Evaluator::keeps_draws`.
+  bool keeps_draws = false;
+  /// Whether every op is computed at once, so that forward can take pointers to the results. The
+  /// graph does not show what it does with those.
+  bool computes_all = false;
 
  protected:
   virtual void recorded(NodeId /*node*/, const Effects& /*effects*/) {}
   virtual at::Tensor adopt_outside(const at::Tensor& tensor);
-  /// The real tensor for a value that no op made.
-  at::Tensor example_of(ValueId source) const;
 
  private:
   void record(const c10::OperatorHandle& op, Stack& stack);
+  /// How an op's results were found.
+  enum class Inference : uint8_t { kLazily, kFromValues, kSizesFromValues };
+  void add_node(const c10::OperatorHandle& op, const Stack& given, const Stack& arguments,
+                Stack& results, const Effects& effects, Inference inference);
+  void open_values(ValueId value, const at::Tensor& lazy);
   void record_set_data(const at::Tensor& self, const at::Tensor& data);
   void define_results(NodeData& node, Stack& results, const Effects& effects);
   int observe(std::string_view name, const Stack& arguments);
@@ -128,10 +121,11 @@ class Recorder : public OpSink {
   int failed_op_ = kNone;
   int graph_task_;
   bool released_ = false;
+  bool has_value_dependent_sizes_ = false;
   std::optional<Refusal> refusal_;
   std::unordered_map<ValueId, at::Tensor> examples_;
-  /// Some results of the last `evaluate`, from which the next can go on.
-  std::unordered_map<ValueId, at::Tensor> evaluated_;
+  /// Made on first need.
+  std::optional<Evaluator> evaluator_;
   /// The model's tensors by their storage; filled on first need.
   std::unordered_multimap<const at::StorageImpl*, const ModelTensor*> by_storage_;
   /// What the builders made, by the original; undefined while a builder runs.
@@ -147,9 +141,8 @@ inline bool is_set_data(const c10::OperatorHandle& op) {
 }
 
 /// The arguments of a node that runs on these lazy tensors.
-std::vector<Argument> describe_arguments(const Bindings& bindings, const Stack& arguments);
-/// A node for an aten op, run without grad, with `values` as its first arguments.
-NodeData aten_node(const char* name, const char* overload, std::initializer_list<ValueId> values,
-                   std::initializer_list<c10::IValue> constants = {});
+inline std::vector<Argument> describe_arguments(const Bindings& bindings, const Stack& arguments) {
+  return describe_arguments(arguments, [&](const at::Tensor& lazy) { return bindings.value_of(lazy); });
+}
 
 }  // namespace blockgraph::detail

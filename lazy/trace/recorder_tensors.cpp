@@ -18,6 +18,7 @@ at::Tensor Recorder::add_input(const at::Tensor& example, std::string name) {
   const ValueId value = bindings.value_of(twin);
   examples_[value] = example;
   autograd_.note_source(twin, twin, value);
+  if (computes_all) open_values(value, twin);
   return twin;
 }
 
@@ -131,18 +132,8 @@ at::Tensor Recorder::build_origin(Bindings::Outside& outside) {
   at::Tensor& built = entry->second;
   if (!first_use) return built.defined() ? built : outside.twin;
 
-  const ModelTensor& facts = known->second;
   const CallStack use = std::exchange(call_stack_, {});
-  const ScopeGuard scope(facts.scope);
-  // The first use may be one without grad, and later ones need the history.
-  const ModesGuard modes(graph.modes);
-  at::Tensor made = facts.builder(original);
-  TORCH_CHECK(made.defined(), "the lazy origin builder of ", facts.name,
-              " returned an undefined tensor.");
-  const bool placeholder = is_lazy(made) && lazy_state(made)->session == 0 &&
-                           made.sizes().equals(original.sizes()) &&
-                           made.dtype() == original.dtype();
-  built = placeholder ? outside.twin : stand_in(made);
+  built = stand_in(known->second.build(original, graph.modes));
   call_stack_ = use;
   return built;
 }
@@ -215,6 +206,7 @@ void Recorder::finish() {
   autograd_.finish();
   for (const auto& [impl, facts] : model_) {
     const at::Tensor tensor(facts.tensor.lock());
+    if (!tensor.defined()) continue;
     if (facts.flags.has_more_hooks(tensor)) {
       refuse(fmt::format("registers a gradient hook on {}, which a replay cannot repeat. {}",
                          facts.name.empty() ? "a member" : facts.name,

@@ -15,16 +15,6 @@ struct StandIn {
   at::Tensor original, tensor;
 };
 
-at::Device result_device(const c10::OperatorHandle& op, const Stack& stack) {
-  const auto position = op.schema().argumentIndexWithName("device");
-  if (position && stack[*position].isDevice()) return stack[*position].toDevice();
-  at::Device device = at::kCPU;
-  for_each_tensor(stack, [&](const at::Tensor& tensor) {
-    if (device.is_cpu()) device = tensor.device();
-  });
-  return device;
-}
-
 at::Storage empty_storage(const at::Tensor& like, bool meta) {
   const size_t bytes = like.storage().nbytes();
   if (meta)
@@ -58,14 +48,16 @@ void resize_like(const at::Tensor& out, const at::Tensor& result) {
 }
 
 void run_on_stand_ins(const c10::OperatorHandle& op, Stack& stack, StandIns kind,
-                      c10::function_ref<void(Stack&)> kernel) {
+                      c10::function_ref<void(Stack&)> kernel, std::span<const at::Tensor> values) {
   const bool meta = kind == StandIns::kMeta;
   const at::Device device = result_device(op, stack);
   c10::SmallVector<StandIn, 6> stand_ins;
   for (c10::IValue& argument : stack) {
     replace_tensors(argument, [&](const at::Tensor& original) {
       at::Tensor tensor = original;
-      if (is_lazy(original)) {
+      if (!values.empty() && values[stand_ins.size()].defined()) {
+        tensor = values[stand_ins.size()];
+      } else if (is_lazy(original)) {
         if (!meta) resize_like(original, original);
         tensor = over_storage(original, empty_storage(original, meta));
         if (!meta) tensor.set_requires_grad(original.requires_grad());
@@ -83,12 +75,17 @@ void run_on_stand_ins(const c10::OperatorHandle& op, Stack& stack, StandIns kind
   for (const StandIn& stand_in : stand_ins) adopt_shape(stand_in);
   for (c10::IValue& result : stack) {
     replace_tensors(result, [&](const at::Tensor& tensor) {
+      if (!values.empty() && tensor.is_sparse()) return tensor;  // It is its own lazy form.
       if (tensor.layout() != at::kStrided || tensor.is_quantized() || tensor.is_nested()) {
         throw NeedsData("gives a sparse, nested or quantized result, which has no lazy form");
       }
       const auto same =
           std::ranges::find_if(stand_ins, [&](auto& s) { return s.tensor.is_same(tensor); });
-      if (same != stand_ins.end()) return same->original;
+      if (same != stand_ins.end()) {
+        if (!values.empty() && tensor.requires_grad() && !same->original.requires_grad())
+          require_grad_as_non_leaf(same->original);
+        return same->original;
+      }
       const auto base = std::ranges::find_if(
           stand_ins, [&](const StandIn& s) { return same_storage(s.tensor, tensor); });
       at::Tensor lazy = base != stand_ins.end()

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <malloc.h>
+#include <pthread.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -72,6 +73,19 @@ bool was_merged_away(Word address) {
          again == header;
 }
 
+/// Whether the words of some `Lock` that covers word `i` of `image` pass the `test`.
+template <class Lock>
+bool has_object_over(std::span<const Word> image, size_t i, auto test) {
+  constexpr size_t kWords = sizeof(Lock) / sizeof(Word);
+  for (size_t start = i - std::min(i, kWords - 1); start <= i && start + kWords <= image.size();
+       ++start) {
+    Lock lock{};
+    std::memcpy(&lock, &image[start], sizeof(lock));
+    if (test(lock.__data)) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 PageCache::PageCache() : outer_(std::exchange(page_cache, this)) {}
@@ -101,6 +115,18 @@ std::optional<Word> word_at(Word address) {
   Word word = 0;
   return try_read(address - address % sizeof(Word), {&word, 1}) ? std::optional(word)
                                                                 : std::nullopt;
+}
+
+std::optional<std::string_view> heap_blindness() {
+  static const auto cause = []() -> std::optional<std::string_view> {
+    const auto sample = std::make_unique<std::array<Word, 100>>();
+    const auto address = std::bit_cast<Word>(sample.get());
+    Word word = 0;
+    if (!read_through_kernel(address, {&word, 1})) return "this process may not call process_vm_readv";
+    if (!fits_block(address, sizeof(*sample))) return "this program's allocator is not glibc's";
+    return std::nullopt;
+  }();
+  return cause;
 }
 
 bool looks_like_pointer(Word word) {
@@ -171,6 +197,27 @@ bool fits_block(Word address, size_t bytes) {
   const size_t usable = block_bytes(address);
   return usable >= bytes && usable < bytes + kMostSlack &&
          (sanitizer_owns() != nullptr || !was_merged_away(address));
+}
+
+bool is_in_lock(std::span<const Word> before, std::span<const Word> after, size_t i) {
+  for (const auto image : {before, after}) {
+    const bool mutex = has_object_over<pthread_mutex_t>(image, i, [](const auto& data) {
+      return (data.__lock == 1 || data.__lock == 2) && data.__owner > 0 && data.__nusers > 0 &&
+             data.__kind >= 0 && data.__kind <= PTHREAD_MUTEX_ADAPTIVE_NP;
+    });
+    // Above three bits of flags, the first field counts the readers.
+    const bool shared = has_object_over<pthread_rwlock_t>(image, i, [](const auto& data) {
+      constexpr unsigned kOneReader = 8;
+      constexpr unsigned kWriting = 2;
+      const bool read = data.__readers >= kOneReader && data.__readers % kOneReader <= 1;
+      const bool written = (data.__readers & kWriting) != 0 && data.__cur_writer > 0;
+      return (read || written) && data.__readers < 1024 * kOneReader && data.__writers == 0 &&
+             data.__wrphase_futex <= 3 && data.__writers_futex <= 3 && data.__pad3 == 0 &&
+             data.__pad4 == 0 && data.__shared == 0 && data.__pad2 == 0 && data.__flags == 0;
+    });
+    if (mutex || shared) return true;
+  }
+  return false;
 }
 
 std::optional<Word> first_item(std::span<const Word> words) {

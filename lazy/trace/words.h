@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string_view>
 #include <typeinfo>
 
 // What can be told of a word of memory whose type is not known.
@@ -39,6 +40,9 @@ class PageCache {
   std::array<Page, 61> pages_;
   PageCache* outer_;
 };
+
+/// Why this process cannot follow a word into the heap, if it cannot. It is tried out once.
+std::optional<std::string_view> heap_blindness();
 
 /// Errs towards yes, also for memory that has been given back.
 bool looks_like_pointer(Word word);
@@ -78,6 +82,10 @@ std::optional<SharedObject> shared_object_at(Word control);
 size_t block_bytes(Word address);
 /// Whether that is the size which malloc gives for `bytes`, and the block not known to be free.
 bool fits_block(Word address, size_t bytes);
+
+/// Whether word `i`, which differs between the two images of some memory, may belong to a mutex
+/// that a thread has taken or let go in between.
+bool is_in_lock(std::span<const Word> before, std::span<const Word> after, size_t i);
 
 /// The words that cover the elements of the std::vector which starts at the first of `words`;
 /// empty if none can.

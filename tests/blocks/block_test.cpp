@@ -161,7 +161,8 @@ TEST(Block, NoticesThatTheModelChangedAfterWrapping) {
   const auto traced = net.trace(x);
   model->push_back(nn::ReLU());
   EXPECT_TRUE(refuses([&] { traced(x); }, {"Sequential has changed"}));
-  EXPECT_TRUE(refuses([&] { net(x); }, {"Wrap the model again"}));
+  EXPECT_TRUE(refuses([&] { net.trace(x); }, {"Wrap the model again"}));
+  EXPECT_TRUE(support::same_bits(net(x), model->forward(x)));
 }
 
 }  // namespace block_test

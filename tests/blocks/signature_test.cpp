@@ -72,16 +72,34 @@ TEST_F(Signature, RefusesAnotherCallByArgumentName) {
   EXPECT_TRUE(refuses([&] { traced(x, 3, "negated"); }, {"fc.weight is float64"}));
 }
 
-TEST_F(Signature, TheWrappedModuleTracesAgainThroughABoundedCache) {
-  net.set_cache_capacity(3);
+TEST_F(Signature, TheWrappedModuleRemembersABoundedNumberOfKindsOfCall) {
+  net.set_cache_capacity(2);
   for (const int64_t rows : {1, 2, 1, 2}) {
     const Tensor input = torch::randn({rows, 2});
     EXPECT_TRUE(same_bits(net(input), model->forward(input)));
   }
-  EXPECT_EQ(net.cache_size(), 2);
+  EXPECT_EQ(net.cache_size(), 1);
   for (int power = 1; power < 6; ++power)
     EXPECT_TRUE(same_bits(net(x, power), model->forward(x, power)));
-  EXPECT_EQ(net.cache_size(), 3);
+  EXPECT_TRUE(same_bits(net(x, 2, "negated"), model->forward(x, 2, "negated")));
+  EXPECT_EQ(net.cache_size(), 2);
+}
+
+TEST_F(Signature, ANullPointerIsAConstant) {
+  int forwards = 0;
+  const auto body = [&](Overloaded& /*model*/, const Tensor& input, const int* factor) {
+    ++forwards;
+    return factor != nullptr ? input * *factor : input.sin();
+  };
+  model->eval();
+  const int* none = nullptr;
+  const int two = 2;
+  const auto traced = net.trace_with(body, x, none);
+  const auto fast = bg::optimize_for_inference(traced);
+  EXPECT_TRUE(same_bits({traced(x, none), traced(x, nullptr), fast(x, none)}, {x.sin(), x.sin(), x.sin()}));
+  EXPECT_EQ(forwards, 1);
+  EXPECT_TRUE(same_bits(traced(x, &two), x * 2));
+  EXPECT_TRUE(refuses([&] { fast(x, &two); }, {"cannot be compared"}));
 }
 
 TEST_F(Signature, ANumberIsShownWithTheDigitsThatDiffer) {
@@ -95,10 +113,10 @@ TEST_F(Signature, AReplayDoesNotRunForward) {
   const auto counted =
       support::wrap_lambda([&](const Tensor& input) { return ++calls, input.sin(); });
   for (int i = 0; i < 3; ++i) counted(x);
-  EXPECT_EQ(calls, 1);
+  EXPECT_EQ(calls, 3);
   const auto traced = counted.trace(bg::lazy_tensor({3, 2}));
   for (int i = 0; i < 3; ++i) traced(x);
-  EXPECT_EQ(calls, 2);
+  EXPECT_EQ(calls, 4);
 }
 
 TEST_F(Signature, FlattensAUsersStruct) {
@@ -211,9 +229,9 @@ TEST_F(Signature, AStorageOffsetThatWasReadIsNotReused) {
 
 TEST_F(Signature, AWrappedModuleInsideATraceIsTracedThrough) {
   const auto outer = support::wrap_lambda([&](const Tensor& input) { return net(input) + 1; });
-  EXPECT_TRUE(same_bits(outer(x), model->forward(x) + 1));
+  EXPECT_TRUE(same_bits(support::replayed(outer, x), model->forward(x) + 1));
   EXPECT_TRUE(
-      refuses([&] { support::wrap_lambda([&](const Tensor& y) { return net.trace(y)(y); })(x); },
+      refuses([&] { support::wrap_lambda([&](const Tensor& y) { return net.trace(y)(y); }).trace(x); },
               {"already tracing"}));
 }
 

@@ -38,10 +38,9 @@ TEST(Effects, DrawCountsMatchTheKernels) {
   }
 }
 
-/// A read is answered at trace time only if nothing that it follows from draws.
 bool counts_as_random(const std::function<Tensor(Tensor)>& body) {
-  const auto net = support::wrap_lambda([&](const Tensor& x) { return x * body(x).sum().item(); });
-  return support::refuses([&] { net.trace(torch::full({1, 2, 4, 4}, 0.5)); }, {"at random"});
+  const bg::Graph graph = support::wrap_lambda(body).trace(torch::full({1, 2, 4, 4}, 0.5)).graph();
+  return std::ranges::any_of(graph.nodes(), &bg::Node::is_random);
 }
 
 TEST(Effects, AnOpIsRandomIfItsKernelDraws) {

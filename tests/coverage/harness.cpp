@@ -274,7 +274,19 @@ std::string check(const Case& test, const Setting& setting, ProbeLog& probes, Ta
     const auto same = support::same_bits(expected, aftermath(*subject, inputs, results));
     if (!same) return c10::str(checkpointed ? "checkpointed " : "", "replay: ", same.message());
   }
-  return "";
+  if (!setting.grad) return "";
+  const auto subject = std::make_shared<Subject>(test, setting);
+  const Tensors inputs = draw_inputs(test, setting);
+  try {
+    const ModesOf modes(setting);
+    const auto net = bg::wrap(subject);
+    net.config().activation_checkpointing(true);
+    results = net(inputs);
+  } catch (const c10::Error& error) {
+    return error.msg();
+  }
+  const auto same = support::same_bits(expected, aftermath(*subject, inputs, results));
+  return same ? "" : c10::str("checkpointed, run for real: ", same.message());
 }
 
 void check_table(const std::vector<Case>& cases, at::DeviceType device = at::kCPU) {

@@ -168,7 +168,7 @@ Tensors observe(Model& model, const std::function<Tensors(Tensor, Tensor)>& forw
   return seen;
 }
 
-TEST_F(RandomProgram, ReplaysEqualToEager) {
+TEST_F(RandomProgram, RunsAndReplaysEqualToEager) {
   constexpr int kPrograms = 800;
   int eager_passes = 0, replay_passes = 0, rejected = 0;
   for (uint32_t seed = 0; seed < kPrograms; ++seed) {
@@ -184,7 +184,10 @@ TEST_F(RandomProgram, ReplaysEqualToEager) {
     }
     const auto model = support::seeded<Model>(seed);
     const auto net = bg::wrap(model);
-    EXPECT_NO_THROW(EXPECT_TRUE(support::same_bits(expected, observe(*model, net, replay_passes))));
+    const auto replay = [&](const Tensor& a, const Tensor& b) { return support::replayed(net, a, b); };
+    EXPECT_NO_THROW(EXPECT_TRUE(support::same_bits(expected, observe(*model, replay, replay_passes))));
+    const auto twin = support::seeded<Model>(seed);
+    EXPECT_NO_THROW(EXPECT_TRUE(support::same_bits(expected, observe(*twin, bg::wrap(twin), eager_passes))));
   }
   EXPECT_LT(rejected, kPrograms / 10);
   EXPECT_GT(replay_passes, kPrograms);

@@ -27,18 +27,18 @@ struct Outer : nn::Module {
   std::shared_ptr<support::Lambda> inner;
 };
 
-/// Traces `use` as the block "inner", on a real input: data at hand must make no difference.
-testing::AssertionResult is_refused(const Use& use) {
+/// Traces `use` as the block "inner".
+testing::AssertionResult is_refused(const Use& use, const Tensor& x = torch::ones({2, 4})) {
   const auto net = bg::wrap(std::make_shared<Outer>(use));
   return support::refuses(
-      [&] { net.trace(torch::ones({2, 4})); },
+      [&] { net.trace(x); },
       {"trace: inner", "refusal_test.cpp:" + std::to_string(use.line), use.text});
 }
 
 Tensor ids(const Tensor& x) { return x[0].to(torch::kLong); }
 Tensor lengths(const Tensor& x) { return x.sum(0).to(torch::kLong); }
 
-TEST(Refusal, NamesEachOpWhoseShapeDependsOnValues) {
+TEST(Refusal, AnOpWhoseShapeDependsOnValuesTakesARealInput) {
   using nn::utils::rnn::pack_padded_sequence;
   coverage::ProbeLog probes;
   const std::vector<Use> uses{
@@ -62,7 +62,11 @@ TEST(Refusal, NamesEachOpWhoseShapeDependsOnValues) {
       USE("calls linalg_lstsq,", std::get<0>(torch::linalg_lstsq(x, x))),
   };
   for (const Use& use : uses) {
-    EXPECT_TRUE(is_refused(use));
+    EXPECT_TRUE(is_refused(use, bg::lazy_tensor({2, 4})));
+    const Tensor x = torch::tensor({{1.F, 1.F, 0.F, 1.F}, {1.F, 1.F, 1.F, 0.F}});
+    EXPECT_TRUE(support::same_bits(support::replayed(support::wrap_lambda(use.body), x).to_dense(),
+                                   use.body(x).to_dense()))
+        << use.text;
     EXPECT_EQ(probes.take(), "") << use.text;
   }
 }

@@ -194,7 +194,7 @@ TEST(Hooks, WhatAReplayCannotRepeatIsRefused) {
     input.register_hook([](const Tensor& grad) { return -grad; });
     return input * 2;
   });
-  EXPECT_TRUE(refuses([&] { hooked(x); }, {"hook on an input"}));
+  EXPECT_TRUE(refuses([&] { support::replayed(hooked, x); }, {"hook on an input"}));
   const auto differentiating = support::wrap_lambda([](const Tensor& input) {
     return torch::autograd::grad({input.tanh().sum()}, {input}, {}, true, true)[0];
   });

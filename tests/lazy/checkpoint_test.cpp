@@ -8,9 +8,9 @@
 
 namespace checkpoint_test {
 
+using support::held_by;
 using support::refuses;
 using support::same_bits;
-using support::TensorMemory;
 using Flags = std::vector<std::pair<std::string, bool>>;
 
 void set_flags(const bg::Block& net, const Flags& flags) {
@@ -21,11 +21,16 @@ template <class Model, class... Args>
 testing::AssertionResult trains_like_eager(const Flags& flags, const Tensor& x,
                                            const Args&... args) {
   const auto eager = support::seeded<Model>(args...);
-  const auto model = support::seeded<Model>(args...);
-  const auto net = bg::wrap(model);
-  set_flags(net, flags);
   const auto expected = support::train(*eager, [&] { return eager->forward(x); });
-  return same_bits(expected, support::train(*model, [&] { return net(x); }));
+  for (const bool replay : {false, true}) {
+    const auto model = support::seeded<Model>(args...);
+    const auto net = bg::wrap(model);
+    set_flags(net, flags);
+    const auto traced = net.trace(x);
+    auto same = same_bits(expected, support::train(*model, [&] { return replay ? traced(x) : net(x); }));
+    if (!same) return same << (replay ? " (replayed)" : " (run for real)");
+  }
+  return testing::AssertionSuccess();
 }
 
 const std::vector<Flags> kGptFlags{{{"h", true}},
@@ -166,14 +171,6 @@ struct Cube : torch::autograd::Function<Cube> {
   }
 };
 
-/// The bytes that a forward leaves allocated, but for its result.
-template <class Forward>
-int64_t held_by(Forward forward) {
-  const int64_t before = TensorMemory::get().live();
-  const Tensor result = forward();
-  return TensorMemory::get().live() - before - static_cast<int64_t>(result.nbytes());
-}
-
 TEST(Checkpoint, OnlyEachRegionsInputsAreKept) {
   constexpr int64_t kActivation = 64 * 16 * sizeof(float);
   nn::Sequential model;
@@ -191,7 +188,14 @@ TEST(Checkpoint, OnlyEachRegionsInputsAreKept) {
   const auto net = bg::wrap(model);
   const Tensor x = torch::randn({64, 16});
   const auto traced = net.trace(x);
-  const auto held = [&] { return held_by([&] { return traced(x); }) / kActivation; };
+  const auto held = [&] {
+    const int64_t replayed = held_by([&] { return traced(x); }) / kActivation;
+    // A first call cuts its regions as it goes, and a later one as a trace does.
+    net.set_cache_capacity(0);
+    net.set_cache_capacity(1);
+    for (int call = 0; call < 2; ++call) EXPECT_EQ(held_by([&] { return net(x); }) / kActivation, replayed);
+    return replayed;
+  };
   EXPECT_EQ(held(), 15);
   for (const bg::Block& layer : net.children()) layer.config().activation_checkpointing(true);
   EXPECT_EQ(held(), 3);
@@ -206,14 +210,16 @@ TEST(Checkpoint, AnInputChangedBeforeBackwardIsRefused) {
   const auto net = bg::wrap(nn::Sequential(nn::Tanh(), nn::Linear(2, 2)));
   net.config().activation_checkpointing(true);
   const Tensor x = torch::ones({2, 2});
-  const Tensor y = net(x);
-  x.zero_();
-  EXPECT_TRUE(
-      refuses([&] { y.sum().backward(); }, {"argument 0", "changed in place since forward"}));
+  for (const bool replay : {false, true}) {
+    const Tensor y = replay ? support::replayed(net, x) : net(x);
+    x.zero_();
+    EXPECT_TRUE(
+        refuses([&] { y.sum().backward(); }, {"argument 0", "changed in place since forward"}));
+  }
 }
 
 TEST(Checkpoint, WhatChangesWithoutAVersionIsRecomputedFromACopy) {
-  const auto gradients = [](bool checkpointed) {
+  const auto gradients = [](std::string_view how) {
     torch::manual_seed(0);
     nn::Sequential model(nn::Tanh(), nn::Linear(4, 4), nn::BatchNorm1d(4), nn::Tanh());
     const auto net = bg::wrap(model);
@@ -225,12 +231,15 @@ TEST(Checkpoint, WhatChangesWithoutAVersionIsRecomputedFromACopy) {
     Tensor loss = torch::zeros({});
     for (const bool train : {false, true}) {
       model->train(train);
-      loss = loss + (checkpointed ? net(next()) : model->forward(next())).square().sum();
+      const Tensor x = next();
+      const Tensor y = how == "eager" ? model->forward(x) : how == "net" ? net(x) : support::replayed(net, x);
+      loss = loss + y.square().sum();
     }
     loss.backward();
     return support::gradients_of(model->parameters());
   };
-  EXPECT_TRUE(same_bits(gradients(true), gradients(false)));
+  EXPECT_TRUE(same_bits(gradients("net"), gradients("eager")));
+  EXPECT_TRUE(same_bits(gradients("replay"), gradients("eager")));
 }
 
 TEST(Checkpoint, OtherKernelsInBackwardThanInForwardAreRefused) {
@@ -281,10 +290,11 @@ TEST(Checkpoint, AGuessIsRefusedOnlyWhereItMatters) {
   const auto net = bg::wrap(std::make_shared<Ambiguous>());
   const Tensor x = torch::ones(2);
   net.config().activation_checkpointing(true);
-  EXPECT_NO_THROW(net(x));
+  EXPECT_NO_THROW(support::replayed(net, x));
   net["two"].config().activation_checkpointing(false);
+  EXPECT_NO_THROW(net(x).sum().backward());
   EXPECT_TRUE(
-      refuses([&] { net(x); }, {"checkpoint_test.cpp:", "one or in two", "-g1", "ScopeGuard"}));
+      refuses([&] { support::replayed(net, x); }, {"checkpoint_test.cpp:", "one or in two", "-g1", "ScopeGuard"}));
   net["two"].config().activation_checkpointing(std::nullopt).stage_id(1);
   const auto pipeline = net.pipeline(support::kForward, {.micro_batches = 1});
   EXPECT_TRUE(refuses([&] { pipeline.forward(x); }, {"differ in stage", "-g1"}));

@@ -223,7 +223,7 @@ TEST(DrawBackward, LooksInsideACustomFunction) {
   EXPECT_THAT(drawn(y, all).source, HasSubstr("freed by backward"));
 
   const auto net = support::wrap_lambda([](const Tensor& input) { return Scale::apply(input, 2); });
-  EXPECT_THAT(drawn(net(x), all)["draw_backward_test::Scale"],
+  EXPECT_THAT(drawn(support::replayed(net, x), all)["draw_backward_test::Scale"],
               AllOf(HasSubstr("custom Function"), Not(HasSubstr("uint8"))));
 }
 

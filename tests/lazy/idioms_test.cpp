@@ -9,6 +9,7 @@
 namespace idioms_test {
 
 using support::refuses;
+using support::replayed;
 using support::same_bits;
 using support::trains_like_eager;
 using support::wrap_lambda;
@@ -86,7 +87,7 @@ TEST(Idioms, WritesThroughAPointerAreKept) {
 }
 
 TEST(Idioms, OtherUsesOfAPointerAreRefused) {
-  const Tensor x = torch::ones(2);
+  const Tensor x = bg::lazy_tensor({2});
   EXPECT_TRUE(refuses(
       [&] { wrap_lambda([](const Tensor& y) { return y * *y.data_ptr<float>(); }).trace(x); },
       {"Lambda (idioms_test.cpp:", "data pointer"}));
@@ -104,7 +105,7 @@ TEST(Idioms, OtherUsesOfAPointerAreRefused) {
     torch::from_blob(host.data(), {2}).copy_(y);
     return y * host[0];
   });
-  EXPECT_TRUE(refuses([&] { into_host(x); }, {"idioms_test.cpp:", "from_blob"}));
+  EXPECT_TRUE(refuses([&] { replayed(into_host, torch::ones(2)); }, {"idioms_test.cpp:", "from_blob"}));
 }
 
 TEST(Idioms, ADiscardedWriteIsKept) {
@@ -114,7 +115,7 @@ TEST(Idioms, ADiscardedWriteIsKept) {
   };
   const Tensor x = torch::randn(4);
   const Tensor copy = x.clone();
-  EXPECT_TRUE(same_bits(wrap_lambda(body)(x), body(copy)));
+  EXPECT_TRUE(same_bits(replayed(wrap_lambda(body), x), body(copy)));
   EXPECT_TRUE(same_bits(x, copy));
 }
 
@@ -155,7 +156,7 @@ TEST(Idioms, ABuffersShapeIsUnchangedByTracingEvenOnAnError) {
   EXPECT_TRUE(same_bits(model->buffer, torch::ones(3)));
   Reshaping eager;
   for (int i = 0; i < 2; ++i)
-    EXPECT_TRUE(same_bits(net(torch::ones(3)), eager.forward(torch::ones(3))));
+    EXPECT_TRUE(same_bits(replayed(net, torch::ones(3)), eager.forward(torch::ones(3))));
 }
 
 class Autocast {
@@ -219,7 +220,7 @@ TEST(Idioms, SeedingInsideForwardIsRefusedAndUndone) {
     return x + torch::rand(2);
   });
   const Tensor before = support::generator_state();
-  EXPECT_TRUE(refuses([&] { net(torch::ones(2)); }, {"manual_seed"}));
+  EXPECT_TRUE(refuses([&] { replayed(net, torch::ones(2)); }, {"manual_seed"}));
   EXPECT_TRUE(same_bits(before, support::generator_state()));
 }
 
@@ -242,6 +243,7 @@ TEST(Idioms, AnErrorAtReplayNamesTheBlock) {
   const auto net = bg::wrap(nn::Sequential(nn::Embedding(3, 2)));
   EXPECT_TRUE(
       refuses([&] { net(torch::tensor({7})); }, {"aten::embedding in 0", "index out of range"}));
+  EXPECT_TRUE(refuses([&] { replayed(net, torch::tensor({7})); }, {"aten::embedding in 0", "index out of range"}));
 }
 
 }  // namespace idioms_test

@@ -61,10 +61,13 @@ TEST(Members, AnUnregisteredModuleIsWatchedToo) {
   const auto model = std::make_shared<Unregistering>();
   const auto net = bg::wrap(model);
   const Tensor x = -torch::ones(2);
-  net(x);
-  model->alone[0]->eval();
-  EXPECT_TRUE(same_bits(net(x), x * 0.01));
-  model->listed[0]->options.negative_slope(0.5);
+  const std::vector<std::function<void()>> changes{
+      [&] { model->alone[0]->eval(); }, [&] { model->listed[0]->options.negative_slope(0.5); }};
+  for (const auto& change : changes) {
+    const auto traced = net.trace(x);
+    change();
+    EXPECT_TRUE(refuses([&] { traced(x); }, {"a member of Unregistering has changed"}));
+  }
   EXPECT_TRUE(same_bits(net(x), x * 0.5));
 }
 
@@ -87,7 +90,7 @@ TEST(Members, AStalePointerToADeletedTensorIsLeftAlone) {
       word = tensors.back()->unsafeGetTensorImpl();
     }
     tensors.clear();
-    ASSERT_TRUE(same_bits(net(x), x * 2));
+    ASSERT_TRUE(same_bits(support::replayed(net, x), x * 2));
   }
 }
 
@@ -199,10 +202,14 @@ TEST(Members, TracingPutsTensorMembersBackAndSteadyStateNeedsNoNewTrace) {
   const Tensor x = torch::ones(2);
   net.trace(x);
   EXPECT_TRUE(model->state.is_same(model->start));
-  for (int i = 0; i < 5; ++i) net(x);
-  EXPECT_EQ(net.cache_size(), 2);
+  net(x);
+  int forwards = 0;
+  const auto counted = [&](Accumulating& m, const Tensor& input) { return ++forwards, m.forward(input); };
+  const auto traced = net.trace_with(counted, x);
+  for (int i = 3; i < 8; ++i) EXPECT_TRUE(same_bits(traced(x), x * i));
   model->state = torch::zeros(2);
-  EXPECT_TRUE(same_bits(net(x), x));
+  EXPECT_TRUE(same_bits(traced(x), x));
+  EXPECT_EQ(forwards, 1);
 
   const auto failing = [](Accumulating& m, const Tensor& input) {
     return m.forward(input).view({3});
@@ -238,13 +245,12 @@ struct Mapped : nn::Module {
   std::map<std::string, Tensor> states{{"h", torch::ones(2)}};
 };
 
-TEST(Members, StateOutOfReachIsRefusedAndRestored) {
+TEST(Members, StateOutOfReachMakesTheTraceCountAsACall) {
   const auto model = std::make_shared<Mapped>();
   const Tensor x = torch::ones(2);
   const auto traced = bg::wrap(model).trace(x);
-  EXPECT_TRUE(refuses([&] { traced(x); }, {"Mapped (members_test.cpp:", "outlives the call"}));
   EXPECT_EQ(traced.graph().nodes().size(), 1);
-  EXPECT_TRUE(same_bits(model->forward(x), x * 2));
+  EXPECT_TRUE(same_bits({model->states["h"], traced(x), model->forward(x)}, {x * 2, x * 3, x * 4}));
 }
 
 }  // namespace members_test

@@ -307,7 +307,6 @@ struct Stateful : Scalar {
   Tensor total = register_buffer("total", torch::zeros({}));
   Tensor last = torch::zeros({});
   Tensor offset;
-  int calls = 0;
 };
 
 TEST(PipelineFaults, WhatStagesCouldNotKeepApartIsRefused) {
@@ -333,16 +332,8 @@ TEST(PipelineFaults, WhatStagesCouldNotKeepApartIsRefused) {
                       }),
                       {"writes to a tensor that part1"}));
   EXPECT_TRUE(
-      refuses(step([](Stateful& m, const Tensor& x) { return (x * m.w).mean() * ++m.calls; }),
-              {"changes a member of Stateful"}));
-  EXPECT_TRUE(
       refuses(step([](Stateful& m, const Tensor& x) { return m.last = m.last + (x * m.w).mean(); }),
               {"reads a member that forward then replaces"}));
-  EXPECT_TRUE(refuses(step([](Stateful& m, const Tensor& x) {
-                        if (!m.offset.defined()) m.offset = x.mean(0);
-                        return ((x - m.offset) * m.w).mean();
-                      }),
-                      {"aten::mean", "then takes another path"}));
   EXPECT_TRUE(refuses(step([](Stateful& m, const Tensor& x) {
                         return (x * m.w).mean() * m.total.add_(1).item<float>();
                       }),
@@ -368,8 +359,6 @@ TEST(PipelineFaults, WhatStagesCouldNotKeepApartIsRefused) {
   EXPECT_TRUE(
       refuses([&] { bg::wrap(model).pipeline(adding).step(torch::ones(4), torch::zeros({})); },
               {"writes to argument 1"}));
-  EXPECT_FALSE(model->offset.defined());
-  EXPECT_EQ(model->calls, 0);
   step([](Stateful& m, const Tensor& x) { return m.offset = (x * m.w).mean(); })();
   step([](Stateful& m, const Tensor& x) { return m.last = (x * m.w).mean(); })();
   EXPECT_EQ(model->last.item<float>(), 3);

@@ -3,6 +3,7 @@
 namespace reads_test {
 
 using support::refuses;
+using support::replayed;
 using support::same_bits;
 using support::wrap_lambda;
 
@@ -15,7 +16,7 @@ struct Branching : nn::Module {
   nn::Dropout drop = register_module("drop", nn::Dropout(0.5));
 };
 
-TEST(Reads, AnItemBecomesAGuardThatIsCheckedBeforeAnyChange) {
+TEST(Reads, AnItemBecomesAGuardWhoseMissChangesNothing) {
   const auto model = std::make_shared<Branching>();
   const auto net = bg::wrap(model);
   const Tensor x = torch::randn({3, 4});
@@ -28,7 +29,6 @@ TEST(Reads, AnItemBecomesAGuardThatIsCheckedBeforeAnyChange) {
 
   for (const int length : {1, 3, 1, 3})
     EXPECT_EQ(net(x, torch::tensor({length, 0})).size(1), length);
-  EXPECT_EQ(net.cache_size(), 2);
   EXPECT_EQ(model->norm->num_batches_tracked.item<int64_t>(), 5);
 }
 
@@ -37,9 +37,6 @@ TEST(Reads, WhatCannotBeComputedIsRefusedWithItsCause) {
   EXPECT_TRUE(refuses([&] { net.trace(torch::ones({3, 4}), bg::lazy_tensor({2}, torch::kLong)); },
                       {"Branching (reads_test.cpp:",
                        "calls item() on a value computed from argument 1", "torch::where"}));
-  const auto random =
-      wrap_lambda([](const Tensor& x) { return torch::rand(1).item<float>() < 0.5 ? x : -x; });
-  EXPECT_TRUE(refuses([&] { random.trace(torch::ones(1)); }, {"reads_test.cpp:", "aten::rand"}));
 }
 
 TEST(Reads, ASwallowedRefusalStillCounts) {
@@ -50,7 +47,7 @@ TEST(Reads, ASwallowedRefusalStillCounts) {
       return x;
     }
   });
-  EXPECT_TRUE(refuses([&] { net(torch::ones(2)); }, {"reads_test.cpp:", "try block"}));
+  EXPECT_TRUE(refuses([&] { net.trace(bg::lazy_tensor({2}))(torch::ones(2)); }, {"reads_test.cpp:", "try block"}));
 }
 
 TEST(Reads, AValueFollowsWritesThroughViews) {
@@ -60,10 +57,10 @@ TEST(Reads, AValueFollowsWritesThroughViews) {
     return x * y.sum().item<float>();
   };
   const Tensor x = torch::randn(3);
-  EXPECT_TRUE(same_bits(wrap_lambda(body)(x), body(x)));
+  EXPECT_TRUE(same_bits(replayed(wrap_lambda(body), x), body(x)));
 }
 
-TEST(Reads, AGuardIsNotCheckedAheadOfAWriteThatItCannotSee) {
+TEST(Reads, AnAnswerDoesNotHoldAfterAWriteThatTheTraceDidNotSee) {
   const auto net = wrap_lambda([](const Tensor& x) { return x; });
   const auto body = [](support::Lambda&, const Tensor& written, const Tensor& read) {
     written.add_(1);
@@ -79,7 +76,9 @@ TEST(Reads, AGuardIsNotCheckedAheadOfAWriteThatItCannotSee) {
 TEST(Reads, TheCountOfASparseTensorsEntriesIsGuarded) {
   const auto net = wrap_lambda([](const Tensor& x) { return x.to_dense() * x._nnz(); });
   for (const Tensor& dense : {torch::tensor({1.F, 0.F}), torch::tensor({1.F, 1.F})})
-    EXPECT_TRUE(same_bits(net(dense.to_sparse()), dense * dense.sum()));
+    EXPECT_TRUE(same_bits(replayed(net, dense.to_sparse()), dense * dense.sum()));
+  const auto traced = net.trace(torch::ones(2).to_sparse());
+  EXPECT_TRUE(refuses([&] { traced(torch::arange(2.0).to_sparse()); }, {"reads a value"}));
 }
 
 TEST(Reads, ACumulativeBatchNormTrainsLikeEager) {
@@ -91,7 +90,7 @@ TEST(Reads, ACumulativeBatchNormTrainsLikeEager) {
   const auto net = bg::wrap(model);
   const Tensor x = torch::randn({3, 4});
   const auto expected = support::train(*eager, [&] { return eager(x); });
-  EXPECT_TRUE(same_bits(expected, support::train(*model, [&] { return net(x); })));
+  EXPECT_TRUE(same_bits(expected, support::train(*model, [&] { return replayed(net, x); })));
 }
 
 TEST(Reads, PrintingShowsTheValueAndGuardsIt) {

@@ -68,9 +68,9 @@ TEST(Settings, AChoiceOfKernelsInsideForwardIsRefused) {
       set(false);
       return result;
     });
-    EXPECT_TRUE(refuses([&] { net(x); }, {"settings_test.cpp:", name, "around the call"}));
+    EXPECT_TRUE(refuses([&] { support::replayed(net, x); }, {"settings_test.cpp:", name, "around the call"}));
     set(true);
-    EXPECT_TRUE(same_bits(net(x), x.exp())) << name;
+    EXPECT_TRUE(same_bits(support::replayed(net, x), x.exp())) << name;
   }
 }
 

@@ -7,6 +7,7 @@
 namespace state_test {
 
 using support::refuses;
+using support::replayed;
 using support::same_bits;
 using support::trains_like_eager;
 
@@ -134,13 +135,12 @@ TEST(State, OptionalsAndVectorsArePutBackAndReplayed) {
 TEST(State, AnOptionalCanBeResetBetweenReplays) {
   const auto eager = support::seeded<Recurrent>();
   const auto model = support::seeded<Recurrent>();
-  const auto net = bg::wrap(model);
+  const auto traced = bg::wrap(model).trace(bg::lazy_tensor({3, 2}));
   for (int call = 0; call < 12; ++call) {
-    const Tensor x = torch::randn({1 + call / 6, 2});
+    const Tensor x = torch::randn({3, 2});
     if (call % 3 == 0) eager->state = model->state = std::nullopt;
-    EXPECT_TRUE(same_bits(net(x), eager->forward(x))) << call;
+    EXPECT_TRUE(same_bits(traced(x), eager->forward(x))) << call;
   }
-  EXPECT_EQ(net.cache_size(), 4);
 }
 
 struct Owning : Gained {
@@ -155,10 +155,9 @@ struct Owning : Gained {
 
 TEST(State, AContainerIsNeverHalfRestored) {
   const auto model = std::make_shared<Owning>();
-  const auto net = bg::wrap(model);
   const Tensor x = torch::ones(2);
-  for (int size = 3; size < 8; ++size) {
-    EXPECT_TRUE(same_bits(net(x), x * size));
+  for (int size = 4; size < 14; size += 2) {
+    EXPECT_TRUE(same_bits(replayed(bg::wrap(model), x), x * size));
     EXPECT_EQ(std::ranges::distance(model->seen.begin(), model->seen.end()), size);
     EXPECT_FALSE(model->note.has_value());
   }
@@ -265,7 +264,7 @@ TEST(State, SeedingInsideForwardIsRefusedInEveryForm) {
   const Tensor x = torch::ones(2);
   const auto local = support::wrap_lambda(
       [](const Tensor& t) { return t + torch::randn({2}, at::detail::createCPUGenerator(3)); });
-  EXPECT_TRUE(refuses([&] { local(x); }, {"generator of its own making"}));
+  EXPECT_TRUE(refuses([&] { replayed(local, x); }, {"generator of its own making"}));
 
   const auto same_seed = support::wrap_lambda([](const Tensor& t) {
     torch::manual_seed(3);
@@ -273,7 +272,7 @@ TEST(State, SeedingInsideForwardIsRefusedInEveryForm) {
   });
   torch::manual_seed(3);
   const Tensor state = support::generator_state();
-  EXPECT_TRUE(refuses([&] { same_seed(x); }, {"manual_seed"}));
+  EXPECT_TRUE(refuses([&] { replayed(same_seed, x); }, {"manual_seed"}));
   EXPECT_TRUE(same_bits(support::generator_state(), state));
 }
 
@@ -285,7 +284,7 @@ TEST(State, APointerTakenBeforeAFillStillWrites) {
     items[1] = 0;
     return x * mask;
   });
-  EXPECT_TRUE(same_bits(net(torch::ones(3)), torch::tensor({2.F, 0.F, 2.F})));
+  EXPECT_TRUE(same_bits(replayed(net, torch::ones(3)), torch::tensor({2.F, 0.F, 2.F})));
 }
 
 struct Position {
@@ -309,7 +308,7 @@ TEST(State, ALoopThatReadsAtEveryStepEqualsEager) {
     return x;
   };
   const Tensor x = torch::ones(8);
-  EXPECT_TRUE(same_bits(support::wrap_lambda(settle)(x), settle(x)));
+  EXPECT_TRUE(same_bits(replayed(support::wrap_lambda(settle), x), settle(x)));
 }
 
 TEST(State, ALoopMayRunOverATemporaryTrace) {

@@ -339,7 +339,7 @@ TEST(Editor, AReplacementMayNotChangeWhoSeesAWrite) {
   const torch::NoGradGuard no_grad;  // Another variant of the trace, which is edited as well.
   EXPECT_TRUE(same_bits(shifted(x), x.exp() + (x.cos() - 0.5).relu()));
   EXPECT_TRUE(same_bits(traced(x), x.exp() + x.cos().relu()));
-  EXPECT_TRUE(refuses([&] { support::wrap_lambda(shifted)(x); }, {"edited graph"}));
+  EXPECT_TRUE(refuses([&] { support::wrap_lambda(shifted).trace(x); }, {"edited graph"}));
 }
 
 }  // namespace toolkit_test

@@ -46,6 +46,12 @@ inline bg::Net<Lambda> wrap_lambda(std::function<Tensor(Tensor)> body) {
   return bg::wrap(std::make_shared<Lambda>(std::move(body)));
 }
 
+/// Traces the call, and replays that trace once.
+template <class Net, class... Args>
+auto replayed(const Net& net, const Args&... args) {
+  return net.trace(args...)(args...);
+}
+
 template <class Model, class... Args>
 std::shared_ptr<Model> seeded(const Args&... args) {
   torch::manual_seed(0);

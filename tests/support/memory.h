@@ -54,4 +54,12 @@ class TensorMemory : public c10::Allocator {
   int64_t live_ = 0, peak_ = 0;
 };
 
+/// The bytes that a forward leaves allocated, but for its result.
+template <class Forward>
+int64_t held_by(Forward forward) {
+  const int64_t before = TensorMemory::get().live();
+  const auto result = forward();
+  return TensorMemory::get().live() - before - static_cast<int64_t>(result.nbytes());
+}
+
 }  // namespace support

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <memory>
+#include <span>
+#include <typeindex>
+
+#include "blockgraph/blocks/block.h"
+
+namespace blockgraph::detail {
+
+/// Runs functions of one model for real, with its blocks' config applied. For each type of call, it
+/// remembers which blocks the ops ran in. Safe to call from several threads.
+class BLOCKGRAPH_API LiveRunner {
+ public:
+  static constexpr size_t kDefaultCapacity = 16;
+
+  explicit LiveRunner(const Block& root);
+  LiveRunner(const LiveRunner&) = delete;
+  LiveRunner& operator=(const LiveRunner&) = delete;
+  ~LiveRunner();
+
+  /// `type` stands for the types of the function and its arguments. `arguments` has, for each of
+  /// those, the tensor that it is, or null.
+  void run(std::type_index type, std::span<const at::Tensor* const> arguments,
+           c10::function_ref<void()> body);
+
+  size_t size() const;
+  void set_capacity(size_t capacity);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace blockgraph::detail

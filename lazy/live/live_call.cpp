@@ -1,0 +1,219 @@
+#include "blockgraph/lazy/live/live_call.h"
+
+#include <c10/util/hash.h>
+
+#include "blockgraph/lazy/graph/block_calls.h"
+#include "blockgraph/lazy/live/live_checkpointing.h"
+#include "blockgraph/lazy/trace/effects.h"
+#include "blockgraph/scope/live_placer.h"
+#include "blockgraph/scope/root_scope.h"
+#include "blockgraph/scope/text.h"
+#include "blockgraph/scope/throw_site.h"
+
+namespace blockgraph::detail {
+
+struct Route {
+  struct Op {
+    /// A hash of the op, of whose tensors it read and of the guards around it.
+    uint64_t mark = 0;
+    CallStack stack;
+    Site site;
+  };
+  ScopePtr outer;
+  std::vector<Op> ops;
+};
+
+namespace {
+
+class LiveCall : public LiveSink {
+ public:
+  LiveCall(const LiveOptions& options, const void* entry)
+      : options_(options),
+        entry_(entry),
+        outer_call_(current()),
+        outer_(outer_call_ != nullptr ? nullptr : current_scope()),
+        root_(std::make_shared<Scope>(outer_, options.index.labels.front())),
+        modes_(Modes::current()),
+        placed_(modes_.grad && (options.flagged || root_->activation_checkpointing())),
+        observed_(placed_ || options.observed),
+        route_(placed_ && options.route && options.route->outer == outer_ ? options.route.get()
+                                                                          : nullptr),
+        placer_(options.index, entry) {
+    placer_.walks_at_guards = observed_;
+    if (observed_ || options.has_builders) model_ = options.tensors();
+    if (placed_) checkpointing_.emplace(model_, options.arguments);
+    if (!modes_.grad) return;
+    placer_.on_guard = [this](const Scope& scope) {
+      if (checkpointing_ || !scope.activation_checkpointing()) return;
+      if (model_.empty()) model_ = options_.tensors();
+      checkpointing_.emplace(model_, options_.arguments);
+      LiveInterception::start();
+    };
+  }
+
+  static LiveCall* current() { return static_cast<LiveCall*>(LiveInterception::current()); }
+
+  void run(c10::function_ref<void()> body, ThrowSite& thrown) {
+    const RootScope scope(&placer_, root_, RootScope::Ops::kReal);
+    const LiveInterception interception(*this);
+    if (observed_ || options_.has_builders || options_.around) LiveInterception::start();
+    watch_throws(entry_, thrown, body);
+    const UnseenOps unseen;
+    if (checkpointing_) checkpointing_->finish();
+  }
+
+  void on_op(const c10::OperatorHandle& op, Stack& stack,
+             c10::function_ref<void()> descend) override {
+    failed_op_ = kNone;
+    if (options_.has_builders || outer_call_ != nullptr) {
+      for (c10::IValue& argument : stack)
+        replace_tensors(argument, [&](const at::Tensor& tensor) { return stand_in(tensor); });
+    }
+    // A custom op is C++ code like forward: it may keep state, and so is never run twice.
+    if (!is_aten(op) && !options_.around) return descend();
+    const UnseenOps unseen;
+    const int number = observed_ ? observe(op, stack) : kNone;
+    const auto call = [&] { op.callBoxed(stack); };
+    try {
+      if (options_.around) {
+        options_.around(op, stack, call);
+      } else if (checkpointing_) {
+        checkpointing_->run(op, stack, site_of(number));
+      } else {
+        call();
+      }
+    } catch (...) {
+      failed_op_ = number;
+      failed_name_ = op.operator_name().name;
+      throw;
+    }
+    if (!observed_) return;
+    for_each_tensor(stack,
+                    [&](const at::Tensor& result) { makers_[result.unsafeGetTensorImpl()] = number; });
+  }
+
+  at::Tensor stand_in(const at::Tensor& tensor) {
+    const auto known = model_.find(tensor.unsafeGetTensorImpl());
+    if (known == model_.end() || !known->second.builder)
+      return outer_call_ != nullptr ? outer_call_->stand_in(tensor) : tensor;
+    // While the builder runs, its own ops get the tensor itself.
+    const auto [entry, first_use] = built_.try_emplace(known->first, tensor);
+    at::Tensor& built = entry->second;
+    if (first_use) built = known->second.build(tensor, modes_);
+    return built;
+  }
+
+  std::shared_ptr<const Route> route() {
+    if (!placed_ || (route_ != nullptr && marks_.size() == route_->ops.size()))
+      return options_.route;
+    auto route = std::make_shared<Route>(outer_);
+    std::vector<Site> sites = placer_.place(outer_);
+    for (int op = 0; op < placer_.op_count(); ++op)
+      route->ops.push_back({marks_[op], placer_.stack_of(op), std::move(sites[op])});
+    return route;
+  }
+
+  /// "aten::addmm in h.3.attn (gpt.cpp:88)", or without the op.
+  std::string describe_failure(ThrowSite thrown) {
+    if (!observed_) {
+      Placer alone(options_.index, entry_);
+      alone.observe(std::move(thrown.stack), "throw");
+      LivePlacer placer(options_.index, alone, root_);
+      placer.prefer_modules_among(thrown.words);
+      return where(placer.place_last());
+    }
+    const bool in_op = failed_op_ != kNone;
+    const int number = in_op ? failed_op_ : placer_.observe(std::move(thrown.stack), "throw");
+    placer_.op(number).failed = true;
+    const std::string place = where(placer_.place(outer_)[number]);
+    return in_op ? fmt::format("{} in {}", failed_name_, place) : place;
+  }
+
+ private:
+  int observe(const c10::OperatorHandle& op, const Stack& arguments) {
+    ObservedOp seen;
+    const ScopePtr guarded = current_scope();
+    uint64_t mark = c10::get_hash(std::hash<c10::OperatorHandle>()(op), guarded->path(),
+                                  guarded->activation_checkpointing());
+    for_each_tensor(arguments, [&](const at::Tensor& tensor) {
+      const at::TensorImpl* impl = tensor.unsafeGetTensorImpl();
+      if (const auto known = model_.find(impl); known != model_.end()) {
+        seen.owners.emplace_back(known->second.owners);
+        mark = c10::hash_combine(mark, known->second.owners.front());
+      } else if (const auto maker = makers_.find(impl); maker != makers_.end()) {
+        seen.feeds.push_back(maker->second);
+      } else {
+        seen.reads_foreign |= tensor.requires_grad() && tensor.is_leaf();
+      }
+    });
+    const size_t turn = marks_.size();
+    marks_.push_back(mark);
+    if (route_ != nullptr && (turn >= route_->ops.size() || route_->ops[turn].mark != mark))
+      route_ = nullptr;
+    const int number = placer_.observe(
+        route_ != nullptr ? route_->ops[turn].stack : capture_stack(entry_), op.operator_name().name);
+    ObservedOp& observed = placer_.op(number);
+    observed.owners.insert(observed.owners.end(), seen.owners.begin(), seen.owners.end());
+    observed.feeds = std::move(seen.feeds);
+    observed.reads_foreign = seen.reads_foreign;
+    return number;
+  }
+
+  Site site_of(int number) {
+    if (!placed_) return {.scope = current_scope()};
+    if (route_ != nullptr) return route_->ops[number].site;
+    if (!live_placer_) live_placer_.emplace(options_.index, placer_, root_);
+    return live_placer_->place_last();
+  }
+
+  const LiveOptions& options_;
+  const void* entry_;
+  /// The call of another wrapped model from whose forward this one was made, or null.
+  LiveCall* outer_call_;
+  ScopePtr outer_, root_;
+  Modes modes_;
+  /// Whether ops need their blocks as they run. Without flags, only guards can make a region.
+  bool placed_;
+  bool observed_;
+  /// Null once this call has left it.
+  const Route* route_;
+  Placer placer_;
+  ModelTensors model_;
+  std::optional<LivePlacer> live_placer_;
+  std::optional<LiveCheckpointing> checkpointing_;
+  std::vector<uint64_t> marks_;
+  std::unordered_map<const at::TensorImpl*, int> makers_;
+  std::unordered_map<const at::TensorImpl*, at::Tensor> built_;
+  /// The op that threw and has not been followed by another, or kNone.
+  int failed_op_ = kNone;
+  std::string_view failed_name_;
+};
+
+}  // namespace
+
+std::shared_ptr<const Route> run_live(const LiveOptions& options, c10::function_ref<void()> body) {
+  // A model with no config of its own is a part of the forward that calls it.
+  if (LiveCall::current() != nullptr && !options.flagged && !options.has_builders &&
+      !options.around) {
+    body();
+    return options.route;
+  }
+  LiveCall call(options, __builtin_frame_address(0));
+  ThrowSite thrown;
+  try {
+    call.run(body, thrown);
+  } catch (const c10::OutOfMemoryError&) {
+    throw;  // Callers catch this type in order to retry with less.
+  } catch (const std::exception& error) {
+    std::throw_with_nested(Error(fmt::format(
+        "forward: {} failed: {}", call.describe_failure(std::move(thrown)), message_of(error))));
+  }
+  return call.route();
+}
+
+at::Tensor live_stand_in(const at::Tensor& tensor) {
+  LiveCall* call = LiveCall::current();
+  return call != nullptr ? call->stand_in(tensor) : at::Tensor();
+}
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <functional>
+
+#include "blockgraph/lazy/trace/dispatch.h"
+#include "blockgraph/lazy/trace/model_tensors.h"
+
+// Runs a forward for real, and applies the blocks' config as it goes.
+namespace blockgraph::detail {
+
+/// The ops of an earlier call, each with where it ran. While a call runs the same ops, it takes
+/// their places from here and walks no stack.
+struct Route;
+
+struct LiveOptions {
+  const ModuleIndex& index;
+  /// Gives the model's tensors. It is called only if ops are placed or builders applied.
+  c10::function_ref<ModelTensors()> tensors;
+  /// For each of the call's arguments, the tensor that it is, or null.
+  std::span<const at::Tensor* const> arguments;
+  /// Whether a block sets activation checkpointing, to true or to false.
+  bool flagged = false;
+  bool has_builders = false;
+  /// Whether to note each op's call stack even without flags, so that an error has its exact block.
+  bool observed = false;
+  std::shared_ptr<const Route> route;
+  /// If set, it is given each outermost op and has to call the last argument once.
+  std::function<void(const c10::OperatorHandle&, Stack&, c10::function_ref<void()>)> around;
+};
+
+/// Calls `body`, and returns the route for the next call, which may be null. An exception comes out
+/// as an Error with the block and the line. With nothing to apply or to observe, no op is
+/// intercepted.
+std::shared_ptr<const Route> run_live(const LiveOptions& options, c10::function_ref<void()> body);
+
+/// What ops get in place of a model's `tensor` in this thread's `run_live`; undefined outside one.
+at::Tensor live_stand_in(const at::Tensor& tensor);
+
+}  // namespace blockgraph::detail
