@@ -42,7 +42,7 @@ Part::Part(const Block& root, const Graph& graph, const std::function<bool(int)>
       use = {use.here || has_stage(stages[n]), stages[n]};
     }
   }
-  int previous = stages.empty() ? 0 : std::ranges::min(stages);
+  int previous = stages.empty() || !data.stage_floors.empty() ? 0 : std::ranges::min(stages);
   std::vector<Block> chosen;
   for (const Block& tensor : tensors_) {
     const auto use = uses.find(tensor.path());

@@ -348,7 +348,7 @@ Outcome PipelineRunner::run(Kind kind, const Invocation& call) {
   if (state.options.timeline) step.timekeeper = &timekeeper;
   state.executor.run(step);
   abandon.release();
-  fill_survivors(step);
+  forwards->finish(step);
   if (state.options.timeline)
     state.timeline = timekeeper.finish(static_cast<int>(step.timetable.size()), step.link);
   Outcome outcome{.result = (*forwards)[step.batches.size() - 1].shape.result};

@@ -214,7 +214,8 @@ void PipelineForwards::carry(const Origin& origin, std::span<const Reader> reade
     }
     const auto [output, is_new] = outputs.try_emplace(stage, made_in.outputs.size() + deliveries.size());
     if (is_new) deliveries.push_back({origin.output, stage});
-    batch.given[value] = {.batch = origin.batch, .output = output->second};
+    batch.given[value].batch = origin.batch;
+    batch.given[value].output_by_stage[stage] = output->second;
     stages.insert(stage);
     if (!graph.writers[graph[value].storage].empty()) writing_stage = stage;
   }
@@ -232,10 +233,21 @@ void PipelineForwards::carry(const Origin& origin, std::span<const Reader> reade
   kept.written_later = true;
 }
 
-void fill_survivors(const PipelineStep& step) {
+void PipelineForwards::finish(const PipelineStep& step) const {
   for (const MicroBatch& batch : step.batches) {
     for (const MicroBatch::Kept& kept : batch.survivors)
       fill(kept.survivor, batch.outputs[kept.survivor.output]);
+  }
+  // Where another rank's stage has reshaped a tensor, forward has to find that shape here too.
+  std::unordered_set<const at::TensorImpl*> seen;
+  for (auto forward = forwards_.rbegin(); forward != forwards_.rend(); ++forward) {
+    for (const auto& [original, lazy] : forward->recording.capture.reshaped) {
+      if (!seen.insert(original.unsafeGetTensorImpl()).second ||
+          (original.sizes() == lazy.sizes() && original.dtype() == lazy.dtype()))
+        continue;
+      poison(lazy.storage(), "another rank holds this tensor, so here it has a shape and no data.");
+      original.unsafeGetTensorImpl()->shallow_copy_from(lazy.getIntrusivePtr());
+    }
   }
 }
 

@@ -27,6 +27,8 @@ class PipelineForwards {
   void plan(PipelinePlans& plans, PipelineStep& step);
   /// Whether forward has kept a tensor that the stages are to compute.
   bool has_survivors() const { return !origins_.empty(); }
+  /// After the stages have run: fills the tensors that forward has kept.
+  void finish(const PipelineStep& step) const;
   /// After a failure, which has put the model's tensors back: computes what forward has kept, and
   /// the writes that only the first forwards made, since the flags that say so have been set.
   void abandon();
@@ -67,9 +69,6 @@ class PipelineForwards {
   /// The model's tensors that have been given the shape that a graph will give them, as they were.
   std::vector<std::pair<at::Tensor, at::Tensor>> reshaped_;
 };
-
-/// After the stages have run: fills the tensors that forward has kept.
-void fill_survivors(const PipelineStep& step);
 
 /// Throws if the function has assigned to an argument, of which each micro-batch has a copy.
 void refuse_changed_arguments(const Recording& recording, const Leaves& arguments);

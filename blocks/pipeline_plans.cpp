@@ -5,6 +5,7 @@
 #include <set>
 
 #include "blockgraph/lazy/graph/same_graph.h"
+#include "blockgraph/lazy/graph/stages.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -41,7 +42,9 @@ Graph PipelinePlans::with_skipped_stages(const Graph& graph) const {
   for (const NodeData& node : data.nodes) {
     if (const auto stage = node.site.scope->stage_id()) skipped.erase(*stage);
   }
-  if (skipped.empty()) return graph;
+  const std::vector<int> stages = stages_of(data);
+  const bool has_first_stage = stages.empty() || std::ranges::count(stages, 0) > 0;
+  if (skipped.empty() && has_first_stage) return graph;
 
   std::vector<int> blocks;
   for (const NodeData& node : data.nodes) {
@@ -52,6 +55,13 @@ Graph PipelinePlans::with_skipped_stages(const Graph& graph) const {
   GraphData floored = data;
   for (const auto& [stage, module] : skipped)
     floored.stage_floors.push_back({place_of_skipped(tree_.modules.outline, blocks, module), stage});
+  // The first stage needs no block to set it. It is skipped if the model's first tensors are.
+  const auto is_read = [&](const BlockData& tensor) {
+    return std::ranges::any_of(data.values, [&](const ValueData& value) { return value.name == tensor.scope->path(); });
+  };
+  const auto first = std::ranges::find(tree_.blocks, BlockType::kParameter, &BlockData::type);
+  if (std::ranges::count(stages_of(floored), 0) == 0 && first != tree_.blocks.end() && !is_read(*first))
+    floored.stage_floors.emplace_back(0, 0);
   return GraphAccess::make(std::move(floored));
 }
 

@@ -178,6 +178,11 @@ benchmark(
   ),
   timeout: 1200,
 )
+benchmark(
+  'live',
+  executable('live_benchmarks', 'bench/live.cpp', cpp_args: '-g1', dependencies: [blockgraph_dep, examples_dep]),
+  timeout: 1200,
+)
 foreach name : ['training', 'inference']
   executable(
     name + '_benchmarks',

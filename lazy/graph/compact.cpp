@@ -7,7 +7,8 @@ Compacted compact(const GraphData& graph, std::span<const NodeId> nodes,
   Compacted result{{.modes = graph.modes,
                     .root = graph.root,
                     .refusal = graph.refusal,
-                    .rewired = graph.rewired}};
+                    .rewired = graph.rewired,
+                    .traced_draws = graph.traced_draws}};
   GraphData& made = result.graph;
   made.nodes.reserve(nodes.size());
   std::unordered_map<uint32_t, ValueId> bases;

@@ -24,6 +24,9 @@ using ValueIds = c10::SmallVector<ValueId, 4>;
 using WeakTensor = c10::weak_intrusive_ptr<at::TensorImpl, at::UndefinedTensorImpl>;
 using GradientHook = std::function<at::TensorBase(const at::TensorBase&)>;
 
+/// Pairs of a generator and a copy of it.
+using GeneratorCopies = std::vector<std::pair<at::Generator, at::Generator>>;
+
 /// Where a replay finds a parameter, a buffer or a constant. One of the three is set.
 struct Source {
   /// Somebody else's tensor; once they drop it, the trace is out of date.
@@ -130,6 +133,8 @@ struct GraphData {
   std::optional<std::string> refusal;
   /// Whether an edit has relied on different storages being different memory.
   bool rewired = false;
+  /// If values that forward read follow from draws: the generators as they were when it was traced.
+  GeneratorCopies traced_draws;
   /// For each stage whose blocks did not run: the node from which on it begins all the same, and its id.
   std::vector<std::pair<size_t, int>> stage_floors;
 

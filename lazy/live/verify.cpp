@@ -66,6 +66,10 @@ Verification::Verification(const Runner& traced, std::span<const at::Tensor> inp
       replayed_.emplace_back(id, hash_of(results));
   });
   for (at::Tensor& output : outputs_) output = output.detach();
+  for (const auto& [generator, traced_state] : graph_.traced_draws) {
+    generators_.emplace_back(generator, state_of(generator));
+    set_state(generator, state_of(traced_state));
+  }
 }
 
 void Verification::check_edited(const Runner& edited, size_t results) const {

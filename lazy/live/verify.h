@@ -13,7 +13,8 @@ namespace blockgraph::detail {
 /// hash of each result, and no tensor.
 class Verification {
  public:
-  /// Runs the graph on `inputs`, and leaves the model and the generators as they were.
+  /// Runs the graph on `inputs`, and leaves the model as it was. The generators are then set to
+  /// draw the same numbers again.
   Verification(const Runner& traced, std::span<const at::Tensor> inputs);
 
   /// For an edited form of that graph: throws unless its first `results` outputs are within rounding

@@ -67,9 +67,9 @@ std::vector<at::Tensor> StageRun::gather(const StageWeights& weights, Lists rece
     if (const auto import = imports.find(id); import != imports.end()) {
       sources.push_back(stage_.plan.writes(i) ? writable_copy(import->second) : import->second);
     } else if (const auto given = batch_.given.find(id); given != batch_.given.end()) {
-      const auto& [tensor, earlier, output] = given->second;
+      const auto& [tensor, earlier, outputs] = given->second;
       sources.push_back(tensor.defined() ? step_.bring(tensor, action_.stage)
-                                         : step_.batches[earlier].outputs[output]);
+                                         : step_.batches[earlier].outputs[outputs.at(action_.stage)]);
     } else if (graph[id].role != Role::kInput) {
       sources.push_back(weights.get(graph[id], action_.stage));
     } else {

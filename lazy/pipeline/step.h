@@ -9,11 +9,12 @@
 namespace blockgraph::detail {
 
 struct MicroBatch {
-  /// What a stage reads in place of one of the graph's sources: a tensor, or else an output of an
-  /// earlier micro-batch, on the same stage.
+  /// What a stage reads in place of one of the graph's sources: a tensor, or else an output that
+  /// an earlier micro-batch has on that stage.
   struct Given {
     at::Tensor tensor;
-    size_t batch = 0, output = 0;
+    size_t batch = 0;
+    std::map<int, size_t> output_by_stage;
   };
   /// A tensor that forward has kept, and that every rank gets.
   struct Kept {

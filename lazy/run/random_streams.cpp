@@ -46,11 +46,15 @@ at::Generator RandomStream::instead_of(const at::Generator& usual) {
   return generators_.back();
 }
 
-const at::Generator& PrivateDraws::instead_of(const at::Generator& usual) {
+at::Generator PrivateDraws::instead_of(const at::Generator& usual) {
   for (const auto& [original, copy] : copies_) {
     if (original == usual) return copy;
   }
   return copies_.emplace_back(usual, clone_of(usual)).second;
+}
+
+PrivateDraws::PrivateDraws(const GeneratorCopies& start) {
+  for (const auto& [usual, copy] : start) copies_.emplace_back(usual, clone_of(copy));
 }
 
 Around PrivateDraws::around(const GraphData& graph, Around outer) {
@@ -74,7 +78,10 @@ void draw(const at::Generator& usual, const NodeData& node, Call call) {
 void draw_from(const at::Generator& other, const NodeData& node, Call call) {
   // On the CPU, every draw of libtorch's own goes through an op that takes a generator.
   if (other.device().is_cpu() && node.name().starts_with("aten::")) {
-    const c10::impl::IncludeDispatchKeyGuard intercept(c10::DispatchKey::DeferredInit);
+    constexpr auto kKey = c10::DispatchKey::DeferredInit;
+    const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+    const c10::impl::ForceDispatchKeyGuard intercept(keys.included_.add(kKey),
+                                                     keys.excluded_.remove(kKey));
     return with_generator(substituted, other, call);
   }
   const at::Generator usual = generator_of(node, other.device());

@@ -2,8 +2,6 @@
 
 #include <ATen/core/Generator.h>
 
-#include <list>
-
 #include "blockgraph/lazy/run/plan.h"
 
 // dropout takes no generator, and all threads share the default one. These let an op draw from
@@ -34,15 +32,17 @@ class RandomStream {
 /// that eager would, and leave the generators as they were.
 class PrivateDraws {
  public:
-  const at::Generator& instead_of(const at::Generator& usual);
+  /// The generators in `start` begin where their copies there are.
+  explicit PrivateDraws(const GeneratorCopies& start = {});
+
+  at::Generator instead_of(const at::Generator& usual);
   /// For a plan of `graph`, inside `outer`. This must outlive the result.
   Around around(const GraphData& graph, Around outer = {});
   /// Moves the generators on to where their copies are.
   void commit() const;
 
  private:
-  /// By the usual generator.
-  std::list<std::pair<at::Generator, at::Generator>> copies_;
+  GeneratorCopies copies_;
 };
 
 /// Makes the `call` of a random node, on the generator that is in force in place of its `usual` one.

@@ -52,7 +52,7 @@ std::vector<at::Tensor> Replay::gather(std::span<const at::Tensor> inputs) const
 }
 
 std::vector<at::Tensor> Replay::rehearse(std::span<const at::Tensor> inputs, const Around& around) const {
-  PrivateDraws draws;
+  PrivateDraws draws(graph_.traced_draws);
   return run_in_sandbox(graph_, plan_, gather(inputs), draws.around(graph_, around));
 }
 

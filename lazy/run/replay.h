@@ -17,7 +17,7 @@ class Replay {
   std::vector<at::Tensor> operator()(std::span<const at::Tensor> inputs,
                                      const Around& around = {}) const;
   /// Runs the graph and leaves the model, the inputs and the generators as they were. It draws
-  /// the numbers that a replay would draw now.
+  /// the numbers that its guards were traced with, or else those that a replay would draw now.
   std::vector<at::Tensor> rehearse(std::span<const at::Tensor> inputs, const Around& around) const;
 
  private:

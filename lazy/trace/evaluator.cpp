@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "blockgraph/lazy/run/generators.h"
 #include "blockgraph/lazy/trace/dispatch.h"
 #include "blockgraph/scope/text.h"
 
@@ -62,6 +63,21 @@ void Evaluator::add_node(NodeId id) {
   if (const auto earlier = std::exchange(last_draw_, id)) state.after.push_back(*earlier);
 }
 
+void Evaluator::provide(ValueId value, const at::Tensor& tensor) {
+  catch_up();
+  if (std::exchange(lacks_[index(value)], kNoValue) == kNoValue) return;
+  nodes_[index(*graph_[value].producer)].done = true;
+  remember(value, tensor);
+}
+
+void Evaluator::remember(ValueId value, const at::Tensor& tensor) {
+  std::vector<ValueId>& values = memories_[graph_[value].storage].values;
+  if (values.empty()) held_.push_back(graph_[value].storage);
+  values.push_back(value);
+  known_[value] = {tensor.has_storage() ? over_storage(tensor, tensor.storage()) : tensor,
+                   GradFlags::of(tensor)};
+}
+
 std::vector<NodeId> Evaluator::take_nodes_for(ValueId value) {
   std::vector<NodeId> taken;
   const auto take = [&](std::optional<NodeId> id) {
@@ -116,6 +132,10 @@ void Evaluator::run(std::span<const NodeId> nodes) {
   std::vector<ValueId> outputs;
   for (const NodeId id : nodes) {
     for (const ValueId input : graph_[id].inputs) --memories_[graph_[input].storage].waiting;
+    if (!graph_[id].random || keeps_draws) continue;
+    const at::Generator usual = generator_of(graph_, graph_[id]);
+    if (std::ranges::count(graph_.traced_draws, usual, &GeneratorCopies::value_type::first) == 0)
+      graph_.traced_draws.emplace_back(usual, clone_of(usual));
   }
   for (const NodeId id : nodes) {
     std::ranges::copy_if(graph_[id].outputs, std::back_inserter(outputs),
@@ -143,14 +163,7 @@ void Evaluator::run(std::span<const NodeId> nodes) {
     spoil();
     throw;
   }
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    const at::Tensor& result = results[i];
-    std::vector<ValueId>& values = memories_[graph_[outputs[i]].storage].values;
-    if (values.empty()) held_.push_back(graph_[outputs[i]].storage);
-    values.push_back(outputs[i]);
-    known_[outputs[i]] = {result.has_storage() ? over_storage(result, result.storage()) : result,
-                          GradFlags::of(result)};
-  }
+  for (size_t i = 0; i < outputs.size(); ++i) remember(outputs[i], results[i]);
   for (const auto& [id, numbers] : drawn) keep_draw(id, numbers);
 }
 

@@ -21,6 +21,8 @@ class Evaluator {
 
   /// `value` as it is after the last node. Throws NeedsData if it depends on a lazy source.
   at::Tensor evaluate(ValueId value);
+  /// Gives a result of the last node that is known, though the node reads something lazy.
+  void provide(ValueId value, const at::Tensor& tensor);
 
   /// Set for a graph that will not draw as eager does, which a pipeline's does not. A draw that an
   /// answer needs is then made for good, and its node becomes a copy of the numbers drawn.
@@ -57,6 +59,7 @@ class Evaluator {
   std::vector<NodeId> take_nodes_for(ValueId value);
   void copy_written_sources(std::span<const NodeId> nodes);
   at::Tensor fetch(ValueId value) const;
+  void remember(ValueId value, const at::Tensor& tensor);
   void run(std::span<const NodeId> nodes);
   void keep_draw(NodeId id, const at::Tensor& drawn);
   bool is_needed(uint32_t storage) const;

@@ -58,10 +58,12 @@ void run_on_zeros(const c10::OperatorHandle& op, Stack& stack) {
     if (is_lazy(tensor)) bytes += tensor.storage().nbytes();
     if (device.is_cpu()) device = tensor.device();
   });
-  TORCH_CHECK(bytes <= kMaxProbeBytes, name,
-              " has no shape rule, and running it on zeros would take ",
-              byte_size(static_cast<int64_t>(bytes)), ", past the limit of ",
-              byte_size(kMaxProbeBytes), ". Give it one with set_shape_rule.");
+  if (bytes > kMaxProbeBytes) {
+    throw ProbeFailure(fmt::format(
+        "{} has no shape rule, and running it on zeros would take {}, past the limit of {}. Give it "
+        "one with set_shape_rule.",
+        name, byte_size(static_cast<int64_t>(bytes)), byte_size(kMaxProbeBytes)));
+  }
   log(LogLevel::kPhases, "{} has no shape rule: running it on {} of zeros", name,
       byte_size(static_cast<int64_t>(bytes)));
 
@@ -73,9 +75,10 @@ void run_on_zeros(const c10::OperatorHandle& op, Stack& stack) {
   try {
     run_on_stand_ins(op, stack, StandIns::kZeros, [&](Stack& zeros) { op.callBoxed(zeros); });
   } catch (const c10::Error& error) {
-    TORCH_CHECK(false, message_of(error), " (", name,
-                " has no shape rule, so it ran on zeros. If those are the cause, give it one with "
-                "set_shape_rule.)");
+    throw ProbeFailure(fmt::format(
+        "{} ({} has no shape rule, so it ran on zeros. If those are the cause, give it one with "
+        "set_shape_rule.)",
+        message_of(error), name));
   }
 }
 

@@ -81,10 +81,10 @@ bool is_read(const c10::OperatorHandle& op) {
          !op.schema().is_mutable();
 }
 
-Effects run_on_values(Recorder& recorder, const c10::OperatorHandle& op, Stack& stack) {
+RunOnValues run_on_values(Recorder& recorder, const c10::OperatorHandle& op, Stack& stack) {
   if (short_name(op) == "set_") throw NeedsData(needs_values(op));
-  Effects effects;
-  note_effects(op, stack, effects);
+  RunOnValues run;
+  note_effects(op, stack, run.effects);
   std::vector<at::Tensor> values;
   for_each_tensor(stack, [&](const at::Tensor& lazy) {
     const bool needed =
@@ -105,13 +105,17 @@ Effects run_on_values(Recorder& recorder, const c10::OperatorHandle& op, Stack& 
   });
   const RealOps real;
   std::optional<GeneratorGuard> generator;
-  if (effects.random) generator.emplace(at::globalContext().defaultGenerator(result_device(op, stack)));
+  if (run.effects.random) generator.emplace(at::globalContext().defaultGenerator(result_device(op, stack)));
   try {
-    run_on_stand_ins(op, stack, StandIns::kZeros, [&](Stack& own) { op.callBoxed(own); }, values);
+    const auto kernel = [&](Stack& own) {
+      op.callBoxed(own);
+      if (only_reads_indices(op) && short_name(op).ends_with("_sequence")) run.lengths = own.back().toTensor();
+    };
+    run_on_stand_ins(op, stack, StandIns::kZeros, kernel, values);
   } catch (const NeedsData&) {
     throw NeedsData(needs_values(op));
   }
-  return effects;
+  return run;
 }
 
 void answer_read(Recorder& recorder, const c10::OperatorHandle& op, Stack& stack) {

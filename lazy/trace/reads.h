@@ -15,9 +15,14 @@ bool is_read(const c10::OperatorHandle& op);
 /// with a text that continues "BLOCK (LINE) ", if there is no answer.
 void answer_read(Recorder& recorder, const c10::OperatorHandle& op, Stack& stack);
 
+struct RunOnValues {
+  Effects effects;
+  /// For an op that packs or pads sequences: its last result, which follows from the lengths alone.
+  at::Tensor lengths;
+};
 /// Replaces the arguments of any other op with lazy results, by running it on their values. Throws
 /// likewise.
-Effects run_on_values(Recorder& recorder, const c10::OperatorHandle& op, Stack& stack);
+RunOnValues run_on_values(Recorder& recorder, const c10::OperatorHandle& op, Stack& stack);
 
 /// That text for an op whose kernel or result shape needs values.
 std::string needs_values(const c10::OperatorHandle& op);

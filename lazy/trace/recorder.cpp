@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "blockgraph/lazy/trace/lazy_storage.h"
+#include "blockgraph/lazy/trace/probe.h"
 #include "blockgraph/lazy/trace/reads.h"
 #include "blockgraph/lazy/trace/value_dependence.h"
 #include "blockgraph/scope/text.h"
@@ -93,6 +94,7 @@ void Recorder::record(const c10::OperatorHandle& op, Stack& stack) {
   const Stack arguments = stack;
   const std::string& name = op.operator_name().name;
   Effects effects;
+  at::Tensor lengths;
   Inference inference = Inference::kLazily;
   try {
     if (is_printing(*this, op)) {
@@ -104,6 +106,9 @@ void Recorder::record(const c10::OperatorHandle& op, Stack& stack) {
       effects = run_lazily(op, stack);
     } catch (const NeedsData&) {
       inference = Inference::kSizesFromValues;
+    } catch (const ProbeFailure&) {
+      if (!has_real_inputs()) throw;
+      inference = Inference::kFromValues;
     } catch (const c10::Error& error) {
       if (!is_data_access(error)) throw;
       inference = Inference::kFromValues;
@@ -111,7 +116,9 @@ void Recorder::record(const c10::OperatorHandle& op, Stack& stack) {
     if (inference != Inference::kLazily) {
       stack = arguments;
       if (is_read(op)) return answer_read(*this, op, stack);
-      effects = run_on_values(*this, op, stack);
+      RunOnValues run = run_on_values(*this, op, stack);
+      effects = std::move(run.effects);
+      lengths = std::move(run.lengths);
     }
   } catch (const std::exception& error) {
     failed_op_ = observe(name, given);
@@ -133,6 +140,7 @@ void Recorder::record(const c10::OperatorHandle& op, Stack& stack) {
     return answer_read(*this, op, stack);
   }
   add_node(op, given, arguments, stack, effects, inference);
+  if (lengths.defined() && evaluator_) evaluator_->provide(graph.nodes.back().outputs.back(), lengths);
 }
 
 void Recorder::add_node(const c10::OperatorHandle& op, const Stack& given, const Stack& arguments,
@@ -247,7 +255,8 @@ ValueId Recorder::read(const at::Tensor& tensor) {
 
 bool Recorder::has_real_inputs() const {
   return !graph.inputs.empty() && std::ranges::none_of(graph.inputs, [&](ValueId input) {
-    return is_lazy(examples_.at(input));
+    const auto example = examples_.find(input);
+    return example == examples_.end() || is_lazy(example->second);
   });
 }
 

@@ -11,6 +11,7 @@
 #include "models/llama.h"
 #include "models/resnet.h"
 #include "support/browser.h"
+#include "tiny_ops.h"
 
 namespace {
 
@@ -56,18 +57,6 @@ void trace_and_replay(const std::string& name, Model model, const torch::Tensor&
   const torch::NoGradGuard no_grad;
   const auto forwards = medians({[&] { traced(x); }, [&] { model->forward(x); }}, rounds);
   report(name + ": forward, replayed", forwards[0] / forwards[1], "times eager");
-}
-
-struct TinyLayerImpl : nn::Module {
-  torch::Tensor forward(const torch::Tensor& x) { return (x * gain).tanh(); }
-  torch::Tensor gain = register_parameter("gain", torch::ones(4));
-};
-TORCH_MODULE(TinyLayer);
-
-nn::Sequential tiny_ops(int ops) {
-  nn::Sequential model;
-  for (int i = 0; i < ops / 2; ++i) model->push_back(TinyLayer());
-  return model;
 }
 
 void scaling() {

@@ -1,6 +1,6 @@
 // One measurement a run, for training_peers.py, which has the same layers in Python; or with no
 // arguments, predicted against measured memory. usage: training_benchmarks
-// [plain|checkpoint|stage|threads|processes seconds|megabytes]
+// [plain|checkpoint|first|replay|stage|threads|processes seconds|megabytes]
 
 #include <blockgraph/blockgraph.h>
 
@@ -30,15 +30,21 @@ constexpr auto kMeanSquare = [](auto& model, const torch::Tensor& x) {
   return model.forward(x).square().mean();
 };
 
-Action checkpointing_step(bool checkpointed) {
+/// Through net(...), or with "replay" through a trace. All but "plain" checkpoint each layer.
+Action checkpointing_step(const std::string& mode) {
   const nn::Sequential model = transformer_layers(24);
   const auto net = bg::wrap(model);
-  for (const bg::Block& layer : net.children())
-    layer.config().activation_checkpointing(checkpointed);
+  for (const bg::Block& layer : net.children()) {
+    if (mode != "plain") layer.config().activation_checkpointing(true);
+  }
   const torch::Tensor x = torch::randn({8, 256, 256});
-  return [=, traced = net.trace_with(kMeanSquare, x)] {
+  // The gradients then exist and libtorch is warm, as they are for the other steps.
+  if (mode == "first") kMeanSquare(*model.ptr(), x).backward();
+  std::optional<bg::Traced<torch::Tensor>> traced;
+  if (mode == "replay") traced = net.trace_with(kMeanSquare, x);
+  return [=] {
     model.ptr()->zero_grad(/*set_to_none=*/false);
-    traced(x).backward();
+    (traced ? (*traced)(x) : net.call_with(kMeanSquare, x)).backward();
   };
 }
 
@@ -101,13 +107,12 @@ int main(int argc, char** argv) try {
     return 0;
   }
   const std::string mode = argv[1];
-  const Action step = mode == "plain" || mode == "checkpoint"
-                          ? checkpointing_step(mode == "checkpoint")
-                          : pipeline_step(mode);
+  const bool pipelined = mode == "stage" || mode == "threads" || mode == "processes";
+  const Action step = pipelined ? pipeline_step(mode) : checkpointing_step(mode);
   if (std::string_view(argv[2]) == "seconds") {
-    std::cout << bench::medians({step}, 3)[0] / 1000 << '\n';
+    std::cout << (mode == "first" ? bench::milliseconds(step) : bench::medians({step}, 3)[0]) / 1000 << '\n';
   } else {
-    step();
+    if (mode != "first") step();
     std::cout << bench::peak_megabytes(step) << '\n';
   }
 } catch (const std::exception& error) {

@@ -129,8 +129,12 @@ def compare(binary: str) -> None:
     rows = [
         ("24 layers, plain", "plain", "plain", "megabytes"),
         ("24 layers, checkpointed", "checkpoint", "checkpoint", "megabytes"),
+        ("  its first call", "first", "checkpoint", "megabytes"),
+        ("  replayed", "replay", "checkpoint", "megabytes"),
         ("24 layers, plain", "plain", "plain", "seconds"),
         ("24 layers, checkpointed", "checkpoint", "checkpoint", "seconds"),
+        ("  its first call", "first", "checkpoint", "seconds"),
+        ("  replayed", "replay", "checkpoint", "seconds"),
         ("8 layers, one stage", "stage", "stage", "seconds"),
         ("8 layers, two threads", "threads", "processes", "seconds"),
         ("8 layers, two processes", "processes", "processes", "seconds"),

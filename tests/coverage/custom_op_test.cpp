@@ -23,6 +23,8 @@ void increment(const Tensor& x) {
   for (float& value : std::span(x.data_ptr<float>(), x.numel())) ++value;
 }
 
+Tensor inverted(const Tensor& x) { return torch::linalg_inv(x); }
+
 Tensor positives(const Tensor& x) { return x.masked_select(x > 0); }
 
 torch::jit::Stack call(const std::string& name, const Tensor& x) {
@@ -59,6 +61,8 @@ TORCH_LIBRARY(custom, library) {
   library.def("composed", [](const Tensor& x) { return x.select(1, 0) * 2; });
   library.def("increment_(Tensor(a!) x) -> ()");
   library.impl("increment_", c10::kCPU, increment);
+  library.def("inverse(Tensor x) -> Tensor");
+  library.impl("inverse", c10::kCPU, inverted);
   library.def("positives(Tensor x) -> Tensor");
   library.impl("positives", c10::kCPU, positives);
 }
@@ -155,6 +159,13 @@ TEST(CustomOp, AShapeThatDependsOnValuesIsRefusedAtReplay) {
   const auto traced = calling("custom::positives").trace(x);
   EXPECT_TRUE(support::refuses([&] { traced(x); },
                                {"replay: custom::positives", "must not depend on values"}));
+}
+
+TEST(CustomOp, OneThatFailsOnZerosRunsOnRealInputs) {
+  const Tensor x = torch::eye(3) * 2;
+  EXPECT_TRUE(support::same_bits(support::replayed(calling("custom::inverse"), x), inverted(x)));
+  EXPECT_TRUE(support::refuses([] { calling("custom::inverse").trace(bg::lazy_tensor({3, 3})); },
+                               {"ran on zeros", "set_shape_rule"}));
 }
 
 TEST(CustomOp, TheProbeHasALimit) {

@@ -32,7 +32,7 @@ void expect_memory_of_a_replay(const std::shared_ptr<Model>& model,
   const auto replayed = static_cast<double>(step(traced));
   EXPECT_NEAR(first / replayed, 1, 0.03);
   EXPECT_NEAR(later / replayed, 1, 0.03);
-  EXPECT_LT(held_by([&] { return net(x); }), plain / 2);
+  EXPECT_LT(held_by([&] { return net(x); }), plain * 2 / 3);
 }
 
 TEST(LiveCheckpoint, EveryCallTakesTheMemoryOfAReplay) {

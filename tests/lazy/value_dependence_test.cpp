@@ -57,9 +57,12 @@ TEST(ValueDependence, AMixtureOfExpertsIsTracedLookedAtAndReplayed) {
   const support::Scratch scratch;
   bg::draw(traced.graph(), scratch.path() / "moe.dot", {.depth = 4});
   EXPECT_THAT(c10::str(std::ifstream(scratch.path() / "moe.dot").rdbuf()), HasSubstr("float32 ~"));
+  // The routing follows from dropout, so looking at it takes the draws of the trace.
+  torch::manual_seed(1);
   EXPECT_GT(traced.profile(x).seconds("layers.1.experts.2"), 0);
   EXPECT_THAT(traced.draw_activations(scratch.path() / "a.png", {.samples = 1}, x), testing::SizeIs(1));
   traced.verify(x);
+  torch::manual_seed(7);
   EXPECT_TRUE(same_bits(before, support::state_of(*model)));
 
   EXPECT_TRUE(refuses([&] { traced(-x); }, {"aten::nonzero in layers.0 (moe.h:", "net(...)"}));
