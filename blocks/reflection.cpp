@@ -134,7 +134,11 @@ bool add_regions(const std::shared_ptr<Module>& module, int owner, std::vector<R
     for (const auto words : {words_between(dynamic_cast<void*>(module.get()), module.get()),
                              words_between(end_of(*module), end)}) {
       if (!words.empty())
-        regions.push_back({.words = words, .owner = owner, .search = true, .follow = is_users});
+        regions.push_back({.words = words,
+                           .owner = owner,
+                           .search = true,
+                           .follow = is_users,
+                           .holds_modules = is_users || !children_of(*module).is_empty()});
     }
   }
   const auto add_values = [&](auto& registry) {
@@ -169,7 +173,7 @@ void add_unregistered(std::unordered_set<const void*> known, std::vector<Region>
   };
   for (size_t r = 0; r < regions.size(); ++r) {
     const Region region = regions[r];
-    for (size_t i = 0; region.search && i < region.words.size(); ++i) {
+    for (size_t i = 0; region.holds_modules && i < region.words.size(); ++i) {
       if (note(region.words.subspan(i))) {
         ++i;
         continue;

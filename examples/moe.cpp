@@ -14,7 +14,7 @@ namespace {
 
 constexpr int64_t kTokens = 250;
 constexpr int kSteps = 60;
-constexpr models::MoeConfig kConfig;
+constexpr models::MoeConfig kConfig{.layers = 2};
 
 torch::Tensor loss_of(models::MoeImpl& model, const torch::Tensor& x, const torch::Tensor& y) {
   return torch::cross_entropy_loss(model.forward(x), y);

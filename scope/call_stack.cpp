@@ -3,7 +3,6 @@
 #include <c10/util/Type.h>
 #include <dlfcn.h>
 #include <link.h>
-#include <unwind.h>
 
 #include <algorithm>
 #include <array>
@@ -101,31 +100,19 @@ std::vector<Frame> resolve(uintptr_t address) {
 
 }  // namespace
 
-CallStack capture_stack(const void* entry) {
-  struct Walk {
-    uintptr_t entry;
-    CallStack stack;
-  } walk{reinterpret_cast<uintptr_t>(entry), {}};
-  walk.stack.reserve(32);
-  _Unwind_Backtrace(
-      [](_Unwind_Context* context, void* data) {
-        auto& [end, stack] = *static_cast<Walk*>(data);
-        if (_Unwind_GetCFA(context) > end) return _URC_END_OF_STACK;
-        stack.push_back(_Unwind_GetIP(context) - 1);
-        return _URC_NO_REASON;
-      },
-      &walk);
-  std::ranges::reverse(walk.stack);
-  return std::move(walk.stack);
-}
-
 const std::vector<Frame>& frames_at(uintptr_t address) {
+  // Each op asks about some thirty addresses, mostly the same ones. This spares it the lock.
+  thread_local std::array<std::pair<uintptr_t, const std::vector<Frame>*>, 509> recent{};
+  auto& [key, frames] = recent[address % recent.size()];
+  if (frames != nullptr && key == address) return *frames;
   const std::scoped_lock lock(symbols().mutex);
   auto found = symbols().frames.find(address);
   if (found == symbols().frames.end()) {
     found = symbols().frames.emplace(address, resolve(address)).first;
   }
-  return found->second;
+  key = address;
+  frames = &found->second;
+  return *frames;
 }
 
 bool enters_dispatcher(const Frame& frame) { return frame.class_name.starts_with("at::_ops::"); }

@@ -6,14 +6,9 @@
 #include <vector>
 
 #include "blockgraph/scope/scope.h"
+#include "blockgraph/scope/stack_walk.h"
 
 namespace blockgraph::detail {
-
-/// Addresses inside call instructions, the outermost first.
-using CallStack = std::vector<uintptr_t>;
-
-/// The calls made from the frames below `entry`, an address in this thread's stack.
-CallStack capture_stack(const void* entry);
 
 /// A function that is running at some address, perhaps inlined into another.
 struct Frame {

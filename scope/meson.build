@@ -11,6 +11,7 @@ sources += files(
   'loop_cuts.cpp',
   'placer.cpp',
   'scope.cpp',
+  'stack_walk.cpp',
   'text.cpp',
   'throw_site.cpp',
 )

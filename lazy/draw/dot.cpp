@@ -51,7 +51,7 @@ class NestedDot {
  private:
   using Kind = Picture::Group::Kind;
   /// What the legend may have to explain after the roles, in its order.
-  enum Mark : uint8_t { kView = 8, kRepeats, kCheckpointed, kGuessed, kCritical };
+  enum Mark : uint8_t { kView = 8, kRepeats, kCheckpointed, kGuessed, kValueDependent, kCritical };
 
   struct Box {
     Picture::Item item;
@@ -229,6 +229,8 @@ class NestedDot {
     const bool view = value.view_of && !own;
     if (view)
       marks_[kView] = {"view, or changed in place", dot_tensor_style(Role::kActivation, true)};
+    if (value.type.value_dependent != 0)
+      marks_[kValueDependent] = {"~n: a size that depends on values", "shape=plain"};
     marks_[static_cast<int>(role)] = {
         role == Role::kActivation ? "tensor" : std::string(role_name(role)),
         dot_tensor_style(role)};

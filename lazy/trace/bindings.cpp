@@ -79,10 +79,10 @@ at::Storage Bindings::twin_storage(const at::Tensor& original) {
 }
 
 at::Tensor Bindings::define_twin(const at::Tensor& original, Role role, std::string name) {
-  TORCH_CHECK(!original.is_nested() && !original.is_quantized(), name.empty() ? "a tensor" : name,
-              " is nested or quantized, and only strided and sparse tensors can be traced.");
-  at::Tensor twin = original;  // A sparse tensor has no lazy form; see infer_from_above.
-  if (original.has_storage()) {
+  TORCH_CHECK(!original.is_nested(), name.empty() ? "a tensor" : name,
+              " is nested, and cannot be traced. Pad it, or call net(...).");
+  at::Tensor twin = original;
+  if (has_lazy_form(original)) {
     const c10::InferenceMode mode(original.is_inference());
     twin = over_storage(original, twin_storage(original));
     if (original.requires_grad() && !original.is_leaf()) {
@@ -134,12 +134,16 @@ bool Bindings::is_alive(uint32_t storage) const {
 }
 
 std::vector<at::Tensor> Bindings::alive() const {
-  std::vector<at::Tensor> tensors;
+  std::vector<const Lazy*> held;
   for (const auto& [impl, lazy] : lazy_) {
-    at::Tensor tensor(lazy.tensor.lock());
+    if (!lazy.tensor.expired()) held.push_back(&lazy);
+  }
+  std::ranges::sort(held, {}, &Lazy::value);
+  std::vector<at::Tensor> tensors;
+  for (const Lazy* lazy : held) {
+    at::Tensor tensor(lazy->tensor.lock());
     if (tensor.defined() && knows_storage(tensor)) tensors.push_back(std::move(tensor));
   }
-  std::ranges::sort(tensors, {}, [&](const at::Tensor& tensor) { return value_of(tensor); });
   return tensors;
 }
 

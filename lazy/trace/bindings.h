@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory_resource>
 #include <unordered_map>
 
 #include "blockgraph/lazy/graph/graph_data.h"
@@ -68,7 +69,7 @@ class Bindings {
   std::vector<std::pair<at::Storage, ValueId>> live_storages() const;
   /// The lazy tensor at this address, if there is one and something still holds it.
   at::Tensor alive_at(const void* address) const;
-  std::unordered_map<const at::TensorImpl*, Outside>& outside() { return outside_; }
+  std::pmr::unordered_map<const at::TensorImpl*, Outside>& outside() { return outside_; }
 
  private:
   using WeakStorage = c10::weak_intrusive_ptr<at::StorageImpl>;
@@ -76,19 +77,22 @@ class Bindings {
     /// Keeps the address, which is the key, from being reused.
     WeakStorage storage;
     uint32_t id = 0;
-    std::vector<ValueId> values;
+    ValueIds values;
   };
 
   const Memory* find_memory(const at::Tensor& tensor) const;
 
   GraphData& graph_;
-  std::unordered_map<const at::TensorImpl*, Lazy> lazy_;
-  std::unordered_map<const at::TensorImpl*, Outside> outside_;
-  std::unordered_map<const at::TensorImpl*, const at::TensorImpl*> originals_;
-  std::unordered_map<const at::StorageImpl*, Memory> memories_;
-  /// Those by their numbers; null for a value that has no storage.
+  /// No entry is ever erased, so the maps need no allocator that frees.
+  std::pmr::monotonic_buffer_resource arena_;
+  std::pmr::unordered_map<const at::TensorImpl*, Lazy> lazy_{&arena_};
+  std::pmr::unordered_map<const at::TensorImpl*, Outside> outside_{&arena_};
+  std::pmr::unordered_map<const at::TensorImpl*, const at::TensorImpl*> originals_{&arena_};
+  std::pmr::unordered_map<const at::StorageImpl*, Memory> memories_{&arena_};
+  /// The entries of `memories_` by their numbers; null for a value that has no storage.
   std::vector<const Memory*> numbered_;
-  std::unordered_map<const at::StorageImpl*, std::pair<WeakStorage, at::Storage>> twin_storages_;
+  std::pmr::unordered_map<const at::StorageImpl*, std::pair<WeakStorage, at::Storage>>
+      twin_storages_{&arena_};
 };
 
 }  // namespace blockgraph::detail

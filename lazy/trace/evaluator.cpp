@@ -4,6 +4,7 @@
 
 #include "blockgraph/lazy/run/generators.h"
 #include "blockgraph/lazy/trace/dispatch.h"
+#include "blockgraph/lazy/trace/lazy_storage.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
@@ -99,7 +100,7 @@ void Evaluator::copy_written_sources(std::span<const NodeId> nodes) {
       MemoryState& memory = memories_[graph_[base].storage];
       if (graph_[base].producer || memory.copy) continue;
       const at::Tensor example = examples_(base);
-      if (!example.has_storage()) {
+      if (!has_lazy_form(example)) {
         known_.try_emplace(base, example.detach().clone());
         continue;
       }
@@ -115,7 +116,7 @@ void Evaluator::copy_written_sources(std::span<const NodeId> nodes) {
 at::Tensor Evaluator::fetch(ValueId value) const {
   const auto known = known_.find(value);
   const at::Tensor tensor = known != known_.end() ? known->second.tensor : examples_(value);
-  if (!tensor.has_storage()) return tensor;
+  if (!has_lazy_form(tensor)) return tensor;
   const at::Storage& copy = memories_[graph_[value].storage].copy;
   return with_grad_like(over_storage(tensor, copy ? copy : tensor.storage()),
                         known != known_.end() ? known->second.flags : GradFlags::of(tensor));

@@ -267,7 +267,7 @@ bool infer_from_above(const Op& op, Stack& stack, Effects& effects) {
   bool all_strided = true;
   for_each_tensor(stack, [&](const at::Tensor& tensor) {
     any_tensor = true;
-    all_strided &= tensor.layout() == at::kStrided;
+    all_strided &= has_lazy_form(tensor);
   });
   if (all_strided && !decomposes(op)) {
     if (any_tensor) return false;

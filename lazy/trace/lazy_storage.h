@@ -28,6 +28,11 @@ struct LazyState {
 const at::StorageImpl* storage_of(const at::Tensor& tensor);
 bool same_storage(const at::Tensor& a, const at::Tensor& b);
 
+/// False for a sparse, a quantized or a oneDNN tensor, which stays real while tracing.
+inline bool has_lazy_form(const at::Tensor& tensor) {
+  return tensor.has_storage() && !tensor.is_quantized();
+}
+
 /// Null for real storage.
 LazyState* lazy_state(const at::Storage& storage);
 LazyState* lazy_state(const at::Tensor& tensor);

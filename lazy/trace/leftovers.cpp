@@ -61,6 +61,7 @@ class Settlement {
   void drop_histories() {
     for (const at::Tensor& lazy : recorder_.bindings.alive()) {
       if (recorder_.bindings.find_outside(lazy) != nullptr) continue;
+      if (!recorder_.is_stand_in(lazy)) made_.emplace_back(lazy.getIntrusivePtr());
       const bool made_trainable =
           asks_for_grad(lazy) && graph_[recorder_.bindings.value_of(lazy)].producer;
       lazy.unsafeGetTensorImpl()->set_autograd_meta(nullptr);
@@ -78,12 +79,13 @@ class Settlement {
     for (const Members::ListWrite& list : changes_.lists) {
       for (const at::Tensor& item : list.after) in_members[item.unsafeGetTensorImpl()] += 2;
     }
-    std::vector<at::Tensor> alive = recorder_.bindings.alive();
-    std::erase_if(alive, [&](const at::Tensor& lazy) {
-      return lazy.use_count() <= 1 + in_members[lazy.unsafeGetTensorImpl()] ||
-             recorder_.is_stand_in(lazy) || recorder_.bindings.find_outside(lazy) != nullptr;
-    });
-    return alive;
+    std::vector<at::Tensor> held;
+    for (const WeakTensor& weak : made_) {
+      at::Tensor lazy(weak.lock());
+      if (lazy.defined() && lazy.use_count() > 1 + in_members[lazy.unsafeGetTensorImpl()])
+        held.push_back(std::move(lazy));
+    }
+    return held;
   }
 
   std::vector<ValueId> escaped_values() const {
@@ -251,6 +253,8 @@ class Settlement {
   GraphData& graph_;
   const ModelView& model_;
   const CaptureOptions& options_;
+  /// Forward's own tensors that were alive when it returned, oldest first.
+  std::vector<WeakTensor> made_;
   Members::Changes changes_;
   Leftovers result_;
 };

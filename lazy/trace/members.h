@@ -23,6 +23,8 @@ struct Region {
   bool search = false;
   /// Whether to watch what the words point to, as far as `Pointees` can.
   bool follow = false;
+  /// Whether the words may point to modules, which those of libtorch's plain layers do not.
+  bool holds_modules = false;
   /// Whether it is a parameter's grad(), of which a trace depends only on whether it is defined.
   bool gradient = false;
   /// What the words belong to, where the tree does not keep that alive.

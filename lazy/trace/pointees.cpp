@@ -63,7 +63,8 @@ class Pointees::Search {
   void scan(Word address, Words words, bool vectors) {
     for (size_t i = 0; i < words.size(); ++i) {
       const Words rest = words.subspan(i);
-      if (!head_at(rest[0])) continue;
+      // Most pointers lead to a child module, which has regions of its own.
+      if (is_watched(rest[0], 1) || !head_at(rest[0])) continue;
       add_any_module(rest[0]);
       add_bits(rest);
       const Word here = address + i * sizeof(Word);
@@ -194,7 +195,7 @@ std::vector<Pointees::Change> Pointees::changes() const {
     const size_t end = std::min<size_t>(blocks_.size(), next + IOV_MAX);
     const iovec local{&now[start], (now.size() - start) * sizeof(Word)};
     // It stops at a block that is gone, which then differs from its copy.
-    process_vm_readv(getpid(), &local, 1, &blocks_[next], end - next, 0);
+    process_vm_readv(own_pid(), &local, 1, &blocks_[next], end - next, 0);
     for (; next < end; ++next) {
       const size_t bytes = blocks_[next].iov_len;
       const auto before = std::span(words_).subspan(start, bytes / sizeof(Word));

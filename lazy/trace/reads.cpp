@@ -60,11 +60,11 @@ std::string needs_values(const c10::OperatorHandle& op) {
     return "calls set_, which cannot be traced. Use copy_, or in place of torch::load, "
            "blockgraph::load_weights afterwards.";
   }
-  if (const bool quantizes = name.starts_with("quantize_"); quantizes || name == "to_mkldnn") {
-    return fmt::format("calls {}, whose result is of a kind that cannot be traced. {}", name,
-                       quantizes
-                           ? "Use a fake_quantize op, or quantize outside the traced function."
-                           : "Leave the layout to optimize_for_inference.");
+  if (name.starts_with("quantize_") || name == "to_mkldnn") {
+    return fmt::format(
+        "calls {}, whose result is of a kind that cannot be lazy. Trace with real tensors, or call "
+        "net(...).",
+        name);
   }
   return fmt::format(
       "calls {}, whose result has a shape that depends on a tensor's values, which this trace does "
@@ -89,7 +89,7 @@ RunOnValues run_on_values(Recorder& recorder, const c10::OperatorHandle& op, Sta
   for_each_tensor(stack, [&](const at::Tensor& lazy) {
     const bool needed =
         !only_reads_indices(op) || (!values.empty() && !lazy.is_floating_point());
-    const bool can_be_zeros = !needed && lazy.has_storage() && lazy.storage().nbytes() <= kMaxProbeBytes;
+    const bool can_be_zeros = !needed && has_lazy_form(lazy) && lazy.storage().nbytes() <= kMaxProbeBytes;
     at::Tensor& value = values.emplace_back();
     if (can_be_zeros) return;
     try {
@@ -97,7 +97,7 @@ RunOnValues run_on_values(Recorder& recorder, const c10::OperatorHandle& op, Sta
     } catch (const NeedsData&) {
       throw NeedsData(needs_values(op));
     }
-    if (!value.has_storage()) return;
+    if (!has_lazy_form(value)) return;
     const RealOps real;
     value = over_storage(value, value.storage());
     if (op.schema().is_mutable() || !is_aten(op)) value = copy_with_storage(value);

@@ -192,7 +192,7 @@ void Recorder::open_values(ValueId value, const at::Tensor& lazy) {
 void Recorder::define_results(NodeData& node, Stack& results, const Effects& effects) {
   const auto define = [&](const at::Tensor& result) {
     at::Tensor tensor = result;
-    if (!is_lazy(tensor) && tensor.has_storage()) tensor = lazy_like(result, result.device());
+    if (!is_lazy(tensor) && has_lazy_form(tensor)) tensor = lazy_like(result, result.device());
     if (!computes_all && !bindings.knows_storage(tensor))
       tensor = host_memory.back(*node.op, tensor, ValueId(graph.values.size()));
     Bindings::Outside* outside = bindings.find_original(tensor);

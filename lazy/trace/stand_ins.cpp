@@ -35,7 +35,8 @@ void set_layout(const at::Tensor& lazy, const at::Tensor& like, int64_t offset) 
 /// An op's `out` argument, or the target of resize_, takes the shape that its stand-in was given.
 void adopt_shape(const StandIn& stand_in) {
   const auto& [original, tensor] = stand_in;
-  if (original.sizes() != tensor.sizes() || original.strides() != tensor.strides()) {
+  if (is_lazy(original) &&
+      (original.sizes() != tensor.sizes() || original.strides() != tensor.strides())) {
     set_layout(original, tensor, tensor.storage_offset());
   }
 }
@@ -62,6 +63,7 @@ void run_on_stand_ins(const c10::OperatorHandle& op, Stack& stack, StandIns kind
         tensor = over_storage(original, empty_storage(original, meta));
         if (!meta) tensor.set_requires_grad(original.requires_grad());
       }
+      if (!has_lazy_form(tensor) && op.schema().is_mutable()) tensor = tensor.clone();
       stand_ins.push_back({original, tensor});
       return tensor;
     });
@@ -75,10 +77,6 @@ void run_on_stand_ins(const c10::OperatorHandle& op, Stack& stack, StandIns kind
   for (const StandIn& stand_in : stand_ins) adopt_shape(stand_in);
   for (c10::IValue& result : stack) {
     replace_tensors(result, [&](const at::Tensor& tensor) {
-      if (!values.empty() && tensor.is_sparse()) return tensor;  // It is its own lazy form.
-      if (tensor.layout() != at::kStrided || tensor.is_quantized() || tensor.is_nested()) {
-        throw NeedsData("gives a sparse, nested or quantized result, which has no lazy form");
-      }
       const auto same =
           std::ranges::find_if(stand_ins, [&](auto& s) { return s.tensor.is_same(tensor); });
       if (same != stand_ins.end()) {
@@ -86,6 +84,9 @@ void run_on_stand_ins(const c10::OperatorHandle& op, Stack& stack, StandIns kind
           require_grad_as_non_leaf(same->original);
         return same->original;
       }
+      if (tensor.is_nested() || (values.empty() && !has_lazy_form(tensor)))
+        throw NeedsData("gives a sparse, nested or quantized result, which has no lazy form");
+      if (!has_lazy_form(tensor)) return tensor;
       const auto base = std::ranges::find_if(
           stand_ins, [&](const StandIn& s) { return same_storage(s.tensor, tensor); });
       at::Tensor lazy = base != stand_ins.end()

@@ -39,7 +39,7 @@ thread_local PageCache* page_cache = nullptr;
 bool read_through_kernel(Word address, std::span<Word> into) {
   const iovec local{into.data(), into.size_bytes()};
   const iovec remote{std::bit_cast<void*>(address), into.size_bytes()};
-  return process_vm_readv(getpid(), &local, 1, &remote, 1, 0) == std::ssize(std::as_bytes(into));
+  return process_vm_readv(own_pid(), &local, 1, &remote, 1, 0) == std::ssize(std::as_bytes(into));
 }
 
 /// glibc puts the size of a block before it, with these flags. If the block before is free, its
@@ -88,7 +88,15 @@ bool has_object_over(std::span<const Word> image, size_t i, auto test) {
 
 }  // namespace
 
-PageCache::PageCache() : outer_(std::exchange(page_cache, this)) {}
+int own_pid() {
+  // Asking is a system call, and would double the cost of each read.
+  static int pid = (pthread_atfork(nullptr, nullptr, [] { pid = getpid(); }), getpid());
+  return pid;
+}
+
+PageCache::PageCache() : outer_(page_cache) {
+  if (outer_ == nullptr) page_cache = this;
+}
 PageCache::~PageCache() { page_cache = outer_; }
 
 bool try_read(Word address, std::span<Word> into) {

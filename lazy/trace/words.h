@@ -15,13 +15,14 @@ namespace blockgraph::detail {
 using Word = uintptr_t;
 inline constexpr size_t kVectorWords = 3;
 
+int own_pid();
 /// Reads through the kernel, which reports a bad address instead of raising a signal.
 bool try_read(Word address, std::span<Word> into);
 /// The same for the word that covers `address`. Memory of unknown extent is read this way: a copy
 /// of it would hold the images of live objects, which a stale pointer could come upon.
 std::optional<Word> word_at(Word address);
 /// While one lives, this thread's `try_read` asks the kernel once for a page, and answers from that
-/// copy, which it keeps disguised for the same reason.
+/// copy, which it keeps disguised for the same reason. An inner one uses the outer's copies.
 class PageCache {
  public:
   PageCache();
@@ -37,7 +38,7 @@ class PageCache {
     bool readable = false;
     std::unique_ptr<std::array<Word, kPageWords>> words;
   };
-  std::array<Page, 61> pages_;
+  std::array<Page, 251> pages_;
   PageCache* outer_;
 };
 

@@ -71,10 +71,27 @@ TEST(Refusal, AnOpWhoseShapeDependsOnValuesTakesARealInput) {
   }
 }
 
-TEST(Refusal, NamesWhatHasNoLazyForm) {
-  EXPECT_TRUE(is_refused(USE("fake_quantize", torch::quantize_per_tensor(x, 1, 0, at::kQInt8))));
-  EXPECT_TRUE(is_refused(USE("optimize_for_inference", x.to_mkldnn())));
+TEST(Refusal, AResultThatCannotBeLazyTakesARealInput) {
+  const std::vector<Use> uses{
+      USE("calls quantize_per_tensor,",
+          torch::quantize_per_tensor(x, 0.1, 0, at::kQInt8).relu_().t().dequantize() + 1),
+      USE("calls to_mkldnn,", x.to_mkldnn().mul_(2).to_dense() + 1),
+  };
+  for (const Use& use : uses) {
+    EXPECT_TRUE(is_refused(use, bg::lazy_tensor({2, 4})));
+    const auto traced = support::wrap_lambda(use.body).trace(torch::randn({2, 4}));
+    const Tensor x = torch::randn({2, 4});
+    EXPECT_TRUE(support::same_bits(traced(x), use.body(x))) << use.text;
+  }
   EXPECT_TRUE(is_refused(USE("Use copy_", x.clone().set_(x))));
+}
+
+TEST(Refusal, TracingLeavesASparseTensorThatForwardWritesTo) {
+  const Tensor table = torch::eye(2).to_sparse();
+  const auto body = [&](const Tensor& x) { return table.mul_(2).mm(x); };
+  const auto traced = support::wrap_lambda(body).trace(torch::ones({2, 4}));
+  EXPECT_TRUE(table.to_dense().equal(torch::eye(2)));
+  EXPECT_TRUE(traced(torch::ones({2, 4})).equal(torch::full({2, 4}, 2.F)));
 }
 
 Tensor ones(at::IntArrayRef sizes) { return torch::ones(sizes); }

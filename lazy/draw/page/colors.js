@@ -75,6 +75,11 @@ function showLegend(coloring) {
       "n equal layers",
       svg("text", { x: w / 2, y: h - 2, class: "bold" }, ["×n"]),
     ],
+    [
+      tensors.some((t) => texts[t.type].includes("~")),
+      "size depends on values",
+      svg("text", { x: w / 2, y: h - 2, class: "bold" }, ["~n"]),
+    ],
     [data.timed, "critical path", svg("path", { class: "edge critical", d: `M0 ${h / 2}H${w}` })],
   );
   for (const [text, tints] of coloring.steps)
