@@ -1,7 +1,7 @@
 #include "blockgraph/blocks/deferred.h"
 
 #include "blockgraph/blocks/part_access.h"
-#include "blockgraph/lazy/trace/recipe.h"
+#include "blockgraph/lazy/defer/recipe.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph {

@@ -1,6 +1,6 @@
 #include "blockgraph/blocks/trace.h"
 #include "blockgraph/blocks/traced.h"
-#include "blockgraph/lazy/draw/activations.h"
+#include "blockgraph/lazy/draw/activations/activations.h"
 #include "blockgraph/lazy/graph/queries.h"
 #include "blockgraph/scope/text.h"
 

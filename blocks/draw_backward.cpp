@@ -1,7 +1,7 @@
 #include "blockgraph/blocks/draw_backward.h"
 
 #include "blockgraph/blocks/part.h"
-#include "blockgraph/lazy/draw/backward_picture.h"
+#include "blockgraph/lazy/draw/backward/backward_picture.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {

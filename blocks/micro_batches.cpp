@@ -6,8 +6,8 @@
 
 #include "blockgraph/lazy/graph/batch_axes.h"
 #include "blockgraph/lazy/run/sandbox.h"
-#include "blockgraph/lazy/trace/lazy_storage.h"
-#include "blockgraph/lazy/trace/lazy_tensor.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
+#include "blockgraph/lazy/tensor/lazy_tensor.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {

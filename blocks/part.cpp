@@ -6,8 +6,8 @@
 #include "blockgraph/blocks/traced.h"
 #include "blockgraph/blocks/tree.h"
 #include "blockgraph/lazy/graph/stages.h"
-#include "blockgraph/lazy/trace/lazy_tensor.h"
-#include "blockgraph/lazy/trace/recipe.h"
+#include "blockgraph/lazy/tensor/lazy_tensor.h"
+#include "blockgraph/lazy/defer/recipe.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph {

@@ -12,7 +12,7 @@
 #include "blockgraph/blocks/pipeline_forwards.h"
 #include "blockgraph/blocks/trace.h"
 #include "blockgraph/lazy/pipeline/executor.h"
-#include "blockgraph/lazy/trace/lazy_tensor.h"
+#include "blockgraph/lazy/tensor/lazy_tensor.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
 

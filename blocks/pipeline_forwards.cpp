@@ -7,7 +7,7 @@
 #include <set>
 
 #include "blockgraph/lazy/graph/slice.h"
-#include "blockgraph/lazy/trace/lazy_storage.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {

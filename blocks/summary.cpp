@@ -8,7 +8,7 @@
 #include "blockgraph/blocks/tree.h"
 #include "blockgraph/lazy/graph/cost.h"
 #include "blockgraph/lazy/graph/stages.h"
-#include "blockgraph/lazy/passes/memory.h"
+#include "blockgraph/lazy/planning/memory.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph {

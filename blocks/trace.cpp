@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <atomic>
 
-#include "blockgraph/blocks/reflection.h"
+#include "blockgraph/lazy/members/module_regions.h"
 #include "blockgraph/lazy/graph/type_checks.h"
-#include "blockgraph/lazy/trace/lazy_tensor.h"
+#include "blockgraph/lazy/tensor/lazy_tensor.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
 

@@ -10,7 +10,7 @@
 #include "blockgraph/blocks/trace.h"
 #include "blockgraph/lazy/live/live_call.h"
 #include "blockgraph/lazy/live/verify.h"
-#include "blockgraph/lazy/passes/inference.h"
+#include "blockgraph/lazy/inference/inference.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "blockgraph/blocks/reflection.h"
+#include "blockgraph/lazy/members/module_regions.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {

@@ -8,10 +8,10 @@
 #include <unordered_set>
 
 #include "blockgraph/blocks/part_access.h"
-#include "blockgraph/blocks/safetensors.h"
+#include "blockgraph/blocks/weights/safetensors.h"
 #include "blockgraph/blocks/tree.h"
-#include "blockgraph/lazy/trace/lazy_tensor.h"
-#include "blockgraph/lazy/trace/recipe.h"
+#include "blockgraph/lazy/tensor/lazy_tensor.h"
+#include "blockgraph/lazy/defer/recipe.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
 

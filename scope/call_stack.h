@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "blockgraph/scope/scope.h"
-#include "blockgraph/scope/stack_walk.h"
+#include "blockgraph/scope/platform/stack_walk.h"
 
 namespace blockgraph::detail {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "blockgraph/scope/candidates.h"
+#include "blockgraph/scope/placement/candidates.h"
 #include "blockgraph/scope/placer.h"
 
 namespace blockgraph::detail {

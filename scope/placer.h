@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "blockgraph/scope/call_stack.h"
-#include "blockgraph/scope/outline.h"
+#include "blockgraph/scope/placement/outline.h"
 #include "blockgraph/scope/scope.h"
 
 namespace blockgraph::detail {

@@ -15,24 +15,24 @@ suite = {
 unit_tests = executable(
   'unit_tests',
   'support/checks.cpp',
-  'scope/placement_test.cpp',
+  'scope/placement/placement_test.cpp',
   'scope/scope_test.cpp',
   'blocks/block_test.cpp',
   'blocks/models_test.cpp',
-  'scope/example_placement_test.cpp',
-  'lazy/autograd_test.cpp',
-  'lazy/graph_test.cpp',
-  'lazy/idioms_test.cpp',
-  'lazy/members_test.cpp',
-  'lazy/reads_test.cpp',
-  'blocks/deferred_test.cpp',
+  'scope/placement/example_placement_test.cpp',
+  'lazy/trace/autograd_test.cpp',
+  'lazy/graph/graph_test.cpp',
+  'lazy/trace/idioms_test.cpp',
+  'lazy/members/members_test.cpp',
+  'lazy/trace/reads_test.cpp',
+  'lazy/defer/deferred_test.cpp',
   'blocks/signature_test.cpp',
   'blocks/summary_test.cpp',
-  'blocks/weights_test.cpp',
-  'lazy/state_test.cpp',
-  'lazy/pointees_test.cpp',
-  'lazy/settings_test.cpp',
-  'blocks/released_test.cpp',
+  'blocks/weights/weights_test.cpp',
+  'lazy/members/state_test.cpp',
+  'lazy/members/pointees_test.cpp',
+  'lazy/trace/settings_test.cpp',
+  'blocks/weights/released_test.cpp',
   kwargs: suite,
 )
 test('unit', unit_tests, protocol: 'gtest', timeout: 600)
@@ -40,11 +40,11 @@ test('unit', unit_tests, protocol: 'gtest', timeout: 600)
 training_tests = executable(
   'training_tests',
   'support/checks.cpp',
-  'lazy/checkpoint_test.cpp',
-  'blocks/planning_test.cpp',
-  'lazy/pipeline_test.cpp',
-  'lazy/ranks_test.cpp',
-  'lazy/pipeline_memory_test.cpp',
+  'lazy/run/checkpoint_test.cpp',
+  'lazy/planning/planning_test.cpp',
+  'lazy/pipeline/pipeline_test.cpp',
+  'lazy/pipeline/ranks_test.cpp',
+  'lazy/pipeline/pipeline_memory_test.cpp',
   kwargs: suite,
 )
 test('training', training_tests, protocol: 'gtest', timeout: 600, is_parallel: false)
@@ -52,11 +52,11 @@ test('training', training_tests, protocol: 'gtest', timeout: 600, is_parallel: f
 live_tests = executable(
   'live_tests',
   'support/checks.cpp',
-  'lazy/live_test.cpp',
-  'lazy/live_checkpoint_test.cpp',
-  'lazy/value_dependence_test.cpp',
-  'lazy/verify_test.cpp',
-  'lazy/pipeline_state_test.cpp',
+  'lazy/live/live_test.cpp',
+  'lazy/live/live_checkpoint_test.cpp',
+  'lazy/trace/value_dependence_test.cpp',
+  'lazy/live/verify_test.cpp',
+  'lazy/pipeline/pipeline_state_test.cpp',
   kwargs: suite,
 )
 test('live', live_tests, protocol: 'gtest', timeout: 600)
@@ -66,7 +66,7 @@ test('moe_example', moe, args: [meson.current_build_dir() / 'moe'], timeout: 600
 state_tests = executable(
   'state_tests',
   'support/checks.cpp',
-  'lazy/ordinary_state_test.cpp',
+  'lazy/members/ordinary_state_test.cpp',
   link_args: '-no-pie',
   kwargs: suite,
 )
@@ -88,9 +88,9 @@ endforeach
 graph_tests = executable(
   'graph_tests',
   'support/checks.cpp',
-  'lazy/toolkit_test.cpp',
-  'lazy/passes_test.cpp',
-  'lazy/inference_test.cpp',
+  'lazy/passes/toolkit_test.cpp',
+  'lazy/passes/passes_test.cpp',
+  'lazy/inference/inference_test.cpp',
   kwargs: suite,
 )
 test('graph', graph_tests, protocol: 'gtest', timeout: 600)
@@ -102,10 +102,10 @@ draw_tests = executable(
   'draw_tests',
   'support/checks.cpp',
   'support/browser.cpp',
-  'lazy/page_test.cpp',
-  'lazy/draw_test.cpp',
-  'lazy/profile_test.cpp',
-  'lazy/timeline_test.cpp',
+  'lazy/draw/page_test.cpp',
+  'lazy/draw/draw_test.cpp',
+  'lazy/draw/profile_test.cpp',
+  'lazy/draw/timeline_test.cpp',
   kwargs: suite,
 )
 test('draw', draw_tests, protocol: 'gtest', timeout: 600)
@@ -113,8 +113,8 @@ test('draw', draw_tests, protocol: 'gtest', timeout: 600)
 inspection_tests = executable(
   'inspection_tests',
   'support/checks.cpp',
-  'lazy/draw_backward_test.cpp',
-  'lazy/draw_activations_test.cpp',
+  'lazy/draw/backward/draw_backward_test.cpp',
+  'lazy/draw/activations/draw_activations_test.cpp',
   kwargs: suite,
 )
 test('inspection', inspection_tests, protocol: 'gtest', timeout: 600)
@@ -123,16 +123,16 @@ test('inspect_example', inspect, args: [meson.current_build_dir() / 'inspect'])
 # The library hides these, so they are compiled in.
 internal_tests = executable(
   'internal_tests',
-  '../blocks/safetensors_files.cpp',
-  '../blocks/safetensors_format.cpp',
-  '../blocks/safetensors_json.cpp',
-  '../blocks/safetensors_read.cpp',
-  '../blocks/safetensors_write.cpp',
+  '../blocks/weights/safetensors_files.cpp',
+  '../blocks/weights/safetensors_format.cpp',
+  '../blocks/weights/safetensors_json.cpp',
+  '../blocks/weights/safetensors_read.cpp',
+  '../blocks/weights/safetensors_write.cpp',
   '../lazy/pipeline/schedule.cpp',
-  '../lazy/trace/twister.cpp',
-  'blocks/safetensors_test.cpp',
-  'lazy/schedule_test.cpp',
-  'lazy/twister_test.cpp',
+  '../lazy/defer/twister.cpp',
+  'blocks/weights/safetensors_test.cpp',
+  'lazy/pipeline/schedule_test.cpp',
+  'lazy/defer/twister_test.cpp',
   dependencies: [headers, helpers, gtest],
   override_options: ['optimization=1', 'unity=on', 'unity_size=16'],
 )
@@ -142,8 +142,8 @@ test('internal', internal_tests, protocol: 'gtest', timeout: 600)
 optimised = static_library(
   'optimised_placement',
   'support/checks.cpp',
-  'scope/placement_test.cpp',
-  'scope/example_placement_test.cpp',
+  'scope/placement/placement_test.cpp',
+  'scope/placement/example_placement_test.cpp',
   cpp_args: '-g1',
   dependencies: test_deps,
   override_options: ['optimization=3', 'unity=on'],

@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "blockgraph/lazy/trace/dispatch.h"
+#include "blockgraph/lazy/shapes/dispatch.h"
 #include "blockgraph/lazy/trace/model_tensors.h"
 
 // Runs a forward for real, and applies the blocks' config as it goes.

@@ -3,8 +3,8 @@
 #include "blockgraph/lazy/graph/block_calls.h"
 #include "blockgraph/lazy/run/generators.h"
 #include "blockgraph/lazy/run/random_streams.h"
-#include "blockgraph/lazy/trace/effects.h"
-#include "blockgraph/lazy/trace/lazy_storage.h"
+#include "blockgraph/lazy/graph/effects.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {

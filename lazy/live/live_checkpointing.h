@@ -1,7 +1,7 @@
 #pragma once
 
 #include "blockgraph/lazy/run/tape.h"
-#include "blockgraph/lazy/trace/dispatch.h"
+#include "blockgraph/lazy/shapes/dispatch.h"
 #include "blockgraph/lazy/trace/model_tensors.h"
 
 namespace blockgraph::detail {

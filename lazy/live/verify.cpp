@@ -8,8 +8,8 @@
 #include <unordered_set>
 
 #include "blockgraph/lazy/graph/cost.h"
-#include "blockgraph/lazy/trace/effects.h"
-#include "blockgraph/lazy/trace/lazy_storage.h"
+#include "blockgraph/lazy/graph/effects.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/trace/recorder.h"
 #include "blockgraph/scope/text.h"
 

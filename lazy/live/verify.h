@@ -2,10 +2,10 @@
 
 #include <unordered_map>
 
-#include "blockgraph/lazy/run/backup.h"
+#include "blockgraph/lazy/tensor/backup.h"
 #include "blockgraph/lazy/run/generators.h"
 #include "blockgraph/lazy/run/runner.h"
-#include "blockgraph/lazy/trace/dispatch.h"
+#include "blockgraph/lazy/shapes/dispatch.h"
 
 namespace blockgraph::detail {
 

@@ -1,7 +1,7 @@
 #include "blockgraph/lazy/graph/compact.h"
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/passes/aliasing.h"
-#include "blockgraph/lazy/trace/lazy_tensor.h"
+#include "blockgraph/lazy/tensor/lazy_tensor.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph {

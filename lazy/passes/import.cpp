@@ -5,7 +5,7 @@
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/passes/draft.h"
 #include "blockgraph/lazy/run/sandbox.h"
-#include "blockgraph/lazy/trace/lazy_storage.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/trace/recorder.h"
 #include "blockgraph/scope/text.h"
 

@@ -1,5 +1,5 @@
 #include "blockgraph/lazy/graph/type_checks.h"
-#include "blockgraph/lazy/passes/footprint.h"
+#include "blockgraph/lazy/planning/footprint.h"
 #include "blockgraph/lazy/passes/rewriting.h"
 
 namespace blockgraph {

@@ -3,7 +3,7 @@
 #include <map>
 
 #include "blockgraph/lazy/pipeline/step.h"
-#include "blockgraph/lazy/run/backup.h"
+#include "blockgraph/lazy/tensor/backup.h"
 
 namespace blockgraph::detail {
 

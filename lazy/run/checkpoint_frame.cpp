@@ -11,7 +11,7 @@
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/run/plan.h"
 #include "blockgraph/lazy/run/random_streams.h"
-#include "blockgraph/lazy/trace/dispatch.h"
+#include "blockgraph/lazy/shapes/dispatch.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {

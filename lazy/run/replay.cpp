@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
-#include "blockgraph/lazy/run/backup.h"
+#include "blockgraph/lazy/tensor/backup.h"
 #include "blockgraph/lazy/run/generators.h"
 #include "blockgraph/lazy/run/random_streams.h"
 #include "blockgraph/lazy/run/sandbox.h"
-#include "blockgraph/lazy/trace/lazy_tensor.h"
+#include "blockgraph/lazy/tensor/lazy_tensor.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {

@@ -2,7 +2,7 @@
 
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/run/program.h"
-#include "blockgraph/lazy/trace/lazy_storage.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph {

@@ -5,10 +5,10 @@
 
 #include <algorithm>
 
-#include "blockgraph/lazy/run/pointer_watch.h"
+#include "blockgraph/lazy/tensor/pointer_watch.h"
 #include "blockgraph/lazy/run/random_streams.h"
-#include "blockgraph/lazy/trace/dispatch.h"
-#include "blockgraph/lazy/trace/lazy_storage.h"
+#include "blockgraph/lazy/shapes/dispatch.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {

@@ -3,7 +3,7 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/function.h>
 
-#include "blockgraph/lazy/trace/lazy_storage.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/trace/recorder.h"
 
 namespace blockgraph::detail {

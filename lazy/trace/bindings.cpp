@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "blockgraph/lazy/run/sandbox.h"
-#include "blockgraph/lazy/trace/lazy_storage.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
 
 namespace blockgraph::detail {
 namespace {

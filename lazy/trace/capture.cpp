@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "blockgraph/lazy/trace/lazy_storage.h"
-#include "blockgraph/lazy/trace/leftovers.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
+#include "blockgraph/lazy/trace/side_effects.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/root_scope.h"
 #include "blockgraph/scope/text.h"
-#include "blockgraph/scope/throw_site.h"
+#include "blockgraph/scope/platform/throw_site.h"
 
 namespace blockgraph::detail {
 namespace {

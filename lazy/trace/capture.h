@@ -1,6 +1,6 @@
 #pragma once
 
-#include "blockgraph/lazy/trace/members.h"
+#include "blockgraph/lazy/members/members.h"
 #include "blockgraph/lazy/trace/recorder.h"
 #include "blockgraph/lazy/trace/survivors.h"
 #include "blockgraph/scope/error.h"

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "blockgraph/lazy/run/generators.h"
-#include "blockgraph/lazy/trace/dispatch.h"
-#include "blockgraph/lazy/trace/lazy_storage.h"
+#include "blockgraph/lazy/shapes/dispatch.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {

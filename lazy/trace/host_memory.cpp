@@ -9,7 +9,7 @@
 
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/run/sandbox.h"
-#include "blockgraph/lazy/trace/lazy_storage.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/trace/recorder.h"
 
 namespace blockgraph::detail {

@@ -3,7 +3,7 @@
 #include <unordered_map>
 
 #include "blockgraph/lazy/graph/graph_data.h"
-#include "blockgraph/lazy/trace/dispatch.h"
+#include "blockgraph/lazy/shapes/dispatch.h"
 
 namespace blockgraph::detail {
 

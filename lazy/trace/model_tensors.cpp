@@ -1,6 +1,6 @@
 #include "blockgraph/lazy/trace/model_tensors.h"
 
-#include "blockgraph/lazy/trace/lazy_storage.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
 
 namespace blockgraph::detail {
 

@@ -10,7 +10,7 @@
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/run/generators.h"
 #include "blockgraph/lazy/trace/bindings.h"
-#include "blockgraph/lazy/trace/lazy_storage.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
 
 namespace blockgraph::detail {
 namespace {

@@ -3,11 +3,11 @@
 #include <algorithm>
 
 #include "blockgraph/lazy/run/generators.h"
-#include "blockgraph/lazy/trace/effects.h"
-#include "blockgraph/lazy/trace/lazy_storage.h"
-#include "blockgraph/lazy/trace/probe.h"
+#include "blockgraph/lazy/graph/effects.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
+#include "blockgraph/lazy/shapes/probe.h"
 #include "blockgraph/lazy/trace/recorder.h"
-#include "blockgraph/lazy/trace/stand_ins.h"
+#include "blockgraph/lazy/shapes/stand_ins.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {

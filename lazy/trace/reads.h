@@ -1,6 +1,6 @@
 #pragma once
 
-#include "blockgraph/lazy/trace/dispatch.h"
+#include "blockgraph/lazy/shapes/dispatch.h"
 
 // Forward asks for values: through item(), equal() or printing, or through an op such as nonzero.
 // Each is computed if it can be, and guarded.

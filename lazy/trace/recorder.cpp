@@ -7,8 +7,8 @@
 
 #include <algorithm>
 
-#include "blockgraph/lazy/trace/lazy_storage.h"
-#include "blockgraph/lazy/trace/probe.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
+#include "blockgraph/lazy/shapes/probe.h"
 #include "blockgraph/lazy/trace/reads.h"
 #include "blockgraph/lazy/trace/value_dependence.h"
 #include "blockgraph/scope/text.h"

@@ -5,7 +5,7 @@
 
 #include "blockgraph/lazy/trace/autograd_watch.h"
 #include "blockgraph/lazy/trace/bindings.h"
-#include "blockgraph/lazy/trace/dispatch.h"
+#include "blockgraph/lazy/shapes/dispatch.h"
 #include "blockgraph/lazy/trace/evaluator.h"
 #include "blockgraph/lazy/trace/host_memory.h"
 #include "blockgraph/lazy/trace/model_tensors.h"

@@ -8,9 +8,9 @@
 #include "blockgraph/lazy/graph/slice.h"
 #include "blockgraph/lazy/run/random_streams.h"
 #include "blockgraph/lazy/run/sandbox.h"
-#include "blockgraph/lazy/trace/dispatch.h"
-#include "blockgraph/lazy/trace/lazy_storage.h"
-#include "blockgraph/lazy/trace/recipe.h"
+#include "blockgraph/lazy/shapes/dispatch.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
+#include "blockgraph/lazy/defer/recipe.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
 

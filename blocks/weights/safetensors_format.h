@@ -1,0 +1,34 @@
+#pragma once
+
+// A safetensors file is a little-endian 64-bit length, a JSON header of that length, and then the
+// tensors' bytes back to back. An index is a JSON file that maps each key to the shard holding it.
+
+#include <bit>
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "blockgraph/blocks/weights/safetensors.h"
+#include "blockgraph/blocks/weights/safetensors_files.h"
+
+namespace blockgraph::detail::safetensors {
+
+static_assert(std::endian::native == std::endian::little, "bytes are copied without swapping");
+
+/// From a key to its shard's path, relative to the index.
+using WeightMap = std::map<std::string, std::string>;
+
+/// The tensors in order of offset. They cover the file's data exactly.
+std::vector<StoredTensor> read_header(const File& file);
+/// The paths are in normal form and stay inside the index's folder.
+WeightMap read_index(const fs::path& index);
+
+/// Throws, naming `file`, unless a header can hold this key and dtype.
+void check_storable(const StoredTensor& tensor, const fs::path& file);
+/// All that comes before the data, for `tensors` laid out in this order. Offsets are ignored.
+std::string encode_header(std::span<const StoredTensor> tensors);
+std::string encode_index(const WeightMap& shards, int64_t total_bytes);
+
+}  // namespace blockgraph::detail::safetensors

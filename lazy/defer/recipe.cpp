@@ -1,0 +1,150 @@
+#include "blockgraph/lazy/defer/recipe.h"
+
+#include <list>
+#include <map>
+
+#include "blockgraph/lazy/graph/slice.h"
+#include "blockgraph/lazy/run/generators.h"
+#include "blockgraph/lazy/run/sandbox.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
+#include "blockgraph/scope/logger.h"
+#include "blockgraph/scope/text.h"
+
+namespace blockgraph::detail {
+namespace {
+
+/// The lazy tensors over one storage, and the real one that they are to get.
+struct Fill {
+  std::vector<at::Tensor> tensors;
+  at::Storage storage;
+  int64_t shift = 0;
+};
+
+void add_aliases(const Recipe& recipe, uint32_t storage, std::vector<at::Tensor>& tensors) {
+  for (const WeakTensor& weak : recipe.storages.at(storage).tensors) {
+    at::Tensor tensor(weak.lock());
+    const LazyState* state = lazy_state(tensor);
+    if (state != nullptr && state->recipe.get() == &recipe && state->recipe_storage == storage)
+      tensors.push_back(std::move(tensor));
+  }
+}
+
+void apply(const Fill& fill) {
+  for (const at::Tensor& lazy : fill.tensors) {
+    if (!is_lazy(lazy)) continue;  // Listed twice.
+    const c10::InferenceMode mode(lazy.is_inference());
+    const at::Tensor real = over_storage(lazy, fill.storage);
+    real.unsafeGetTensorImpl()->set_storage_offset(lazy.storage_offset() + fill.shift);
+    lazy.set_data(real);
+  }
+}
+
+void compute(const Recipe& recipe, std::span<const std::pair<uint32_t, Fill*>> fills,
+             std::optional<at::Device> device) {
+  std::vector<ValueId> values;
+  for (const auto& [storage, fill] : fills) values.push_back(recipe.storages.at(storage).value);
+  const auto results =
+      run_construction(recipe.graph, recipe.draws, slice(recipe.graph, values), values);
+  for (size_t i = 0; i < results.size(); ++i) {
+    Fill& fill = *fills[i].second;
+    fill.storage =
+        device ? as_bytes(results[i].storage()).to(*device).storage() : results[i].storage();
+    fill.shift = results[i].storage_offset() - recipe.graph[values[i]].storage_offset;
+  }
+}
+
+}  // namespace
+
+std::vector<at::Tensor> run_construction(const GraphData& graph, const DrawLog& draws,
+                                         std::span<const NodeId> nodes,
+                                         std::span<const ValueId> outputs) {
+  const Plan plan(graph, nodes, outputs);
+  std::vector<at::Tensor> sources;
+  for (const ValueId source : plan.sources()) sources.push_back(graph[source].source.kept);
+  const StreamPosition* last = nullptr;
+  const auto seek = [&](const StreamPosition& next) {
+    if (last != nullptr && last->draws && last->state.is_same(next.state) &&
+        last->generator == next.generator && next.skip >= last->skip + *last->draws) {
+      skip_draws(next.generator, next.skip - last->skip - *last->draws);
+    } else {
+      next.seek();
+    }
+    last = &next;
+  };
+  return run_in_sandbox(graph, plan, std::move(sources), [&](NodeId node, auto, RunNode run) {
+    if (const StreamPosition* next = draws.find(node)) seek(*next);
+    run();
+  });
+}
+
+void note_alias(const at::Tensor& tensor) {
+  const LazyState* state = lazy_state(tensor);
+  if (state == nullptr || !state->recipe) return;
+  std::vector<WeakTensor>& known = state->recipe->storages.at(state->recipe_storage).tensors;
+  const WeakTensor weak(tensor.getIntrusivePtr());
+  if (std::ranges::count(known, weak) == 0) known.push_back(weak);
+}
+
+void fill_deferred(std::span<const at::Tensor> tensors, const void* whole,
+                   std::optional<at::Device> device) {
+  std::map<std::shared_ptr<Recipe>, std::map<uint32_t, Fill>> fills;
+  for (const at::Tensor& tensor : tensors) {
+    const LazyState* state = lazy_state(tensor);
+    if (state != nullptr && state->recipe)
+      fills[state->recipe][state->recipe_storage].tensors.push_back(tensor);
+  }
+  for (auto& [recipe, wanted] : fills) {
+    for (const auto& [storage, entry] : recipe->storages) {
+      if (whole != nullptr && whole == recipe->root) wanted[storage];
+    }
+    std::vector<std::pair<uint32_t, Fill*>> work;
+    for (auto& [storage, fill] : wanted) {
+      add_aliases(*recipe, storage, fill.tensors);
+      if (!fill.tensors.empty()) work.emplace_back(storage, &fill);
+    }
+    log(LogLevel::kPhases, "materializing {} tensors", work.size());
+    std::list<GeneratorGuard> generators;
+    for (const at::Generator& generator : recipe->draws.generators())
+      generators.emplace_back(generator);
+    // One at a time for another device, so that the first never holds the whole model.
+    const size_t batch = device && !device->is_cpu() ? 1 : work.size();
+    for (size_t first = 0; first < work.size(); first += batch)
+      compute(*recipe, std::span(work).subspan(first, batch), device);
+  }
+  for (const auto& [recipe, wanted] : fills) {
+    for (const auto& [storage, fill] : wanted) apply(fill);
+  }
+}
+
+void withhold(const at::Tensor& tensor, std::string_view name) {
+  const auto recipe = std::make_shared<Recipe>();
+  recipe->graph.values.push_back({.type = TensorType::of(tensor),
+                                  .storage_offset = tensor.storage_offset(),
+                                  .role = Role::kConstant,
+                                  .source = {.kept = tensor.tensor_data()}});
+  recipe->graph.writers.emplace_back();
+  recipe->storages[0] = {ValueId{0}, {WeakTensor(tensor.getIntrusivePtr())}};
+  const at::Tensor lazy = lazy_like(tensor, tensor.device());
+  lazy_state(lazy)->recipe = recipe;
+  poison(lazy.storage(),
+         fmt::format("a lazy run of forward was to write to {} and could not compute that, so it "
+                     "has a shape and no data. blockgraph::materialize on the wrapped model gives "
+                     "it back its earlier values.",
+                     name));
+  tensor.unsafeGetTensorImpl()->shallow_copy_from(lazy.getIntrusivePtr());
+}
+
+bool can_adopt_data(const at::Tensor& lazy) {
+  const LazyState* state = lazy_state(lazy);
+  return state != nullptr && state->recipe && lazy.is_non_overlapping_and_dense() &&
+         lazy.nbytes() == lazy.storage().nbytes();
+}
+
+void adopt_data(const at::Tensor& lazy, const at::Tensor& data) {
+  Fill fill{{lazy}, data.storage()};
+  const LazyState* state = lazy_state(lazy);
+  add_aliases(*state->recipe, state->recipe_storage, fill.tensors);
+  apply(fill);
+}
+
+}  // namespace blockgraph::detail

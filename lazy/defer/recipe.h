@@ -1,0 +1,55 @@
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include "blockgraph/lazy/graph/graph_data.h"
+#include "blockgraph/lazy/defer/draws.h"
+
+namespace blockgraph::detail {
+
+/// How to compute the tensors of one deferred construction. Their lazy storages own it.
+class Recipe {
+ public:
+  struct Entry {
+    /// A value over the storage.
+    ValueId value = kNoValue;
+    /// The tensors over it that were alive when the construction ended, or have been noted.
+    std::vector<WeakTensor> tensors;
+  };
+
+  GraphData graph;
+  DrawLog draws;
+  std::unordered_map<uint32_t, Entry> storages;
+  /// The module that the construction returned; only ever compared.
+  const void* root = nullptr;
+};
+
+/// Runs `nodes` of a construction with each random one at its place in the stream, and leaves the
+/// generators where the last of those ends.
+std::vector<at::Tensor> run_construction(const GraphData& graph, const DrawLog& draws,
+                                         std::span<const NodeId> nodes,
+                                         std::span<const ValueId> outputs);
+
+/// Records `construct`, which returns the root module, and gives each tensor that it leaves a
+/// recipe.
+void record_construction(c10::function_ref<const void*()> construct);
+
+/// Lets a deferred tensor be filled along with the others over its storage, also if set_data put it
+/// there after the construction.
+void note_alias(const at::Tensor& tensor);
+
+/// Computes those of `tensors` that are deferred, all or none. If `whole` is the root of their
+/// construction, all else that it made is computed too.
+void fill_deferred(std::span<const at::Tensor> tensors, const void* whole,
+                   std::optional<at::Device> device);
+
+/// Makes a real tensor deferred, with its present values as the recipe, since a call that has half
+/// happened was to give it others. `name` is for the message that it throws when it is used.
+void withhold(const at::Tensor& tensor, std::string_view name);
+
+/// Whether `lazy` is deferred and covers its storage, so that `adopt_data` can skip its init.
+bool can_adopt_data(const at::Tensor& lazy);
+/// Makes `lazy` and its aliases real over `data`, a tensor of its type, strides and offset.
+void adopt_data(const at::Tensor& lazy, const at::Tensor& data);
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,162 @@
+#include <unordered_set>
+
+#include "blockgraph/lazy/graph/type_checks.h"
+#include "blockgraph/lazy/inference/inference.h"
+#include "blockgraph/lazy/inference/inference_steps.h"
+#include "blockgraph/lazy/run/runner.h"
+#include "blockgraph/scope/text.h"
+
+namespace blockgraph::detail {
+namespace {
+
+/// `relu_(x)` as `relu(x)`, if nothing else can see what becomes of `x`.
+void make_functional(Draft& draft, NodeId id) {
+  NodeData node = draft[id];
+  if (node.kind != NodeData::Kind::kOp || node.writes.size() != 1 || node.results.size() != 1 ||
+      node.random || !node.name().ends_with('_') || !node.op->hasTag(at::Tag::pointwise) ||
+      node.modes.any_autocast()) {
+    return;
+  }
+  const ValueId target = node.writes[0];
+  const auto op = find_variant(*node.op, node.name().substr(0, node.name().size() - 1));
+  if (!op || target != node.inputs[0] || !draft[target].producer || draft.alias_of(target) ||
+      draft.is_output(target))
+    return;
+  for (const ValueId input : node.inputs) {
+    if (draft[input].type.dtype != draft[target].type.dtype) return;
+  }
+  for (const NodeId reader : draft.readers(target)) {
+    const auto is_view = [&](ValueId output) { return draft.alias_of(output) == target; };
+    if (reader != id &&
+        (draft.is_before(id, reader) || std::ranges::any_of(draft[reader].outputs, is_view)))
+      return;
+  }
+  const ValueId result = node.results[0];
+  node.op = op;
+  node.writes.clear();
+  Draft::Batch batch = draft.begin_batch(id);
+  draft.rewire(result, draft.emit(batch, std::move(node), TensorType(draft[result].type)));
+  draft.erase(id);
+}
+
+}  // namespace
+
+void refuse_training(const GraphData& graph, NodeId node) {
+  fail("optimize_for_inference: {} is in train mode. Call eval() on the model, and trace again.",
+       graph.describe(node));
+}
+
+Graph freeze(const Graph& graph) {
+  Runner(graph).require_data({});
+  GraphData data = GraphAccess::data(graph);
+  data.modes.grad = data.modes.inference = false;
+  data.rewired = true;
+  for (uint32_t n = 0; n < data.nodes.size(); ++n) {
+    if (!data.nodes[n].writes.empty() && data.nodes[n].name().find("_norm") != std::string::npos)
+      refuse_training(data, NodeId{n});
+    for (const ValueId input : data.nodes[n].inputs) {
+      if (data[input].source.member == nullptr) continue;
+      fail(
+          "optimize_for_inference: {} reads a member that forward then replaces. Keep that state "
+          "in a buffer that it changes in place.",
+          where(data.nodes[n].site));
+    }
+    data.nodes[n].modes.grad = data.nodes[n].modes.inference = false;
+  }
+  for (ValueData& value : data.values) {
+    if (value.source.member != nullptr)
+      fail("optimize_for_inference: forward returns a member and replaces it. Pass that state in.");
+    value.type.requires_grad = false;
+    value.hooks.clear();
+  }
+  const Graph without_grad = GraphAccess::make(std::move(data));
+  const GraphEditor editor(without_grad);
+  Draft& draft = Draft::of(editor);
+  for (const NodeId id : draft.refresh()) {
+    const NodeData& node = draft[id];
+    const bool function = node.kind == NodeData::Kind::kFunction;
+    if (!function && node.name() != "aten::requires_grad_" && node.name() != "aten::retain_grad")
+      continue;
+    for (size_t i = 0; i < node.results.size(); ++i)
+      draft.rewire(node.results[i], node.arguments[function].values[i]);
+    draft.erase(id);
+  }
+  data = GraphAccess::data(editor.finish().graph);
+  for (ValueData& value : data.values) {
+    if (value.producer || value.role == Role::kInput || value.source.temporary ||
+        !data.writers[value.storage].empty())
+      continue;
+    const at::Tensor tensor = value.source.get();
+    const bool wrapped = tensor.unsafeGetTensorImpl()->is_wrapped_number();
+    value.source = {.kept = wrapped ? tensor : tensor.tensor_data(), .literal = true};
+  }
+  return GraphAccess::make(std::move(data));
+}
+
+void purify(Draft& draft) {
+  const std::vector<NodeId> order = draft.refresh();
+  // Only the one tensor takes on the new shape, so the others over its memory must stay apart.
+  std::unordered_set<uint32_t> reshaped;
+  for (const NodeId id : order) {
+    if (reshapes_in_place(draft[id])) reshaped.insert(draft[draft[id].inputs[0]].storage);
+  }
+  for (const NodeId id : order) {
+    make_functional(draft, id);
+    if (draft.is_erased(id) || !draft.is_pure(id) || draft[id].outputs.size() != 1) continue;
+    const ValueId output = draft[id].outputs[0];
+    const std::string& name = draft[id].name();
+    // These may return their input, but nothing else with its type, as conj or a square t would.
+    const bool may_be_idle = name.find("dropout") != name.npos || name == "aten::contiguous" ||
+                             name == "aten::to" || name == "aten::view" ||
+                             name == "aten::reshape" || name == "aten::detach";
+    const auto input = draft.alias_of(output);
+    if (!may_be_idle || !input || draft.is_output(output) ||
+        reshaped.contains(draft[output].storage) ||
+        difference(draft[*input].type, draft[output].type))
+      continue;
+    draft.rewire(output, *input);
+    draft.erase(id);
+  }
+}
+
+void fold_batch_norms(Draft& draft) {
+  for (const NodeId id : draft.refresh()) {
+    const std::string& name = draft[id].name();
+    if (name != "aten::conv1d" && name != "aten::conv2d" && name != "aten::conv3d") continue;
+    NodeData convolution = draft[id];
+    const auto next = sole_reader(draft, convolution.outputs[0]);
+    if (!next || draft[*next].name() != "aten::batch_norm" || convolution.modes.any_autocast())
+      continue;
+    const NodeData norm = draft[*next];
+    const auto is_literal = [&](ValueId value) { return literal_of(draft, value).defined(); };
+    const at::Tensor weight = literal_of(draft, convolution.inputs[1]);
+    if (norm.arguments[5].constant.toBool() || norm.inputs[0] != convolution.outputs[0] ||
+        !std::all_of(norm.inputs.begin() + 1, norm.inputs.end(), is_literal) ||
+        !std::all_of(convolution.inputs.begin() + 1, convolution.inputs.end(), is_literal) ||
+        weight.dim() != std::ssize(draft[convolution.outputs[0]].type.sizes)) {
+      continue;
+    }
+    const auto get = [&](const NodeData& node, size_t position, double absent) {
+      const at::Tensor tensor = literal_of(draft, tensor_argument(node, position));
+      return tensor.defined()
+                 ? tensor.to(at::kDouble)
+                 : at::full({weight.size(0)}, absent, weight.options().dtype(at::kDouble));
+    };
+    const at::Tensor scale =
+        get(norm, 1, 1) / (get(norm, 4, 1) + norm.arguments[7].constant.toDouble()).sqrt();
+    const at::Tensor bias = (get(convolution, 2, 0) - get(norm, 3, 0)) * scale + get(norm, 2, 0);
+    const at::Tensor scaled =
+        at::empty_like(weight).copy_((weight.transpose(0, -1) * scale).transpose(0, -1));
+    const ValueData before = draft[convolution.inputs[1]];
+    convolution.arguments[1].values = {draft.add_constant(scaled, before.name, before.role)};
+    convolution.arguments[2] = {.kind = Argument::Kind::kTensor,
+                                .values = {draft.add_constant(bias.to(weight.dtype()))}};
+    Draft::Batch batch = draft.begin_batch(id);
+    draft.rewire(norm.outputs[0], draft.emit(batch, std::move(convolution),
+                                             TensorType(draft[norm.outputs[0]].type)));
+    draft.erase(*next);
+    draft.erase(id);
+  }
+}
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,116 @@
+#include "blockgraph/lazy/planning/footprint.h"
+
+#include <c10/util/accumulate.h>
+#include <torch/csrc/autograd/function.h>
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "blockgraph/lazy/graph/cost.h"
+#include "blockgraph/lazy/graph/type_checks.h"
+#include "blockgraph/lazy/run/sandbox.h"
+#include "blockgraph/lazy/run/saved_tensors.h"
+#include "blockgraph/lazy/shapes/dispatch.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
+
+namespace blockgraph::detail {
+namespace {
+
+struct LazyKernels : OpSink {
+  void on_op(const c10::OperatorHandle& op, Stack& stack) override { run_lazily(op, stack); }
+};
+
+/// Between two steps that both save something, so that neither is a mere view.
+int64_t largest_inner_gradient(std::span<const AutogradNode> made) {
+  std::unordered_set<const void*> computing;
+  for (const AutogradNode& node : made) {
+    if (made.size() > 1 && !saved_tensors({&node, 1}, {}, {}).empty()) computing.insert(node.get());
+  }
+  int64_t largest = 0;
+  for (const AutogradNode& node : made) {
+    for (const torch::autograd::Edge& edge : node->next_edges()) {
+      if (!computing.contains(node.get()) || !computing.contains(edge.function.get())) continue;
+      const auto& gradient = edge.function->input_metadata(edge.input_nr);
+      const int64_t count =
+          c10::multiply_integers(C10_AS_INTARRAYREF_SLOW(gradient.shape_as_dim_vector()));
+      largest = std::max<int64_t>(largest, count * gradient.dtype().itemsize());
+    }
+  }
+  return largest;
+}
+
+/// For each storage. A write through a view gives a history to values whose type does not show it.
+std::vector<bool> written_with_history(const GraphData& graph) {
+  std::vector<bool> trained(graph.writers.size());
+  for (const NodeData& node : graph.nodes) {
+    for (const ValueId output : node.outputs) {
+      if (!node.writes.empty() && graph[output].view_of && graph[output].type.requires_grad)
+        trained[graph[output].storage] = true;
+    }
+  }
+  return trained;
+}
+
+Footprint observe_footprint(const GraphData& graph, NodeId id, const std::vector<bool>& trained) {
+  const NodeData& node = graph[id];
+  const Plan plan(graph, {&id, 1}, {});
+  std::vector<at::Tensor> sources;
+  for (const ValueId source : plan.sources()) {
+    const TensorType& type = graph[source].type;
+    const bool requires_grad =
+        type.requires_grad || (trained[graph[source].storage] && can_require_grad(type));
+    sources.push_back(with_grad_like(make_lazy(type.sizes, type.strides, type.dtype, type.device),
+                                     {requires_grad, /*leaf=*/false}));
+  }
+  Footprint footprint;
+  plan.run(std::move(sources), [&](NodeId, std::span<const at::Tensor> inputs, RunNode run) {
+    const AutogradMark mark;
+    const std::span<const at::Tensor> outputs = run();
+    const std::vector<AutogradNode> made = mark.nodes_since(inputs, outputs);
+    std::unordered_set<const at::StorageImpl*> counted;
+    for (const auto& [variable, tensor, operand] :
+         saved_tensors(made, inputs, outputs, /*with_scalars=*/true)) {
+      if (!counted.insert(tensor.storage().unsafeGetStorageImpl()).second) continue;
+      if (operand) {
+        footprint.saved.push_back(node.operand(*operand));
+      } else if (tensor.numel() > 1) {
+        footprint.inner_bytes += tensor.storage().nbytes();
+      }
+    }
+    footprint.scratch_bytes = largest_inner_gradient(made);
+    footprint.gives_views = std::ranges::any_of(outputs, &at::Tensor::is_view);
+  });
+  // oneDNN convolves copies in a layout of its own, unless the channels come last.
+  const TensorType& input = graph[node.inputs[0]].type;
+  if (node.name().starts_with("aten::conv") && input.device.is_cpu() && input.strides.back() == 1)
+    footprint.scratch_bytes += bytes_of(input) + bytes_of(graph[node.outputs[0]].type);
+  return footprint;
+}
+
+}  // namespace
+
+std::vector<Footprint> footprints_of(const GraphData& graph) {
+  std::vector<Footprint> footprints(graph.nodes.size());
+  const std::vector<bool> trained = written_with_history(graph);
+  LazyKernels kernels;
+  const ModesGuard modes(graph.modes);
+  const Interception interception(kernels);
+  const auto has_gradient = [&](ValueId id) { return graph[id].type.requires_grad; };
+  for (uint32_t n = 0; n < graph.nodes.size(); ++n) {
+    const NodeData& node = graph.nodes[n];
+    if (!node.modes.grad || std::ranges::none_of(node.outputs, has_gradient)) continue;
+    if (node.kind == NodeData::Kind::kFunction) {
+      footprints[n].saved = node.arguments[2].values;
+    } else if (!only_makes_views(graph, node)) {
+      try {
+        footprints[n] = observe_footprint(graph, NodeId{n}, trained);
+      } catch (const std::exception&) {
+        // Such as an op on a sparse tensor. Most save their inputs.
+        footprints[n].saved = node.inputs;
+      }
+    }
+  }
+  return footprints;
+}
+
+}  // namespace blockgraph::detail

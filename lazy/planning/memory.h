@@ -1,0 +1,61 @@
+#pragma once
+
+#include "blockgraph/lazy/graph/block_calls.h"
+#include "blockgraph/lazy/planning/footprint.h"
+
+namespace blockgraph::detail {
+
+/// The bytes of tensors over one training step that starts with no gradients.
+struct MemoryUse {
+  int64_t peak = 0;
+  /// Parameters, buffers and constants, and the gradients that backward leaves on them.
+  int64_t weights = 0, gradients = 0;
+  /// Of all else: what is held between forward and backward, and the most at any time.
+  int64_t held = 0, working = 0;
+  /// For each node, the most during its forward or its backward.
+  std::vector<int64_t> at_node;
+};
+
+/// What checkpointing one region means.
+struct Recomputation {
+  /// The memory that it gives up between forward and backward, as values over it.
+  std::vector<ValueId> dropped;
+  int64_t inner_bytes = 0;
+  /// The nodes that run again, and the values from outside that those read.
+  std::vector<NodeId> nodes;
+  std::vector<ValueId> inputs;
+};
+
+/// Predicts memory by following each tensor's life through forward and backward.
+class MemoryModel {
+ public:
+  explicit MemoryModel(const GraphData& graph);
+
+  /// Of running `nodes` alone, which hand on what other nodes read.
+  MemoryUse simulate(std::span<const NodeId> nodes, std::span<const BlockCall> regions) const;
+  /// Of consecutive nodes of a plan, with no region around or inside them.
+  Recomputation recomputation(std::span<const NodeId> region) const;
+
+  int64_t storage_bytes(ValueId value) const { return bytes_[graph_[value].storage]; }
+  /// Whether some node saves the memory of `value`, or it outlives the step anyway.
+  bool is_kept_anyway(ValueId value) const;
+  /// Whether a node after `node` reads the memory of `value`, or it is a result.
+  bool is_used_after(ValueId value, NodeId node) const;
+
+ private:
+  class Simulation;
+
+  bool can_drop(ValueId value, std::span<const NodeId> region) const;
+  /// Completes `plan` from what it drops.
+  void find_work(Recomputation& plan, std::span<const NodeId> region,
+                 std::span<const NodeId> with_inner) const;
+
+  const GraphData& graph_;
+  std::vector<Footprint> footprints_;
+  /// By storage.
+  std::vector<int64_t> bytes_;
+  std::vector<bool> saved_;
+  std::vector<size_t> last_use_;
+};
+
+}  // namespace blockgraph::detail

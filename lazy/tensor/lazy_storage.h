@@ -1,0 +1,58 @@
+#pragma once
+
+#include <memory>
+
+#include "blockgraph/lazy/graph/tensor_type.h"
+#include "blockgraph/lazy/tensor/lazy_tensor.h"
+
+namespace blockgraph::detail {
+
+class Recipe;
+using HostPages = std::unique_ptr<void, void (*)(void*)>;
+
+/// What marks a storage as lazy. A lazy tensor is a plain TensorImpl on its real device over such
+/// a storage, so that libtorch's own view ops work on it.
+struct LazyState {
+  /// The recording that made it; 0 for none.
+  uint64_t session = 0;
+  /// Memory that forward may fill through a pointer; see host_memory.h.
+  HostPages host{nullptr, nullptr};
+  /// Or the real memory that it stands for; see `open_to_pointers`.
+  at::Storage values;
+  /// For a deferred tensor, how to compute it, and its storage's number in that graph.
+  std::shared_ptr<Recipe> recipe;
+  uint32_t recipe_storage = 0;
+};
+
+/// Null for a tensor that has none.
+const at::StorageImpl* storage_of(const at::Tensor& tensor);
+bool same_storage(const at::Tensor& a, const at::Tensor& b);
+
+/// False for a sparse, a quantized or a oneDNN tensor, which stays real while tracing.
+inline bool has_lazy_form(const at::Tensor& tensor) {
+  return tensor.has_storage() && !tensor.is_quantized();
+}
+
+/// Null for real storage.
+LazyState* lazy_state(const at::Storage& storage);
+LazyState* lazy_state(const at::Tensor& tensor);
+
+/// Belongs to this thread's recording, if there is one.
+at::Storage make_lazy_storage(size_t bytes, at::Device device);
+/// Lazy all the same, but open to pointers until it is poisoned.
+at::Storage make_backed_storage(HostPages pages, size_t bytes);
+at::Tensor make_lazy(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype,
+                     at::Device device);
+/// A lazy tensor over a storage of its own, laid out as `like` is.
+at::Tensor lazy_like(const at::Tensor& like, at::Device device);
+
+/// Lets pointers into the lazy `storage` lead to `values`. It stays lazy to every op.
+void open_to_pointers(const at::Storage& storage, const at::Storage& values);
+/// Makes any access to the data throw `message`.
+void poison(const at::Storage& storage, std::string_view message);
+inline constexpr std::string_view kNoData =
+    "this tensor is lazy: it has a shape and no data. Pass it to trace() only.";
+/// Whether libtorch threw `error` because something asked for a lazy tensor's data.
+bool is_data_access(const std::exception& error);
+
+}  // namespace blockgraph::detail

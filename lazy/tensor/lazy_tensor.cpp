@@ -1,0 +1,117 @@
+#include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
+
+#include "blockgraph/lazy/run/sandbox.h"
+#include "blockgraph/lazy/shapes/dispatch.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
+#include "blockgraph/scope/text.h"
+
+namespace blockgraph {
+namespace detail {
+namespace {
+
+// An explicit instantiation may name a private member, and so hands it to this friend.
+template <auto kMember>
+struct PoisonAccess {
+  friend bool& throws_on_access(at::StorageImpl& storage) { return storage.*kMember; }
+};
+bool& throws_on_access(at::StorageImpl& storage);
+template struct PoisonAccess<&at::StorageImpl::throw_on_immutable_data_ptr_>;
+
+void delete_state(void* state) { delete static_cast<LazyState*>(state); }
+
+at::Storage make_storage(HostPages pages, size_t bytes, at::Device device) {
+  void* data = pages.get();
+  auto* state = new LazyState{.session = current_session(), .host = std::move(pages)};
+  return {at::Storage::use_byte_size_t(), bytes, at::DataPtr(data, state, &delete_state, device),
+          c10::GetAllocator(at::kMeta), /*resizable=*/true};
+}
+
+}  // namespace
+
+const at::StorageImpl* storage_of(const at::Tensor& tensor) {
+  return tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
+}
+
+// Tensor::is_alias_of asks for the data pointers.
+bool same_storage(const at::Tensor& a, const at::Tensor& b) {
+  return a.has_storage() && storage_of(a) == storage_of(b);
+}
+
+LazyState* lazy_state(const at::Storage& storage) {
+  return storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().cast_context<LazyState>(
+      &delete_state);
+}
+
+LazyState* lazy_state(const at::Tensor& tensor) {
+  return tensor.has_storage() ? lazy_state(tensor.storage()) : nullptr;
+}
+
+void open_to_pointers(const at::Storage& storage, const at::Storage& values) {
+  auto* state = new LazyState{.session = lazy_state(storage)->session, .values = values};
+  at::StorageImpl& impl = *storage.unsafeGetStorageImpl();
+  impl.set_data_ptr_noswap({values.mutable_data(), state, &delete_state, storage.device()});
+  throws_on_access(impl) = false;
+}
+
+void poison(const at::Storage& storage, std::string_view message) {
+  storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
+      std::string(message));
+}
+
+bool is_data_access(const std::exception& error) {
+  return message_of(error).find("it has a shape and no data") != std::string::npos;
+}
+
+at::Storage make_lazy_storage(size_t bytes, at::Device device) {
+  if (device.is_cuda() && !at::hasCUDA()) {
+    fail("lazy tensor: the device is {}, but this libtorch or this machine has no CUDA.",
+         device.str());
+  }
+  if (!device.is_cpu() && !device.is_meta() && !device.has_index()) {
+    device = c10::impl::getDeviceGuardImpl(device.type())->getDevice();
+  }
+  at::Storage storage = make_storage({nullptr, nullptr}, bytes, device);
+  poison(storage, kNoData);
+  return storage;
+}
+
+at::Storage make_backed_storage(HostPages pages, size_t bytes) {
+  return make_storage(std::move(pages), bytes, at::kCPU);
+}
+
+at::Tensor make_lazy(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype,
+                     at::Device device) {
+  at::detail::check_size_nonnegative(sizes);
+  const size_t bytes = at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(dtype));
+  auto tensor = at::detail::make_tensor<at::TensorImpl>(
+      make_lazy_storage(bytes, device),
+      c10::DispatchKeySet(c10::computeDispatchKey(dtype, at::kStrided, device)),
+      c10::scalarTypeToTypeMeta(dtype));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+  return tensor;
+}
+
+at::Tensor lazy_like(const at::Tensor& like, at::Device device) {
+  return over_storage(like, make_lazy_storage(like.storage().nbytes(), device));
+}
+
+}  // namespace detail
+
+at::Tensor lazy_tensor(at::IntArrayRef sizes, const at::TensorOptions& options) {
+  if (options.layout() != at::kStrided) detail::fail("lazy_tensor: the layout must be strided.");
+  try {
+    const at::Tensor meta =
+        at::detail::empty_meta(sizes, options.dtype().toScalarType(), options.memory_format_opt());
+    at::Tensor tensor = detail::lazy_like(meta, options.device());
+    detail::lazy_state(tensor)->session = 0;
+    return tensor.set_requires_grad(options.requires_grad());
+  } catch (const c10::Error& error) {
+    detail::fail("lazy_tensor: cannot make one of sizes [{}]: {}", fmt::join(sizes, ", "),
+                 detail::message_of(error));
+  }
+}
+
+bool is_lazy(const at::Tensor& tensor) { return detail::lazy_state(tensor) != nullptr; }
+
+}  // namespace blockgraph

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "blockgraph/scope/placement/outline.h"
+
+namespace blockgraph::detail {
+
+/// The blocks between which the evidence does not decide. Null, or fewer than two: no doubt.
+using Doubt = std::shared_ptr<std::vector<int>>;
+
+struct Attribution {
+  struct Call {
+    /// Precedes this call; kNone for the root's, which is the first.
+    int parent = kNone;
+    int block = 0;
+    /// Set if this is a region inside `block`.
+    int region = kNone;
+    /// Whether a guard named it.
+    bool exact = false;
+    Doubt doubt;
+  };
+  struct Op {
+    int call = 0;
+    Doubt doubt;
+  };
+
+  std::vector<Call> calls;
+  std::vector<Op> ops;
+};
+
+/// Rebuilds the tree of block calls that made `ops`. docs/placement.md has the method.
+Attribution attribute(const Outline& outline, std::span<const ObservedOp> ops);
+
+}  // namespace blockgraph::detail
