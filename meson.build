@@ -71,11 +71,30 @@ run_command('ln', '-sf', meson.current_build_dir() / 'version.h', links, check: 
 own_headers = declare_dependency(compile_args: '-I' + own_include)
 headers = declare_dependency(dependencies: [own_headers, torch_alone])
 
+folders = {}
 sources = []
 public_headers = []
 subdir('scope')
 subdir('lazy')
 subdir('blocks')
+
+# Even precompiled, libtorch's headers cost each unit more than most sources do. So up to ten sources
+# are compiled as one unit, and never sources from two folders.
+unit_template = files('packaging/unit.cpp.in')[0]
+foreach folder, names : folders
+  units = (names.length() + 9) / 10
+  foreach unit : range(units)
+    includes = ''
+    foreach i : range(unit, names.length(), units)
+      includes += '#include "@0@"\n'.format(meson.current_source_dir() / folder / names[i])
+    endforeach
+    sources += configure_file(
+      input: unit_template,
+      output: 'unit_@0@_@1@.cpp'.format(folder.underscorify(), unit),
+      configuration: {'INCLUDES': includes},
+    )
+  endforeach
+endforeach
 
 exports = meson.current_source_dir() / 'packaging/exports.map'
 library = shared_library(
@@ -93,8 +112,7 @@ library = shared_library(
     '-Wl,-z,lazy',  # Lets libtorch_check.cpp speak before a function is found missing.
   ],
   link_depends: exports,
-  # Even precompiled, libtorch's headers cost each unit more than most sources do.
-  override_options: ['cpp_std=c++20', 'unity=on', 'unity_size=8'],
+  override_options: ['cpp_std=c++20', 'unity=off'],
   soversion: soversion,
   version: meson.project_version(),
 )
@@ -114,7 +132,7 @@ install_headers(public_headers, subdir: 'blockgraph', preserve_path: true)
 subdir('packaging')
 
 if get_option('tests')
-  subdir('examples')
   subdir('tests')
+  subdir('examples')
   subdir('tests/packaging')
 endif

@@ -3,6 +3,7 @@
 #include "blockgraph/blocks/part_access.h"
 #include "blockgraph/lazy/defer/recipe.h"
 #include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/trace/construction.h"
 
 namespace blockgraph {
 

@@ -3,6 +3,7 @@
 #include "blockgraph/lazy/draw/activations/activations.h"
 #include "blockgraph/lazy/graph/queries.h"
 #include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/run/plan.h"
 
 namespace blockgraph {
 
@@ -17,7 +18,7 @@ std::vector<std::filesystem::path> TracedGraph::draw_activations_of(
   }
   detail::ActivationPictures pictures(graph(), file, options);
 
-  if (const auto module = detail::allow_incidental(cache_->stated().check(call))) {
+  if (const auto module = detail::allow_tolerable(cache_->requested().check(call))) {
     detail::fail(
         "draw_activations: a member of {} has changed since the trace, and forward may depend on "
         "it. Trace again.",

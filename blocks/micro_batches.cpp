@@ -5,26 +5,26 @@
 #include <algorithm>
 
 #include "blockgraph/lazy/graph/batch_axes.h"
-#include "blockgraph/lazy/run/sandbox.h"
-#include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/tensor/lazy_tensor.h"
 #include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/lazy/tensor/history.h"
 
 namespace blockgraph::detail {
 
 BatchSplit::BatchSplit(const Leaves& arguments, const PipelineOptions& options)
     : arguments_(arguments), count_(options.micro_batches) {
-  const auto& stated = options.split_dims;
-  if (!stated.empty() && stated.size() != arguments.ends.size()) {
+  const auto& requested = options.split_dims;
+  if (!requested.empty() && requested.size() != arguments.ends.size()) {
     fail("pipeline: the call has {} arguments, but split_dims has {} entries.",
-         arguments.ends.size(), stated.size());
+         arguments.ends.size(), requested.size());
   }
   const std::string* first = nullptr;
   for (size_t i = 0; i < arguments.tensors.size(); ++i) {
     const at::Tensor& tensor = arguments.tensors[i];
     const std::string& name = arguments.names[i];
     const size_t argument = std::ranges::upper_bound(arguments.ends, i) - arguments.ends.begin();
-    std::optional<int64_t>& dim = dims_.emplace_back(stated.empty() ? 0 : stated[argument]);
+    std::optional<int64_t>& dim = dims_.emplace_back(requested.empty() ? 0 : requested[argument]);
     if (tensor.dim() == 0) dim.reset();
     if (!dim) continue;
     if (*dim < -tensor.dim() || *dim >= tensor.dim()) {
@@ -60,11 +60,11 @@ MicroBatch BatchSplit::micro_batch(int number) const {
   MicroBatch batch{.weight = static_cast<double>(size) / static_cast<double>(samples_)};
   for (size_t i = 0; i < dims_.size(); ++i) {
     const at::Tensor& whole = arguments_.tensors[i];
-    size_t twin = 0;  // Forward can tell whether it got one tensor twice.
-    while (!arguments_.tensors[twin].is_same(whole) || dims_[twin] != dims_[i]) ++twin;
-    if (twin < i) {
-      batch.origins.push_back(batch.origins[twin]);
-      batch.inputs.push_back(batch.inputs[twin]);
+    size_t proxy = 0;  // Forward can tell whether it got one tensor twice.
+    while (!arguments_.tensors[proxy].is_same(whole) || dims_[proxy] != dims_[i]) ++proxy;
+    if (proxy < i) {
+      batch.origins.push_back(batch.origins[proxy]);
+      batch.inputs.push_back(batch.inputs[proxy]);
       continue;
     }
     const at::Tensor origin = dims_[i] ? whole.narrow(*dims_[i], start_of(number), size) : whole;
@@ -94,8 +94,8 @@ void BatchSplit::check_writes(const GraphData& graph) const {
     if (graph[graph.inputs[i]].type.requires_grad && !written.is_leaf())
       refuse("has a history that a pipeline cannot extend");
     for (size_t other = 0; other < dims_.size(); ++other) {
-      const bool twin = arguments_.tensors[other].is_same(written) && dims_[other] == dims_[i];
-      if (!twin && same_storage(written, arguments_.tensors[other]))
+      const bool proxy = arguments_.tensors[other].is_same(written) && dims_[other] == dims_[i];
+      if (!proxy && same_storage(written, arguments_.tensors[other]))
         refuse("shares memory with " + arguments_.names[other]);
     }
   }

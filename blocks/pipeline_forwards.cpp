@@ -9,6 +9,7 @@
 #include "blockgraph/lazy/graph/slice.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/tensor/storage.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -203,7 +204,7 @@ void PipelineForwards::carry(const Origin& origin, std::span<const Reader> reade
     const int stage = node ? batch.staged->cut().stages[index(*node)] : step.stages() - 1;
     const std::string reader = node ? where(graph[*node].site) : "the function";
     if (step.train && made_in[made].type.requires_grad && node && graph[*node].modes.grad &&
-        graph[*node].name() != "aten::detach" && graph[*node].name() != "aten::data") {
+        !graph[*node].has(Fact::kCutsHistory)) {
       refuse_carrying(reader + " reads a member that forward then replaces, history and all",
                       "Store it detached, as eager accumulation would need too.");
     }

@@ -15,6 +15,7 @@
 #include "blockgraph/lazy/pipeline/schedule.h"
 #include "blockgraph/lazy/run/stopwatch.h"
 #include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/run/plan.h"
 
 namespace blockgraph {
 namespace {
@@ -155,7 +156,7 @@ Timeline TracedGraph::timeline(const StageOptions& options) const {
 }
 
 Profile TracedGraph::measure(const detail::Invocation& call) const {
-  detail::allow_incidental(cache_->stated().check(call));
+  detail::allow_tolerable(cache_->requested().check(call));
   const detail::Runner& runner = cache_->runner();
   const std::vector<at::Tensor> inputs = runner.for_rehearsal(call.arguments.tensors);
   std::vector<double> best(graph().nodes().size(), std::numeric_limits<double>::infinity());

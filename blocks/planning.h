@@ -28,6 +28,12 @@ struct StageOptions {
   std::optional<int> workers = std::nullopt;
   /// Measured costs in place of estimated ones.
   std::optional<Profile> profile = std::nullopt;
+
+  /// Returns the micro-batches, the schedule and the workers of a pipeline with these options.
+  static StageOptions of(const PipelineOptions& pipeline) {
+    return {pipeline.micro_batches, pipeline.schedule,
+            pipeline.backend ? std::optional(pipeline.backend->getSize()) : pipeline.workers};
+  }
 };
 
 struct StageLoad {

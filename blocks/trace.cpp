@@ -10,6 +10,7 @@
 #include "blockgraph/lazy/tensor/lazy_tensor.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/trace/outside_state.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -23,7 +24,7 @@ Mismatch refuse(fmt::format_string<Args...> format, Args&&... args) {
   return {false, fmt::format(format, std::forward<Args>(args)...)};
 }
 
-Mismatch incidental() { return {true, {}}; }
+Mismatch tolerable() { return {true, {}}; }
 
 std::optional<Mismatch> check_shape(const at::Tensor& tensor, const TensorType& type,
                                     std::string_view name) {
@@ -42,9 +43,9 @@ std::optional<std::string> first_difference(auto&& now, auto&& traced, auto name
 
 }  // namespace
 
-std::optional<std::string> allow_incidental(const std::optional<Mismatch>& mismatch) {
+std::optional<std::string> allow_tolerable(const std::optional<Mismatch>& mismatch) {
   if (!mismatch) return std::nullopt;
-  if (!mismatch->incidental) refuse_replay(mismatch->cause);
+  if (!mismatch->tolerable) refuse_replay(mismatch->cause);
   return mismatch->changed_module;
 }
 
@@ -107,7 +108,7 @@ TensorType Trace::expected_type(const at::Tensor& tensor, ValueId value) const {
 
 std::optional<Mismatch> Trace::check(const Invocation& call) const {
   auto of_arguments = check_arguments(call.arguments);
-  if (of_arguments && !of_arguments->incidental) return of_arguments;
+  if (of_arguments && !of_arguments->tolerable) return of_arguments;
   if (auto mismatch = check_model()) return mismatch;
   return of_arguments ? of_arguments : check_details(call);
 }
@@ -150,7 +151,7 @@ std::optional<Mismatch> Trace::check_model() const {
   // A forward that assigns to its members is expected to find them changed.
   const bool stateful = capture_.unrepeatable || !capture_.assignments.empty();
   if (const Region* changed = capture_.members.find_change()) {
-    if (changed->gradient) return incidental();
+    if (changed->gradient) return tolerable();
     if (stateful) return Mismatch{true, {}, path_of(changed->owner)};
     return refuse("a member of {} has changed since the trace, and forward may depend on it",
                   path_of(changed->owner));
@@ -176,12 +177,12 @@ std::optional<Mismatch> Trace::check_model() const {
     same &=
         !uses_offsets_ || !tensor.has_storage() || tensor.storage_offset() == value.storage_offset;
   }
-  return same ? std::nullopt : std::optional(incidental());
+  return same ? std::nullopt : std::optional(tolerable());
 }
 
 void Trace::require_written_state() const {
   if (runner_.written_sources().empty()) return;
-  if (const auto module = allow_incidental(check_model())) {
+  if (const auto module = allow_tolerable(check_model())) {
     refuse_replay(
         fmt::format("a member of {} has changed since the trace, and forward writes to {}", *module,
                     name_of(data_[runner_.written_sources().front()])));
@@ -193,8 +194,7 @@ std::optional<NodeId> Trace::draw_in_training() const {
   for (const auto& [block, training] : training_) modes[block->scope->path()] = training;
   for (uint32_t n = 0; n < data_.nodes.size(); ++n) {
     const NodeData& node = data_.nodes[n];
-    // A custom op counts as random without being so.
-    if (!node.random || !node.name().starts_with("aten::")) continue;
+    if (!node.draws()) continue;
     const Scope* scope = node.site.scope.get();
     while (scope != nullptr && !modes.contains(scope->path())) scope = scope->previous().get();
     if (scope != nullptr && modes[scope->path()]) return NodeId{n};
@@ -219,7 +219,7 @@ std::optional<Mismatch> Trace::check_details(const Invocation& call) const {
     same &= values.emplace(impl, id).first->second == id &&
             tensors.emplace(id, impl).first->second == impl;
   }
-  return same ? std::nullopt : std::optional(incidental());
+  return same ? std::nullopt : std::optional(tolerable());
 }
 
 Outcome Trace::replay(const Invocation& call, const Runner& runner) const {

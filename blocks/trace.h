@@ -10,15 +10,15 @@ namespace blockgraph::detail {
 struct Mismatch {
   /// Whether the call is the traced one in all that the user states, so that it is to be served all
   /// the same.
-  bool incidental = false;
+  bool tolerable = false;
   /// For one that is not: "argument 0 is ..., but was ... when traced".
   std::string cause;
-  /// Set if an incidental one is that forward would now find other members in this module.
+  /// Set if an tolerable one is that forward would now find other members in this module.
   std::optional<std::string> changed_module = std::nullopt;
 };
 
-/// Throws `mismatch` unless it is incidental, and then returns its `changed_module`.
-std::optional<std::string> allow_incidental(const std::optional<Mismatch>& mismatch);
+/// Throws `mismatch` unless it is tolerable, and then returns its `changed_module`.
+std::optional<std::string> allow_tolerable(const std::optional<Mismatch>& mismatch);
 
 struct TraceOptions : CaptureOptions {
   /// Whether the parameters' grad() count among the members.

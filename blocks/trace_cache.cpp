@@ -46,7 +46,7 @@ struct TraceCache::State {
   Block root;
   bool watch_gradients = false;
   /// The trace that the user asked for.
-  Entry stated;
+  Entry requested;
   std::vector<std::function<Graph(const Graph&)>> rewrites;
   std::shared_ptr<const Inference> inference;
   LiveRunner live{root};
@@ -70,9 +70,9 @@ struct TraceCache::State {
 
   std::optional<Outcome> try_replay(const Invocation& call) {
     const Gate::Shared inside(gate());
-    const auto mismatch = stated.trace->check(call);
-    if (!mismatch && stated.trace->is_replayable()) return stated.trace->replay(call, *stated.runner);
-    allow_incidental(mismatch);
+    const auto mismatch = requested.trace->check(call);
+    if (!mismatch && requested.trace->is_replayable()) return requested.trace->replay(call, *requested.runner);
+    allow_tolerable(mismatch);
     for (const Entry& entry : snapshot()) {
       if (entry.types != call.types || entry.trace->check(call)) continue;
       try {
@@ -95,7 +95,7 @@ struct TraceCache::State {
 
   /// Edits need a graph. Forward runs lazily, as the call that it is, and its graph does the rest.
   Outcome run_edited(const Invocation& call) {
-    stated.runner->require_real(call.arguments.tensors);
+    requested.runner->require_real(call.arguments.tensors);
     const Gate::Alone alone(gate(), "replay");
     const auto trace = std::make_shared<const Trace>(
         root, call,
@@ -137,32 +137,32 @@ TraceCache::TraceCache(const Block& root, const Invocation& call, bool watch_gra
 }
 
 TraceCache::TraceCache(const TraceCache& other, std::function<Graph(const Graph&)> rewrite)
-    : state_(new State{other.root(), other.state_->watch_gradients, other.state_->stated,
+    : state_(new State{other.root(), other.state_->watch_gradients, other.state_->requested,
                        other.state_->rewrites}) {
   if (other.state_->inference)
     fail(
         "transform: this trace is optimized already. Transform it first, and for an inner value "
         "trace a function that returns it.");
-  state_->stated.runner = std::make_shared<Runner>(rewrite(other.graph()));
+  state_->requested.runner = std::make_shared<Runner>(rewrite(other.graph()));
   state_->rewrites.push_back(std::move(rewrite));
 }
 
 TraceCache::TraceCache(const TraceCache& other, ForInference /*tag*/)
-    : state_(new State{other.root(), false, other.state_->stated}) {
-  const Trace& trace = other.stated();
+    : state_(new State{other.root(), false, other.state_->requested}) {
+  const Trace& trace = other.requested();
   if (other.state_->inference) fail("optimize_for_inference: this trace is optimized already.");
   if (const auto reason = trace.why_single_use())
     fail("optimize_for_inference: {}, so no one graph stands for every call.", *reason);
   if (!trace.recording().capture.assignments.empty())
     log(LogLevel::kWarnings,
         "optimize_for_inference: the members that forward assigns stay as they are");
-  if (const auto module = allow_incidental(trace.check_model()))
+  if (const auto module = allow_tolerable(trace.check_model()))
     fail("optimize_for_inference: a member of {} has changed since the trace. Trace again.",
          *module);
   if (const auto draw = trace.draw_in_training())
     refuse_training(GraphAccess::data(trace.graph()), *draw);
   state_->inference = std::make_shared<Inference>(other.graph());
-  state_->stated.runner = std::make_shared<Runner>(state_->inference->graph());
+  state_->requested.runner = std::make_shared<Runner>(state_->inference->graph());
 }
 
 TraceCache::~TraceCache() = default;
@@ -178,12 +178,12 @@ Outcome TraceCache::call(const Invocation& call) {
     return call.run(call.arguments.tensors);
   }
   if (state_->inference) {
-    if (const auto mismatch = stated().check_arguments(call.arguments)) {
+    if (const auto mismatch = requested().check_arguments(call.arguments)) {
       fail("replay: {}. Trace this call too, and optimize that trace.", mismatch->cause);
     }
-    stated().require_written_state();
+    requested().require_written_state();
     runner().check_call(call.arguments.tensors);
-    return stated().outcome_of((*state_->inference)(call.arguments.tensors));
+    return requested().outcome_of((*state_->inference)(call.arguments.tensors));
   }
   if (auto outcome = state_->try_replay(call)) return std::move(*outcome);
   require_function(call, "replay");
@@ -194,9 +194,9 @@ Outcome TraceCache::call(const Invocation& call) {
 
 void TraceCache::verify(const Invocation& call) const {
   const Gate::Alone alone(state_->gate(), "verify");
-  const Trace& trace = stated();
+  const Trace& trace = requested();
   const Recording& recording = trace.recording();
-  allow_incidental(trace.check(call));
+  allow_tolerable(trace.check(call));
   require_function(call, "verify");
   const ModesGuard modes(recording.data().modes);
   const std::vector<at::Tensor> inputs = trace.runner().for_rehearsal(call.arguments.tensors);
@@ -227,8 +227,8 @@ void TraceCache::verify(const Invocation& call) const {
 }
 
 const Block& TraceCache::root() const { return state_->root; }
-const Trace& TraceCache::stated() const { return *state_->stated.trace; }
-const Runner& TraceCache::runner() const { return *state_->stated.runner; }
+const Trace& TraceCache::requested() const { return *state_->requested.trace; }
+const Runner& TraceCache::runner() const { return *state_->requested.runner; }
 const Graph& TraceCache::graph() const { return runner().graph(); }
 
 const at::Tensor& placeholder() {

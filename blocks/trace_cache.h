@@ -56,7 +56,7 @@ class BLOCKGRAPH_API TraceCache {
 
   const Block& root() const;
   /// These are of the call given to the constructor.
-  const Trace& stated() const;
+  const Trace& requested() const;
   const Runner& runner() const;
   const Graph& graph() const;
 

@@ -52,19 +52,19 @@ std::shared_ptr<detail::TraceCache> TracedGraph::tapped(std::vector<Tap> taps) c
       GraphAccess::own(GraphAccess::data(graph()), std::get<Value>(tap), "with_outputs");
     }
   }
-  const auto rewrite = [taps = std::move(taps), stated = graph()](const Graph& graph) {
+  const auto rewrite = [taps = std::move(taps), requested = graph()](const Graph& graph) {
     GraphEditor editor(graph);
     for (const Tap& tap : taps) {
       if (const auto* path = std::get_if<std::string>(&tap)) {
         tap_block(editor, graph, *path);
-      } else if (&GraphAccess::data(stated) == &GraphAccess::data(graph) ||
-                 detail::has_same_ops(GraphAccess::data(stated), GraphAccess::data(graph))) {
+      } else if (&GraphAccess::data(requested) == &GraphAccess::data(graph) ||
+                 detail::has_same_ops(GraphAccess::data(requested), GraphAccess::data(graph))) {
         editor.add_output(graph.value(std::get<Value>(tap).id()));
       } else {
         detail::fail(
             "replay: this call takes other ops than the traced one, so it has no {}. Trace in this "
             "mode, or tap a block.",
-            GraphAccess::data(stated).describe(std::get<Value>(tap).id()));
+            GraphAccess::data(requested).describe(std::get<Value>(tap).id()));
       }
     }
     return editor.finish().graph;

@@ -5,6 +5,8 @@
 
 #include "blockgraph/lazy/members/module_regions.h"
 #include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/members/registries.h"
+#include "blockgraph/scope/platform/heap.h"
 
 namespace blockgraph::detail {
 namespace {

@@ -1,15 +1,24 @@
-# One source each, so a precompiled header would save nothing.
-foreach name : ['demo', 'llama', 'pictures', 'pretrained']
-  executable(name, name + '.cpp', cpp_args: '-g1', dependencies: blockgraph_dep)
+# tests/meson.build compiles these, over the precompiled header that it has anyway.
+programs = {}
+foreach name, source : example_sources
+  programs += {
+    name: executable(
+      name,
+      objects: objects.extract_objects(source),
+      dependencies: [blockgraph_dep, png],
+      link_language: 'cpp',
+    ),
+  }
 endforeach
-png = dependency('libpng', include_type: 'system')
-inspect = executable('inspect', 'inspect.cpp', cpp_args: '-g1', dependencies: [blockgraph_dep, png])
-moe = executable('moe', 'moe.cpp', cpp_args: '-g1', dependencies: blockgraph_dep)
-own_pass = executable('own_pass', 'own_pass.cpp', cpp_args: '-g1', dependencies: blockgraph_dep)
-train = executable(
-  'train',
-  'train.cpp',
-  cpp_args: ['-g1', '-DBLOCKGRAPH_DOCS="@0@"'.format(meson.project_source_root() / 'docs')],
-  dependencies: blockgraph_dep,
+
+out = meson.current_build_dir()
+test('inspect_example', programs['inspect'], args: out / 'inspect_out')
+test('moe_example', programs['moe'], args: out / 'moe_out', timeout: 600)
+test('own_pass_example', programs['own_pass'])
+# It trains on a text that stays as it is, since a spike in the loss magnifies rounding.
+test(
+  'train_example',
+  programs['train'],
+  args: ['--steps', '20', '--compare', files('../LICENSE')],
+  timeout: 600,
 )
-examples_dep = declare_dependency(include_directories: '.')

@@ -1,8 +1,6 @@
 #include "blockgraph/scope/call_stack.h"
 
 #include <c10/util/Type.h>
-#include <dlfcn.h>
-#include <link.h>
 
 #include <algorithm>
 #include <array>
@@ -12,6 +10,8 @@
 #include <mutex>
 #include <unordered_map>
 #include <unordered_set>
+
+#include "blockgraph/scope/platform/binaries.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -30,25 +30,6 @@ Symbols& symbols() {
 
 bool starts_with_any(std::string_view text, std::initializer_list<std::string_view> prefixes) {
   return std::ranges::any_of(prefixes, [&](auto prefix) { return text.starts_with(prefix); });
-}
-
-/// The file name of the executable or shared library that holds `address`.
-std::string binary_at(uintptr_t address) {
-  std::pair<uintptr_t, const char*> query{address, ""};
-  dl_iterate_phdr(
-      [](dl_phdr_info* object, size_t /*size*/, void* data) {
-        auto& [wanted, name] = *static_cast<decltype(query)*>(data);
-        for (int i = 0; i < object->dlpi_phnum; ++i) {
-          const auto& segment = object->dlpi_phdr[i];
-          if (segment.p_type != PT_LOAD) continue;
-          if (wanted - object->dlpi_addr - segment.p_vaddr >= segment.p_memsz) continue;
-          name = object->dlpi_name;
-          return 1;
-        }
-        return 0;
-      },
-      &query);
-  return std::filesystem::path(query.second).filename();
 }
 
 Frame named_frame(std::string_view symbol) {
@@ -71,14 +52,13 @@ bool is_library_header(std::string_view file) {
 
 std::vector<Frame> resolve(uintptr_t address) {
   const std::string object = binary_at(address);
-  if (starts_with_any(object, {"libblockgraph.", "libstdc++.", "libgcc_s.", "libcpptrace."})) {
+  if (is_language_runtime(object) || starts_with_any(object, {"libblockgraph.", "libcpptrace."})) {
     return {Frame{.library = true}};
   }
   if (starts_with_any(object, {"libtorch.", "libtorch_", "libc10"})) {
     // Exported names are enough here, and libtorch's symbol table takes long to read.
-    Dl_info info{};
-    dladdr(reinterpret_cast<void*>(address), &info);  // NOLINT(performance-no-int-to-ptr)
-    Frame frame = named_frame(info.dli_sname != nullptr ? c10::demangle(info.dli_sname) : "");
+    const std::string symbol = exported_name_at(address);
+    Frame frame = named_frame(symbol.empty() ? symbol : c10::demangle(symbol.c_str()));
     frame.library = true;
     frame.bare = false;
     return {frame};

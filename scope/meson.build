@@ -1,20 +1,33 @@
-sources += files(
-  'attribution.cpp',
-  'attribution_choice.cpp',
-  'attribution_opaque.cpp',
-  'call_stack.cpp',
-  'candidates.cpp',
-  'config.cpp',
-  'libtorch_check.cpp',
-  'live_placer.cpp',
-  'log.cpp',
-  'loop_cuts.cpp',
-  'placer.cpp',
-  'scope.cpp',
-  'stack_walk.cpp',
-  'text.cpp',
-  'throw_site.cpp',
-)
+folders += {
+  'scope/platform': [
+    'binaries.cpp',
+    'classes.cpp',
+    'containers.cpp',
+    'files.cpp',
+    'heap.cpp',
+    'libtorch_check.cpp',
+    'process.cpp',
+    'stack_walk.cpp',
+    'throw_site.cpp',
+    'words.cpp',
+  ],
+  'scope/placement': [
+    'attribution.cpp',
+    'attribution_choice.cpp',
+    'attribution_opaque.cpp',
+    'candidates.cpp',
+    'loop_cuts.cpp',
+  ],
+  'scope': [
+    'call_stack.cpp',
+    'config.cpp',
+    'live_placer.cpp',
+    'log.cpp',
+    'placer.cpp',
+    'scope.cpp',
+    'text.cpp',
+  ],
+}
 
 public_headers += [
   'scope/api.h',

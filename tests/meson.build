@@ -2,74 +2,142 @@ gtest = [
   dependency('gtest', main: true, include_type: 'system'),
   dependency('gmock', include_type: 'system'),
 ]
-test_deps = [blockgraph_dep, examples_dep, gtest, dependency('spdlog', include_type: 'system')]
+png = dependency('libpng', include_type: 'system')
 json = dependency('nlohmann_json', include_type: 'system')
-suite = {
-  'cpp_args': ['-g1', '-DBLOCKGRAPH_RELEASED="@0@"'.format(meson.current_source_dir() / 'released')],
-  'cpp_pch': meson.current_source_dir() / 'pch/tests.h',
-  'dependencies': [test_deps, json, png],
-  'include_directories': include_directories('.'),
-  'override_options': ['optimization=0', 'unity=on', 'unity_size=3'],
+examples_dep = declare_dependency(include_directories: '../examples')
+test_deps = [blockgraph_dep, examples_dep, gtest, helpers]
+
+# Each of these is a program, NAME_tests. Each inner list is compiled as one unit.
+suites = {
+  'coverage': [
+    ['coverage/module_cases', 'coverage/functional_cases', 'coverage/tensor_cases'],
+    [
+      'coverage/harness',
+      'coverage/effects_test',
+      'coverage/custom_op_test',
+      'coverage/program_test',
+      'coverage/refusal_test',
+      'coverage/cuda_rules_test',
+    ],
+  ],
+  'unit': [
+    [
+      'scope/scope_test',
+      'scope/placement/placement_test',
+      'scope/placement/example_placement_test',
+      'lazy/graph/graph_test',
+      'lazy/defer/deferred_test',
+      'borrowed_test',
+    ],
+    ['lazy/trace/autograd_test', 'lazy/trace/idioms_test', 'lazy/trace/reads_test', 'lazy/trace/settings_test'],
+    ['lazy/members/members_test', 'lazy/members/pointees_test', 'lazy/members/state_test'],
+    [
+      'blocks/block_test',
+      'blocks/models_test',
+      'blocks/signature_test',
+      'blocks/summary_test',
+      'blocks/weights/released_test',
+      'blocks/weights/weights_test',
+    ],
+  ],
+  'training': [
+    ['lazy/run/checkpoint_test', 'lazy/planning/planning_test'],
+    ['lazy/pipeline/pipeline_test', 'lazy/pipeline/ranks_test', 'lazy/pipeline/pipeline_memory_test'],
+  ],
+  'live': [
+    ['lazy/live/live_test', 'lazy/live/live_checkpoint_test', 'lazy/live/verify_test'],
+    ['lazy/trace/value_dependence_test', 'lazy/pipeline/pipeline_state_test'],
+  ],
+  'state': [['lazy/members/ordinary_state_test']],
+  'graph': [['lazy/passes/toolkit_test', 'lazy/passes/passes_test', 'lazy/inference/inference_test']],
+  'draw': [
+    [
+      'support/browser',
+      'lazy/draw/draw_test',
+      'lazy/draw/page_test',
+      'lazy/draw/profile_test',
+      'lazy/draw/timeline_test',
+    ],
+  ],
+  'inspection': [['lazy/draw/backward/draw_backward_test', 'lazy/draw/activations/draw_activations_test']],
+  'internal': [
+    [
+      'lazy/graph/op_facts_test',
+      'lazy/defer/twister_test',
+      'lazy/pipeline/schedule_test',
+      'blocks/weights/safetensors_test',
+    ],
+  ],
+  'gpu': [['gpu/cuda_test', 'gpu/cuda_training_test']],
 }
 
-unit_tests = executable(
-  'unit_tests',
-  'support/checks.cpp',
-  'scope/placement/placement_test.cpp',
-  'scope/scope_test.cpp',
-  'blocks/block_test.cpp',
-  'blocks/models_test.cpp',
-  'scope/placement/example_placement_test.cpp',
-  'lazy/trace/autograd_test.cpp',
-  'lazy/graph/graph_test.cpp',
-  'lazy/trace/idioms_test.cpp',
-  'lazy/members/members_test.cpp',
-  'lazy/trace/reads_test.cpp',
-  'lazy/defer/deferred_test.cpp',
-  'blocks/signature_test.cpp',
-  'blocks/summary_test.cpp',
-  'blocks/weights/weights_test.cpp',
-  'lazy/members/state_test.cpp',
-  'lazy/members/pointees_test.cpp',
-  'lazy/trace/settings_test.cpp',
-  'blocks/weights/released_test.cpp',
-  kwargs: suite,
-)
-test('unit', unit_tests, protocol: 'gtest', timeout: 600)
+suite_units = {}
+compiled = []
+foreach name, units : suites
+  generated = []
+  foreach unit : units
+    includes = ''
+    foreach source : unit
+      includes += '#include "@0@.cpp"\n'.format(meson.current_source_dir() / source)
+    endforeach
+    generated += configure_file(
+      input: unit_template,
+      output: 'unit_@0@_@1@.cpp'.format(name, generated.length()),
+      configuration: {'INCLUDES': includes},
+    )
+  endforeach
+  suite_units += {name: generated}
+  compiled += generated
+endforeach
 
-training_tests = executable(
-  'training_tests',
-  'support/checks.cpp',
-  'lazy/run/checkpoint_test.cpp',
-  'lazy/planning/planning_test.cpp',
-  'lazy/pipeline/pipeline_test.cpp',
-  'lazy/pipeline/ranks_test.cpp',
-  'lazy/pipeline/pipeline_memory_test.cpp',
-  kwargs: suite,
-)
-test('training', training_tests, protocol: 'gtest', timeout: 600, is_parallel: false)
+example_sources = {}
+foreach name : ['demo', 'inspect', 'llama', 'moe', 'own_pass', 'pictures', 'pretrained', 'train']
+  example_sources += {name: files('../examples' / name + '.cpp')}
+  compiled += example_sources[name]
+endforeach
+subdir('docs')
 
-live_tests = executable(
-  'live_tests',
+# A precompiled header belongs to one target and takes a minute. So one target compiles the tests,
+# the examples and the manual, and each program takes its objects from there.
+objects = static_library(
+  'objects',
+  compiled,
   'support/checks.cpp',
-  'lazy/live/live_test.cpp',
-  'lazy/live/live_checkpoint_test.cpp',
-  'lazy/trace/value_dependence_test.cpp',
-  'lazy/live/verify_test.cpp',
-  'lazy/pipeline/pipeline_state_test.cpp',
-  kwargs: suite,
+  doc_sources['manual'],
+  doc_sources['tutorial'],
+  cpp_args: [
+    '-g1',
+    '-DBLOCKGRAPH_DOCS="@0@"'.format(meson.project_source_root() / 'docs'),
+    '-DBLOCKGRAPH_RELEASED="@0@"'.format(meson.current_source_dir() / 'released'),
+  ],
+  cpp_pch: 'pch/tests.h',
+  dependencies: test_deps,
+  override_options: ['optimization=0', 'unity=off'],
+  pic: false,
 )
-test('live', live_tests, protocol: 'gtest', timeout: 600)
-test('moe_example', moe, args: [meson.current_build_dir() / 'moe'], timeout: 600)
 
-# Without PIE, heap addresses are small enough to pass for plain numbers.
-state_tests = executable(
-  'state_tests',
-  'support/checks.cpp',
-  'lazy/members/ordinary_state_test.cpp',
-  link_args: '-no-pie',
-  kwargs: suite,
-)
+test_programs = {}
+foreach name, units : suite_units
+  # The internal tests call what the library hides, so they take its objects.
+  internal = name == 'internal'
+  program = executable(
+    name + '_tests',
+    objects: [
+      objects.extract_objects(units, 'support/checks.cpp'),
+      internal ? library.extract_all_objects(recursive: false) : [],
+    ],
+    dependencies: internal ? [headers, helpers, gtest] : test_deps,
+    # Without PIE, heap addresses are small enough to pass for plain numbers.
+    link_args: name == 'state' ? '-no-pie' : [],
+    link_language: 'cpp',
+  )
+  test_programs += {name: program}
+  if name != 'state'
+    test(name, program, protocol: 'gtest', timeout: 900, is_parallel: name != 'training')
+  endif
+endforeach
+alias_target('gpu_checks', test_programs['gpu'], test_programs['coverage'])
+
 sights = {'glibc': {}, 'denied': {}}
 jemalloc = dependency('jemalloc', required: false)
 if jemalloc.found() and 'address' not in get_option('b_sanitize')
@@ -78,65 +146,27 @@ endif
 foreach name, variables : sights
   test(
     'state_' + name,
-    state_tests,
+    test_programs['state'],
     env: variables + {'BLOCKGRAPH_TEST_SIGHT': name},
     protocol: 'gtest',
     timeout: 600,
   )
 endforeach
 
-graph_tests = executable(
-  'graph_tests',
-  'support/checks.cpp',
-  'lazy/passes/toolkit_test.cpp',
-  'lazy/passes/passes_test.cpp',
-  'lazy/inference/inference_test.cpp',
-  kwargs: suite,
+test(
+  'tutorial',
+  find_program('docs/tutorial_test.sh'),
+  args: [
+    executable(
+      'tutorial',
+      objects: objects.extract_objects(doc_sources['tutorial']),
+      dependencies: blockgraph_dep,
+      link_language: 'cpp',
+    ),
+    files('../docs/tutorial.md'),
+  ],
+  timeout: 600,
 )
-test('graph', graph_tests, protocol: 'gtest', timeout: 600)
-test('own_pass_example', own_pass)
-# On a text that stays as it is, since a spike in the loss magnifies rounding.
-test('train_example', train, args: ['--steps', '20', '--compare', files('../LICENSE')], timeout: 600)
-
-draw_tests = executable(
-  'draw_tests',
-  'support/checks.cpp',
-  'support/browser.cpp',
-  'lazy/draw/page_test.cpp',
-  'lazy/draw/draw_test.cpp',
-  'lazy/draw/profile_test.cpp',
-  'lazy/draw/timeline_test.cpp',
-  kwargs: suite,
-)
-test('draw', draw_tests, protocol: 'gtest', timeout: 600)
-
-inspection_tests = executable(
-  'inspection_tests',
-  'support/checks.cpp',
-  'lazy/draw/backward/draw_backward_test.cpp',
-  'lazy/draw/activations/draw_activations_test.cpp',
-  kwargs: suite,
-)
-test('inspection', inspection_tests, protocol: 'gtest', timeout: 600)
-test('inspect_example', inspect, args: [meson.current_build_dir() / 'inspect'])
-
-# The library hides these, so they are compiled in.
-internal_tests = executable(
-  'internal_tests',
-  '../blocks/weights/safetensors_files.cpp',
-  '../blocks/weights/safetensors_format.cpp',
-  '../blocks/weights/safetensors_json.cpp',
-  '../blocks/weights/safetensors_read.cpp',
-  '../blocks/weights/safetensors_write.cpp',
-  '../lazy/pipeline/schedule.cpp',
-  '../lazy/defer/twister.cpp',
-  'blocks/weights/safetensors_test.cpp',
-  'lazy/pipeline/schedule_test.cpp',
-  'lazy/defer/twister_test.cpp',
-  dependencies: [headers, helpers, gtest],
-  override_options: ['optimization=1', 'unity=on', 'unity_size=16'],
-)
-test('internal', internal_tests, protocol: 'gtest', timeout: 600)
 
 # Placement depends on how the user's code was compiled, so the same tests run in each such way.
 optimised = static_library(
@@ -167,31 +197,20 @@ test(
   timeout: 600,
 )
 
-benchmark(
-  'bench',
-  executable(
-    'benchmarks',
-    'bench/bench.cpp',
-    'support/browser.cpp',
-    cpp_args: '-g1',
-    dependencies: [blockgraph_dep, examples_dep, json],
-  ),
-  timeout: 1200,
-)
-benchmark(
-  'live',
-  executable('live_benchmarks', 'bench/live.cpp', cpp_args: '-g1', dependencies: [blockgraph_dep, examples_dep]),
-  timeout: 1200,
-)
-foreach name : ['training', 'inference']
-  executable(
-    name + '_benchmarks',
-    'bench' / name + '.cpp',
-    cpp_args: '-g1',
-    dependencies: [blockgraph_dep, examples_dep],
-  )
+# `./dev bench` builds these, with optimisation, and `./dev lint` checks that they compile.
+benchmarks = {}
+foreach name : ['bench', 'inference', 'live', 'training']
+  benchmarks += {
+    name: executable(
+      name == 'bench' ? 'benchmarks' : name + '_benchmarks',
+      'bench' / name + '.cpp',
+      name == 'bench' ? 'support/browser.cpp' : [],
+      build_by_default: false,
+      cpp_args: '-g1',
+      dependencies: [blockgraph_dep, examples_dep, json],
+    ),
+  }
 endforeach
-
-subdir('coverage')
-subdir('docs')
-subdir('gpu')
+benchmark('bench', benchmarks['bench'], timeout: 1200)
+benchmark('live', benchmarks['live'], timeout: 1200)
+alias_target('all_benchmarks', benchmarks['bench'], benchmarks['inference'], benchmarks['live'], benchmarks['training'])

@@ -14,9 +14,7 @@
 
 namespace blockgraph::detail {
 
-namespace safetensors {
 class File;
-}  // namespace safetensors
 
 struct StoredTensor {
   std::string key;
@@ -47,7 +45,7 @@ class Checkpoint {
   void open_shards(const std::filesystem::path& index);
 
   std::vector<StoredTensor> tensors_;
-  std::map<std::filesystem::path, std::shared_ptr<const safetensors::File>> files_;
+  std::map<std::filesystem::path, std::shared_ptr<const File>> files_;
 };
 
 /// Writes `file`, or shards and `file`.index.json where the data exceeds a nonzero

@@ -9,9 +9,14 @@
 #include <string_view>
 #include <vector>
 
+#include "blockgraph/scope/platform/files.h"
+
 namespace blockgraph::detail::safetensors {
 
 namespace fs = std::filesystem;
+
+/// What every error message here begins with.
+inline constexpr std::string_view kFormatName = "safetensors";
 
 /// Throws the Error that every failure here has the form of: the file, then the cause.
 [[noreturn]] void refuse(const fs::path& path, std::string_view cause);
@@ -32,68 +37,19 @@ std::optional<std::string> unsharded_name(const std::string& name);
 /// Never empty: "." for a bare name.
 fs::path folder_of(const fs::path& file);
 
-/// An open regular file. Transfers are whole or throw.
-class File {
- public:
-  enum class Mode : uint8_t { kRead, kCreate };
-
-  File(fs::path path, Mode mode);
-  File(const File&) = delete;
-  File& operator=(const File&) = delete;
-  ~File();
-
-  const fs::path& path() const { return path_; }
-  /// As it was on opening.
-  int64_t size() const { return size_; }
-
-  void read(int64_t offset, void* data, int64_t bytes) const;
-  std::string read(int64_t offset, int64_t bytes) const;
-  void append(const void* data, int64_t bytes);
-  void append(std::string_view text);
-  /// Returns once the data would survive a power cut.
-  void sync();
-
- private:
-  fs::path path_;
-  int descriptor_ = -1;
-  int64_t size_ = 0;
-};
-
-/// An advisory lock on a folder, which the kernel drops when its process dies. Where the file
-/// system has no locks it is simply not held.
-class FolderLock {
- public:
-  enum class Mode : uint8_t { kShared, kExclusive, kExclusiveIfFree };
-
-  FolderLock(const fs::path& folder, Mode mode);
-  FolderLock(const FolderLock&) = delete;
-  FolderLock& operator=(const FolderLock&) = delete;
-  ~FolderLock();
-
-  bool held() const { return held_; }
-  /// Makes the renames so far durable before any later ones, where the file system can.
-  void sync() const;
-
- private:
-  int descriptor_ = -1;
-  bool held_ = false;
-};
-
 /// A hidden folder beside `target`, from which finished files are renamed into place. It is locked
 /// while in use, so one that a killed process left behind can be told apart, and the next
 /// StagingFolder for that target removes it.
 class StagingFolder {
  public:
   explicit StagingFolder(const fs::path& target);
-  StagingFolder(const StagingFolder&) = delete;
-  StagingFolder& operator=(const StagingFolder&) = delete;
-  ~StagingFolder();
 
-  const fs::path& path() const { return path_; }
+  const fs::path& path() const { return folder_->path(); }
 
  private:
-  fs::path path_;
+  // The folder goes first, while it is still locked.
   std::optional<FolderLock> in_use_;
+  std::optional<ScratchFolder> folder_;
 };
 
 /// The names in `folder`, sorted.

@@ -174,7 +174,7 @@ std::vector<StoredTensor> read_header(const File& file) {
 }
 
 WeightMap read_index(const fs::path& index) {
-  const File file(index, File::Mode::kRead);
+  const File file(kFormatName, index, File::Mode::kRead);
   refuse_other_formats(file);
   if (file.size() > kMaxJsonBytes) {
     refuse(index, fmt::format("the index is over the limit of {} bytes.", kMaxJsonBytes));

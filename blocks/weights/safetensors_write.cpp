@@ -80,7 +80,7 @@ void write_shard(const fs::path& path, Shard shard, const Progress& written) {
   std::vector<StoredTensor> entries;
   for (const NamedTensor* named : shard) entries.push_back(describe(*named));
 
-  File file(path, File::Mode::kCreate);
+  File file(kFormatName, path, File::Mode::kCreate);
   file.append(encode_header(entries));
   for (size_t i = 0; i < shard.size(); ++i) {
     const at::Tensor plain =
@@ -90,7 +90,7 @@ void write_shard(const fs::path& path, Shard shard, const Progress& written) {
   }
   file.sync();
   // A checkpoint that the reader would refuse must not replace one that it accepts.
-  read_header(File(path, File::Mode::kRead));
+  read_header(File(kFormatName, path, File::Mode::kRead));
 }
 
 void rename_into_place(const fs::path& from, const fs::path& to) {
@@ -139,7 +139,7 @@ void publish_shards(const fs::path& file, std::span<const Shard> shards,
       total_bytes += static_cast<int64_t>(named->second.nbytes());
     }
   }
-  File index(index_of(staged.front()), File::Mode::kCreate);
+  File index(kFormatName, index_of(staged.front()), File::Mode::kCreate);
   index.append(encode_index(weight_map, total_bytes));
   index.sync();
 

@@ -9,6 +9,8 @@
 #include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/lazy/run/plan.h"
 
 namespace blockgraph::detail {
 namespace {

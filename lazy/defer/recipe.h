@@ -30,10 +30,6 @@ std::vector<at::Tensor> run_construction(const GraphData& graph, const DrawLog& 
                                          std::span<const NodeId> nodes,
                                          std::span<const ValueId> outputs);
 
-/// Records `construct`, which returns the root module, and gives each tensor that it leaves a
-/// recipe.
-void record_construction(c10::function_ref<const void*()> construct);
-
 /// Lets a deferred tensor be filled along with the others over its storage, also if set_data put it
 /// there after the construction.
 void note_alias(const at::Tensor& tensor);

@@ -92,7 +92,7 @@ class NestedDot {
 
   ValueId stand_in(ValueId id) const {
     const std::optional<NodeId> producer = graph_[id].producer;
-    return producer ? twin_of(graph_, id, NodeId(stand_in_[index(*producer)])) : id;
+    return producer ? proxy_of(graph_, id, NodeId(stand_in_[index(*producer)])) : id;
   }
 
   void add_tensors() {
@@ -294,7 +294,7 @@ class NestedDot {
   Picture picture_;
   int depth_;
   bool parameters_;
-  /// For each node, the one that is drawn for it: itself, or its twin in the first of some repeats.
+  /// For each node, the one that is drawn for it: itself, or its proxy in the first of some repeats.
   std::vector<size_t> stand_in_;
   std::vector<size_t> box_of_;
   /// In the order in which they are written.

@@ -28,10 +28,6 @@ std::string shorten(std::string_view text, size_t length) {
                      text.substr(starts[starts.size() - 1 - tail]));
 }
 
-std::string_view short_op(std::string_view name) {
-  return name.starts_with("aten::") ? name.substr(name.rfind(':') + 1) : name;
-}
-
 std::string type_text(const TensorType& type) {
   return fmt::format("{} {}{}", dtype_name(type.dtype),
                      type.sizes.empty() ? "scalar" : sizes_text(type, "×"),

@@ -32,8 +32,6 @@ inline constexpr std::string_view kFaintInk = "#343F4B";
 
 /// At most `length` characters, with an ellipsis in place of the middle.
 std::string shorten(std::string_view text, size_t length = 36);
-/// "conv2d" for "aten::conv2d".
-std::string_view short_op(std::string_view name);
 /// "float32 1×64×56×56", with the device unless it is the CPU.
 std::string type_text(const TensorType& type);
 /// "1.25 ms"

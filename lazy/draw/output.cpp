@@ -1,45 +1,16 @@
 #include "blockgraph/lazy/draw/output.h"
 
-#include <c10/util/ScopeExit.h>
-#include <spawn.h>
-#include <sys/mman.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <array>
 #include <fstream>
 
 #include "blockgraph/scope/text.h"
+#include "blockgraph/scope/platform/process.h"
+#include "blockgraph/scope/platform/files.h"
 
 namespace blockgraph::detail {
 namespace {
 
 std::string last_error() { return std::generic_category().message(errno); }
-
-/// A file in memory, for a standard stream of another program. Unlike a pipe it never blocks.
-class MemoryFile {
- public:
-  explicit MemoryFile(std::string_view contents = {})
-      : descriptor_(memfd_create("blockgraph", MFD_CLOEXEC)) {
-    if (pwrite(descriptor_, contents.data(), contents.size(), 0) != std::ssize(contents))
-      fail("draw: cannot hand the picture to Graphviz: {}.", last_error());
-  }
-  MemoryFile(const MemoryFile&) = delete;
-  MemoryFile& operator=(const MemoryFile&) = delete;
-  ~MemoryFile() { close(descriptor_); }
-
-  int descriptor() const { return descriptor_; }
-  std::string contents() const {
-    std::string text(lseek(descriptor_, 0, SEEK_END), '\0');
-    if (pread(descriptor_, text.data(), text.size(), 0) != std::ssize(text))
-      fail("draw: cannot read what Graphviz wrote: {}.", last_error());
-    return text;
-  }
-
- private:
-  int descriptor_;
-};
 
 }  // namespace
 
@@ -63,13 +34,8 @@ void write_file(std::string_view operation, const std::filesystem::path& file,
     const fs::path folder = fs::absolute(file).parent_path();
     fs::create_directories(folder);
     // Beside the target, so that the rename at the end is atomic.
-    std::string scratch = folder / ".blockgraph-XXXXXX";
-    if (mkdtemp(scratch.data()) == nullptr) refuse(last_error());
-    const auto cleanup = c10::make_scope_exit([&] {
-      std::error_code ignored;
-      fs::remove_all(scratch, ignored);
-    });
-    const fs::path whole = fs::path(scratch) / "file";
+    const ScratchFolder scratch(folder / ".blockgraph-");
+    const fs::path whole = scratch.path() / "file";
     std::ofstream stream(whole, std::ios::binary);
     stream << contents;
     stream.close();
@@ -82,36 +48,21 @@ void write_file(std::string_view operation, const std::filesystem::path& file,
 
 // No shell runs, and no path is among the arguments.
 std::string run_dot(std::string_view operation, std::string_view format, std::string_view source) {
-  const MemoryFile input(source);
-  const MemoryFile output;
-  const MemoryFile errors;
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  const auto cleanup = c10::make_scope_exit([&] { posix_spawn_file_actions_destroy(&actions); });
-  posix_spawn_file_actions_adddup2(&actions, input.descriptor(), STDIN_FILENO);
-  posix_spawn_file_actions_adddup2(&actions, output.descriptor(), STDOUT_FILENO);
-  posix_spawn_file_actions_adddup2(&actions, errors.descriptor(), STDERR_FILENO);
-  std::string program = "dot";
-  std::string flag = fmt::format("-T{}", format);
-  const std::array<char*, 3> arguments{program.data(), flag.data(), nullptr};
-  pid_t child = 0;
-  if (const int error =
-          posix_spawnp(&child, program.c_str(), &actions, nullptr, arguments.data(), environ)) {
+  ProgramResult dot;
+  try {
+    dot = run_program({"dot", fmt::format("-T{}", format)}, source);
+  } catch (const std::system_error& error) {
     fail("{}: this picture needs Graphviz's dot on PATH ({}). Install Graphviz.", operation,
-         std::generic_category().message(error));
+         error.what());
   }
-  int status = 0;
-  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
-  }
-  if (errors.contents().starts_with("Format: ")) {
+  if (dot.errors.starts_with("Format: ")) {
     fail(
         "{}: .{} is no format that Graphviz writes. Take .svg, .png or .pdf, or .html for a traced "
         "graph.",
         operation, format);
   }
-  if (status != 0)
-    fail("{}: Graphviz could not write .{}: {}", operation, format, errors.contents());
-  return output.contents();
+  if (!dot.succeeded) fail("{}: Graphviz could not write .{}: {}", operation, format, dot.errors);
+  return std::move(dot.output);
 }
 
 bool is_dot(std::string_view format) { return format == "dot" || format == "gv"; }

@@ -138,7 +138,7 @@ class Grouper {
         const ValueId x = graph_.nodes[n].inputs[i];
         const ValueId y = graph_.nodes[n + a.ops()].inputs[i];
         if (made_in(x, a)) {
-          if (y != twin_of(graph_, x, NodeId(index(*graph_[x].producer) + a.ops()))) return false;
+          if (y != proxy_of(graph_, x, NodeId(index(*graph_[x].producer) + a.ops()))) return false;
         } else if (made_in(y, a)) {
           chained = true;
         } else if (x != y && !(is_state(x) && is_state(y))) {
@@ -256,7 +256,7 @@ std::string Picture::kind_text(int group) const {
   return g.scope->config().activation_checkpointing() ? name + ", not checkpointed" : name;
 }
 
-ValueId twin_of(const GraphData& graph, ValueId value, NodeId node) {
+ValueId proxy_of(const GraphData& graph, ValueId value, NodeId node) {
   const ValueIds& outputs = graph[*graph[value].producer].outputs;
   return graph[node].outputs[std::ranges::find(outputs, value) - outputs.begin()];
 }

@@ -66,7 +66,7 @@ struct Picture {
 };
 
 /// The output of `node` that has the place which `value` has among those of its own producer.
-ValueId twin_of(const GraphData& graph, ValueId value, NodeId node);
+ValueId proxy_of(const GraphData& graph, ValueId value, NodeId node);
 /// For each value, its places among the graph's outputs.
 std::vector<std::vector<size_t>> output_positions(const GraphData& graph);
 /// The output's name if it has one, else "output 0".

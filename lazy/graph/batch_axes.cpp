@@ -10,18 +10,6 @@ namespace {
 
 using MaybeAxis = std::optional<BatchAxis>;
 
-bool is_op(const NodeData& node, std::initializer_list<std::string_view> names) {
-  const std::string_view name = node.name();
-  return name.starts_with("aten::") && std::ranges::count(names, name.substr(6)) > 0;
-}
-
-/// Whether it keeps the elements in their row-major order, as a view or as a copy.
-bool is_reshape(const NodeData& node) {
-  return is_op(node,
-               {"view", "view_as", "_unsafe_view", "reshape", "reshape_as", "flatten", "unflatten",
-                "ravel", "squeeze", "squeeze_", "unsqueeze", "unsqueeze_", "contiguous", "clone"});
-}
-
 const c10::IValue* constant_named(const NodeData& node, std::string_view name) {
   if (!node.op) return nullptr;
   const auto position = node.op->schema().argumentIndexWithName(name);
@@ -119,12 +107,12 @@ class BatchTracker {
       const MaybeAxis axis = axis_of(node.inputs[operand]);
       // The other operands of view_as and the like lend their shape alone.
       const bool lends_shape =
-          view ? input.storage != output.storage : is_reshape(node) && operand > 0;
+          view ? input.storage != output.storage : node.has(Fact::kReshapes) && operand > 0;
       if (!axis || lends_shape) continue;
       const TensorType& from = input.type;
       const TensorType& to = output.type;
       MaybeAxis found;
-      if (is_reshape(node) && from.numel() > 0) {
+      if (node.has(Fact::kReshapes) && from.numel() > 0) {
         found = spanning(to.sizes, c10::contiguous_strides(to.sizes),
                          step_of(*axis, c10::contiguous_strides(from.sizes)));
       } else if (input.storage == output.storage &&
@@ -155,19 +143,19 @@ class BatchTracker {
       return std::nullopt;
     };
 
-    if (is_op(node, {"einsum"})) {
+    if (node.is("einsum")) {
       return through_einsum(constant_named(node, "equation")->toStringRef(), operand, rank,
                             std::ssize(to), dim);
     }
-    if (result > 0 && is_op(node, {"lstm", "gru", "rnn_tanh", "rnn_relu"})) return first_fit({1});
-    if (is_op(node, {"matmul", "mm", "bmm", "mv", "addmm", "baddbmm", "addmv"})) {
+    if (result > 0 && node.has(Fact::kRecurrentLayer)) return first_fit({1});
+    if (node.has(Fact::kMatrixProduct) || node.has(Fact::kAddedMatrixProduct)) {
       const size_t after = node.inputs.size() - 1 - operand;
       const int64_t summed = after == 1 ? rank - 1 : std::max<int64_t>(rank - 2, 0);
       if (after < 2 && dim == summed) return std::nullopt;
       return first_fit({growth < 0 ? std::min(dim, std::ssize(to) - 1) : dim + growth});
     }
-    if (is_op(node, {"cat", "concat", "concatenate"}) && to[dim] != from[dim]) {
-      // Two batches end to end, as for twin networks, have two entries for each sample.
+    if (node.has(Fact::kConcatenates) && to[dim] != from[dim]) {
+      // Two batches end to end, as for proxy networks, have two entries for each sample.
       const bool alike = std::ranges::all_of(node.inputs, [&](ValueId other) {
         const MaybeAxis axis = axis_of(other);
         return axis && axis->dim == dim && axis->inner == axis_of(node.inputs[operand])->inner;
@@ -189,7 +177,7 @@ class BatchTracker {
     }
     // Broadcasting adds dimensions in front, and a look-up such as embedding behind.
     const bool broadcasts = (node.op && node.op->hasTag(at::Tag::pointwise)) ||
-                            is_op(node, {"where", "masked_fill", "copy_", "repeat", "tile"});
+                            node.has(Fact::kBroadcasts);
     return broadcasts ? first_fit({dim + growth}) : first_fit({dim, dim + growth});
   }
 
@@ -217,7 +205,7 @@ at::Tensor batch_first(const at::Tensor& tensor, BatchAxis axis, int64_t samples
 
 bool only_rearranges(const GraphData& graph, const NodeData& node) {
   const auto is_view = [&](ValueId id) { return graph[id].view_of.has_value(); };
-  return is_reshape(node) || is_op(node, {"transpose_", "t_", "detach_"}) ||
+  return node.has(Fact::kReshapes) || node.has(Fact::kRearrangesInPlace) ||
          (node.writes.empty() && std::ranges::all_of(node.outputs, is_view));
 }
 

@@ -96,45 +96,20 @@ int64_t einsum(const Operands& x) {
 }  // namespace
 
 int64_t multiply_adds(const GraphData& graph, const NodeData& node) {
-  static const std::unordered_map<std::string_view, int64_t (*)(const Operands&)> kCosts{
-      {"aten::conv1d", convolution_cost},
-      {"aten::conv2d", convolution_cost},
-      {"aten::conv3d", convolution_cost},
-      {"aten::conv_transpose1d", transposed},
-      {"aten::conv_transpose2d", transposed},
-      {"aten::conv_transpose3d", transposed},
-      {"aten::convolution", any_convolution},
-      {"mkldnn::_convolution_pointwise", packed_convolution},
-      {"mkldnn::_convolution_pointwise_", packed_convolution},
-      {"mkldnn::_linear_pointwise", product},
-      {"aten::linear", product},
-      {"aten::matmul", product},
-      {"aten::linalg_matmul", product},
-      {"aten::mm", product},
-      {"aten::bmm", product},
-      {"aten::mv", product},
-      {"aten::dot", product},
-      {"aten::inner", product},
-      {"aten::addmm", added_product},
-      {"aten::addmm_", added_product},
-      {"aten::addmv", added_product},
-      {"aten::baddbmm", added_product},
-      {"aten::baddbmm_", added_product},
-      {"aten::bilinear", bilinear},
-      {"aten::tensordot", tensordot},
-      {"aten::einsum", einsum},
-      {"aten::scaled_dot_product_attention", attention},
-      {"aten::lstm", recurrent},
-      {"aten::gru", recurrent},
-      {"aten::rnn_tanh", recurrent},
-      {"aten::rnn_relu", recurrent},
-      {"aten::lstm_cell", cell},
-      {"aten::gru_cell", cell},
-      {"aten::rnn_tanh_cell", cell},
-      {"aten::rnn_relu_cell", cell},
-  };
-  const auto cost = kCosts.find(node.name());
-  return cost == kCosts.end() ? 0 : cost->second({graph, node});
+  const Operands operands{graph, node};
+  if (node.has(Fact::kConvolution)) return convolution_cost(operands);
+  if (node.has(Fact::kTransposedConvolution)) return transposed(operands);
+  if (node.has(Fact::kPackedConvolution)) return packed_convolution(operands);
+  if (node.has(Fact::kProduct) || node.has(Fact::kMatrixProduct)) return product(operands);
+  if (node.has(Fact::kAddedMatrixProduct)) return added_product(operands);
+  if (node.has(Fact::kRecurrentLayer)) return recurrent(operands);
+  if (node.has(Fact::kRecurrentCell)) return cell(operands);
+  if (node.is("convolution")) return any_convolution(operands);
+  if (node.is("bilinear")) return bilinear(operands);
+  if (node.is("tensordot")) return tensordot(operands);
+  if (node.is("einsum")) return einsum(operands);
+  if (node.is("scaled_dot_product_attention")) return attention(operands);
+  return 0;
 }
 
 bool only_makes_views(const GraphData& graph, const NodeData& node) {

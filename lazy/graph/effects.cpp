@@ -24,12 +24,12 @@ bool is_switched_off(const c10::OperatorHandle& op, const Stack& arguments) {
 
 /// The words that the two ops behind nearly all weight init take from the CPU's generator.
 std::optional<uint64_t> count_draws(const c10::OperatorHandle& op, const Stack& arguments) {
-  const std::string& name = op.operator_name().name;
-  if (name != "aten::uniform_" && name != "aten::normal_") return std::nullopt;
+  const OpFacts facts = facts_of(op);
+  if (!facts.is("uniform_") && !facts.is("normal_")) return std::nullopt;
   const at::Tensor& self = arguments[0].toTensor();
   if (!self.is_cpu() || !self.is_floating_point()) return std::nullopt;
   auto count = static_cast<uint64_t>(self.numel());
-  if (name == "aten::normal_") {
+  if (facts.is("normal_")) {
     // It works in blocks of 16 and draws a last, partial one over again. Anything smaller or
     // strided goes through a sample that the generator caches.
     constexpr uint64_t kBlock = 16;
@@ -48,11 +48,9 @@ std::optional<uint64_t> count_draws(const c10::OperatorHandle& op, const Stack& 
 void note_effects(const c10::OperatorHandle& op, const Stack& arguments, Effects& effects) {
   const auto write = [&](const at::Tensor& tensor) { effects.written.push_back(tensor); };
   const auto& formals = op.schema().arguments();
-  const std::string& name = op.operator_name().name;
-  const bool norm = name.find("_norm") != name.npos && name.find("backward") == name.npos;
+  const bool norm = facts_of(op).has(Fact::kUpdatesStatistics);
   for (size_t i = 0; i < formals.size(); ++i) {
     const bool declared = formals[i].alias_info() != nullptr && formals[i].alias_info()->isWrite();
-    // The norms' schemas are silent about their running statistics.
     if (declared ||
         (norm && formals[i].name().starts_with("running_") && !is_switched_off(op, arguments))) {
       for_each_tensor(arguments[i], write);

@@ -1,12 +1,17 @@
 #pragma once
 
-#include "blockgraph/lazy/shapes/dispatch.h"
+#include "blockgraph/lazy/graph/arguments.h"
 
 namespace blockgraph::detail {
 
-inline bool is_aten(const c10::OperatorHandle& op) {
-  return op.operator_name().name.starts_with("aten::");
-}
+/// What the kernels under one outermost op would have done.
+struct Effects {
+  /// The tensors whose data or shape changed.
+  std::vector<at::Tensor> written;
+  bool random = false;
+  /// The 32-bit words drawn from the CPU generator; nullopt where that is not known.
+  std::optional<uint64_t> draws = 0;
+};
 
 /// Adds what the real kernel of `op` would write and draw.
 void note_effects(const c10::OperatorHandle& op, const Stack& arguments, Effects& effects);

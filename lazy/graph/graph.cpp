@@ -118,7 +118,7 @@ void GraphAccess::refuse_stranger(std::string_view operation, const Value& value
 
 bool GraphData::uses_offsets() const {
   return std::ranges::any_of(
-      nodes, [](const NodeData& node) { return node.name().starts_with("aten::as_strided"); });
+      nodes, [](const NodeData& node) { return node.has(Fact::kReadsOffsets); });
 }
 
 std::string GraphData::describe(ValueId id) const {

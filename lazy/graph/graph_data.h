@@ -9,6 +9,7 @@
 
 #include "blockgraph/lazy/graph/graph.h"
 #include "blockgraph/lazy/graph/modes.h"
+#include "blockgraph/lazy/graph/op_facts.h"
 #include "blockgraph/scope/placer.h"
 
 // What the handles of graph.h point to.
@@ -110,6 +111,11 @@ struct NodeData {
   Site site;
 
   const std::string& name() const { return op ? op->operator_name().name : function_name; }
+  bool is(KnownOp known) const { return OpFacts(name()).is(known); }
+  bool has(Fact fact) const { return OpFacts(name()).has(fact); }
+  bool is_aten() const { return OpFacts(name()).is_aten(); }
+  /// Whether it is known to draw random numbers. A custom op counts as `random` without that.
+  bool draws() const { return random && is_aten(); }
   /// Whether a replay may find here that the graph does not hold for its values.
   bool can_miss() const { return kind == Kind::kGuard || reads_values; }
   /// By its position among the inputs and then the outputs.

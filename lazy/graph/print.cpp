@@ -39,24 +39,61 @@ std::string definition(const GraphData& graph, ValueId id) {
                      value.view_of ? " view of " + reference(*value.view_of) : "");
 }
 
-std::string node_line(const GraphData& graph, const NodeData& node) {
+/// Unlike `attribute_text`, which is for labels, this tells any two values apart.
+std::string exact_text(const c10::Argument& formal, const c10::IValue& value) {
+  if (value.isTensor()) return "None";
+  if (value.isGenerator()) return fmt::format("Generator(seed={})", value.toGenerator().current_seed());
+  if (!value.isDouble()) return attribute_text(formal, value);
+  const std::string text = fmt::format("{}", value.toDouble());
+  return text.find_first_not_of("-0123456789") == text.npos ? text + ".0" : text;
+}
+
+std::string call_text(const NodeData& node) {
+  constexpr std::array kListsOfFunction{"inputs", "results", "saved"};
   std::vector<std::string> arguments;
-  for (const Argument& argument : node.arguments) {
-    if (argument.kind == Argument::Kind::kConstant) continue;
-    const std::string text = references(argument.values);
-    arguments.push_back(argument.kind == Argument::Kind::kTensor ? text : "[" + text + "]");
+  for (size_t i = 0; i < node.arguments.size(); ++i) {
+    const Argument& argument = node.arguments[i];
+    std::string text = argument.kind == Argument::Kind::kConstant
+                           ? exact_text(node.op->schema().arguments()[i], argument.constant)
+                           : references(argument.values);
+    if (argument.kind != Argument::Kind::kConstant && argument.kind != Argument::Kind::kTensor)
+      text = fmt::format("[{}]", text);
+    arguments.push_back(fmt::format(
+        "{}={}", node.op ? node.op->schema().arguments()[i].name() : kListsOfFunction.at(i), text));
   }
-  for (std::string& text : changed_attributes(node)) arguments.push_back(std::move(text));
+  return fmt::format("{}({})", node.op ? c10::toString(node.op->operator_name()) : node.name(),
+                     fmt::join(arguments, ", "));
+}
+
+/// Names the modes in which a node differs from its graph, each after a comma.
+std::string modes_text(const Modes& modes, const Modes& around) {
+  std::string text;
+  if (modes.grad != around.grad) text += modes.grad ? ", with grad" : ", without grad";
+  if (modes.inference != around.inference)
+    text += modes.inference ? ", in inference mode" : ", outside inference mode";
+  for (size_t i = 0; i < modes.autocast.size(); ++i) {
+    if (modes.autocast[i] == around.autocast[i]) continue;
+    text += modes.autocast[i] == at::ScalarType::Undefined
+                ? ", without autocast"
+                : fmt::format(", autocast to {}", dtype_name(modes.autocast[i]));
+  }
+  if (modes.default_dtype != around.default_dtype)
+    text += fmt::format(", default dtype {}", dtype_name(modes.default_dtype));
+  return text;
+}
+
+std::string node_line(const GraphData& graph, const NodeData& node) {
   std::vector<std::string> outputs;
   for (const ValueId id : node.outputs) outputs.push_back(definition(graph, id));
 
   std::string line = node.kind == NodeData::Kind::kGuard ? "guard " : "";
   if (!outputs.empty()) line = fmt::format("{} = ", fmt::join(outputs, ", "));
-  line += fmt::format("{}({})  # {}", node.name(), fmt::join(arguments, ", "),
-                      call_title(*node.site.scope));
+  line += call_text(node);
+  if (node.kind == NodeData::Kind::kGuard) line += " == " + c10::str(node.expected);
+  line += "  # " + call_title(*node.site.scope);
   if (node.site.placement == Placement::kGuessed) line += ", guessed";
   if (node.site.location.line != 0) line += ", " + short_location(node.site.location);
-  return line;
+  return node.implied ? line : line + modes_text(node.modes, graph.modes);
 }
 
 }  // namespace

@@ -52,7 +52,7 @@ Graph freeze(const Graph& graph) {
   data.modes.grad = data.modes.inference = false;
   data.rewired = true;
   for (uint32_t n = 0; n < data.nodes.size(); ++n) {
-    if (!data.nodes[n].writes.empty() && data.nodes[n].name().find("_norm") != std::string::npos)
+    if (!data.nodes[n].writes.empty() && data.nodes[n].has(Fact::kUpdatesStatistics))
       refuse_training(data, NodeId{n});
     for (const ValueId input : data.nodes[n].inputs) {
       if (data[input].source.member == nullptr) continue;
@@ -75,7 +75,7 @@ Graph freeze(const Graph& graph) {
   for (const NodeId id : draft.refresh()) {
     const NodeData& node = draft[id];
     const bool function = node.kind == NodeData::Kind::kFunction;
-    if (!function && node.name() != "aten::requires_grad_" && node.name() != "aten::retain_grad")
+    if (!function && !node.has(Fact::kSetsAutogradFlag))
       continue;
     for (size_t i = 0; i < node.results.size(); ++i)
       draft.rewire(node.results[i], node.arguments[function].values[i]);
@@ -104,13 +104,8 @@ void purify(Draft& draft) {
     make_functional(draft, id);
     if (draft.is_erased(id) || !draft.is_pure(id) || draft[id].outputs.size() != 1) continue;
     const ValueId output = draft[id].outputs[0];
-    const std::string& name = draft[id].name();
-    // These may return their input, but nothing else with its type, as conj or a square t would.
-    const bool may_be_idle = name.find("dropout") != name.npos || name == "aten::contiguous" ||
-                             name == "aten::to" || name == "aten::view" ||
-                             name == "aten::reshape" || name == "aten::detach";
     const auto input = draft.alias_of(output);
-    if (!may_be_idle || !input || draft.is_output(output) ||
+    if (!draft[id].has(Fact::kMayReturnInput) || !input || draft.is_output(output) ||
         reshaped.contains(draft[output].storage) ||
         difference(draft[*input].type, draft[output].type))
       continue;
@@ -121,11 +116,10 @@ void purify(Draft& draft) {
 
 void fold_batch_norms(Draft& draft) {
   for (const NodeId id : draft.refresh()) {
-    const std::string& name = draft[id].name();
-    if (name != "aten::conv1d" && name != "aten::conv2d" && name != "aten::conv3d") continue;
+    if (!draft[id].has(Fact::kConvolution)) continue;
     NodeData convolution = draft[id];
     const auto next = sole_reader(draft, convolution.outputs[0]);
-    if (!next || draft[*next].name() != "aten::batch_norm" || convolution.modes.any_autocast())
+    if (!next || !draft[*next].is("batch_norm") || convolution.modes.any_autocast())
       continue;
     const NodeData norm = draft[*next];
     const auto is_literal = [&](ValueId value) { return literal_of(draft, value).defined(); };

@@ -7,10 +7,10 @@
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/inference/inference_steps.h"
 #include "blockgraph/lazy/run/runner.h"
-#include "blockgraph/lazy/run/sandbox.h"
 #include "blockgraph/lazy/run/stopwatch.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/tensor/storage.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -55,7 +55,7 @@ Graph take_snapshot(const Graph& optimized, const Graph& traced) {
       kept = kept.clone();
     } else if (const auto copy = copies.find(kept.storage().unsafeGetStorageImpl());
                copy != copies.end()) {
-      if (!copy->second) copy->second = as_bytes(kept.storage()).clone().storage();
+      if (!copy->second) copy->second = copy_of(kept.storage());
       kept = over_storage(kept, copy->second);
     }
   }
@@ -89,7 +89,7 @@ Graph optimize(const Graph& traced) {
 
 /// The variant with an `out` argument, if that has a kernel of its own and does not merely copy.
 std::optional<c10::OperatorHandle> out_variant(const GraphData& graph, const NodeData& node) {
-  if (node.kind != NodeData::Kind::kOp || !node.name().starts_with("aten::") ||
+  if (node.kind != NodeData::Kind::kOp || !node.is_aten() ||
       !node.writes.empty() || node.random || node.reads_values || node.results.size() != 1 || node.outputs.size() != 1 ||
       node.modes.any_autocast()) {
     return std::nullopt;
@@ -149,7 +149,7 @@ void Inference::plan_buffers() {
     for (const ValueId value : node.inputs) {
       last_use[graph[value].storage] = n;
       // A buffer's tensor has to keep its shape, and a custom op might keep what it is given.
-      const bool known = node.name().starts_with("aten::") || node.name().starts_with("mkldnn::");
+      const bool known = node.is_aten() || OpFacts(node.name()).is_onednn();
       if (!known || reshapes_in_place(node)) unfit[graph[value].storage] = true;
     }
   }

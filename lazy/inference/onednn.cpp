@@ -10,18 +10,15 @@
 #include "blockgraph/lazy/run/replay.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/run/plan.h"
 
 namespace blockgraph::detail {
 namespace {
 
 using c10::IValue;
 
-c10::OperatorHandle op_named(const char* name, const char* overload = "") {
-  return c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
-}
-
-at::Tensor call_op(const char* name, torch::jit::Stack stack) {
-  op_named(name).callBoxed(stack);
+at::Tensor call_op(KnownOp op, torch::jit::Stack stack) {
+  op.handle().callBoxed(stack);
   return stack[0].toTensor();
 }
 
@@ -47,7 +44,7 @@ struct Epilogue {
 /// The other operand of a plain `result + other`.
 std::optional<ValueId> addend_of(const Draft& draft, NodeId id, ValueId result) {
   const NodeData& node = draft[id];
-  if (node.name() != "aten::add" || node.inputs.size() != 2 ||
+  if (!node.is("add") || node.inputs.size() != 2 ||
       !node.arguments[2].constant.toScalar().equal(1) || !suits_onednn(draft, node) ||
       draft[node.outputs[0]].type.sizes != draft[result].type.sizes) {
     return std::nullopt;
@@ -72,14 +69,14 @@ void take_residual(Epilogue& epilogue, const Draft& draft,
 
 void take_activation(Epilogue& epilogue, const Draft& draft) {
   // oneDNN's relu and clamp turn NaN into a number, so those stay ops of their own, in place.
-  static const std::map<std::string_view, const char*> kNames{
-      {"aten::gelu", "gelu"}, {"aten::silu", "swish"},          {"aten::sigmoid", "sigmoid"},
-      {"aten::tanh", "tanh"}, {"aten::hardswish", "hardswish"}, {"aten::leaky_relu", "leaky_relu"}};
+  constexpr auto kNames = std::to_array<std::pair<KnownOp, const char*>>({{KnownOp("gelu"), "gelu"},
+      {KnownOp("silu"), "swish"}, {KnownOp("sigmoid"), "sigmoid"}, {KnownOp("tanh"), "tanh"},
+      {KnownOp("hardswish"), "hardswish"}, {KnownOp("leaky_relu"), "leaky_relu"}});
   const auto next = sole_reader(draft, epilogue.result);
   if (!next || !draft.is_pure(*next)) return;
-  const auto name = kNames.find(draft[*next].name());
+  const auto name = std::ranges::find_if(kNames, [&](const auto& entry) { return draft[*next].is(entry.first); });
   if (name == kNames.end() || epilogue.added != kNoValue) return;
-  if (name->first == "aten::leaky_relu" && draft[*next].arguments[1].constant.toScalar().equal(0))
+  if (draft[*next].is("leaky_relu") && draft[*next].arguments[1].constant.toScalar().equal(0))
     return;
   epilogue.activation = name->second;
   for (const Argument& argument : std::span(draft[*next].arguments).subspan(1)) {
@@ -97,14 +94,13 @@ struct Product {
 };
 
 std::optional<Product> product_of(const Draft& draft, const NodeData& node) {
-  const std::string& name = node.name();
   std::optional<Product> product;
   if (!node.writes.empty()) return product;
-  if (name == "aten::linear")
+  if (node.is("linear"))
     product = {node.inputs[0], node.inputs[1], tensor_argument(node, 2), false};
-  if ((name == "aten::matmul" || name == "aten::mm") && node.arguments.size() == 2)
+  if ((node.is("matmul") || node.is("mm")) && node.arguments.size() == 2)
     product = {node.inputs[0], node.inputs[1]};
-  if (name == "aten::addmm" && node.arguments.size() == 5 &&
+  if (node.is("addmm") && node.arguments.size() == 5 &&
       node.arguments[3].constant.toScalar().equal(1) &&
       node.arguments[4].constant.toScalar().equal(1)) {
     product = {node.inputs[1], node.inputs[2], node.inputs[0]};
@@ -143,9 +139,9 @@ ValueId emit_linear(Draft& draft, const Product& product, const Epilogue& epilog
   const NodeData& first = draft[epilogue.nodes[0]];
   NodeData node =
       epilogue.added != kNoValue
-          ? make_node(op_named("mkldnn::_linear_pointwise", "binary"), first,
+          ? make_node(KnownOp("mkldnn::_linear_pointwise").handle("binary"), first,
                       {product.input, epilogue.added, packed, product.bias, IValue("add")})
-          : make_node(op_named("mkldnn::_linear_pointwise"), first,
+          : make_node(KnownOp("mkldnn::_linear_pointwise").handle(), first,
                       {product.input, packed, product.bias, IValue(epilogue.activation),
                        IValue(epilogue.scalars), IValue(epilogue.algorithm)});
   Draft::Batch batch = draft.begin_batch(epilogue.nodes.back());
@@ -179,7 +175,7 @@ class ChannelsLast {
   void match_convolution(NodeId id) {
     const NodeData& node = draft_[id];
     const auto is_literal = [&](ValueId value) { return literal_of(draft_, value).defined(); };
-    if (node.name() != "aten::conv2d" || !node.arguments[4].constant.isIntList() ||
+    if (!node.is("conv2d") || !node.arguments[4].constant.isIntList() ||
         !suits_onednn(draft_, node) || draft_[node.inputs[0]].type.sizes.size() != 4 ||
         !std::all_of(node.inputs.begin() + 1, node.inputs.end(), is_literal) ||
         (node.inputs.size() > 2 && !literal_of(draft_, node.inputs[2]).is_contiguous())) {
@@ -196,26 +192,26 @@ class ChannelsLast {
   ValueId convert(Draft::Batch& batch, ValueId value, const TensorType& type,
                   at::MemoryFormat format, const NodeData& like) {
     if (!difference(draft_[value].type, type)) return value;
-    return draft_.emit(batch, make_node(op_named("aten::clone"), like, {value, IValue(format)}),
+    return draft_.emit(batch, make_node(KnownOp("clone").handle(), like, {value, IValue(format)}),
                        type);
   }
 
-  ValueId twin_of(Draft::Batch& batch, ValueId value, const NodeData& like) {
-    const auto [twin, is_new] = twins_.try_emplace(value);
+  ValueId proxy_of(Draft::Batch& batch, ValueId value, const NodeData& like) {
+    const auto [converted, is_new] = channels_last_.try_emplace(value);
     if (is_new)
-      twin->second = convert(batch, value, channels_last(draft_[value].type),
+      converted->second = convert(batch, value, channels_last(draft_[value].type),
                              at::MemoryFormat::ChannelsLast, like);
-    return twin->second;
+    return converted->second;
   }
 
-  /// The readers get a copy in the traced layout, which goes if they all take the twin instead.
+  /// The readers get a copy in the traced layout, which goes if they all take the converted instead.
   void replace(Draft::Batch& batch, const NodeData& node, std::span<const NodeId> old,
                ValueId result) {
     const TensorType type = draft_[result].type;
     const bool written = is_written(draft_, result);
-    const ValueId twin = draft_.emit(batch, node, channels_last(type));
-    const ValueId plain = convert(batch, twin, type, at::MemoryFormat::Contiguous, node);
-    if (!written) twins_[plain] = twin;
+    const ValueId converted = draft_.emit(batch, node, channels_last(type));
+    const ValueId plain = convert(batch, converted, type, at::MemoryFormat::Contiguous, node);
+    if (!written) channels_last_[plain] = converted;
     draft_.rewire(result, plain);
     for (const NodeId id : std::views::reverse(old)) draft_.erase(id);
   }
@@ -234,7 +230,7 @@ class ChannelsLast {
     const IValue dilation = pair(5);
     const IValue groups = convolution.arguments[6].constant;
     const ValueData weight = draft_[convolution.inputs[1]];
-    const ValueId input = twin_of(batch, convolution.inputs[0], convolution);
+    const ValueId input = proxy_of(batch, convolution.inputs[0], convolution);
     const ValueId packed =
         draft_.add_constant(call_op("mkldnn::_reorder_convolution_weight",
                                     {weight.source.kept, padding, stride, dilation, groups,
@@ -247,13 +243,13 @@ class ChannelsLast {
     NodeData node;
     if (epilogue.added == kNoValue) {
       node = make_node(
-          op_named("mkldnn::_convolution_pointwise"), convolution,
+          KnownOp("mkldnn::_convolution_pointwise").handle(), convolution,
           {input, packed, bias, padding, stride, dilation, groups, activation, scalars, algorithm});
     } else {
       // By now the add may read another value than when it was matched.
-      const ValueId added = twin_of(
+      const ValueId added = proxy_of(
           batch, *addend_of(draft_, epilogue.nodes[1], convolution.outputs[0]), convolution);
-      node = make_node(op_named("mkldnn::_convolution_pointwise", "binary"), convolution,
+      node = make_node(KnownOp("mkldnn::_convolution_pointwise").handle("binary"), convolution,
                        {input, added, packed, bias, padding, stride, dilation, groups,
                         IValue("add"), IValue(), IValue(), scalars, IValue()});
     }
@@ -261,23 +257,18 @@ class ChannelsLast {
   }
 
   bool can_follow(const NodeData& node) const {
-    static const std::unordered_set<std::string_view> kAnyLayout{
-        "aten::max_pool2d",          "aten::avg_pool2d", "aten::adaptive_avg_pool2d",
-        "aten::batch_norm",          "aten::group_norm", "aten::upsample_nearest2d",
-        "aten::upsample_bilinear2d", "aten::cat",        "aten::gelu",
-        "aten::leaky_relu",          "aten::hardswish",  "aten::hardtanh"};
     return node.kind == NodeData::Kind::kOp && node.writes.empty() && !node.random &&
            node.results.size() == 1 &&
-           (node.op->hasTag(at::Tag::pointwise) || kAnyLayout.contains(node.name())) &&
+           (is_elementwise(*node.op) || node.has(Fact::kKeepsChannelsLast)) &&
            draft_[node.results[0]].type.sizes.size() == 4 && !draft_.alias_of(node.results[0]) &&
-           std::ranges::any_of(node.inputs, [&](ValueId id) { return twins_.contains(id); });
+           std::ranges::any_of(node.inputs, [&](ValueId id) { return channels_last_.contains(id); });
   }
 
   void emit_follower(NodeId id) {
     NodeData node = draft_[id];
     for (Argument& argument : node.arguments) {
       for (ValueId& value : argument.values) {
-        if (const auto twin = twins_.find(value); twin != twins_.end()) value = twin->second;
+        if (const auto converted = channels_last_.find(value); converted != channels_last_.end()) value = converted->second;
       }
     }
     Draft::Batch batch = draft_.begin_batch(id);
@@ -289,14 +280,14 @@ class ChannelsLast {
   std::unordered_map<NodeId, Epilogue> fused_;
   std::unordered_set<NodeId> taken_;
   /// The same values with the channels last. Nothing writes to either.
-  std::unordered_map<ValueId, ValueId> twins_;
+  std::unordered_map<ValueId, ValueId> channels_last_;
 };
 
 }  // namespace
 
 bool has_onednn() {
   return at::hasMKLDNN() && at::globalContext().userEnabledMkldnn() &&
-         c10::Dispatcher::singleton().findSchema({"mkldnn::_convolution_pointwise_", "binary"});
+         KnownOp("mkldnn::_convolution_pointwise_").find("binary");
 }
 
 void pack_linears(Draft& draft) {

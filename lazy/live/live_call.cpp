@@ -4,11 +4,12 @@
 
 #include "blockgraph/lazy/graph/block_calls.h"
 #include "blockgraph/lazy/live/live_checkpointing.h"
-#include "blockgraph/lazy/graph/effects.h"
 #include "blockgraph/scope/live_placer.h"
 #include "blockgraph/scope/root_scope.h"
 #include "blockgraph/scope/text.h"
 #include "blockgraph/scope/platform/throw_site.h"
+#include "blockgraph/lazy/tensor/dispatch_keys.h"
+#include "blockgraph/lazy/graph/arguments.h"
 
 namespace blockgraph::detail {
 

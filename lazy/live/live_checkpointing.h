@@ -1,8 +1,8 @@
 #pragma once
 
 #include "blockgraph/lazy/run/tape.h"
-#include "blockgraph/lazy/shapes/dispatch.h"
 #include "blockgraph/lazy/trace/model_tensors.h"
+#include "blockgraph/lazy/graph/arguments.h"
 
 namespace blockgraph::detail {
 

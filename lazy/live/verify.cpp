@@ -9,9 +9,11 @@
 
 #include "blockgraph/lazy/graph/cost.h"
 #include "blockgraph/lazy/graph/effects.h"
-#include "blockgraph/lazy/tensor/lazy_storage.h"
-#include "blockgraph/lazy/trace/recorder.h"
 #include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/lazy/graph/arguments.h"
+#include "blockgraph/lazy/tensor/lazy_tensor.h"
+#include "blockgraph/lazy/run/plan.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -42,12 +44,6 @@ bool is_within_rounding(const at::Tensor& edited, const at::Tensor& traced) {
   return a.allclose(b, 0, precision * largest, /*equal_nan=*/true);
 }
 
-bool leaves_uninitialised(const NodeData& node) {
-  const std::string& name = node.name();
-  return name.starts_with("aten::empty") || name.starts_with("aten::new_empty") ||
-         name.starts_with("aten::resize");
-}
-
 }  // namespace
 
 Verification::Verification(const Runner& traced, std::span<const at::Tensor> inputs)
@@ -59,7 +55,7 @@ Verification::Verification(const Runner& traced, std::span<const at::Tensor> inp
     const std::span<const at::Tensor> results = run();
     const NodeData& node = graph_[id];
     for (const ValueId output : node.outputs) {
-      if (leaves_uninitialised(node)) uninitialised[graph_[output].storage] = true;
+      if (node.has(Fact::kUninitialised)) uninitialised[graph_[output].storage] = true;
     }
     if (node.kind == NodeData::Kind::kOp && !node.implied && !node.outputs.empty() &&
         !only_makes_views(graph_, node) && std::ranges::none_of(node.outputs, is_unknown))

@@ -5,7 +5,7 @@
 #include "blockgraph/lazy/tensor/backup.h"
 #include "blockgraph/lazy/run/generators.h"
 #include "blockgraph/lazy/run/runner.h"
-#include "blockgraph/lazy/shapes/dispatch.h"
+#include "blockgraph/lazy/graph/arguments.h"
 
 namespace blockgraph::detail {
 

@@ -5,6 +5,10 @@
 #include <deque>
 
 #include "blockgraph/lazy/members/members.h"
+#include "blockgraph/lazy/members/tensor_words.h"
+#include "blockgraph/scope/platform/heap.h"
+#include "blockgraph/scope/platform/containers.h"
+#include "blockgraph/scope/platform/binaries.h"
 
 namespace blockgraph::detail {
 
@@ -24,7 +28,7 @@ class Members::Comparison {
       if (exists[r]) scan(members_.regions_[r], members_.before_[r].words);
     }
     for (const auto& [owner, now, old] : members_.pointees_.changes()) {
-      if (now.empty()) changes_.lasting = owner;
+      if (now.empty()) changes_.irreversible = owner;
       const Region& object = shared_objects_.emplace_back(now, owner, /*search=*/true);
       for (size_t i = 0; i < now.size(); ++i) {
         if (now[i] != old[i]) add_plain(object, old, i);
@@ -32,15 +36,15 @@ class Members::Comparison {
     }
     for (const auto& [region, old, i] : plain_) {
       if (!stands_alone(*region, old, i) || is_in_lock(old, region->words, i))
-        changes_.lasting = region->owner;
+        changes_.irreversible = region->owner;
     }
     for (Write& write : changes_.writes) {
       const auto word = std::bit_cast<Word>(write.before.unsafeGetTensorImpl());
       write.captured =
           write.before.defined() && unexplained_[word] + recording_.references_to(write.before) < 0;
     }
-    for (const auto& [slot, owner] : unconfirmed_) changes_.lasting = owner;
-    if (changes_.lasting) {
+    for (const auto& [slot, owner] : unconfirmed_) changes_.irreversible = owner;
+    if (changes_.irreversible) {
       changes_.plain.clear();
       std::erase_if(changes_.writes, [](const Write& write) { return write.stale.has_value(); });
     }
@@ -75,7 +79,7 @@ class Members::Comparison {
     for (size_t i = 0; i < now.size(); ++i) {
       if (now[i] == old[i]) continue;
       if (members_.sight_ == Sight::kOwnWords) {
-        changes_.lasting = region.owner;
+        changes_.irreversible = region.owner;
         return;
       }
       if (add_write(region, old, i)) continue;
@@ -94,7 +98,7 @@ class Members::Comparison {
       plain_.emplace_back(&region, old, i);
       changes_.plain.push_back({&region.words[i], region.owner, old[i], region.words[i]});
     } else if (!region.gradient) {  // Another thread's backward may have set a gradient meanwhile.
-      changes_.lasting = region.owner;
+      changes_.irreversible = region.owner;
     }
   }
 

@@ -6,6 +6,8 @@
 
 #include "blockgraph/lazy/graph/prefetch.h"
 #include "blockgraph/lazy/graph/type_checks.h"
+#include "blockgraph/lazy/members/tensor_words.h"
+#include "blockgraph/scope/platform/containers.h"
 
 namespace blockgraph::detail {
 namespace {

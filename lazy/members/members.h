@@ -88,7 +88,7 @@ class Members {
     std::vector<PlainWrite> plain;
     /// The owner of a change that cannot be undone. No plain one is listed then, since it may be a
     /// part of that.
-    std::optional<int> lasting;
+    std::optional<int> irreversible;
   };
   /// What the recording knows.
   struct Recording {
@@ -98,7 +98,7 @@ class Members {
     c10::function_ref<int(const at::Tensor&)> references_to;
   };
 
-  /// Whether the words are followed into the heap. If not, any change to them counts as lasting.
+  /// Whether the words are followed into the heap. If not, any change to them counts as irreversible.
   enum class Sight : uint8_t { kOwnWords, kHeap };
 
   Members() = default;
@@ -113,7 +113,7 @@ class Members {
   /// Waits a moment, and tells whether all words have stayed as they are. If not, another thread is
   /// writing to the model.
   bool are_at_rest() const;
-  /// The one place that writes to a member through a guess at its type. None may be lasting.
+  /// The one place that writes to a member through a guess at its type. None may be irreversible.
   static void undo(const Changes& changes);
 
   /// Guards the words as they are now, with the restored `lists`, but for the members in `free`.

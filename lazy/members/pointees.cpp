@@ -3,24 +3,21 @@
 
 #include "blockgraph/lazy/members/pointees.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <bit>
-#include <climits>
-#include <ranges>
 #include <unordered_set>
 
 #include "blockgraph/lazy/members/members.h"
+#include "blockgraph/scope/platform/heap.h"
+#include "blockgraph/scope/platform/classes.h"
+#include "blockgraph/scope/platform/containers.h"
 
 namespace blockgraph::detail {
 namespace {
 
 // Every replay compares all of it.
 constexpr size_t kMaxBlocks = 4096;
-constexpr size_t kMaxBlockBytes = size_t{32} << 10;
 constexpr size_t kMaxPointeeBytes = size_t{1} << 20;
-constexpr size_t kMaxEntries = 256;
 
 /// Whether a control block's object changes by itself, and has no say in what forward computes.
 bool is_machinery(const std::type_info& control) {
@@ -30,10 +27,6 @@ bool is_machinery(const std::type_info& control) {
                                    "spdlog::", "torch::autograd::", "torch::jit::"};
   return std::ranges::any_of(kNamespaces,
                              [&](const char* each) { return object.starts_with(each); });
-}
-
-uint8_t byte_at(Word address) {
-  return word_at(address).value_or(0) >> (address % sizeof(Word) * CHAR_BIT);
 }
 
 }  // namespace
@@ -48,11 +41,11 @@ class Pointees::Search {
       if (region.follow) scan(std::bit_cast<Word>(region.words.data()), region.words, false);
     }
     for (size_t next = 0, start = 0; next < found_.blocks_.size(); ++next) {
-      const iovec block = found_.blocks_[next];
-      const auto view = std::span(found_.words_).subspan(start, block.iov_len / sizeof(Word));
+      const Extent block = found_.blocks_[next];
+      const auto view = std::span(found_.words_).subspan(start, block.bytes / sizeof(Word));
       start += view.size();
       owner_ = found_.owners_[next];
-      scan(std::bit_cast<Word>(block.iov_base), std::vector(view.begin(), view.end()), true);
+      scan(block.address, std::vector(view.begin(), view.end()), true);
     }
   }
 
@@ -66,24 +59,21 @@ class Pointees::Search {
       // Most pointers lead to a child module, which has regions of its own.
       if (is_watched(rest[0], 1) || !head_at(rest[0])) continue;
       add_any_module(rest[0]);
-      add_bits(rest);
-      const Word here = address + i * sizeof(Word);
       add_shared_object(rest);
-      add_string(rest);
-      add_tree(here, rest);
-      add_hash_table(here, rest);
+      for_each_owned_block(address + i * sizeof(Word), rest,
+                           [&](Word block, size_t bytes) { add(block, bytes); });
       if (vectors && first_item(rest) && owns_its_block(rest)) add(rest[0], rest[1] - rest[0]);
     }
   }
 
   void add(Word address, size_t bytes, Word control = 0) {
-    if (bytes == 0 || bytes > kMaxBlockBytes || found_.blocks_.size() == kMaxBlocks ||
+    if (bytes == 0 || bytes > kMaxFollowedBlockBytes || found_.blocks_.size() == kMaxBlocks ||
         found_.words_.size() * sizeof(Word) + bytes > kMaxPointeeBytes ||
         !seen_.insert(address).second || is_watched(address, bytes))
       return;
     std::vector<Word> words((bytes + sizeof(Word) - 1) / sizeof(Word));
     if (!try_read(address, words)) return;
-    found_.blocks_.push_back({std::bit_cast<void*>(address), words.size() * sizeof(Word)});
+    found_.blocks_.push_back({address, words.size() * sizeof(Word)});
     found_.owners_.push_back(owner_);
     found_.controls_.push_back(control);
     found_.words_.insert(found_.words_.end(), words.begin(), words.end());
@@ -117,61 +107,6 @@ class Pointees::Search {
       add(holder, block_bytes(holder));
   }
 
-  /// A vector<bool>: its begin and its end, each a word and a bit in that, and its capacity's end.
-  void add_bits(Words words) {
-    constexpr uint32_t kBits = sizeof(Word) * CHAR_BIT;
-    if (words.size() < 5 || static_cast<uint32_t>(words[1]) != 0 || words[2] < words[0] ||
-        static_cast<uint32_t>(words[3]) >= kBits || words[4] < words[2])
-      return;
-    if (fits_block(words[0], words[4] - words[0])) add(words[0], words[4] - words[0]);
-  }
-
-  /// The text, its length and its capacity. A short one lies in the string itself.
-  void add_string(Words words) {
-    constexpr size_t kShort = 15;
-    if (words.size() < 3 || words[2] <= kShort || words[2] >= kMaxBlockBytes ||
-        words[1] > words[2] || !fits_block(words[0], words[2] + 1))
-      return;
-    // Freeing a block writes pointers, with their zero bytes, over its start.
-    size_t length = 0;
-    while (length <= words[1] && byte_at(words[0] + length) != 0) ++length;
-    if (length == words[1]) add(words[0], length);
-  }
-
-  /// The root, the two outermost nodes and the size, after a word for the colour. A node has a
-  /// colour, a parent and two children, and the root's parent is the map.
-  void add_tree(Word here, Words words) {
-    if (words.size() < 4 || words[3] > kMaxEntries) return;
-    std::array<Word, 4> node{};
-    if (!try_read(words[0], node) || node[1] != here - sizeof(Word)) return;
-    std::vector<Word> nodes{words[0]};
-    for (size_t next = 0; next < nodes.size() && nodes.size() <= words[3]; ++next) {
-      if (!try_read(nodes[next], node)) return;
-      std::ranges::copy_if(std::span(node).last(2), std::back_inserter(nodes), std::identity());
-    }
-    if (nodes.size() != words[3]) return;
-    for (const Word entry : nodes) add(entry, block_bytes(entry));
-  }
-
-  /// The buckets, their number, the first node and the size. A node starts with the next, and the
-  /// first one's bucket points back into the map.
-  void add_hash_table(Word here, Words words) {
-    if (words.size() < 4 || words[3] > kMaxEntries || words[1] > kMaxBlockBytes / sizeof(Word))
-      return;
-    const auto points_back = [&](size_t bucket) {
-      return word_at(words[0] + bucket * sizeof(Word)) == here + 2 * sizeof(Word);
-    };
-    if (words[3] == 0 || std::ranges::none_of(std::views::iota(Word{0}, words[1]), points_back))
-      return;
-    std::vector<Word> nodes;
-    for (Word node = words[2]; node != 0 && nodes.size() <= words[3];) {
-      nodes.push_back(node);
-      if (!try_read(node, {&node, 1})) return;
-    }
-    if (nodes.size() != words[3]) return;
-    for (const Word entry : nodes) add(entry, block_bytes(entry));
-  }
-
   Pointees& found_;
   std::span<const Region> regions_;
   const PageCache pages_;
@@ -191,23 +126,19 @@ std::optional<int> Pointees::find_change() const {
 std::vector<Pointees::Change> Pointees::changes() const {
   std::vector<Change> found;
   std::vector<Word> now(words_.size());
-  for (size_t next = 0, start = 0; next < blocks_.size();) {
-    const size_t end = std::min<size_t>(blocks_.size(), next + IOV_MAX);
-    const iovec local{&now[start], (now.size() - start) * sizeof(Word)};
-    // It stops at a block that is gone, which then differs from its copy.
-    process_vm_readv(own_pid(), &local, 1, &blocks_[next], end - next, 0);
-    for (; next < end; ++next) {
-      const size_t bytes = blocks_[next].iov_len;
-      const auto before = std::span(words_).subspan(start, bytes / sizeof(Word));
-      const bool same = std::memcmp(&now[start], before.data(), bytes) == 0;
-      start += before.size();
-      if (same) continue;
-      Change& change = found.emplace_back(owners_[next]);
-      const auto object = shared_object_at(controls_[next]);
-      if (!object || std::bit_cast<void*>(object->start) != blocks_[next].iov_base) return found;
-      change.now = {static_cast<Word*>(blocks_[next].iov_base), before.size()};
-      change.before = before;
-    }
+  // A block that is gone is not read, and so differs from its copy.
+  read_extents(blocks_, now);
+  for (size_t next = 0, start = 0; next < blocks_.size(); ++next) {
+    const auto [address, bytes] = blocks_[next];
+    const auto before = std::span(words_).subspan(start, bytes / sizeof(Word));
+    const bool same = std::memcmp(&now[start], before.data(), bytes) == 0;
+    start += before.size();
+    if (same) continue;
+    Change& change = found.emplace_back(owners_[next]);
+    const auto object = shared_object_at(controls_[next]);
+    if (!object || object->start != address) return found;
+    change.now = {std::bit_cast<Word*>(address), before.size()};
+    change.before = before;
   }
   return found;
 }

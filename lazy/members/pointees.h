@@ -1,7 +1,5 @@
 #pragma once
 
-#include <sys/uio.h>
-
 #include <vector>
 
 #include "blockgraph/scope/platform/words.h"
@@ -33,7 +31,7 @@ class Pointees {
 
  private:
   class Search;
-  std::vector<iovec> blocks_;
+  std::vector<Extent> blocks_;
   std::vector<int> owners_;
   /// For each block, the control block of the shared_ptr that owns it, or 0.
   std::vector<Word> controls_;

@@ -71,7 +71,7 @@ void check_replacement(const Draft& draft, ValueId old, ValueId replacement,
       refuse(writer, replacement);
   }
   for (const NodeId reader : moved.reads) {
-    if (draft[reader].name().starts_with("aten::as_strided") &&
+    if (draft[reader].has(Fact::kReadsOffsets) &&
         draft[old].storage_offset != draft[replacement].storage_offset)
       fail("replace: {} addresses the memory of {}, and the replacement lies at another offset.",
            draft.graph().describe(reader), draft.graph().describe(old));

@@ -149,7 +149,7 @@ void GraphEditor::add_output(const Value& value) {
   });
 }
 
-GraphEditor::Mark GraphEditor::checkpoint() const { return Mark{draft_->mark()}; }
+GraphEditor::Mark GraphEditor::mark() const { return Mark{draft_->mark()}; }
 
 void GraphEditor::revert(Mark mark) {
   if (static_cast<size_t>(mark) > draft_->mark())

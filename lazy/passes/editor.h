@@ -82,7 +82,10 @@ class BLOCKGRAPH_API GraphEditor {
   /// Appends to the outputs the value as it is when made.
   void add_output(const Value& value);
 
-  Mark checkpoint() const;
+  /// Returns the present state of the edits, for `revert`.
+  Mark mark() const;
+  /// This is another name for `mark`. It has nothing to do with activation checkpointing.
+  Mark checkpoint() const { return mark(); }
   /// Takes back every edit since `mark`.
   void revert(Mark mark);
   /// Throws if an invariant is broken, such as by a cycle.

@@ -4,10 +4,11 @@
 #include "blockgraph/lazy/graph/slice.h"
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/passes/draft.h"
-#include "blockgraph/lazy/run/sandbox.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/trace/recorder.h"
 #include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/tensor/history.h"
+#include "blockgraph/lazy/shapes/dispatch.h"
 
 namespace blockgraph {
 namespace detail {

@@ -19,19 +19,14 @@ std::vector<InPlaceForm> forms_of(const NodeData& node) {
     return {};
   }
   const c10::OperatorName& name = node.op->operator_name();
-  if (name.name == "mkldnn::_convolution_pointwise" && name.overload_name == "binary")
-    return {{c10::Dispatcher::singleton().findSchemaOrThrow("mkldnn::_convolution_pointwise_",
-                                                            "binary"),
-             1}};
-  const bool elementwise = node.op->hasTag(at::Tag::pointwise) || name.name == "aten::gelu" ||
-                           name.name == "aten::leaky_relu" || name.name == "aten::hardswish" ||
-                           name.name == "aten::hardtanh";
-  const auto op = elementwise ? find_variant(*node.op, name.name + "_") : std::nullopt;
+  if (node.is("mkldnn::_convolution_pointwise") && name.overload_name == "binary")
+    return {{KnownOp("mkldnn::_convolution_pointwise_").handle("binary"), 1}};
+  const auto op = is_elementwise(*node.op) ? find_variant(*node.op, name.name + "_") : std::nullopt;
   if (!op || node.arguments[0].kind != Argument::Kind::kTensor) return {};
   const bool commutes =
       name.overload_name == "Tensor" &&
-      (name.name == "aten::mul" ||
-       (name.name == "aten::add" && node.arguments[2].constant.toScalar().equal(1)));
+      (node.is("mul") ||
+       (node.is("add") && node.arguments[2].constant.toScalar().equal(1)));
   if (commutes) return {{*op, 0}, {*op, 1}};
   return {{*op, 0}};
 }
@@ -49,20 +44,19 @@ class InPlacePass {
       for (const ValueId value : node.inputs) {
         if (memory(value).uses.empty() || memory(value).uses.back() != draft.rank(id))
           memory(value).uses.push_back(draft.rank(id));
-        memory(value).exposed |= node.name().starts_with("aten::as_strided");
+        memory(value).exposed |= node.has(Fact::kReadsOffsets);
         memory(value).special |=
-            node.kind == NodeData::Kind::kFunction || node.name() == "aten::retain_grad" ||
-            node.name() == "aten::requires_grad_" || node.name() == "aten::set_data";
+            node.kind == NodeData::Kind::kFunction || node.has(Fact::kSetsAutogradFlag) || node.is("set_data");
       }
       for (const ValueId value : node.outputs) {
         Memory& made = memory(value);
         // A custom op, which counts as random, may return a tensor that it keeps.
         made.special |=
-            !graph[value].hooks.empty() || (node.random && !node.name().starts_with("aten::"));
+            !graph[value].hooks.empty() || (node.random && !node.is_aten());
         // A view may conjugate or negate, which its type does not show.
         made.special |=
             graph[value].view_of && (at::isComplexType(graph.base_of(value).type.dtype) ||
-                                     node.name() == "aten::_neg_view");
+                                     node.is("_neg_view"));
         made.has_views |=
             footprints[index(id)].gives_views || (graph[value].view_of && node.writes.empty());
         made.has_history |= graph[value].type.requires_grad;
@@ -74,7 +68,7 @@ class InPlacePass {
 
   void run() {
     for (const NodeId id : order_) {
-      if (draft_[id].name() == "aten::copy_") update_in_place(id);
+      if (draft_[id].is("copy_")) update_in_place(id);
     }
     for (const NodeId id : order_) {
       if (draft_.is_erased(id)) continue;
@@ -112,7 +106,7 @@ class InPlacePass {
     const NodeData& node = draft_[id];
     const ValueId target = operand(id, form);
     const TensorType& type = draft_[target].type;
-    const bool elementwise = node.name().starts_with("aten::");
+    const bool elementwise = node.is_aten();
     // A complex product rounds otherwise with its operands swapped.
     if (form.target != 0 && at::isComplexType(type.dtype)) return false;
     const auto is_apart = [&](ValueId other) { return &memory(other) != &memory(target); };

@@ -40,7 +40,7 @@ std::vector<bool> returned_storages(const GraphData& graph);
 
 /// Whether the op gives a tensor another shape or other memory in place, as `t_` does.
 inline bool reshapes_in_place(const NodeData& node) {
-  return node.op && (node.op->hasTag(at::Tag::inplace_view) || node.name() == "aten::set_data");
+  return node.op && (node.op->hasTag(at::Tag::inplace_view) || node.is("set_data"));
 }
 
 /// The overload of `name` whose first arguments are those of `op`, with `more` after them.

@@ -8,6 +8,7 @@
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/passes/rewriting.h"
 #include "blockgraph/lazy/run/sandbox.h"
+#include "blockgraph/lazy/run/plan.h"
 
 namespace blockgraph {
 namespace detail {
@@ -45,7 +46,7 @@ bool same_call(const NodeData& a, const NodeData& b) {
 bool can_share(const Draft& draft, ValueId value, const std::vector<bool>& returned) {
   const auto gives_history = [&](NodeId reader) {
     return draft[reader].kind == NodeData::Kind::kFunction ||
-           draft[reader].name() == "aten::retain_grad";
+           draft[reader].is("retain_grad");
   };
   return !is_written(draft, value) && !returned[draft[value].storage] &&
          draft[value].hooks.empty() && std::ranges::none_of(draft.readers(value), gives_history);
@@ -76,16 +77,16 @@ void merge_equal_calls(Draft& draft, const std::vector<NodeId>& order, Rewrites&
       hash = c10::hash_combine(hash, hash_constant(argument.constant));
     hash = c10::hash_combine(hash, version);
     const auto [first, last] = earlier.equal_range(hash);
-    const auto twin = std::find_if(first, last, [&](const auto& entry) {
+    const auto proxy = std::find_if(first, last, [&](const auto& entry) {
       return entry.second.second == version && same_call(draft[entry.second.first], node);
     });
-    if (twin == last) {
+    if (proxy == last) {
       earlier.emplace(hash, std::pair(id, version));
       continue;
     }
     rewrites.attempt(id, [&] {
       for (size_t i = 0; i < node.outputs.size(); ++i)
-        draft.rewire(node.outputs[i], draft[twin->second.first].outputs[i]);
+        draft.rewire(node.outputs[i], draft[proxy->second.first].outputs[i]);
       draft.erase(id);
     });
   }

@@ -178,10 +178,10 @@ class Cutter {
     for (const NodeId node : cut_.nodes[to]) {
       if (graph_[node].inputs.empty() || graph_[graph_[node].inputs[0]].storage != storage)
         continue;
-      if (graph_[node].name().starts_with("aten::as_strided"))
+      if (graph_[node].has(Fact::kReadsOffsets))
         refuse(node, "calls as_strided on a tensor");
       // Eager's backward would see that, where it refuses any other write to what it saved.
-      if (writes && graph_[node].name() == "aten::data")
+      if (writes && graph_[node].is("data"))
         refuse(node, "writes through data() to a tensor");
     }
   }

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "blockgraph/lazy/run/sandbox.h"
+#include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/lazy/tensor/history.h"
 
 namespace blockgraph::detail {
 namespace {

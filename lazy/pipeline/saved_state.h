@@ -1,7 +1,7 @@
 #pragma once
 
 #include "blockgraph/lazy/run/plan.h"
-#include "blockgraph/lazy/run/saved_tensors.h"
+#include "blockgraph/lazy/tensor/history.h"
 
 namespace blockgraph::detail {
 

@@ -8,7 +8,8 @@
 
 #include "blockgraph/lazy/pipeline/saved_state.h"
 #include "blockgraph/lazy/run/random_streams.h"
-#include "blockgraph/lazy/run/sandbox.h"
+#include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/lazy/tensor/history.h"
 
 namespace blockgraph::detail {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "blockgraph/lazy/pipeline/stage_weights.h"
-#include "blockgraph/lazy/run/saved_tensors.h"
+#include "blockgraph/lazy/tensor/history.h"
 
 namespace blockgraph::detail {
 

@@ -8,8 +8,8 @@
 
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/run/replay.h"
-#include "blockgraph/lazy/run/sandbox.h"
 #include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/run/plan.h"
 
 namespace blockgraph::detail {
 

@@ -191,11 +191,9 @@ class MemoryModel::Simulation {
 
   /// Whether the gradient of the node's output serves as that of `input` too.
   bool passes_gradient(const NodeData& node, ValueId input) const {
-    const std::string& name = node.name();
     return node.outputs.size() == 1 &&
            bytes_of(graph_[input].type) == bytes_of(graph_[node.outputs[0]].type) &&
-           (only_makes_views(graph_, node) || name == "aten::add" || name == "aten::add_" ||
-            name == "aten::clone" || name == "aten::contiguous" || name == "aten::reshape");
+           (only_makes_views(graph_, node) || node.has(Fact::kPassesGradient));
   }
 
   void backward() {

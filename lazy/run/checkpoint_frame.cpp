@@ -11,8 +11,12 @@
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/run/plan.h"
 #include "blockgraph/lazy/run/random_streams.h"
-#include "blockgraph/lazy/shapes/dispatch.h"
 #include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/lazy/tensor/history.h"
+#include "blockgraph/lazy/tensor/dispatch_keys.h"
+#include "blockgraph/lazy/graph/arguments.h"
+#include "blockgraph/lazy/run/saved_tensors.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -126,7 +130,7 @@ class CheckpointFrame::Recomputation {
       memory = operand.claim->take_memory();
     }
     // Whoever else holds it wants it as it was before the write.
-    if (operand.written && memory.use_count() > 1) memory = as_bytes(memory).clone().storage();
+    if (operand.written && memory.use_count() > 1) memory = copy_of(memory);
     return lay_over(operand.layout, memory, *frame_.scope_);
   }
 

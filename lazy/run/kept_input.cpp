@@ -2,8 +2,8 @@
 
 #include <ATen/EmptyTensor.h>
 
-#include "blockgraph/lazy/run/sandbox.h"
 #include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/tensor/storage.h"
 
 namespace blockgraph::detail {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "blockgraph/lazy/run/saved_tensors.h"
+#include "blockgraph/lazy/tensor/history.h"
 
 namespace blockgraph::detail {
 

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "blockgraph/lazy/run/generators.h"
+#include "blockgraph/lazy/tensor/dispatch_keys.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -77,11 +78,10 @@ void draw(const at::Generator& usual, const NodeData& node, Call call) {
 
 void draw_from(const at::Generator& other, const NodeData& node, Call call) {
   // On the CPU, every draw of libtorch's own goes through an op that takes a generator.
-  if (other.device().is_cpu() && node.name().starts_with("aten::")) {
-    constexpr auto kKey = c10::DispatchKey::DeferredInit;
+  if (other.device().is_cpu() && node.is_aten()) {
     const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
-    const c10::impl::ForceDispatchKeyGuard intercept(keys.included_.add(kKey),
-                                                     keys.excluded_.remove(kKey));
+    const c10::impl::ForceDispatchKeyGuard intercept(keys.included_.add(kUpperKey),
+                                                     keys.excluded_.remove(kUpperKey));
     return with_generator(substituted, other, call);
   }
   const at::Generator usual = generator_of(node, other.device());

@@ -8,6 +8,7 @@
 #include "blockgraph/lazy/run/sandbox.h"
 #include "blockgraph/lazy/tensor/lazy_tensor.h"
 #include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/tensor/storage.h"
 
 namespace blockgraph::detail {
 

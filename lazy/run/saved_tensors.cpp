@@ -1,10 +1,15 @@
 #include "blockgraph/lazy/run/saved_tensors.h"
 
 #include <torch/csrc/autograd/variable.h>
+#include <torch/csrc/autograd/functions/basic_ops.h>
 #include <torch/csrc/dynamo/compiled_autograd.h>
 
 #include <algorithm>
 #include <unordered_set>
+
+#include "blockgraph/lazy/tensor/history.h"
+#include "blockgraph/scope/logger.h"
+#include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -23,6 +28,18 @@ struct SavedArgumentsAccess {
 const SavedArguments& saved_arguments(const compiled::TensorArgs& arguments);
 template struct SavedArgumentsAccess<&compiled::TensorArgs::_saved_variables>;
 
+void warn_of_unlisted(const torch::autograd::Node& node, const std::exception& error) {
+  // These stand for a backward that does not exist, and save nothing.
+  if (dynamic_cast<const torch::autograd::Error*>(&node) != nullptr) return;
+  static std::mutex mutex;
+  static std::unordered_set<std::string> warned;
+  if (const std::scoped_lock lock(mutex); !warned.insert(node.name()).second) return;
+  log(LogLevel::kWarnings,
+      "autograd's node {} does not list the tensors that it saved, so checkpointing keeps them in "
+      "memory: {}",
+      node.name(), message_of(error));
+}
+
 std::optional<size_t> find_operand(const at::Tensor& saved, std::span<const at::Tensor> inputs,
                                    std::span<const at::Tensor> outputs) {
   size_t position = 0;
@@ -39,15 +56,6 @@ std::optional<size_t> find_operand(const at::Tensor& saved, std::span<const at::
 }
 
 }  // namespace
-
-AutogradNode history_of(const at::TensorBase& tensor) {
-  const auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
-  return meta != nullptr ? meta->grad_fn_ : AutogradNode();
-}
-
-bool is_custom_function(const torch::autograd::Node& node) {
-  return std::string_view(typeid(node).name()).find("CppNode") != std::string_view::npos;
-}
 
 std::vector<AutogradNode> AutogradMark::nodes_since(std::span<const at::Tensor> inputs,
                                                     std::span<const at::Tensor> outputs) const {
@@ -85,7 +93,8 @@ std::vector<SavedTensor> saved_tensors(std::span<const AutogradNode> nodes,
     try {
       compiled::CompiledNodeArgs collector(call, call.node_calls.lookup(node));
       node->compiled_args(collector);
-    } catch (const std::exception&) {
+    } catch (const std::exception& error) {
+      warn_of_unlisted(*node, error);
       continue;
     }
     const SavedArguments& found = saved_arguments(call.tensor_args);

@@ -7,9 +7,11 @@
 
 #include "blockgraph/lazy/tensor/pointer_watch.h"
 #include "blockgraph/lazy/run/random_streams.h"
-#include "blockgraph/lazy/shapes/dispatch.h"
-#include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/lazy/tensor/history.h"
+#include "blockgraph/lazy/run/saved_tensors.h"
+#include "blockgraph/lazy/tensor/lazy_tensor.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -213,7 +215,7 @@ bool Tape::can_repeat(const NodeData& node, std::span<const at::Tensor> inputs) 
   };
   // cuDNN's recurrent layers draw their dropout from a state of their own.
   const bool hides_draws = node.random && !inputs.empty() && inputs[0].is_cuda() &&
-                           node.op->schema().argumentIndexWithName("bidirectional");
+                           node.has(Fact::kRecurrentLayer);
   return !hides_draws && std::ranges::none_of(node.arguments, is_opaque) &&
          (pointers_ == Pointers::kNone || !frames_.front().second->settings().find_change());
 }

@@ -4,6 +4,7 @@
 
 #include "blockgraph/lazy/run/checkpoint_frame.h"
 #include "blockgraph/lazy/run/plan.h"
+#include "blockgraph/lazy/run/saved_tensors.h"
 
 namespace blockgraph::detail {
 

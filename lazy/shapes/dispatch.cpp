@@ -2,25 +2,22 @@
 
 #include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
-#include <torch/library.h>
 
-#include <atomic>
 #include <mutex>
 #include <unordered_set>
 
 #include "blockgraph/lazy/run/random_streams.h"
 #include "blockgraph/lazy/shapes/infer.h"
+#include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/tensor/dispatch_keys.h"
+#include "blockgraph/lazy/graph/arguments.h"
+#include "blockgraph/lazy/graph/effects.h"
 
 namespace blockgraph::detail {
 namespace {
 
-constexpr auto kUpper = c10::DispatchKey::DeferredInit;
-constexpr auto kLower = c10::DispatchKey::CustomRNGKeyId;
-constexpr c10::DispatchKeySet kBoth({kUpper, kLower});
-
 thread_local OpSink* current_sink = nullptr;
 thread_local LiveSink* live_sink = nullptr;
-thread_local uint64_t session = 0;
 /// Set while an outermost op runs.
 thread_local Effects* current_effects = nullptr;
 
@@ -55,7 +52,7 @@ void cover(const c10::OperatorHandle& op) {
   const std::scoped_lock lock(mutex);
   if (!covered->contains(op) && !decomposes(op)) {
     covered->emplace(op, c10::Dispatcher::singleton().registerImpl(
-                             op.operator_name(), kLower,
+                             op.operator_name(), kLowerKey,
                              c10::KernelFunction::makeFromBoxedFunction<&lower_kernel>(),
                              std::nullopt, nullptr, "blockgraph"));
   }
@@ -63,7 +60,7 @@ void cover(const c10::OperatorHandle& op) {
 }
 
 c10::DispatchKeySet below_upper(c10::DispatchKeySet keys) {
-  return keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kUpper);
+  return keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kUpperKey);
 }
 
 void descend(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack) {
@@ -89,46 +86,48 @@ void upper_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack
   });
 }
 
+/// A key takes one fallback in a process. This one is registered when it is first needed, and stays.
+void claim_upper_key() {
+  static const auto* const registration = [] {
+    c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+    if (dispatcher.hasBackendFallbackForDispatchKey(kUpperKey)) {
+      fail(
+          "blockgraph sees a model's ops through libtorch's dispatch key {}, but another library "
+          "in this process holds that key, such as torchdistx or a second copy of blockgraph. "
+          "Load only one of them.",
+          c10::toString(kUpperKey));
+    }
+    return new c10::RegistrationHandleRAII(dispatcher.registerFallback(
+        kUpperKey, c10::KernelFunction::makeFromBoxedFunction<&upper_kernel>(), "blockgraph"));
+  }();
+  static_cast<void>(registration);
+}
+
 }  // namespace
 
-#pragma GCC diagnostic ignored "-Wpedantic"  // The macro uses __COUNTER__.
-TORCH_LIBRARY_IMPL(_, DeferredInit, library) {
-  library.fallback(torch::CppFunction::makeFromBoxedFunction<&upper_kernel>());
+Interception::Interception(OpSink& sink) : outer_(current_sink), keys_(kBothKeys) {
+  claim_upper_key();
+  current_sink = &sink;
+  if (outer_ == nullptr) session_.emplace();
 }
 
-Interception::Interception(OpSink& sink)
-    : outer_(std::exchange(current_sink, &sink)), keys_(kBoth) {
-  static std::atomic<uint64_t> sessions = 0;
-  if (outer_ == nullptr) session = ++sessions;
-}
-
-Interception::~Interception() {
-  current_sink = outer_;
-  if (outer_ == nullptr) session = 0;
-}
+Interception::~Interception() { current_sink = outer_; }
 
 LiveInterception::LiveInterception(LiveSink& sink)
     : outer_(std::exchange(live_sink, &sink)),
-      was_started_(c10::impl::tls_is_dispatch_key_included(kUpper)) {}
+      was_started_(c10::impl::tls_is_dispatch_key_included(kUpperKey)) {}
 
 LiveInterception::~LiveInterception() {
   live_sink = outer_;
-  c10::impl::tls_set_dispatch_key_included(kUpper, was_started_);
+  c10::impl::tls_set_dispatch_key_included(kUpperKey, was_started_);
 }
 
-void LiveInterception::start() { c10::impl::tls_set_dispatch_key_included(kUpper, true); }
+void LiveInterception::start() {
+  claim_upper_key();
+  c10::impl::tls_set_dispatch_key_included(kUpperKey, true);
+}
 
 LiveSink* LiveInterception::current() { return live_sink; }
-
-UnseenOps::UnseenOps() : was_started_(c10::impl::tls_is_dispatch_key_included(kUpper)) {
-  c10::impl::tls_set_dispatch_key_included(kUpper, false);
-}
-
-UnseenOps::~UnseenOps() { c10::impl::tls_set_dispatch_key_included(kUpper, was_started_); }
-
-RealOps::RealOps() : keys_(kBoth) {}
-
-uint64_t current_session() { return session; }
 
 Effects run_lazily(const c10::OperatorHandle& op, Stack& stack) {
   Effects effects;
@@ -142,77 +141,8 @@ Effects run_lazily(const c10::OperatorHandle& op, Stack& stack) {
   });
   op.callBoxed(stack);  // Anew, since the stand-ins may have other keys than the arguments had.
   // Autograd's kernel does all of this op, so it never gets to where effects are noted.
-  if (op.operator_name().name == "aten::detach_") effects.written = {stack[0].toTensor()};
+  if (facts_of(op).is("detach_")) effects.written = {stack[0].toTensor()};
   return effects;
-}
-
-std::vector<Argument> describe_arguments(const Stack& arguments,
-                                         c10::function_ref<ValueId(const at::Tensor&)> value_of) {
-  const auto id_of = [&](const c10::IValue& item) {
-    return item.isTensor() && item.toTensor().defined() ? value_of(item.toTensor()) : kNoValue;
-  };
-  std::vector<Argument> described(arguments.size());
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    const c10::IValue& value = arguments[i];
-    if (value.isTensor() && value.toTensor().defined()) {
-      described[i] = {.kind = Argument::Kind::kTensor, .values = {id_of(value)}};
-    } else if (value.isTensorList() || value.isOptionalTensorList()) {
-      described[i].kind =
-          value.isTensorList() ? Argument::Kind::kTensorList : Argument::Kind::kOptionalTensorList;
-      for (const c10::IValue& item : value.toListRef()) described[i].values.push_back(id_of(item));
-    } else {
-      described[i].constant = value;
-    }
-  }
-  return described;
-}
-
-NodeData aten_node(const char* name, const char* overload, std::initializer_list<ValueId> values,
-                   std::initializer_list<c10::IValue> constants) {
-  NodeData node{.op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload),
-                .modes = Modes::current(),
-                .implied = true};
-  node.modes.grad = false;
-  for (const ValueId value : values) {
-    node.arguments.push_back({.kind = Argument::Kind::kTensor, .values = {value}});
-  }
-  for (const c10::IValue& constant : constants) node.arguments.push_back({.constant = constant});
-  return node;
-}
-
-at::Device result_device(const c10::OperatorHandle& op, const Stack& stack) {
-  const auto position = op.schema().argumentIndexWithName("device");
-  if (position && stack[*position].isDevice()) return stack[*position].toDevice();
-  at::Device device = at::kCPU;
-  for_each_tensor(stack, [&](const at::Tensor& tensor) {
-    if (device.is_cpu()) device = tensor.device();
-  });
-  return device;
-}
-
-void replace_tensors(c10::IValue& value, c10::function_ref<at::Tensor(const at::Tensor&)> visit) {
-  if (value.isTensor()) {
-    if (value.toTensor().defined()) value = visit(value.toTensor());
-  } else if (value.isTensorList() || value.isOptionalTensorList()) {
-    c10::impl::GenericList list = value.toList().copy();  // The caller may still hold the original.
-    for (size_t i = 0; i < list.size(); ++i) {
-      c10::IValue item = list.get(i);
-      replace_tensors(item, visit);
-      list.set(i, std::move(item));
-    }
-    value = list;
-  }
-}
-
-void for_each_tensor(at::ArrayRef<c10::IValue> values,
-                     c10::function_ref<void(const at::Tensor&)> visit) {
-  for (const c10::IValue& value : values) {
-    if (value.isTensor()) {
-      if (value.toTensor().defined()) visit(value.toTensor());
-    } else if (value.isTensorList() || value.isOptionalTensorList()) {
-      for_each_tensor(value.toListRef(), visit);
-    }
-  }
 }
 
 }  // namespace blockgraph::detail

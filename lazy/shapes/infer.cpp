@@ -7,12 +7,13 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "blockgraph/lazy/run/sandbox.h"
 #include "blockgraph/lazy/graph/effects.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/shapes/probe.h"
 #include "blockgraph/lazy/shapes/rules.h"
 #include "blockgraph/lazy/shapes/stand_ins.h"
+#include "blockgraph/lazy/tensor/dispatch_keys.h"
+#include "blockgraph/lazy/graph/arguments.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -27,7 +28,7 @@ bool returns_tensors(const Op& op) {
 }
 
 bool is_view(const Op& op) {
-  if (op.hasTag(at::Tag::inplace_view)) return !op.operator_name().name.starts_with("aten::resize");
+  if (op.hasTag(at::Tag::inplace_view)) return !facts_of(op).has(Fact::kResizes);
   const auto& results = op.schema().returns();
   return is_aten(op) && !results.empty() && results[0].alias_info() != nullptr &&
          !results[0].alias_info()->isWrite();
@@ -86,7 +87,7 @@ bool run_composite_kernel(const Op& op, Stack& stack) {
 
 /// An in-place op with no kernel that runs here: its arguments keep their types.
 void return_written(const Op& op, Stack& stack) {
-  if (op.hasTag(at::Tag::pointwise) || op.operator_name().name == "aten::copy_") {
+  if (op.hasTag(at::Tag::pointwise) || facts_of(op).is("copy_")) {
     const at::IntArrayRef sizes = stack[0].toTensor().sizes();
     for_each_tensor(stack, [&](const at::Tensor& other) {
       const auto broadcast = at::infer_size_dimvector(sizes, other.sizes());
@@ -107,7 +108,7 @@ bool is_in_place(const Op& op) {
 }
 
 void make_empty(const Op& op, Stack& stack) {
-  const bool strided = op.operator_name().name == "aten::empty_strided";
+  const bool strided = facts_of(op).is("empty_strided");
   const size_t options = strided ? 2 : 1;
   const auto dtype = c10::dtype_or_default(stack[options].toOptional<at::ScalarType>());
   const auto device = c10::device_or_default(stack[options + 2].toOptional<at::Device>());
@@ -187,10 +188,7 @@ bool infer_pointwise(const Op& op, Stack& stack) {
 }
 
 bool has_dynamic_shape(const Op& op) {
-  const std::string& name = op.operator_name().name;
-  // libtorch leaves the tag off these.
-  return op.hasTag(at::Tag::dynamic_output_shape) || name == "aten::_pack_padded_sequence" ||
-         name.starts_with("aten::_to_sparse") || name == "aten::_nested_tensor_from_mask";
+  return op.hasTag(at::Tag::dynamic_output_shape) || facts_of(op).has(Fact::kUntaggedDynamicShape);
 }
 
 /// The routes that stand for a real kernel, and so have its effects.
@@ -258,8 +256,8 @@ void infer(const Op& op, Stack& stack, Effects& effects) {
 
 bool infer_from_above(const Op& op, Stack& stack, Effects& effects) {
   const c10::OperatorName& name = op.operator_name();
-  if ((name.name == "aten::empty" && name.overload_name == "memory_format") ||
-      (name.name == "aten::empty_strided" && name.overload_name.empty())) {
+  if ((facts_of(op).is("empty") && name.overload_name == "memory_format") ||
+      (facts_of(op).is("empty_strided") && name.overload_name.empty())) {
     make_empty(op, stack);
     return true;
   }

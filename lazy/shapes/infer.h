@@ -1,6 +1,7 @@
 #pragma once
 
-#include "blockgraph/lazy/shapes/dispatch.h"
+#include "blockgraph/lazy/graph/arguments.h"
+#include "blockgraph/lazy/graph/effects.h"
 
 namespace blockgraph::detail {
 

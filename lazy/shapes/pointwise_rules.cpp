@@ -3,9 +3,10 @@
 #include <ATen/TensorIterator.h>
 #include <ATen/native/TypeProperties.h>
 
-#include "blockgraph/lazy/shapes/dispatch.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/shapes/rules.h"
+#include "blockgraph/lazy/tensor/dispatch_keys.h"
+#include "blockgraph/lazy/graph/arguments.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -27,9 +28,9 @@ at::ScalarType at_least_float(at::ScalarType dtype) {
                                                          : dtype;
 }
 
-at::ScalarType pointwise_dtype(std::string_view name, Arguments a) {
-  if (name == "aten::isnan" || name.starts_with("aten::logical_")) return at::kBool;
-  if (name == "aten::where") {
+at::ScalarType pointwise_dtype(OpFacts op, Arguments a) {
+  if (op.has(Fact::kGivesBool)) return at::kBool;
+  if (op.is("where")) {
     const at::ScalarType condition = a[0].toTensor().scalar_type();
     TORCH_CHECK(condition == at::kBool || condition == at::kByte,
                 "where expected condition to be a boolean tensor, but got a tensor with dtype ",
@@ -37,10 +38,10 @@ at::ScalarType pointwise_dtype(std::string_view name, Arguments a) {
     return promoted_dtype(a.slice(1));
   }
   // The Scalars of these are settings, not operands.
-  if (name == "aten::angle" || name == "aten::logit") {
+  if (op.is("angle") || op.is("logit")) {
     return at_least_float(c10::toRealValueType(a[0].toTensor().scalar_type()));
   }
-  if (name == "aten::hardtanh") return a[0].toTensor().scalar_type();
+  if (op.is("hardtanh")) return a[0].toTensor().scalar_type();
   return promoted_dtype(a);
 }
 
@@ -107,7 +108,7 @@ at::Tensor elementwise(Arguments operands, at::ScalarType dtype) {
 }
 
 at::Tensor pointwise_result(const c10::OperatorHandle& op, Arguments arguments) {
-  return elementwise(arguments, pointwise_dtype(op.operator_name().name, arguments));
+  return elementwise(arguments, pointwise_dtype(facts_of(op), arguments));
 }
 
 void add_pointwise_rules(RuleTable& rules) {

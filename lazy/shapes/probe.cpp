@@ -7,11 +7,13 @@
 
 #include "blockgraph/lazy/graph/modes.h"
 #include "blockgraph/lazy/run/generators.h"
-#include "blockgraph/lazy/run/sandbox.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/shapes/stand_ins.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/tensor/history.h"
+#include "blockgraph/lazy/tensor/dispatch_keys.h"
+#include "blockgraph/lazy/graph/arguments.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -69,7 +71,7 @@ void run_on_zeros(const c10::OperatorHandle& op, Stack& stack) {
 
   const RealOps real;
   std::optional<GeneratorGuard> generator;
-  if (op.hasTag(at::Tag::nondeterministic_seeded) || !name.starts_with("aten::")) {
+  if (op.hasTag(at::Tag::nondeterministic_seeded) || !is_aten(op)) {
     generator.emplace(at::globalContext().defaultGenerator(device));
   }
   try {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "blockgraph/lazy/shapes/dispatch.h"
 #include "blockgraph/scope/error.h"
+#include "blockgraph/lazy/graph/arguments.h"
 
 namespace blockgraph::detail {
 

@@ -41,16 +41,9 @@ class Registry {
 
  private:
   Registry() {
-    detail::RuleTable table;
-    detail::add_cuda_rules(table);
-    detail::add_layer_rules(table);
-    detail::add_loss_rules(table);
-    detail::add_pointwise_rules(table);
-    detail::add_spatial_rules(table);
-    detail::add_spectral_rules(table);
-    detail::add_tensor_rules(table);
+    detail::RuleTable table = detail::built_in_rules();
     for (auto& [op, rule, applies] : table.entries) {
-      set(parse(fmt::format("aten::{}", op)), std::move(rule), applies);
+      set(parse(detail::qualified_op(op)), std::move(rule), applies);
     }
   }
 
@@ -59,6 +52,18 @@ class Registry {
 };
 
 }  // namespace
+
+detail::RuleTable detail::built_in_rules() {
+  RuleTable table;
+  add_cuda_rules(table);
+  add_layer_rules(table);
+  add_loss_rules(table);
+  add_pointwise_rules(table);
+  add_spatial_rules(table);
+  add_spectral_rules(table);
+  add_tensor_rules(table);
+  return table;
+}
 
 void set_shape_rule(std::string_view op, ShapeRule rule) {
   const c10::OperatorName name = Registry::parse(op);

@@ -60,6 +60,8 @@ at::Tensor elementwise(Arguments operands, at::ScalarType dtype);
 /// The result of an aten op that is tagged pointwise. An `out` is not among the arguments.
 at::Tensor pointwise_result(const c10::OperatorHandle& op, Arguments arguments);
 
+/// All the rules that the functions below add.
+RuleTable built_in_rules();
 void add_cuda_rules(RuleTable& rules);
 void add_layer_rules(RuleTable& rules);
 void add_loss_rules(RuleTable& rules);

@@ -5,7 +5,7 @@
 #include <c10/core/InferenceMode.h>
 #include <torch/csrc/autograd/variable.h>
 
-#include "blockgraph/lazy/run/saved_tensors.h"
+#include "blockgraph/lazy/tensor/history.h"
 
 namespace blockgraph::detail {
 

@@ -10,6 +10,17 @@ namespace blockgraph::detail {
 class Recipe;
 using HostPages = std::unique_ptr<void, void (*)(void*)>;
 
+/// While one lives, the lazy storages that this thread makes belong to one recording.
+class Session {
+ public:
+  Session();
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session();
+};
+/// A number that tells this thread's Session from all others, or 0 if there is none.
+uint64_t current_session();
+
 /// What marks a storage as lazy. A lazy tensor is a plain TensorImpl on its real device over such
 /// a storage, so that libtorch's own view ops work on it.
 struct LazyState {
@@ -23,10 +34,6 @@ struct LazyState {
   std::shared_ptr<Recipe> recipe;
   uint32_t recipe_storage = 0;
 };
-
-/// Null for a tensor that has none.
-const at::StorageImpl* storage_of(const at::Tensor& tensor);
-bool same_storage(const at::Tensor& a, const at::Tensor& b);
 
 /// False for a sparse, a quantized or a oneDNN tensor, which stays real while tracing.
 inline bool has_lazy_form(const at::Tensor& tensor) {

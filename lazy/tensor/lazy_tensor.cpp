@@ -1,10 +1,11 @@
 #include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 
-#include "blockgraph/lazy/run/sandbox.h"
-#include "blockgraph/lazy/shapes/dispatch.h"
+#include <atomic>
+
 #include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/tensor/storage.h"
 
 namespace blockgraph {
 namespace detail {
@@ -18,6 +19,8 @@ struct PoisonAccess {
 bool& throws_on_access(at::StorageImpl& storage);
 template struct PoisonAccess<&at::StorageImpl::throw_on_immutable_data_ptr_>;
 
+thread_local uint64_t session = 0;
+
 void delete_state(void* state) { delete static_cast<LazyState*>(state); }
 
 at::Storage make_storage(HostPages pages, size_t bytes, at::Device device) {
@@ -29,14 +32,14 @@ at::Storage make_storage(HostPages pages, size_t bytes, at::Device device) {
 
 }  // namespace
 
-const at::StorageImpl* storage_of(const at::Tensor& tensor) {
-  return tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
+Session::Session() {
+  static std::atomic<uint64_t> sessions = 0;
+  session = ++sessions;
 }
 
-// Tensor::is_alias_of asks for the data pointers.
-bool same_storage(const at::Tensor& a, const at::Tensor& b) {
-  return a.has_storage() && storage_of(a) == storage_of(b);
-}
+Session::~Session() { session = 0; }
+
+uint64_t current_session() { return session; }
 
 LazyState* lazy_state(const at::Storage& storage) {
   return storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().cast_context<LazyState>(

@@ -9,10 +9,10 @@
 #include <algorithm>
 
 #include "blockgraph/lazy/run/custom_function.h"
-#include "blockgraph/lazy/run/saved_tensors.h"
 #include "blockgraph/lazy/trace/backward.h"
 #include "blockgraph/lazy/trace/recorder.h"
 #include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/tensor/history.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -35,9 +35,9 @@ void AutogradWatch::note_history(const at::Tensor& lazy, ValueId value, bool hoo
   if (function) edges_.try_emplace({function.get(), lazy.output_nr()}, function, value, hookable);
 }
 
-void AutogradWatch::note_source(const at::Tensor& original, const at::Tensor& twin, ValueId value) {
-  note_history(twin, value, false);
-  if (twin.requires_grad() && twin.is_leaf()) leaves_.push_back(twin);
+void AutogradWatch::note_source(const at::Tensor& original, const at::Tensor& proxy, ValueId value) {
+  note_history(proxy, value, false);
+  if (proxy.requires_grad() && proxy.is_leaf()) leaves_.push_back(proxy);
   // The hooks on an outside history are not forward's, so that is not kept for `finish`.
   if (const Function outer = history_of(original)) {
     edges_.try_emplace({outer.get(), original.output_nr()}, nullptr, value, false);

@@ -17,7 +17,7 @@ class AutogradWatch {
  public:
   explicit AutogradWatch(Recorder& recorder) : recorder_(recorder) {}
 
-  void note_source(const at::Tensor& original, const at::Tensor& twin, ValueId value);
+  void note_source(const at::Tensor& original, const at::Tensor& proxy, ValueId value);
   void note_result(const at::Tensor& lazy, ValueId value);
   void note_write(const at::Tensor& lazy);
 

@@ -4,8 +4,9 @@
 
 #include <algorithm>
 
-#include "blockgraph/lazy/run/sandbox.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
+#include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/lazy/tensor/history.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -18,11 +19,6 @@ auto* find_in(Map& map, const typename Map::key_type& key) {
 
 }  // namespace
 
-bool asks_for_grad(const at::Tensor& tensor) {
-  const auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
-  return meta != nullptr && meta->requires_grad_;
-}
-
 Bindings::Lazy* Bindings::find_lazy(const at::Tensor& tensor) {
   Lazy* lazy = find_in(lazy_, tensor.unsafeGetTensorImpl());
   if (lazy == nullptr || !tensor.has_storage()) return lazy;
@@ -34,8 +30,8 @@ Bindings::Outside* Bindings::find_outside(const at::Tensor& tensor) {
   return find_in(outside_, tensor.unsafeGetTensorImpl());
 }
 
-Bindings::Outside* Bindings::find_original(const at::Tensor& twin) {
-  const auto* original = find_in(originals_, twin.unsafeGetTensorImpl());
+Bindings::Outside* Bindings::find_original(const at::Tensor& proxy) {
+  const auto* original = find_in(originals_, proxy.unsafeGetTensorImpl());
   return original == nullptr ? nullptr : find_in(outside_, *original);
 }
 
@@ -70,41 +66,41 @@ void Bindings::bind(const at::Tensor& lazy, ValueId value) {
       Lazy{WeakTensor(lazy.getIntrusivePtr()), value, asks_for_grad(lazy), lazy.retains_grad()});
 }
 
-at::Storage Bindings::twin_storage(const at::Tensor& original) {
-  if (const auto* known = find_in(twin_storages_, storage_of(original))) return known->second;
-  at::Storage twin =
+at::Storage Bindings::proxy_storage(const at::Tensor& original) {
+  if (const auto* known = find_in(proxy_storages_, storage_of(original))) return known->second;
+  at::Storage proxy =
       make_lazy_storage(original.storage().nbytes(), device.value_or(original.device()));
-  twin_storages_.try_emplace(storage_of(original), original.storage().getWeakStorageImpl(), twin);
-  return twin;
+  proxy_storages_.try_emplace(storage_of(original), original.storage().getWeakStorageImpl(), proxy);
+  return proxy;
 }
 
-at::Tensor Bindings::define_twin(const at::Tensor& original, Role role, std::string name) {
+at::Tensor Bindings::define_proxy(const at::Tensor& original, Role role, std::string name) {
   TORCH_CHECK(!original.is_nested(), name.empty() ? "a tensor" : name,
               " is nested, and cannot be traced. Pad it, or call net(...).");
-  at::Tensor twin = original;
+  at::Tensor proxy = original;
   if (has_lazy_form(original)) {
     const c10::InferenceMode mode(original.is_inference());
-    twin = over_storage(original, twin_storage(original));
+    proxy = over_storage(original, proxy_storage(original));
     if (original.requires_grad() && !original.is_leaf()) {
-      require_grad_as_non_leaf(twin);
+      require_grad_as_non_leaf(proxy);
     } else if (original.requires_grad()) {
-      twin.set_requires_grad(true);
+      proxy.set_requires_grad(true);
     }
   }
-  graph_[define(twin, role)].name = std::move(name);
-  return twin;
+  graph_[define(proxy, role)].name = std::move(name);
+  return proxy;
 }
 
 Bindings::Outside& Bindings::add_outside(const at::Tensor& original, Role role, std::string name) {
-  const at::Tensor twin = define_twin(original, role, std::move(name));
-  originals_[twin.unsafeGetTensorImpl()] = original.unsafeGetTensorImpl();
-  return outside_[original.unsafeGetTensorImpl()] = {original, twin, value_of(twin)};
+  const at::Tensor proxy = define_proxy(original, role, std::move(name));
+  originals_[proxy.unsafeGetTensorImpl()] = original.unsafeGetTensorImpl();
+  return outside_[original.unsafeGetTensorImpl()] = {original, proxy, value_of(proxy)};
 }
 
 const Bindings::Memory* Bindings::find_memory(const at::Tensor& tensor) const {
-  const auto* twin = find_in(twin_storages_, storage_of(tensor));
+  const auto* proxy = find_in(proxy_storages_, storage_of(tensor));
   return find_in(memories_,
-                 twin != nullptr ? twin->second.unsafeGetStorageImpl() : storage_of(tensor));
+                 proxy != nullptr ? proxy->second.unsafeGetStorageImpl() : storage_of(tensor));
 }
 
 std::optional<uint32_t> Bindings::storage_id(const at::Tensor& tensor) const {
@@ -112,7 +108,7 @@ std::optional<uint32_t> Bindings::storage_id(const at::Tensor& tensor) const {
   return memory != nullptr ? std::optional(memory->id) : std::nullopt;
 }
 
-std::optional<ValueId> Bindings::find_twin_of_copy(const at::Tensor& tensor) const {
+std::optional<ValueId> Bindings::find_proxy_of_copy(const at::Tensor& tensor) const {
   const Memory* memory = find_memory(tensor);
   if (memory == nullptr || tensor.is_conj() || tensor.is_neg()) return std::nullopt;
   const auto found = std::find_if(memory->values.rbegin(), memory->values.rend(), [&](ValueId id) {

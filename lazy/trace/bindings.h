@@ -7,9 +7,6 @@
 
 namespace blockgraph::detail {
 
-/// The flag that set_requires_grad sets, as opposed to having a history.
-bool asks_for_grad(const at::Tensor& tensor);
-
 /// Which value of a growing graph each tensor stands for.
 class Bindings {
  public:
@@ -23,29 +20,29 @@ class Bindings {
     bool retains_grad = false;
   };
 
-  /// A tensor from outside the recording, and the lazy twin that ops get in its place.
+  /// A tensor from outside the recording, and the lazy proxy that ops get in its place.
   struct Outside {
     at::Tensor original;
-    at::Tensor twin;
+    at::Tensor proxy;
     ValueId value = kNoValue;
   };
 
   explicit Bindings(GraphData& graph) : graph_(graph) {}
 
-  /// If set, every twin is on it, wherever its original is.
+  /// If set, every proxy is on it, wherever its original is.
   std::optional<at::Device> device;
 
   /// Null if unknown, or if set_data has since given the tensor another storage.
   Lazy* find_lazy(const at::Tensor& tensor);
   Outside* find_outside(const at::Tensor& tensor);
-  /// The outside tensor that `twin` stands for, or null.
-  Outside* find_original(const at::Tensor& twin);
+  /// The outside tensor that `proxy` stands for, or null.
+  Outside* find_original(const at::Tensor& proxy);
   ValueId value_of(const at::Tensor& lazy) const;
 
   /// Adds a value for `lazy` as it is now, and lets `lazy` stand for it from here on if `rebind`.
   ValueId define(const at::Tensor& lazy, Role role = Role::kActivation, bool rebind = true);
-  /// Defines a value that no op made, with a twin that shares storage as `original` does.
-  at::Tensor define_twin(const at::Tensor& original, Role role, std::string name);
+  /// Defines a value that no op made, with a proxy that shares storage as `original` does.
+  at::Tensor define_proxy(const at::Tensor& original, Role role, std::string name);
   Outside& add_outside(const at::Tensor& original, Role role, std::string name);
 
   /// Lets `lazy` stand for a value that exists.
@@ -53,7 +50,7 @@ class Bindings {
 
   /// A known tensor with the memory and layout of `tensor`, which is then a shallow copy such as
   /// data() makes: its latest value. Works for outside tensors too.
-  std::optional<ValueId> find_twin_of_copy(const at::Tensor& tensor) const;
+  std::optional<ValueId> find_proxy_of_copy(const at::Tensor& tensor) const;
   /// The graph's number for the memory of a lazy or an outside tensor, if some value has it.
   std::optional<uint32_t> storage_id(const at::Tensor& tensor) const;
   /// Whether `tensor` is over a lazy storage that some value has.
@@ -61,7 +58,7 @@ class Bindings {
   /// Whether a lazy tensor over the memory with this number may still be alive.
   bool is_alive(uint32_t storage) const;
   /// The lazy storage that stands for the storage of `original`.
-  at::Storage twin_storage(const at::Tensor& original);
+  at::Storage proxy_storage(const at::Tensor& original);
 
   /// The lazy tensors that something still holds, oldest first.
   std::vector<at::Tensor> alive() const;
@@ -92,7 +89,7 @@ class Bindings {
   /// The entries of `memories_` by their numbers; null for a value that has no storage.
   std::vector<const Memory*> numbered_;
   std::pmr::unordered_map<const at::StorageImpl*, std::pair<WeakStorage, at::Storage>>
-      twin_storages_{&arena_};
+      proxy_storages_{&arena_};
 };
 
 }  // namespace blockgraph::detail

@@ -9,6 +9,9 @@
 #include "blockgraph/scope/root_scope.h"
 #include "blockgraph/scope/text.h"
 #include "blockgraph/scope/platform/throw_site.h"
+#include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/lazy/shapes/dispatch.h"
+#include "blockgraph/lazy/trace/outside_state.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -49,12 +52,12 @@ void run_call(Recorder& recorder, std::span<const at::Tensor> inputs,
               std::span<const std::string> names, TracedCall call) {
   GraphData& graph = recorder.graph;
   std::vector<at::Tensor> lazy;
-  std::unordered_map<const at::TensorImpl*, at::Tensor> twins;
+  std::unordered_map<const at::TensorImpl*, at::Tensor> proxies;
   for (size_t i = 0; i < inputs.size(); ++i) {
-    at::Tensor& twin = twins[inputs[i].unsafeGetTensorImpl()];
-    if (!twin.defined()) twin = recorder.add_input(inputs[i], names[i]);
-    lazy.push_back(twin);
-    graph.inputs.push_back(recorder.bindings.value_of(twin));
+    at::Tensor& proxy = proxies[inputs[i].unsafeGetTensorImpl()];
+    if (!proxy.defined()) proxy = recorder.add_input(inputs[i], names[i]);
+    lazy.push_back(proxy);
+    graph.inputs.push_back(recorder.bindings.value_of(proxy));
   }
   const Interception interception(recorder);
   const std::vector<at::Tensor> results = call(lazy, graph.output_names);
@@ -103,10 +106,10 @@ void refuse_generator_use(Recorder& recorder, const SeedWatch& seed, bool failed
 }
 
 /// Leaves the model as it was, or as after one eager call.
-void complete(const GraphData& graph, std::span<const at::Tensor> inputs, Leftovers& leftovers,
+void complete(const GraphData& graph, std::span<const at::Tensor> inputs, SideEffects& side_effects,
               const CaptureOptions& options) {
-  const std::vector<Survivor> survivors = std::move(leftovers.survivors);
-  if (leftovers.undone) {
+  const std::vector<Survivor> survivors = std::move(side_effects.survivors);
+  if (side_effects.undone) {
     if (!survivors.empty()) carry_out(graph, inputs, survivors, {});
     return;
   }
@@ -115,11 +118,11 @@ void complete(const GraphData& graph, std::span<const at::Tensor> inputs, Leftov
              return graph.is_written_state(written);
            });
   };
-  if (!options.counts_as_call && (leftovers.unrepeatable || std::ranges::any_of(graph.nodes, has_effect))) {
+  if (!options.counts_as_call && (side_effects.unrepeatable || std::ranges::any_of(graph.nodes, has_effect))) {
     log(LogLevel::kWarnings,
         "trace: forward {}, and tracing cannot safely put that back. So the trace counts as a call: "
         "the model is as after one eager forward.",
-        leftovers.unrepeatable.value_or("may have changed memory that cannot be seen"));
+        side_effects.unrepeatable.value_or("may have changed memory that cannot be seen"));
   }
   if (options.computes_all) return;
   carry_out(graph, inputs, survivors, {.writes = [](auto&) { return true; }, .draws = true});
@@ -191,10 +194,10 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
   std::vector<std::pair<at::Tensor, at::Tensor>> reshaped;
   // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): each is handled by itself.
   for (const auto& [impl, outside] : recorder.bindings.outside()) {
-    if (options.counts_as_call && same_storage(outside.original, outside.twin))
-      reshaped.emplace_back(outside.original, lazy_like(outside.twin, outside.twin.device()));
+    if (options.counts_as_call && same_storage(outside.original, outside.proxy))
+      reshaped.emplace_back(outside.original, lazy_like(outside.proxy, outside.proxy.device()));
   }
-  Leftovers leftovers = settle_leftovers(recorder, std::move(members), model, options);
+  SideEffects side_effects = settle_side_effects(recorder, std::move(members), model, options);
 
   log(LogLevel::kPhases, "placing {} ops", graph.nodes.size());
   const std::vector<Site> sites = placer.place(model.outer);
@@ -206,13 +209,13 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
       write_log(LogLevel::kOps, fmt::format("op {} in {}", node.name(), where(node.site)));
   }
   if (failure || !options.counts_as_call)
-    complete(graph, inputs, leftovers, options);
+    complete(graph, inputs, side_effects, options);
   if (failure) {
     try {
       std::rethrow_exception(failure->error);
     } catch (const std::exception&) {
       std::string message = fmt::format("trace: {} {}", where(sites[failure->op]), failure->text);
-      if (failure->wants_pointer && has_real_inputs && leftovers.undone)
+      if (failure->wants_pointer && has_real_inputs && side_effects.undone)
         std::throw_with_nested(NeedsPointers(std::move(message)));
       std::throw_with_nested(Error(std::move(message)));
     }
@@ -222,10 +225,10 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
   }
   if (const auto& why = recorder.refusal())
     graph.refusal = fmt::format("replay: {} {}", where(sites[why->op]), why->text);
-  if (options.computes_all) leftovers.unrepeatable = "takes the data pointer of a tensor";
-  return {GraphAccess::make(std::move(graph)), std::move(leftovers.assignments),
-          std::move(leftovers.members),        std::move(unread),
-          std::move(leftovers.unrepeatable),   std::move(leftovers.survivors),
+  if (options.computes_all) side_effects.unrepeatable = "takes the data pointer of a tensor";
+  return {GraphAccess::make(std::move(graph)), std::move(side_effects.assignments),
+          std::move(side_effects.members),        std::move(unread),
+          std::move(side_effects.unrepeatable),   std::move(side_effects.survivors),
           std::move(reshaped)};
 }
 

@@ -4,6 +4,7 @@
 #include "blockgraph/lazy/trace/recorder.h"
 #include "blockgraph/lazy/trace/survivors.h"
 #include "blockgraph/scope/error.h"
+#include "blockgraph/lazy/trace/outside_state.h"
 
 namespace blockgraph::detail {
 

@@ -1,16 +1,22 @@
+#include "blockgraph/lazy/trace/construction.h"
+
 #include <c10/util/ScopeExit.h>
 
 #include <list>
 
 #include "blockgraph/lazy/graph/slice.h"
 #include "blockgraph/lazy/run/generators.h"
-#include "blockgraph/lazy/run/sandbox.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/defer/recipe.h"
 #include "blockgraph/lazy/trace/recorder.h"
 #include "blockgraph/scope/root_scope.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/lazy/tensor/dispatch_keys.h"
+#include "blockgraph/lazy/graph/arguments.h"
+#include "blockgraph/lazy/graph/effects.h"
+#include "blockgraph/lazy/shapes/dispatch.h"
 
 namespace blockgraph::detail {
 namespace {

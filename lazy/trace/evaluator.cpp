@@ -6,6 +6,11 @@
 #include "blockgraph/lazy/shapes/dispatch.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/lazy/tensor/history.h"
+#include "blockgraph/lazy/tensor/dispatch_keys.h"
+#include "blockgraph/lazy/graph/arguments.h"
+#include "blockgraph/lazy/run/plan.h"
 
 namespace blockgraph::detail {
 
@@ -104,7 +109,7 @@ void Evaluator::copy_written_sources(std::span<const NodeId> nodes) {
         known_.try_emplace(base, example.detach().clone());
         continue;
       }
-      memory.copy = as_bytes(example.storage()).clone().storage();
+      memory.copy = copy_of(example.storage());
       for (const ValueId view : memory.values) {
         at::Tensor& tensor = known_.at(view).tensor;
         tensor = over_storage(tensor, memory.copy);
@@ -147,8 +152,7 @@ void Evaluator::run(std::span<const NodeId> nodes) {
   std::vector<std::pair<NodeId, at::Tensor>> drawn;
   const Around keeping = [&](NodeId id, std::span<const at::Tensor> /*inputs*/, RunNode run_node) {
     const NodeData& node = graph_[id];
-    // A custom op counts as random without being so.
-    const bool draws = node.random && node.name().starts_with("aten::");
+    const bool draws = node.draws();
     if (draws && (node.outputs.size() != 1 || graph_[node.outputs[0]].type.requires_grad))
       throw NeedsData(fmt::format("a value that {} draws at random", node.name()));
     const std::span<const at::Tensor> results = run_node();
@@ -177,8 +181,8 @@ void Evaluator::keep_draw(NodeId id, const at::Tensor& drawn) {
   graph_.writers.emplace_back();
   NodeData& node = graph_.nodes[index(id)];
   const NodeData copy = node.writes.empty()
-                            ? aten_node("aten::clone", "", {literal}, {std::nullopt})
-                            : aten_node("aten::copy_", "", {node.writes[0], literal}, {false});
+                            ? aten_node("clone", "", {literal}, {std::nullopt})
+                            : aten_node("copy_", "", {node.writes[0], literal}, {false});
   node.op = copy.op;
   node.arguments = copy.arguments;
   node.inputs = node.writes;

@@ -3,8 +3,8 @@
 #include <unordered_map>
 
 #include "blockgraph/lazy/run/random_streams.h"
-#include "blockgraph/lazy/run/sandbox.h"
 #include "blockgraph/lazy/trace/bindings.h"
+#include "blockgraph/lazy/tensor/history.h"
 
 namespace blockgraph::detail {
 

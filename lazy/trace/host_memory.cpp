@@ -8,9 +8,12 @@
 #include <cstring>
 
 #include "blockgraph/lazy/graph/type_checks.h"
-#include "blockgraph/lazy/run/sandbox.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/trace/recorder.h"
+#include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/lazy/tensor/dispatch_keys.h"
+#include "blockgraph/lazy/graph/arguments.h"
+#include "blockgraph/lazy/graph/effects.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -25,18 +28,12 @@ bool is_zero(const std::byte* data, size_t bytes) {
   return data[0] == std::byte{0} && std::memcmp(data, data + 1, bytes - 1) == 0;
 }
 
-bool overwrites(const c10::OperatorHandle& op) {
-  constexpr std::array kNames{"aten::fill_",   "aten::zero_",   "aten::copy_",     "aten::uniform_",
-                              "aten::normal_", "aten::random_", "aten::bernoulli_"};
-  return std::ranges::count(kNames, op.operator_name().name) > 0;
-}
-
 }  // namespace
 
 at::Tensor HostMemory::back(const c10::OperatorHandle& op, const at::Tensor& result,
                             ValueId value) {
-  const std::string& name = op.operator_name().name;
-  if ((name != "aten::empty" && name != "aten::zeros") || !result.is_cpu()) return result;
+  const OpFacts facts = facts_of(op);
+  if ((!facts.is("empty") && !facts.is("zeros")) || !result.is_cpu()) return result;
   const size_t bytes = result.storage().nbytes();
   if (bytes == 0 || (bytes > kMaxBytes && result.dim() > 1)) return result;
   void* memory = std::calloc(bytes, 1);
@@ -44,7 +41,7 @@ at::Tensor HostMemory::back(const c10::OperatorHandle& op, const at::Tensor& res
   watched_[value] = {.value = value,
                      .data = static_cast<std::byte*>(memory),
                      .bytes = bytes,
-                     .uninitialised = name == "aten::empty"};
+                     .uninitialised = facts.is("empty")};
   return over_storage(result, make_backed_storage({memory, &std::free}, bytes));
 }
 
@@ -82,7 +79,7 @@ void HostMemory::catch_up(Recorder& recorder, ValueId value, const at::Tensor& l
         "Finish writing through the pointer first.");
     return;
   }
-  NodeData node = aten_node("aten::zero_", "", {memory->value});
+  NodeData node = aten_node("zero_", "", {memory->value});
   if (!same) {
     memory->uninitialised = false;
     memory->seen = copy_bytes(memory->data, memory->bytes);
@@ -90,7 +87,7 @@ void HostMemory::catch_up(Recorder& recorder, ValueId value, const at::Tensor& l
     const at::Tensor layout = make_lazy(type.sizes, type.strides, type.dtype, at::kCPU);
     const ValueId constant =
         recorder.read(recorder.add_literal(over_storage(layout, memory->seen.storage())));
-    node = aten_node("aten::copy_", "", {memory->value, constant}, {false});
+    node = aten_node("copy_", "", {memory->value, constant}, {false});
   }
   node.writes = {memory->value};
   if (value == memory->value && has_type(lazy, recorder.graph[value].type)) {
@@ -112,8 +109,8 @@ bool HostMemory::follow_overwrite(Recorder& recorder, const c10::OperatorHandle&
     watched_.erase(ValueId(memory->value));
     return false;
   }
-  const std::string& name = op.operator_name().name;
-  if (name != "aten::zero_" && (name != "aten::fill_" || !arguments[1].isScalar())) {
+  const OpFacts facts = facts_of(op);
+  if (!facts.is("zero_") && (!facts.is("fill_") || !arguments[1].isScalar())) {
     memory->uninitialised = false;
     return false;
   }
@@ -135,7 +132,7 @@ void HostMemory::before_node(Recorder& recorder, const c10::OperatorHandle& op,
   });
   if (only_views) return;
 
-  if (overwrites(op) && follow_overwrite(recorder, op, arguments)) return;
+  if (facts_of(op).has(Fact::kOverwrites) && follow_overwrite(recorder, op, arguments)) return;
   for_each_tensor(arguments, [&](const at::Tensor& argument) {
     catch_up(recorder, recorder.bindings.value_of(argument), argument);
   });

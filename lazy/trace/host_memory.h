@@ -3,7 +3,8 @@
 #include <unordered_map>
 
 #include "blockgraph/lazy/graph/graph_data.h"
-#include "blockgraph/lazy/shapes/dispatch.h"
+#include "blockgraph/lazy/graph/arguments.h"
+#include "blockgraph/lazy/graph/effects.h"
 
 namespace blockgraph::detail {
 

@@ -2,15 +2,15 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
-#include <ATen/Parallel.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
-#include <xmmintrin.h>
 
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/run/generators.h"
 #include "blockgraph/lazy/trace/bindings.h"
-#include "blockgraph/lazy/tensor/lazy_storage.h"
+#include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/lazy/tensor/history.h"
+#include "blockgraph/lazy/tensor/lazy_tensor.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -43,40 +43,6 @@ at::mt19937 edit_engine(c10::function_ref<void(at::mt19937_data_pod&)> change) {
   });
   return changed;
 }
-
-/// A bit for each of these flags of libtorch's context.
-template <auto... kFlags>
-int context_flags() {
-  int bits = 0;
-  ((bits = 2 * bits + int{(at::globalContext().*kFlags)()}), ...);
-  return bits;
-}
-
-int float32_precisions() {
-  int digits = int{at::NoTF32Guard::should_disable_tf32()};
-  for (const auto backend : {at::Float32Backend::CUDA, at::Float32Backend::MKLDNN}) {
-    for (const auto op : {at::Float32Op::MATMUL, at::Float32Op::CONV, at::Float32Op::RNN})
-      digits = 8 * digits + static_cast<int>(at::globalContext().float32Precision(backend, op));
-  }
-  return digits;
-}
-
-/// These come first.
-constexpr size_t kSettingsOfProcess = 4;
-constexpr std::array<std::pair<std::string_view, int (*)()>, 6> kKernelSettings{{
-    {"whether libtorch uses oneDNN, cuDNN or NNPACK",
-     context_flags<&at::Context::userEnabledMkldnn, &at::Context::userEnabledCuDNN,
-                   &at::Context::userEnabledNNPACK>},
-    {"which attention kernels libtorch may use",
-     context_flags<&at::Context::userEnabledFlashSDP, &at::Context::userEnabledMemEfficientSDP,
-                   &at::Context::userEnabledMathSDP, &at::Context::userEnabledCuDNNSDP>},
-    {"whether kernels are deterministic",
-     context_flags<&at::Context::deterministicAlgorithms, &at::Context::deterministicCuDNN,
-                   &at::Context::deterministicMkldnn, &at::Context::benchmarkCuDNN>},
-    {"the precision of float32 products", float32_precisions},
-    {"the number of threads", at::get_num_threads},
-    {"whether denormals are flushed", [] { return static_cast<int>(_MM_GET_FLUSH_ZERO_MODE()); }},
-}};
 
 // Guarded by the generator's lock.
 int seed_watches = 0;
@@ -145,17 +111,6 @@ bool SeedWatch::undo_reseeding() const {
     if (reseeded) data = before_.data();
   });
   return reseeded;
-}
-
-KernelSettings::KernelSettings() {
-  for (const auto& [name, read] : kKernelSettings) values_.push_back(read());
-}
-
-std::optional<std::string_view> KernelSettings::find_change(bool of_this_thread) const {
-  for (size_t i = 0; i < (of_this_thread ? values_.size() : kSettingsOfProcess); ++i) {
-    if (kKernelSettings[i].second() != values_[i]) return kKernelSettings[i].first;
-  }
-  return std::nullopt;
 }
 
 std::optional<NodeId> find_local_generator(const GraphData& graph) {

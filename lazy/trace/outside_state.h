@@ -57,17 +57,6 @@ class SeedWatch {
   at::mt19937 before_;
 };
 
-/// The settings by which libtorch chooses its kernels, and so how results round.
-class KernelSettings {
- public:
-  KernelSettings();
-  /// Names one that is not what it was at construction. Some are the constructing thread's own.
-  std::optional<std::string_view> find_change(bool of_this_thread = true) const;
-
- private:
-  std::vector<int> values_;
-};
-
 /// The first node that draws from a generator which only the graph still holds.
 std::optional<NodeId> find_local_generator(const GraphData& graph);
 

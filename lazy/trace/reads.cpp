@@ -9,14 +9,13 @@
 #include "blockgraph/lazy/trace/recorder.h"
 #include "blockgraph/lazy/shapes/stand_ins.h"
 #include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/lazy/tensor/history.h"
+#include "blockgraph/lazy/tensor/dispatch_keys.h"
+#include "blockgraph/lazy/graph/arguments.h"
 
 namespace blockgraph::detail {
 namespace {
-
-std::string_view short_name(const c10::OperatorHandle& op) {
-  const std::string_view name = op.operator_name().name;
-  return name.starts_with("aten::") ? name.substr(name.rfind(':') + 1) : name;
-}
 
 at::Tensor evaluate_for(Recorder& recorder, std::string_view action, const at::Tensor& lazy) {
   try {
@@ -29,14 +28,9 @@ at::Tensor evaluate_for(Recorder& recorder, std::string_view action, const at::T
   }
 }
 
-/// Whether the sizes of the op's results follow from its masks, counts and lengths alone, whatever
-/// its first argument and its floating-point ones hold.
 bool only_reads_indices(const c10::OperatorHandle& op) {
-  constexpr std::array<std::string_view, 10> kNames{
-      "index", "masked_select", "tensor_split", "narrow", "_pack_padded_sequence",
-      "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu"};
-  return std::ranges::count(kNames, short_name(op)) > 0 ||
-         (short_name(op) == "repeat_interleave" && op.operator_name().overload_name == "self_Tensor");
+  return facts_of(op).has(Fact::kSizedByIndices) ||
+         (facts_of(op).is("repeat_interleave") && op.operator_name().overload_name == "self_Tensor");
 }
 
 /// MultiheadAttention compares its inputs only to share one projection between equal ones.
@@ -55,12 +49,12 @@ std::optional<bool> assume_equality(Recorder& recorder, const Stack& arguments) 
 }  // namespace
 
 std::string needs_values(const c10::OperatorHandle& op) {
-  const std::string_view name = short_name(op);
-  if (name == "set_") {
+  const std::string_view name = short_op(op.operator_name().name);
+  if (facts_of(op).is("set_")) {
     return "calls set_, which cannot be traced. Use copy_, or in place of torch::load, "
            "blockgraph::load_weights afterwards.";
   }
-  if (name.starts_with("quantize_") || name == "to_mkldnn") {
+  if (facts_of(op).has(Fact::kGivesOpaque)) {
     return fmt::format(
         "calls {}, whose result is of a kind that cannot be lazy. Trace with real tensors, or call "
         "net(...).",
@@ -70,8 +64,8 @@ std::string needs_values(const c10::OperatorHandle& op) {
       "calls {}, whose result has a shape that depends on a tensor's values, which this trace does "
       "not have. Trace with real tensors, or call net(...). {}",
       name,
-      name == "one_hot"             ? "Pass the number of classes to avoid both."
-      : name == "repeat_interleave" ? "Pass output_size to avoid both."
+      facts_of(op).is("one_hot")             ? "Pass the number of classes to avoid both."
+      : facts_of(op).is("repeat_interleave") ? "Pass output_size to avoid both."
                                     : "Keep the shape fixed, with a mask and torch::where, to avoid both.");
 }
 
@@ -82,7 +76,7 @@ bool is_read(const c10::OperatorHandle& op) {
 }
 
 RunOnValues run_on_values(Recorder& recorder, const c10::OperatorHandle& op, Stack& stack) {
-  if (short_name(op) == "set_") throw NeedsData(needs_values(op));
+  if (facts_of(op).is("set_")) throw NeedsData(needs_values(op));
   RunOnValues run;
   note_effects(op, stack, run.effects);
   std::vector<at::Tensor> values;
@@ -109,7 +103,7 @@ RunOnValues run_on_values(Recorder& recorder, const c10::OperatorHandle& op, Sta
   try {
     const auto kernel = [&](Stack& own) {
       op.callBoxed(own);
-      if (only_reads_indices(op) && short_name(op).ends_with("_sequence")) run.lengths = own.back().toTensor();
+      if (facts_of(op).has(Fact::kGivesLengths)) run.lengths = own.back().toTensor();
     };
     run_on_stand_ins(op, stack, StandIns::kZeros, kernel, values);
   } catch (const NeedsData&) {
@@ -125,7 +119,7 @@ void answer_read(Recorder& recorder, const c10::OperatorHandle& op, Stack& stack
   guard.arguments = describe_arguments(recorder.bindings, stack);
 
   std::optional<bool> assumed;
-  if (short_name(op) == "equal") {
+  if (facts_of(op).is("equal")) {
     if (!stack[0].toTensor().sizes().equals(stack[1].toTensor().sizes())) {
       stack = {false};
       return;
@@ -137,7 +131,7 @@ void answer_read(Recorder& recorder, const c10::OperatorHandle& op, Stack& stack
     guard.assumed = true;
     stack = {*assumed};
   } else {
-    const std::string action = fmt::format("calls {}() on", short_name(op));
+    const std::string action = fmt::format("calls {}() on", short_op(op.operator_name().name));
     for (c10::IValue& argument : stack) {
       replace_tensors(argument,
                       [&](const at::Tensor& lazy) { return evaluate_for(recorder, action, lazy); });
@@ -150,7 +144,7 @@ void answer_read(Recorder& recorder, const c10::OperatorHandle& op, Stack& stack
 }
 
 bool is_printing(Recorder& recorder, const c10::OperatorHandle& op) {
-  return op.operator_name().name == "aten::to" && runs_in(recorder.call_stack(), "at", "print");
+  return facts_of(op).is("to") && runs_in(recorder.call_stack(), "at", "print");
 }
 
 at::Tensor read_for_printing(Recorder& recorder, const c10::OperatorHandle& op,
@@ -166,7 +160,7 @@ at::Tensor read_for_printing(Recorder& recorder, const c10::OperatorHandle& op,
     stack[0] = stack[0].toTensor().clone(at::MemoryFormat::Contiguous);
   }
   // Unlike equal, allclose can take NaN for itself.
-  NodeData guard = aten_node("aten::allclose", "",
+  NodeData guard = aten_node("allclose", "",
                              {recorder.read(lazy), recorder.read(recorder.add_literal(value))},
                              {0.0, 0.0, true});
   guard.kind = NodeData::Kind::kGuard;

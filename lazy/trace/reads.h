@@ -1,6 +1,7 @@
 #pragma once
 
-#include "blockgraph/lazy/shapes/dispatch.h"
+#include "blockgraph/lazy/graph/arguments.h"
+#include "blockgraph/lazy/graph/effects.h"
 
 // Forward asks for values: through item(), equal() or printing, or through an op such as nonzero.
 // Each is computed if it can be, and guarded.

@@ -12,6 +12,9 @@
 #include "blockgraph/lazy/trace/reads.h"
 #include "blockgraph/lazy/trace/value_dependence.h"
 #include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/lazy/graph/arguments.h"
+#include "blockgraph/lazy/graph/effects.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -135,7 +138,7 @@ void Recorder::record(const c10::OperatorHandle& op, Stack& stack) {
   // A query such as is_same_size has no part in the graph, unless its answer follows from data.
   if (!op.schema().returns().empty() && !has_tensor(stack) && effects.written.empty() &&
       !stack[0].isTensorList()) {
-    if (name != "aten::_nnz" && name != "aten::is_coalesced") return;
+    if (!facts_of(op).has(Fact::kInspectsSparse)) return;
     stack = arguments;
     return answer_read(*this, op, stack);
   }

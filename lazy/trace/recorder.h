@@ -9,6 +9,9 @@
 #include "blockgraph/lazy/trace/evaluator.h"
 #include "blockgraph/lazy/trace/host_memory.h"
 #include "blockgraph/lazy/trace/model_tensors.h"
+#include "blockgraph/lazy/graph/arguments.h"
+#include "blockgraph/lazy/graph/effects.h"
+#include "blockgraph/lazy/graph/kernel_settings.h"
 
 namespace blockgraph::detail {
 
@@ -101,7 +104,7 @@ class Recorder : public OpSink {
   void define_results(NodeData& node, Stack& results, const Effects& effects);
   int observe(std::string_view name, const Stack& arguments);
   NodeId append(NodeData node, int op);
-  at::Tensor adopt_copy(const at::Tensor& tensor, ValueId twin);
+  at::Tensor adopt_copy(const at::Tensor& tensor, ValueId proxy);
   void adopt_original_of(const at::Tensor& copy);
   Bindings::Outside& add_outside(const at::Tensor& tensor);
   at::Tensor build_origin(Bindings::Outside& outside);
@@ -134,11 +137,6 @@ class Recorder : public OpSink {
   /// The real copy that operator<< is working on.
   at::Tensor printing_;
 };
-
-/// set_data is not dispatched, but it first asks this about its two tensors.
-inline bool is_set_data(const c10::OperatorHandle& op) {
-  return op.operator_name().name == "aten::_has_compatible_shallow_copy_type";
-}
 
 /// The arguments of a node that runs on these lazy tensors.
 inline std::vector<Argument> describe_arguments(const Bindings& bindings, const Stack& arguments) {

@@ -5,29 +5,30 @@
 #include <algorithm>
 
 #include "blockgraph/lazy/graph/type_checks.h"
-#include "blockgraph/lazy/run/sandbox.h"
-#include "blockgraph/lazy/run/saved_tensors.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/trace/recorder.h"
 #include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/lazy/tensor/history.h"
+#include "blockgraph/lazy/graph/arguments.h"
 
 namespace blockgraph::detail {
 
 at::Tensor Recorder::add_input(const at::Tensor& example, std::string name) {
-  at::Tensor twin = bindings.define_twin(example, Role::kInput, std::move(name));
-  const ValueId value = bindings.value_of(twin);
+  at::Tensor proxy = bindings.define_proxy(example, Role::kInput, std::move(name));
+  const ValueId value = bindings.value_of(proxy);
   examples_[value] = example;
-  autograd_.note_source(twin, twin, value);
-  if (computes_all) open_values(value, twin);
-  return twin;
+  autograd_.note_source(proxy, proxy, value);
+  if (computes_all) open_values(value, proxy);
+  return proxy;
 }
 
 at::Tensor Recorder::add_literal(const at::Tensor& tensor) {
-  at::Tensor twin = bindings.define_twin(tensor, Role::kConstant, "");
-  const ValueId value = bindings.value_of(twin);
+  at::Tensor proxy = bindings.define_proxy(tensor, Role::kConstant, "");
+  const ValueId value = bindings.value_of(proxy);
   graph[value].source = {.kept = tensor, .literal = true};
   examples_[value] = tensor;
-  return twin;
+  return proxy;
 }
 
 at::Tensor Recorder::stand_in(const at::Tensor& tensor) {
@@ -40,7 +41,7 @@ at::Tensor Recorder::stand_in(const at::Tensor& tensor) {
   const bool ours = bindings.knows_storage(tensor);
   if (ours || (!tensor.requires_grad() && !model_.contains(tensor.unsafeGetTensorImpl()))) {
     if (!ours) adopt_original_of(tensor);
-    if (const auto twin = bindings.find_twin_of_copy(tensor)) return adopt_copy(tensor, *twin);
+    if (const auto proxy = bindings.find_proxy_of_copy(tensor)) return adopt_copy(tensor, *proxy);
   }
   if (const LazyState* state = lazy_state(tensor);
       state != nullptr && state->session == current_session()) {
@@ -92,19 +93,19 @@ Bindings::Outside& Recorder::add_outside(const at::Tensor& tensor) {
       graph[outside.value].source.kept = examples_[outside.value] = std::move(copy);
     }
   }
-  autograd_.note_source(tensor, outside.twin, outside.value);
+  autograd_.note_source(tensor, outside.proxy, outside.value);
   return outside;
 }
 
 /// `tensor` shares memory and layout with a known value, and no op made it.
-at::Tensor Recorder::adopt_copy(const at::Tensor& tensor, ValueId twin) {
+at::Tensor Recorder::adopt_copy(const at::Tensor& tensor, ValueId proxy) {
   at::Tensor lazy =
-      bindings.knows_storage(tensor) ? tensor : over_storage(tensor, bindings.twin_storage(tensor));
+      bindings.knows_storage(tensor) ? tensor : over_storage(tensor, bindings.proxy_storage(tensor));
   if (!tensor.is_leaf()) {  // Autograd's copy of a saved result, history and all.
-    bindings.bind(lazy, twin);
+    bindings.bind(lazy, proxy);
     return lazy;
   }
-  NodeData node = aten_node("aten::data", "", {twin});
+  NodeData node = aten_node("data", "", {proxy});
   node.results = {bindings.define(lazy)};
   graph[node.results[0]].type.requires_grad = bindings.find_lazy(lazy)->requires_grad = false;
   emit(std::move(node));
@@ -114,12 +115,12 @@ at::Tensor Recorder::adopt_copy(const at::Tensor& tensor, ValueId twin) {
 
 void Recorder::sync_outside(Bindings::Outside& outside) {
   const at::Tensor& original = outside.original;
-  if (!released_ && original.is_leaf() && asks_for_grad(original) != asks_for_grad(outside.twin) &&
-      outside.twin.is_leaf()) {
+  if (!released_ && original.is_leaf() && asks_for_grad(original) != asks_for_grad(outside.proxy) &&
+      outside.proxy.is_leaf()) {
     undo_.emplace_back(
-        [original, was = asks_for_grad(outside.twin)] { original.set_requires_grad(was); });
-    outside.twin.set_requires_grad(asks_for_grad(original));
-    sync_flags(outside.twin);
+        [original, was = asks_for_grad(outside.proxy)] { original.set_requires_grad(was); });
+    outside.proxy.set_requires_grad(asks_for_grad(original));
+    sync_flags(outside.proxy);
   }
 }
 
@@ -127,10 +128,10 @@ at::Tensor Recorder::build_origin(Bindings::Outside& outside) {
   sync_outside(outside);
   const at::Tensor& original = outside.original;
   const auto known = model_.find(original.unsafeGetTensorImpl());
-  if (known == model_.end() || !known->second.builder) return outside.twin;
+  if (known == model_.end() || !known->second.builder) return outside.proxy;
   const auto [entry, first_use] = built_.try_emplace(original.unsafeGetTensorImpl());
   at::Tensor& built = entry->second;
-  if (!first_use) return built.defined() ? built : outside.twin;
+  if (!first_use) return built.defined() ? built : outside.proxy;
 
   const CallStack use = std::exchange(call_stack_, {});
   built = stand_in(known->second.build(original, graph.modes));
@@ -141,18 +142,18 @@ at::Tensor Recorder::build_origin(Bindings::Outside& outside) {
 void Recorder::sync_flags(const at::Tensor& lazy) {
   const Bindings::Lazy seen = *bindings.find_lazy(lazy);
   if (seen.requires_grad != asks_for_grad(lazy)) {
-    NodeData node = aten_node("aten::requires_grad_", "", {seen.value}, {asks_for_grad(lazy)});
+    NodeData node = aten_node("requires_grad_", "", {seen.value}, {asks_for_grad(lazy)});
     node.writes = {seen.value};
     node.results = {bindings.define(lazy)};
     emit(std::move(node));
   }
   if (seen.retains_grad != lazy.retains_grad()) {
     bindings.find_lazy(lazy)->retains_grad = true;
-    emit(aten_node("aten::retain_grad", "", {bindings.value_of(lazy)}));
+    emit(aten_node("retain_grad", "", {bindings.value_of(lazy)}));
   }
 }
 
-/// Forward reads sizes straight from the outside tensor, so that has to follow its twin for now.
+/// Forward reads sizes straight from the outside tensor, so that has to follow its proxy for now.
 void Recorder::mirror(Bindings::Outside& outside) {
   const at::Tensor original = outside.original;
   const at::Tensor backup = original.tensor_data();
@@ -161,7 +162,7 @@ void Recorder::mirror(Bindings::Outside& outside) {
   undo_.emplace_back([original, backup] {
     original.unsafeGetTensorImpl()->shallow_copy_from(backup.getIntrusivePtr());
   });
-  original.unsafeGetTensorImpl()->shallow_copy_from(outside.twin.getIntrusivePtr());
+  original.unsafeGetTensorImpl()->shallow_copy_from(outside.proxy.getIntrusivePtr());
 }
 
 /// Likewise whether it requires grad, which detach_ or a write in place has changed.
@@ -181,7 +182,7 @@ void Recorder::record_set_data(const at::Tensor& self, const at::Tensor& data) {
   if (self.is_same(data)) return;
   const at::Tensor target = stand_in(self);
   const at::Tensor source = stand_in(data);
-  NodeData node = aten_node("aten::set_data", "", {bindings.value_of(target), read(source)});
+  NodeData node = aten_node("set_data", "", {bindings.value_of(target), read(source)});
   node.writes = {bindings.value_of(target)};
   if (!is_lazy(data) && target.is_same(self) && placer_ != nullptr) {
     refuse("calls set_data on an activation with a tensor from outside. Use copy_.");

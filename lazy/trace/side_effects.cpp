@@ -4,8 +4,8 @@
 #include <unordered_set>
 
 #include "blockgraph/lazy/graph/slice.h"
-#include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/tensor/history.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -15,7 +15,7 @@ class Settlement {
   Settlement(Recorder& recorder, const ModelView& model, const CaptureOptions& options)
       : recorder_(recorder), graph_(recorder.graph), model_(model), options_(options) {}
 
-  Leftovers run(Members members) && {
+  SideEffects run(Members members) && {
     recorder_.release();
     drop_histories();
     changes_ = members.find_changes(
@@ -128,7 +128,7 @@ class Settlement {
   }
 
   void describe_changes() {
-    std::optional<int> owner = changes_.lasting;
+    std::optional<int> owner = changes_.irreversible;
     if (!owner && !changes_.plain.empty()) owner = changes_.plain.front().owner;
     if (!owner && !changes_.lists.empty()) owner = changes_.lists.front().owner;
     if (!owner && options_.counts_as_call && !changes_.writes.empty())
@@ -151,7 +151,7 @@ class Settlement {
 
   /// Whether putting back the changes that were found is known to put back all there are.
   bool can_undo(const Members& members) const {
-    if (changes_.lasting) return false;
+    if (changes_.irreversible) return false;
     // Memory that cannot be seen may hold a flag that says "done".
     if (model_.blindness) return !recorder_.has_real_inputs() && !writes_state_of_users() && only_caches_escape();
     if (!escaped().empty() && (writes_state_of_users() || !only_caches_escape())) return false;
@@ -215,7 +215,7 @@ class Settlement {
     std::vector<std::pair<at::Tensor, at::Tensor>> writes;
     for (const auto& [impl, outside] : recorder_.bindings.outside()) {
       if (graph_.writers[graph_[outside.value].storage].empty()) continue;
-      writes.emplace_back(outside.original, recorder_.evaluate(recorder_.read(outside.twin)).clone());
+      writes.emplace_back(outside.original, recorder_.evaluate(recorder_.read(outside.proxy)).clone());
     }
     for (const auto& [tensor, values] : writes)
       tensor.sizes() == values.sizes() ? void(tensor.data().copy_(values)) : tensor.set_data(values);
@@ -256,12 +256,12 @@ class Settlement {
   /// Forward's own tensors that were alive when it returned, oldest first.
   std::vector<WeakTensor> made_;
   Members::Changes changes_;
-  Leftovers result_;
+  SideEffects result_;
 };
 
 }  // namespace
 
-Leftovers settle_leftovers(Recorder& recorder, Members members, const ModelView& model,
+SideEffects settle_side_effects(Recorder& recorder, Members members, const ModelView& model,
                            const CaptureOptions& options) {
   return Settlement(recorder, model, options).run(std::move(members));
 }

@@ -7,12 +7,14 @@
 
 #include "blockgraph/lazy/graph/slice.h"
 #include "blockgraph/lazy/run/random_streams.h"
-#include "blockgraph/lazy/run/sandbox.h"
-#include "blockgraph/lazy/shapes/dispatch.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/defer/recipe.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/lazy/tensor/history.h"
+#include "blockgraph/lazy/tensor/dispatch_keys.h"
+#include "blockgraph/lazy/run/plan.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -102,9 +104,9 @@ class CarryingOut {
   /// Empty if an op throws.
   std::unordered_map<ValueId, at::Tensor> compute(std::span<const ValueId> wanted,
                                                   std::span<const NodeId> draws) const {
-    std::unordered_set<uint32_t> lasting;
+    std::unordered_set<uint32_t> written_for_good;
     for (const ValueId id : state_) {
-      if (std::ranges::count(wanted, id) > 0) lasting.insert(graph_[id].storage);
+      if (std::ranges::count(wanted, id) > 0) written_for_good.insert(graph_[id].storage);
     }
     const Plan plan(graph_, slice(graph_, wanted, draws), wanted);
     const ModesGuard modes(graph_.modes);
@@ -113,9 +115,9 @@ class CarryingOut {
     for (const ValueId id : plan.sources()) {
       at::Tensor& source = sources.emplace_back(source_of(id));
       const uint32_t storage = graph_[id].storage;
-      if (!plan.writes(sources.size() - 1) || lasting.contains(storage)) continue;
+      if (!plan.writes(sources.size() - 1) || written_for_good.contains(storage)) continue;
       at::Storage& copy = copies[storage];
-      if (!copy && source.has_storage()) copy = as_bytes(source.storage()).clone().storage();
+      if (!copy && source.has_storage()) copy = copy_of(source.storage());
       source = copy ? with_grad_like(over_storage(source, copy), GradFlags::of(source))
                     : source.clone();
     }

@@ -12,14 +12,14 @@ void mark_dim(TensorType& type, size_t dim) {
 }
 
 void mark_chosen(const NodeData& node, const TensorType& input, TensorType& result) {
-  if (node.name() == "aten::one_hot") return mark_dim(result, result.sizes.size() - 1);
-  if (node.name() == "aten::index") {
+  if (node.is("one_hot")) return mark_dim(result, result.sizes.size() - 1);
+  if (node.is("index")) {
     const ValueIds& indices = node.arguments[1].values;
     const auto first = std::ranges::find_if(indices, [](ValueId id) { return id != kNoValue; });
     return mark_dim(result, first - indices.begin());
   }
   if (result.sizes.size() < 2 || result.sizes.size() != input.sizes.size() ||
-      node.name() == "aten::nonzero" || node.name() == "aten::argwhere")
+      node.has(Fact::kListsPositions))
     return mark_dim(result, 0);
   for (size_t dim = 0; dim < result.sizes.size(); ++dim) {
     if (result.sizes[dim] != input.sizes[dim]) mark_dim(result, dim);
@@ -44,10 +44,7 @@ void mark_inherited(const TensorType& input, TensorType& result) {
 
 void mark_value_dependent_sizes(GraphData& graph, const NodeData& node, bool chooses_sizes) {
   // What is scattered into a tensor does not decide its size.
-  const std::string& name = node.name();
-  const bool like_first =
-      !node.writes.empty() || name.starts_with("aten::scatter") || name == "aten::index_add" ||
-      name == "aten::index_put" || name == "aten::index_copy" || name == "aten::index_fill";
+  const bool like_first = !node.writes.empty() || node.has(Fact::kScatters);
   for (const ValueId output : node.outputs) {
     TensorType& result = graph[output].type;
     if (chooses_sizes && !node.inputs.empty()) mark_chosen(node, graph[node.inputs[0]].type, result);

@@ -68,10 +68,10 @@ Choice Attributor::choose_by_class(Activation& act, const Group& group) {
   if (step.opaque && (from != act.block || to != act.block)) {
     return choose_in_window(act, step, from, to);
   }
-  Rota& rota = act.rotas[{step.class_id, foreign, step.source.data()}];
-  if (!rota.blocks) rota = make_rota(act, step, foreign);
-  if (rota.vouched) act.spelled.insert(rota.blocks->begin(), rota.blocks->end());
-  return take_turn(act, rota);
+  RoundRobin& round_robin = act.round_robins[{step.class_id, foreign, step.source.data()}];
+  if (!round_robin.blocks) round_robin = make_round_robin(act, step, foreign);
+  if (round_robin.vouched) act.spelled.insert(round_robin.blocks->begin(), round_robin.blocks->end());
+  return take_turn(act, round_robin);
 }
 
 int Attributor::holder_elsewhere(const Activation& act, const Group& group) const {
@@ -113,7 +113,7 @@ Doubt Attributor::doubt_order(const Activation& act, const Group& group) const {
   return doubt_of(std::move(rivals));
 }
 
-Rota Attributor::make_rota(const Activation& act, const Step& method, bool foreign) const {
+RoundRobin Attributor::make_round_robin(const Activation& act, const Step& method, bool foreign) const {
   std::vector<int> blocks = candidates_.spelled_out(act.block, method);
   const bool spelled = !blocks.empty();
   if (!spelled && (foreign || candidates_.is_temporary(method))) return {doubt_of({})};
@@ -130,12 +130,12 @@ Rota Attributor::make_rota(const Activation& act, const Step& method, bool forei
   return {.blocks = doubt_of(std::move(blocks)), .vouched = spelled};
 }
 
-Choice Attributor::take_turn(const Activation& act, Rota& rota) {
-  std::span<const int> blocks = *rota.blocks;
+Choice Attributor::take_turn(const Activation& act, RoundRobin& round_robin) {
+  std::span<const int> blocks = *round_robin.blocks;
   if (!blocks.empty() && blocks.front() == act.block) blocks = blocks.subspan(1);
   if (blocks.empty()) return {};
-  while (rota.next < blocks.size() && act.called.contains(blocks[rota.next])) ++rota.next;
-  return {blocks[rota.next++ % blocks.size()], rota.blocks, rota.vouched};
+  while (round_robin.next < blocks.size() && act.called.contains(blocks[round_robin.next])) ++round_robin.next;
+  return {blocks[round_robin.next++ % blocks.size()], round_robin.blocks, round_robin.vouched};
 }
 
 void Attributor::doubt_borders(const Group& group, std::span<const Run> runs, size_t r, int block,
@@ -151,7 +151,7 @@ void Attributor::doubt_borders(const Group& group, std::span<const Run> runs, si
   // A neighbour in the same list with no tensors leaves no anchor by which to cut.
   const Outline::Block& list = at(at(block).parent);
   if (list.kind != Kind::kSequential && list.kind != Kind::kContainer) return;
-  const auto is_twin = [&](int b) {
+  const auto is_proxy = [&](int b) {
     return !at(b).has_tensors && at(b).classes == at(block).classes;
   };
   const auto self = std::ranges::lower_bound(list.children, block);
@@ -159,8 +159,8 @@ void Attributor::doubt_borders(const Group& group, std::span<const Run> runs, si
   size_t last = run.end;
   while (anchors[first].empty()) ++first;
   while (anchors[last - 1].empty()) --last;
-  if (self != list.children.begin() && is_twin(*(self - 1))) mark(run.begin, first, *(self - 1));
-  if (self + 1 != list.children.end() && is_twin(*(self + 1))) mark(last, run.end, *(self + 1));
+  if (self != list.children.begin() && is_proxy(*(self - 1))) mark(run.begin, first, *(self - 1));
+  if (self + 1 != list.children.end() && is_proxy(*(self + 1))) mark(last, run.end, *(self + 1));
 }
 
 void Attributor::settle_doubts(Activation& act) {

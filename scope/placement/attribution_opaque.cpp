@@ -39,8 +39,8 @@ Choice Attributor::choose_in_window(Activation& act, const Step& method, int fro
     for (const int block : candidates_.below(level, method, false)) blocks.push_back(block);
   }
   if (blocks.empty()) {
-    Rota rota = make_rota(act, method, false);
-    return take_turn(act, rota);
+    RoundRobin round_robin = make_round_robin(act, method, false);
+    return take_turn(act, round_robin);
   }
   const int nearest = at(blocks.front()).parent;
   const int block = std::ranges::min(blocks, {}, [&](int b) {

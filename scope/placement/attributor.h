@@ -16,7 +16,7 @@ struct Group {
 };
 
 /// A choice among blocks that nothing but order tells apart.
-struct Rota {
+struct RoundRobin {
   Doubt blocks;
   size_t next = 0;
   /// Whether the source line, or libtorch's known order, vouches for the list.
@@ -38,7 +38,7 @@ struct Activation {
   std::map<std::pair<int, int>, int> container_calls;
   std::unordered_set<int> called;
   int last_called = kNone;
-  std::map<std::tuple<int, bool, const char*>, Rota> rotas;
+  std::map<std::tuple<int, bool, const char*>, RoundRobin> round_robins;
   std::map<std::pair<int, int>, Doubt> windows;
   /// The blocks whose name a calling line has spelled.
   std::unordered_set<int> spelled;
@@ -97,8 +97,8 @@ class Attributor {
   /// A subclass of Sequential may call its children in any order, unless it leaves that to its
   /// base.
   Doubt doubt_order(const Activation& act, const Group& group) const;
-  Rota make_rota(const Activation& act, const Step& method, bool foreign) const;
-  static Choice take_turn(const Activation& act, Rota& rota);
+  RoundRobin make_round_robin(const Activation& act, const Step& method, bool foreign) const;
+  static Choice take_turn(const Activation& act, RoundRobin& round_robin);
   /// Marks the ops of an anchored run that the call before or after it could have made.
   void doubt_borders(const Group& group, std::span<const Run> runs, size_t r, int block,
                      std::span<const std::vector<int>> anchors);

@@ -8,7 +8,8 @@ namespace blockgraph::detail {
 /// Addresses inside call instructions, the outermost first.
 using CallStack = std::vector<uintptr_t>;
 
-/// The calls made from the frames below `entry`, an address in this thread's stack.
+/// The calls made from the frames below `entry`, an address in this thread's stack. On a processor
+/// whose calls do not push the return address, it is as exact, and slower.
 CallStack capture_stack(const void* entry);
 
 }  // namespace blockgraph::detail

@@ -10,7 +10,11 @@
 #include <typeinfo>
 #include <utility>
 
+#include "blockgraph/scope/platform/system.h"
+
 namespace blockgraph::detail {
+
+#if BLOCKGRAPH_GNU_LINUX
 
 /// The compiler leaves the type_info of a class to the file that defines its first virtual
 /// function, and no file defines this one.
@@ -62,5 +66,13 @@ void watch_throws(const void* entry, ThrowSite& site, c10::function_ref<void()> 
     std::terminate();
   }
 }
+
+#else
+
+void watch_throws(const void* /*entry*/, ThrowSite& /*site*/, c10::function_ref<void()> body) {
+  body();
+}
+
+#endif
 
 }  // namespace blockgraph::detail

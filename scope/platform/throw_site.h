@@ -2,7 +2,7 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include "blockgraph/scope/call_stack.h"
+#include "blockgraph/scope/platform/stack_walk.h"
 
 namespace blockgraph::detail {
 
@@ -16,6 +16,7 @@ struct ThrowSite {
 
 /// Calls `body`. If that throws, fills in `site` before anything is unwound, and lets the exception
 /// go on. `entry` is an address in the caller's frame. It costs nothing unless `body` throws.
+/// Without libstdc++ `site` stays empty, and errors name the outermost block.
 void watch_throws(const void* entry, ThrowSite& site, c10::function_ref<void()> body);
 
 }  // namespace blockgraph::detail

@@ -1,13 +1,12 @@
-# The C++ in the manual is compiled, and not run.
-static_library(
-  'manual',
-  custom_target(
-    output: 'manual.cpp',
-    command: [files('extract.sh'), meson.project_source_root()],
-    capture: true,
-    build_always_stale: true,
-  ),
-  cpp_args: ['-Wno-unused-variable', '-Wno-unused-but-set-variable'],
-  dependencies: [blockgraph_dep, examples_dep],
-  override_options: ['optimization=0'],
-)
+# The C++ in the manual is compiled, and the tutorial's is also run.
+doc_sources = {}
+foreach name : ['manual', 'tutorial']
+  doc_sources += {
+    name: custom_target(
+      output: name + '.cpp',
+      command: [files('extract.sh'), meson.project_source_root(), name],
+      capture: true,
+      build_always_stale: true,
+    ),
+  }
+endforeach

@@ -8,7 +8,7 @@ trap 'rm -rf "$scratch"' EXIT
 pack=$scratch/gpu-checks
 mkdir -p "$pack/lib" "$(dirname "$archive")"
 
-programs=("$build/tests/gpu/gpu_tests" "$build/tests/coverage/coverage_tests")
+programs=("$build/tests/gpu_tests" "$build/tests/coverage_tests")
 cp "${programs[@]}" "$(dirname "$0")/run.sh" "$pack"
 ldd "${programs[@]}" | awk '$2 == "=>" { print $3 }' | sort -u | while read -r library; do
   case $(realpath "$library") in

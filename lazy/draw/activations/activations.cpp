@@ -218,9 +218,7 @@ void ActivationPictures::see(NodeId id, std::span<const at::Tensor> inputs,
     return made;
   };
   // Fresh memory may hold any bits.
-  const bool computes = !only_rearranges(data_, node) &&
-                        !short_op(node.name()).starts_with("empty") &&
-                        !short_op(node.name()).starts_with("new_empty");
+  const bool computes = !only_rearranges(data_, node) && !node.has(Fact::kUninitialised);
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (computes) look_for_faults(outputs[i], blame);
     const auto filler = filled_by_.find(node.outputs[i]);

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/tensor/history.h"
 
 namespace blockgraph::detail {
 namespace {

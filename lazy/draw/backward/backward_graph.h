@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "blockgraph/lazy/run/saved_tensors.h"
+#include "blockgraph/lazy/tensor/history.h"
 
 // The boxes and arrows of a picture of autograd's graph.
 namespace blockgraph::detail {

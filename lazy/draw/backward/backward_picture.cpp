@@ -10,6 +10,7 @@
 #include "blockgraph/lazy/draw/look.h"
 #include "blockgraph/lazy/draw/output.h"
 #include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/tensor/history.h"
 
 namespace blockgraph::detail {
 namespace {

@@ -1,5 +1,8 @@
 #include <c10/util/ThreadLocalDebugInfo.h>
 
+#include <regex>
+#include <set>
+
 #include "support/checks.h"
 
 namespace graph_test {
@@ -50,9 +53,31 @@ TEST(Graph, PrintsAsText) {
   EXPECT_THAT(text, testing::StartsWith("%0: float32[1, 1, 7, 9] = input argument 0\n"
                                         "%1: float32[2, 1, 3, 3] = parameter conv.weight\n"));
   EXPECT_THAT(text,
-              HasSubstr("%3: float32[1, 2, 4, 3] view of %2 = aten::transpose(%2, dim0=2, dim1=3)"
+              HasSubstr("%3: float32[1, 2, 4, 3] view of %2 = aten::transpose.int(self=%2, dim0=2, dim1=3)"
                         "  # Tiny, graph_test.cpp:"));
   EXPECT_THAT(text, testing::EndsWith("return %7\n"));
+}
+
+TEST(Graph, DifferentNodesNeverPrintAlike) {
+  const std::vector<std::function<Tensor(Tensor)>> bodies{
+      [](const Tensor& x) { return x.clamp(x, {}); },
+      [](const Tensor& x) { return x.clamp({}, x); },
+      [](const Tensor& x) { return x.pow(2); },
+      [](const Tensor& x) { return x.pow(2.0); },
+      [](const Tensor& x) { return x.pow(2.0000001); },
+      [](const Tensor& x) { return torch::pow(2, x); },
+      [](const Tensor& x) { return x.div(x, "floor"); },
+      [](const Tensor& x) { return x.div(x, std::nullopt); },
+      [](const Tensor& x) { return x.div(x); },
+      [](const Tensor& x) { return torch::NoGradGuard(), x.div(x); },
+  };
+  std::set<std::string> texts;
+  for (const auto& body : bodies) {
+    const std::string text = c10::str(support::wrap_lambda(body).trace(torch::ones(2)).graph());
+    texts.insert(std::regex_replace(text, std::regex("cpp:[0-9]+"), ""));
+  }
+  EXPECT_EQ(texts.size(), bodies.size());
+  EXPECT_THAT(texts, testing::Contains(HasSubstr("aten::clamp.Tensor(self=%0, min=None, max=%0)")));
 }
 
 TEST(Graph, ItsTextCountsRepeatedCalls) {

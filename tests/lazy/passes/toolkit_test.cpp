@@ -305,7 +305,7 @@ TEST(Editor, BadEditsAreRefusedOrFoundByLint) {
                    [](const Tensors& in) { return Tensors{in[0].view(5)}; });
       },
       {"add: the function failed", "invalid"}));
-  const auto mark = editor.checkpoint();
+  const auto mark = editor.mark();
   editor.replace(d.value("exp"), d.value("add"));
   EXPECT_TRUE(refuses([&] { editor.lint(); }, {"cycle"}));
   editor.revert(mark);

@@ -1,0 +1,45 @@
+#include "blockgraph/lazy/tensor/storage.h"
+
+namespace blockgraph::detail {
+namespace {
+
+at::Tensor tensor_over(at::Storage storage, caffe2::TypeMeta dtype) {
+  const c10::DispatchKeySet keys(
+      c10::computeDispatchKey(dtype.toScalarType(), at::kStrided, storage.device()));
+  return at::detail::make_tensor<at::TensorImpl>(std::move(storage), keys, dtype);
+}
+
+}  // namespace
+
+const at::StorageImpl* storage_of(const at::Tensor& tensor) {
+  return tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
+}
+
+// Tensor::is_alias_of asks for the data pointers.
+bool same_storage(const at::Tensor& a, const at::Tensor& b) {
+  return a.has_storage() && storage_of(a) == storage_of(b);
+}
+
+at::Tensor over_storage(const at::Tensor& like, const at::Storage& storage) {
+  at::Tensor tensor = tensor_over(storage, like.dtype());
+  at::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  impl.set_sizes_and_strides(like.sizes(), like.strides(), like.storage_offset());
+  impl._set_conj(like.is_conj());
+  impl._set_neg(like.is_neg());
+  if (like.unsafeGetTensorImpl()->is_wrapped_number()) impl.set_wrapped_number(true);
+  return tensor;
+}
+
+at::Tensor as_bytes(const at::Storage& storage) {
+  at::Tensor tensor = tensor_over(storage, caffe2::TypeMeta::Make<uint8_t>());
+  tensor.unsafeGetTensorImpl()->set_sizes_contiguous({static_cast<int64_t>(storage.nbytes())});
+  return tensor;
+}
+
+at::Tensor copy_with_storage(const at::Tensor& tensor) {
+  return over_storage(tensor, copy_of(tensor.storage()));
+}
+
+at::Storage copy_of(const at::Storage& storage) { return as_bytes(storage).clone().storage(); }
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+// Works on the memory of tensors without an op that autograd or a trace would see.
+namespace blockgraph::detail {
+
+/// The storage of `tensor`, or null if it has none.
+const at::StorageImpl* storage_of(const at::Tensor& tensor);
+bool same_storage(const at::Tensor& a, const at::Tensor& b);
+
+/// A tensor with the dtype, sizes, strides and offset of `like`, over `storage`.
+at::Tensor over_storage(const at::Tensor& like, const at::Storage& storage);
+/// All of `storage` as a vector of bytes.
+at::Tensor as_bytes(const at::Storage& storage);
+/// `tensor` over a copy of its whole storage, so that every stride and offset stays right.
+at::Tensor copy_with_storage(const at::Tensor& tensor);
+
+/// A new storage with the bytes of `storage`, on the same device.
+at::Storage copy_of(const at::Storage& storage);
+
+}  // namespace blockgraph::detail

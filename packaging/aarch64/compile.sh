@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# usage: compile.sh BUILD COMPILER. Compiles the library's units with a cross compiler. The headers
+# of libtorch and the other libraries are those of the active environment. `./dev aarch64` runs it.
+set -euo pipefail
+build=$1 compiler=$2
+out=$build/aarch64
+mkdir -p "$out"
+
+flags=(-std=c++20 -Wall -Wextra -Werror -Wno-missing-field-initializers -DNDEBUG -fPIC
+  -DSPDLOG_FMT_EXTERNAL -DSPDLOG_COMPILED_LIB -I"$build/include" -idirafter "$CONDA_PREFIX/include"
+  -isystem "$CONDA_PREFIX/include/torch/csrc/api/include")
+cp "$(dirname "$0")/../../lazy/pch/library.h" "$out"
+"$compiler" "${flags[@]}" -x c++-header "$out/library.h" -o "$out/library.h.gch"
+cd "$out"
+printf '%s\0' "$build"/unit_*.cpp | xargs -0 -n 1 -P "$(nproc)" "$compiler" "${flags[@]}" -include library.h -c
+rm library.h.gch
+echo "Compiled $(find . -name '*.o' | wc -l) units for $("$compiler" -dumpmachine)."

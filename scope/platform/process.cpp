@@ -1,0 +1,80 @@
+#include "blockgraph/scope/platform/process.h"
+
+#include <c10/util/ScopeExit.h>
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdio>
+#include <memory>
+#include <system_error>
+
+#include "blockgraph/scope/platform/system.h"
+
+namespace blockgraph::detail {
+namespace {
+
+void require_success(bool succeeded, const char* action) {
+  if (!succeeded) throw std::system_error(errno, std::generic_category(), action);
+}
+
+int open_nameless_file() {
+#if BLOCKGRAPH_GNU_LINUX
+  return memfd_create("blockgraph", MFD_CLOEXEC);
+#else
+  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::tmpfile(), &std::fclose);
+  return file ? fcntl(fileno(file.get()), F_DUPFD_CLOEXEC, 0) : -1;
+#endif
+}
+
+/// A file for a standard stream of another program. Unlike a pipe it never blocks.
+class StreamFile {
+ public:
+  explicit StreamFile(std::string_view contents = {}) : descriptor_(open_nameless_file()) {
+    require_success(pwrite(descriptor_, contents.data(), contents.size(), 0) == std::ssize(contents),
+                    "writing its input");
+  }
+  StreamFile(const StreamFile&) = delete;
+  StreamFile& operator=(const StreamFile&) = delete;
+  ~StreamFile() { close(descriptor_); }
+
+  int descriptor() const { return descriptor_; }
+  std::string contents() const {
+    std::string text(lseek(descriptor_, 0, SEEK_END), '\0');
+    require_success(pread(descriptor_, text.data(), text.size(), 0) == std::ssize(text),
+                    "reading its output");
+    return text;
+  }
+
+ private:
+  int descriptor_;
+};
+
+}  // namespace
+
+ProgramResult run_program(std::vector<std::string> arguments, std::string_view input) {
+  const StreamFile given(input);
+  const StreamFile output;
+  const StreamFile errors;
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  const auto cleanup = c10::make_scope_exit([&] { posix_spawn_file_actions_destroy(&actions); });
+  posix_spawn_file_actions_adddup2(&actions, given.descriptor(), STDIN_FILENO);
+  posix_spawn_file_actions_adddup2(&actions, output.descriptor(), STDOUT_FILENO);
+  posix_spawn_file_actions_adddup2(&actions, errors.descriptor(), STDERR_FILENO);
+  std::vector<char*> pointers;
+  for (std::string& argument : arguments) pointers.push_back(argument.data());
+  pointers.push_back(nullptr);
+  pid_t child = 0;
+  if (const int error = posix_spawnp(&child, pointers[0], &actions, nullptr, pointers.data(), environ))
+    throw std::system_error(error, std::generic_category());
+  int status = 0;
+  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
+  }
+  return {status == 0, output.contents(), errors.contents()};
+}
+
+}  // namespace blockgraph::detail
