@@ -2,6 +2,7 @@
 
 #include <c10/util/hash.h>
 
+#include "blockgraph/lazy/shapes/dispatch.h"
 #include "blockgraph/lazy/graph/block_calls.h"
 #include "blockgraph/lazy/live/live_checkpointing.h"
 #include "blockgraph/scope/live_placer.h"

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "blockgraph/lazy/shapes/dispatch.h"
 #include "blockgraph/lazy/graph/effects.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/shapes/probe.h"

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "blockgraph/lazy/shapes/dispatch.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/tensor/storage.h"
 #include "blockgraph/lazy/tensor/history.h"
