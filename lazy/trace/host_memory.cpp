@@ -33,7 +33,8 @@ bool is_zero(const std::byte* data, size_t bytes) {
 at::Tensor HostMemory::back(const c10::OperatorHandle& op, const at::Tensor& result,
                             ValueId value) {
   const OpFacts facts = facts_of(op);
-  if ((!facts.is("empty") && !facts.is("zeros")) || !result.is_cpu()) return result;
+  const bool uninitialised = facts.is("empty");
+  if ((!uninitialised && !facts.is("zeros")) || !result.is_cpu()) return result;
   const size_t bytes = result.storage().nbytes();
   if (bytes == 0 || (bytes > kMaxBytes && result.dim() > 1)) return result;
   void* memory = std::calloc(bytes, 1);
@@ -41,7 +42,7 @@ at::Tensor HostMemory::back(const c10::OperatorHandle& op, const at::Tensor& res
   watched_[value] = {.value = value,
                      .data = static_cast<std::byte*>(memory),
                      .bytes = bytes,
-                     .uninitialised = facts.is("empty")};
+                     .uninitialised = uninitialised};
   return over_storage(result, make_backed_storage({memory, &std::free}, bytes));
 }
 
