@@ -190,7 +190,7 @@ TEST(Borrowed, IsAliasOfIsKnownByItsName) {
 }
 
 TEST(Borrowed, LibtorchsModulesAndItsDispatcherShowOnTheStack) {
-  const nn::Sequential model(nn::ReLU(), nn::Tanh());
+  const nn::Sequential model{nn::ReLU(), nn::Tanh()};
   EXPECT_THAT(support::ops_of(bg::wrap(model).trace(bg::lazy_tensor({2})).graph()),
               ElementsAre("0 relu", "1 tanh"));
 }
