@@ -20,7 +20,7 @@ class Tree;
 
 enum class BlockType : uint8_t { kModule, kParameter, kBuffer };
 
-/// What a block mirrors: a module, or else a tensor.
+/// The module or the tensor that a block mirrors. Exactly one of the two is set.
 struct Origin {
   std::shared_ptr<torch::nn::Module> module;
   at::Tensor tensor;
@@ -31,47 +31,56 @@ struct Origin {
 /// at each, and those share their config.
 class BLOCKGRAPH_API Block {
  public:
-  /// "attn"; empty for the root.
+  /// Returns the name under which the parent registered this block, such as "attn". The root's is
+  /// empty.
   const std::string& name() const;
-  /// "h.0."
+  /// Returns the path up to the block's name, such as "h.0." for "h.0.attn".
   std::string name_prefix() const;
-  /// "h.0.attn", as in named_modules() and named_parameters().
+  /// Returns the path from the root, such as "h.0.attn", as named_modules() and named_parameters()
+  /// give it.
   const std::string& path() const;
-  /// "Linear": without namespace, template arguments and Impl.
+  /// Returns the name of the class without its namespace, template arguments and Impl, such as
+  /// "Linear".
   const std::string& class_name() const;
   BlockType type() const;
   Origin origin() const;
   BlockConfig& config() const;
 
-  /// The block's scope where its parents call it.
+  /// Returns the scope that the block has when its parents call it.
   const ScopePtr& scope() const;
-  /// Null for the root.
+  /// Returns the scope of the block's parent, or null for the root.
   const ScopePtr& prev_scope() const { return scope()->previous(); }
-  /// Enters the block's scope until the result is destroyed. Ops meanwhile are the block's.
+  /// Enters the block's scope until the result is destroyed. Ops that run meanwhile belong to this
+  /// block.
   [[nodiscard]] ScopeGuard scope_context() const { return ScopeGuard(scope()); }
 
-  /// The block at `path` below this one. Throws, with the nearest path, if there is none.
+  /// Returns the block at `path` below this one. If there is none, it throws and names the nearest
+  /// path.
   Block operator[](std::string_view path) const;
 
-  // These are in registration order, and throw for a parameter or a buffer.
-  /// The sub-modules, one for each name.
+  /// Returns the sub-modules in the order of registration, one for each name. Throws unless this
+  /// block is a module.
   std::vector<Block> children() const;
-  /// This module and all below it, a shared one once.
+  /// Returns this module and all below it in the order of registration, a shared one once. Throws
+  /// unless this block is a module.
   std::vector<Block> modules() const;
-  /// A tied one once.
+  /// Returns the parameters in the order of registration, a tied one once. Throws unless this block
+  /// is a module.
   std::vector<Block> parameters(bool recurse = true) const;
+  /// Returns the buffers in the order of registration, a tied one once. Throws unless this block is
+  /// a module.
   std::vector<Block> buffers(bool recurse = true) const;
 
-  // These throw for a module.
-  /// The tensor that ops get for the block: a lazy one inside a trace, and a real one inside a call
-  /// of the wrapped model. Throws elsewhere.
+  /// Returns the tensor that ops get for this parameter or buffer: a lazy one inside a trace, and a
+  /// real one inside a call of the wrapped model. Throws elsewhere, and for a module.
   at::Tensor lazy_origin() const;
-  /// `builder` gets the block's tensor on its first use in a trace or a call, in the block's scope,
-  /// and returns what ops get in its place. Its own ops are part of that trace or call. Empty
-  /// restores the default.
+  /// Sets a function that replaces this parameter or buffer. `builder` gets the tensor on its first
+  /// use in a trace or a call, in the block's scope, and returns what ops get in its place. Its own
+  /// ops are part of that trace or call. An empty function restores the default. Throws for a
+  /// module.
   void set_lazy_origin_builder(std::function<at::Tensor(const at::Tensor&)> builder) const;
 
-  /// The indented tree, `depth` levels down.
+  /// Returns the tree below this block as indented text, `depth` levels down.
   std::string to_string(std::optional<int> depth = std::nullopt) const;
 
   bool operator==(const Block&) const = default;

@@ -31,13 +31,14 @@ auto defer(Construct&& construct) {
 }
 
 struct MaterializeOptions {
-  /// Where the tensors end up, one at a time. By default, where the constructor put them.
+  /// The device to which the tensors are moved, one at a time. By default they go where the
+  /// constructor put them.
   std::optional<at::Device> device = std::nullopt;
 };
 
-/// Gives the deferred tensors of `part` the values that eager construction would have, in place.
-/// Those that have data are left alone, and so is the generator; no other thread may draw
-/// meanwhile.
+/// Gives the deferred tensors of `part` the values that eager construction would have given them,
+/// in place. Tensors that have data are left alone, and so is the generator. No other thread may
+/// draw random numbers meanwhile.
 BLOCKGRAPH_API void materialize(const Part& part, const MaterializeOptions& options = {});
 
 }  // namespace blockgraph

@@ -8,15 +8,16 @@
 namespace blockgraph {
 
 struct BackwardOptions {
-  /// Names its parameters and buffers. Parameters that get no gradient are listed.
+  /// The wrapped model whose paths name the parameters and buffers in the picture. Its parameters
+  /// that get no gradient are listed.
   std::optional<Block> model = std::nullopt;
-  /// Any tensors, leaves or not, such as `module->named_parameters().pairs()`. These come before
-  /// the model's names.
+  /// Names for any tensors, leaves or not, such as `module->named_parameters().pairs()`. They take
+  /// precedence over the model's names.
   // NOLINTNEXTLINE(readability-redundant-member-init): -Wextra wants a default.
   std::vector<std::pair<std::string, at::Tensor>> names = {};
   /// Whether each node lists the tensors that it saved.
   bool saved = false;
-  /// Whether it lists the other values that it keeps, such as a stride or a dim.
+  /// Whether each node lists the values that it keeps besides tensors, such as a stride or a dim.
   bool attributes = false;
   /// Longer names and values are cut to this many characters.
   int max_text = 50;

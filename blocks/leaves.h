@@ -27,7 +27,7 @@ concept Comparable =
 
 struct Constant {
   std::string name;
-  /// Empty for a value that cannot be compared.
+  /// The value is empty if its type cannot be compared.
   std::any value;
   bool (*equal)(const std::any&, const std::any&) = nullptr;
   std::string (*text)(const std::any&) = nullptr;
@@ -98,7 +98,7 @@ Constant make_constant(std::string name, const T& value) {
 }
 
 struct Leaves {
-  /// The defined ones.
+  /// The tensors that are defined. An undefined one counts as a constant.
   std::vector<at::Tensor> tensors;
   std::vector<std::string> names;
   std::vector<Constant> constants;
@@ -137,7 +137,7 @@ void visit_tensors(T& value, const auto& visit) {
   }
 }
 
-/// Appends what `Leaves` would call those tensors.
+/// Appends the name of each defined tensor in `value`, as `Leaves` would name it.
 template <class T>
 void name_tensors(const std::string& name, T& value, std::vector<std::string>& names) {
   if constexpr (std::same_as<T, at::Tensor>) {

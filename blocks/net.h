@@ -57,7 +57,8 @@ class Net : public Block {
     return call_with(detail::Forward(), std::forward<Args>(args)...);
   }
 
-  /// Runs function(module, args...) in the same way.
+  /// Runs function(module, args...) for real, with the blocks' config applied. Use it for a method
+  /// other than forward, or to include the loss.
   template <class Function, class... Args>
   auto call_with(Function&& function, Args&&... args) const {
     const auto call = [&] {
@@ -98,16 +99,18 @@ class Net : public Block {
                           std::make_shared<const std::any>(bound));
   }
 
-  /// Runs function(module, args...) by the blocks' stages. The result keeps `function`.
+  /// Returns a pipeline that runs function(module, args...) by the blocks' stages. The pipeline
+  /// keeps `function`.
   template <class Function>
   Pipeline<Module, Function> pipeline(Function function, PipelineOptions options = {}) const {
     return {*this, module_, std::move(function), std::move(options)};
   }
 
-  /// For how many kinds of call, by the C++ types of their function and arguments, the places of the
-  /// ops are remembered. Past the capacity, 16 at first, the least recently used goes. No result
-  /// depends on it.
+  /// Returns the number of kinds of call for which the blocks of the ops are remembered. A kind is
+  /// the C++ types of the function and its arguments. No result depends on this cache.
   size_t cache_size() const { return runner_->size(); }
+  /// Sets for how many kinds of call the blocks of the ops are remembered, 16 at first. Past that,
+  /// the least recently used kind is forgotten.
   void set_cache_capacity(size_t capacity) const { runner_->set_capacity(capacity); }
 
  private:

@@ -14,7 +14,7 @@ class BLOCKGRAPH_API Part {
  public:
   Part(const Block& block);  // NOLINT(google-explicit-constructor): a block is the usual part.
 
-  /// Its parameters and buffers, a tied one once.
+  /// Returns the parameters and buffers of this part, a tied one once.
   std::vector<Block> tensors() const { return tensors_; }
 
  private:

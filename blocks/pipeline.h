@@ -31,9 +31,9 @@ class BLOCKGRAPH_API PipelineRunner {
 
 }  // namespace detail
 
-/// function(module, args...), cut by the blocks' stages and run on micro-batches. The function runs
-/// lazily once for each micro-batch, and the stages then run its ops. With several
-/// processes, each makes the same calls; a tensor that its stages do not read may be lazy.
+/// Runs function(module, args...) on micro-batches, cut by the blocks' stages. The function runs
+/// lazily once for each micro-batch, and the stages then run its ops. With several processes, each
+/// makes the same calls; a tensor that a process's stages do not read may be lazy there.
 template <class Module, class Function>
 class Pipeline {
  public:
@@ -47,8 +47,8 @@ class Pipeline {
     return call(Kind::kStep, std::forward<Args>(args)...);
   }
 
-  /// The function's result for the whole batch, without grad, on every rank. Tensors are joined
-  /// along the split dimension, and of a scalar the mean is taken.
+  /// Returns the function's result for the whole batch on every rank, without gradients. Tensors
+  /// are joined along the split dimension, and scalars are averaged.
   template <class... Args>
   auto forward(Args&&... args) const {
     return call(Kind::kForward, std::forward<Args>(args)...);
@@ -66,13 +66,15 @@ class Pipeline {
             &bound, held));
   }
 
-  /// The tensors of this process's stages, to materialize, load or save. It takes an earlier call
-  /// to tell which stage reads what.
+  /// Returns the tensors of this process's stages, to materialize, load or save. Call `prepare`,
+  /// `step` or `forward` first, since only a trace shows which stage reads which tensor.
   Part part() const { return runner_->part(); }
-  /// Their parameters, for the optimizer. With threads, all of them, and at any time.
+  /// Returns the parameters of this process's stages, for the optimizer. With ranks, call
+  /// `prepare`, `step` or `forward` first. With threads, these are all the parameters.
   std::vector<at::Tensor> parameters() const { return runner_->parameters(); }
 
-  /// Of the last step or forward, with the stages of every rank. Takes the option `timeline`.
+  /// Returns the measured timeline of the last step or forward, with the stages of every rank. The
+  /// pipeline needs the option `timeline`.
   Timeline timeline() const { return runner_->timeline(); }
 
  private:

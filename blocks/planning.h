@@ -13,20 +13,21 @@ namespace blockgraph {
 
 /// What `checkpoint_to_fit` chose.
 struct CheckpointReport {
-  /// The paths of the blocks.
+  /// The paths of the blocks that are checkpointed now.
   std::vector<std::string> blocks;
-  /// As the summary predicts it now.
+  /// The peak memory of a training step with those blocks checkpointed, as the summary predicts it.
   int64_t peak_training_bytes = 0;
-  /// The estimated time of what runs again, over that of forward.
+  /// The estimated time of the ops that backward runs again, divided by the time of forward.
   double recomputed = 0;
 };
 
-/// The traced call stands for one micro-batch. The first three are as in `PipelineOptions`.
+/// Describes the pipeline for which stages are planned. The traced call stands for one micro-batch.
+/// The micro-batches, the schedule and the workers mean what they do in `PipelineOptions`.
 struct StageOptions {
   int micro_batches = 8;
   Schedule schedule = Schedule::k1F1B;
   std::optional<int> workers = std::nullopt;
-  /// Measured costs in place of estimated ones.
+  /// If this is set, its measured times replace the estimated costs of the ops.
   std::optional<Profile> profile = std::nullopt;
 
   /// Returns the micro-batches, the schedule and the workers of a pipeline with these options.
@@ -36,16 +37,19 @@ struct StageOptions {
   }
 };
 
+/// The predicted work and memory of one stage.
 struct StageLoad {
   /// The outermost block with which the stage begins.
   std::string first_block;
-  /// Its share of the cost of forward, recomputation and backward.
+  /// The stage's share of the cost of forward, recomputation and backward.
   double load = 0;
-  /// Of its parameters and buffers.
+  /// The size of the stage's parameters and buffers.
   int64_t weight_bytes = 0;
-  /// With gradients and the activations of the micro-batches under way; without an optimizer's.
+  /// The stage's peak memory, with its weights, gradients and the activations of the micro-batches
+  /// under way. An optimizer's state is not included.
   int64_t peak_bytes = 0;
-  /// To later stages, for each micro-batch's forward.
+  /// The size of the tensors that the stage sends to later stages in the forward of one
+  /// micro-batch.
   int64_t sent_bytes = 0;
 };
 

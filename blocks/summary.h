@@ -9,20 +9,21 @@
 
 namespace blockgraph {
 
-/// The figures of a block with all below it. A shared parameter counts once.
+/// The figures of a block together with all blocks below it. A shared parameter counts once, and
+/// parameters are counted in elements.
 struct Totals {
   int64_t parameters = 0;
   int64_t trainable = 0;
   int64_t frozen = 0;
-  /// Those that no op reads, trainable or frozen.
+  /// The number of parameters that no op reads, trainable or frozen.
   int64_t unused = 0;
-  /// Of convolutions, matrix products, attention and recurrent layers.
+  /// The multiply-adds of convolutions, matrix products, attention and recurrent layers.
   int64_t multiply_adds = 0;
-  /// Of every op's results that are not views, as if none were freed.
+  /// The size of all results of ops that are not views, as if none were freed.
   int64_t activation_bytes = 0;
   int64_t ops = 0;
   int64_t guessed_ops = 0;
-  /// Those that come from code without debug info.
+  /// The number of ops that come from code without debug info.
   int64_t ops_without_line = 0;
 };
 
@@ -33,19 +34,19 @@ struct SummaryRow : Totals {
   int calls = 0;
   /// The activations that cross the block's border in its first call.
   std::vector<TensorType> inputs, outputs;
-  /// The stages of its ops, ascending; empty where none is set.
+  /// The stages of the block's ops, in ascending order. It is empty if no stage is set.
   std::vector<int> stages;
   int64_t checkpointed_ops = 0;
 };
 
 struct Summary : Totals {
-  /// In the order of the tree, the root first. A region follows the block that it is in.
+  /// The rows in the order of the tree, the root first. A region follows the block that it is in.
   std::vector<SummaryRow> rows;
   /// The paths of the parameters that no op reads.
   std::vector<std::string> unused_parameters;
-  /// The most that tensors take during a forward and backward with the present checkpointing: the
-  /// model, the inputs, activations and gradients, but no optimizer's state. 0 if no result needs a
-  /// gradient.
+  /// The most memory that tensors take during a forward and backward with the present
+  /// checkpointing: the model, the inputs, activations and gradients, but no optimizer's state. It
+  /// is 0 if no result needs a gradient.
   int64_t peak_training_bytes = 0;
 };
 

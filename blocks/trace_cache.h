@@ -17,9 +17,10 @@ class Trace;
 struct Outcome {
   std::vector<at::Tensor> tensors;
   std::shared_ptr<const void> result;
-  /// Of the result's tensors, while tracing.
+  /// The names of the result's tensors. Only a trace fills them in.
   std::vector<std::string> names;
-  /// Set if the call changed its arguments. Their tensors follow the result's.
+  /// The arguments after the call, or null if it did not change them. Their tensors follow the
+  /// result's.
   std::shared_ptr<const void> arguments;
   /// The outputs that a rewrite added.
   std::vector<at::Tensor> extras;
@@ -41,9 +42,11 @@ class BLOCKGRAPH_API TraceCache {
   /// Traces `call` now, and from then on refuses calls of another signature. A function other than
   /// forward may well call zero_grad, so its traces `watch_gradients`.
   TraceCache(const Block& root, const Invocation& call, bool watch_gradients);
-  /// The trace that `other` was given, and its variants, each rewritten once more.
+  /// Makes a cache of the trace that `other` was given, in which `rewrite` is applied to every
+  /// graph.
   TraceCache(const TraceCache& other, std::function<Graph(const Graph&)> rewrite);
-  /// That trace as a snapshot for inference.
+  /// Selects the constructor that optimizes `other`'s trace for inference, on a snapshot of the
+  /// weights.
   struct ForInference {};
   TraceCache(const TraceCache& other, ForInference tag);
   TraceCache(const TraceCache&) = delete;
@@ -55,7 +58,8 @@ class BLOCKGRAPH_API TraceCache {
   void verify(const Invocation& call) const;
 
   const Block& root() const;
-  /// These are of the call given to the constructor.
+  /// Returns the trace of the call that the constructor was given. `runner` and `graph` belong to
+  /// it.
   const Trace& requested() const;
   const Runner& runner() const;
   const Graph& graph() const;

@@ -11,28 +11,31 @@
 
 namespace blockgraph {
 
-/// A value of a trace's graph, or the path of a block for all its outputs.
+/// Names tensors for `Traced::with_outputs`: a value of the trace's graph, or the path of a block
+/// for all its outputs.
 using Tap = std::variant<std::string, Value>;
 
 /// All of a trace that does not depend on its result type. Copies share the trace.
 class BLOCKGRAPH_API TracedGraph {
  public:
   const Graph& graph() const { return cache_->graph(); }
-  /// A row for each module, `depth` levels down, under the present config.
+  /// Returns a table with a row for each module, `depth` levels down, under the present config.
   Summary summary(std::optional<int> depth = std::nullopt) const;
-  /// The tensors that a stage reads under the present config. One that no op reads counts to the
-  /// stage of the tensor registered before it.
+  /// Returns the tensors that a stage reads under the present config. A tensor that no op reads
+  /// belongs to the stage of the tensor registered before it.
   Part stage(int id) const;
 
-  /// Checkpoints the blocks that bring the summary's peak training memory within `bytes` at the
-  /// least recomputation, in place of those that were. An explicit false stays. Throws, with the
-  /// smallest feasible budget and nothing changed, if none do.
+  /// Chooses the blocks to checkpoint so that the summary's peak training memory is within `bytes`
+  /// with the least recomputation. The choice replaces the blocks that were checkpointed, and an
+  /// explicit false stays. If no choice fits, this throws with the smallest feasible budget and
+  /// changes nothing.
   CheckpointReport checkpoint_to_fit(int64_t bytes) const;
   /// Replaces every stage_id so that `stages` stages take about the same time.
   StageReport balance_stages(int stages, const StageOptions& options = {}) const;
-  /// Of the stages as they are set. Throws if a pipeline could not run them.
+  /// Predicts the load and memory of the stages as they are set. Throws if a pipeline could not run
+  /// them.
   StageReport stage_report(const StageOptions& options = {}) const;
-  /// The step that those stages would make, by the same costs.
+  /// Predicts the timeline of one step of the stages as they are set.
   Timeline timeline(const StageOptions& options = {}) const;
 
   /// Times each node on real arguments, as the best of three runs. The model stays as it is.
@@ -42,7 +45,7 @@ class BLOCKGRAPH_API TracedGraph {
     return measure({detail::leaves_of(held), typeid(void), nullptr});
   }
 
-  /// Runs the graph on real arguments and draws its values, a PNG a sample: "a.png" gives
+  /// Runs the graph on real arguments and draws its values, one PNG for each sample: "a.png" gives
   /// "a-0.png" and so on. Returns the paths. The model stays as it is.
   template <class... Args>
   std::vector<std::filesystem::path> draw_activations(const std::filesystem::path& file,
@@ -63,7 +66,7 @@ class BLOCKGRAPH_API TracedGraph {
   std::vector<std::filesystem::path> draw_activations_of(const detail::Invocation& call,
                                                          const std::filesystem::path& file,
                                                          const ActivationOptions& options) const;
-  /// Of the parameters and buffers that no op reads.
+  /// Returns the size of the parameters and buffers that no op reads.
   int64_t unread_bytes() const;
 };
 
@@ -91,15 +94,15 @@ class Traced : public TracedGraph {
         detail::make_invocation<Result, detail::Held<Args>...>(function_for<Args...>(), held));
   }
 
-  /// The same function with its graph edited. `edit` is kept, and gets each variant of the trace
-  /// too.
+  /// Returns the same function with its graph edited. `edit` is kept, and is applied again whenever
+  /// forward has to be traced again.
   Traced transform(std::function<void(GraphEditor&)> edit) const {
     return {edited(std::move(edit)), function_};
   }
 
-  /// A function that is called like this one, and returns a pair of its result and the tapped
-  /// tensors, each with its history: a value as it was when made, and a block's outputs as they
-  /// leave it. For a void function, those tensors alone.
+  /// Returns a function that is called like this one, and gives a pair of the result and the tapped
+  /// tensors, each with its autograd history. A value is given as it was when made, and a block's
+  /// outputs as they leave it. If the result is void, it gives those tensors alone.
   auto with_outputs(std::vector<Tap> taps) const {
     return [traced = Traced(tapped(std::move(taps)), function_)]<class... Args>(Args&&... args) {
       struct {
@@ -144,10 +147,10 @@ class Traced : public TracedGraph {
   std::shared_ptr<const std::any> function_;
 };
 
-/// A faster function for the traced shapes, without grad, on a snapshot of the weights. It folds
-/// batch norms, fuses activations and residual adds, packs weights and reuses buffers, by what a
-/// short timing finds faster. Results differ from eager's by rounding. Throws for a trace that
-/// trains.
+/// Returns a faster function for the traced shapes, without gradients, on a snapshot of the
+/// weights. It folds batch norms, fuses activations and residual adds, packs weights and reuses
+/// buffers, wherever a short timing finds that faster. Results differ from eager's by rounding.
+/// Throws for a trace that trains.
 template <class Result>
 Traced<Result> optimize_for_inference(const Traced<Result>& traced) {
   return {std::make_shared<detail::TraceCache>(*traced.cache_, detail::TraceCache::ForInference()),

@@ -10,33 +10,38 @@
 
 namespace blockgraph {
 
+/// How far loading or saving has come.
 struct Progress {
-  /// The tensor that has just been read or written.
+  /// The path of the tensor that has just been read or written.
   std::string_view path;
   int64_t bytes_done = 0;
   int64_t bytes_total = 0;
 };
 
-/// Where a stored tensor goes.
+/// Says which tensor of the model a stored tensor is loaded into.
 struct KeyMapping {
-  /// From the root of the model, also when only a part is loaded.
+  /// The tensor's path from the root of the model, also when only a part is loaded.
   std::string path;
-  /// Whether it is a matrix that is stored transposed.
+  /// Whether the tensor is a matrix that is stored transposed.
   bool transpose = false;
 };
 
 struct LoadOptions {
-  /// Returns nullopt for a key to skip. By default a key is a path.
+  /// A function that maps each stored key to a tensor of the model, or returns nullopt to skip the
+  /// key. By default a key is a path.
   std::function<std::optional<KeyMapping>(const std::string& key)> map_key = nullptr;
-  /// Tensors that the checkpoint lacks then stay as they are, deferred ones deferred.
+  /// Whether the file may lack some tensors of the model. Those stay as they are, and deferred ones
+  /// stay deferred.
   bool allow_missing = false;
+  /// Whether the file may have keys that belong to no tensor of the model.
   bool allow_unexpected = false;
-  /// For deferred tensors; by default, where the constructor put them.
+  /// The device on which deferred tensors are loaded. By default they go where the constructor put
+  /// them.
   std::optional<at::Device> device = std::nullopt;
   std::function<void(const Progress&)> progress = nullptr;
 };
 
-/// What the options allowed.
+/// The keys that did not match, which `allow_missing` and `allow_unexpected` let pass.
 struct LoadReport {
   std::vector<std::string> missing;
   std::vector<std::string> unexpected;
@@ -49,7 +54,8 @@ BLOCKGRAPH_API LoadReport load_weights(const Part& part, const std::filesystem::
                                        const LoadOptions& options = {});
 
 struct SaveOptions {
-  /// Past this, the tensors go into shards beside `file`, with `file`.index.json. 0 for one file.
+  /// If the tensors are larger than this, they go into shards beside `file`, with `file`.index.json
+  /// as their index. With 0 they always go into one file.
   int64_t max_shard_bytes = 0;
   std::function<void(const Progress&)> progress = nullptr;
 };

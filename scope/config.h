@@ -6,17 +6,20 @@
 
 namespace blockgraph {
 
-/// A block's own settings. What is unset is inherited from the scope in force at the call.
+/// The settings of one block. A setting that is unset is inherited from the scope in which the
+/// block is called.
 class BLOCKGRAPH_API BlockConfig {
  public:
   static constexpr int kMaxStages = 65536;
 
   std::optional<int> stage_id() const { return stage_id_; }
-  /// `std::nullopt` unsets. Throws unless 0 <= id < kMaxStages.
+  /// Puts the block in a pipeline stage, or unsets the stage with `std::nullopt`. Throws unless 0
+  /// <= id < kMaxStages.
   BlockConfig& stage_id(std::optional<int> id);
 
   std::optional<bool> activation_checkpointing() const { return activation_checkpointing_; }
-  /// An explicit false cancels an inherited true; `std::nullopt` unsets.
+  /// Sets whether backward recomputes the block's activations instead of keeping them. An explicit
+  /// false cancels an inherited true, and `std::nullopt` unsets the flag.
   BlockConfig& activation_checkpointing(std::optional<bool> on) {
     activation_checkpointing_ = on;
     return *this;

@@ -9,8 +9,8 @@
 
 namespace blockgraph {
 
-/// What blockgraph throws. The message names the operation, the block and line where there is
-/// one, and a remedy. It never holds a tensor's contents.
+/// The exception that blockgraph throws. Its message names the operation, the block and line where
+/// there is one, and a remedy. It never holds a tensor's contents.
 class BLOCKGRAPH_API Error : public c10::Error {
  public:
   explicit Error(std::string message) : c10::Error(std::move(message), nullptr) {}

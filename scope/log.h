@@ -6,7 +6,7 @@
 
 namespace blockgraph {
 
-/// Each level includes those before it.
+/// How much blockgraph logs. Each level includes those before it.
 enum class LogLevel : uint8_t { kOff, kWarnings, kPhases, kBlocks, kOps };
 
 /// Sets what goes to the spdlog logger "blockgraph", which writes to standard error unless the

@@ -15,13 +15,14 @@ class Module;
 
 namespace blockgraph {
 
-/// `line` is 0 where the code has no debug info. `file` lives as long as the program.
+/// A line of source code. `line` is 0 where the code has no debug info. `file` lives as long as the
+/// program.
 struct SourceLocation {
   std::string_view file;
   uint32_t line = 0;
 };
 
-/// How sure an op's block is.
+/// How certain it is that an op ran in the block to which it was assigned.
 enum class Placement : uint8_t {
   kExact,     ///< A guard or a scope context named it.
   kInferred,  ///< The call stack and the tensors read leave one block.
@@ -34,9 +35,9 @@ namespace detail {
 struct BlockLabel {
   std::string path;
   std::string class_name;
-  /// Shared between all the paths of one module or tensor.
+  /// All the paths of one module or tensor share this config.
   std::shared_ptr<BlockConfig> config;
-  /// Null for the root and for a region.
+  /// The label of the parent block. It is null for the root and for a region.
   std::shared_ptr<const BlockLabel> parent;
 };
 
@@ -57,18 +58,18 @@ class BLOCKGRAPH_API Scope {
   Scope(ScopePtr previous, std::shared_ptr<const detail::BlockLabel> block, int call_number = 0)
       : previous_(std::move(previous)), block_(std::move(block)), call_number_(call_number) {}
 
-  /// Null for the outermost scope.
+  /// Returns the scope in which this call began, or null for the outermost scope.
   const ScopePtr& previous() const { return previous_; }
   const std::string& path() const { return block_->path; }
   const std::string& class_name() const { return block_->class_name; }
-  /// How often this block had been called before, within one trace.
+  /// Returns how often this block had been called before, within one trace.
   int call_number() const { return call_number_; }
-  /// The block's own settings, without what it inherits.
+  /// Returns the block's own settings, without those that it inherits.
   const BlockConfig& config() const { return *block_->config; }
 
-  /// The stage of the nearest scope that sets one.
+  /// Returns the stage of the nearest scope that sets one.
   std::optional<int> stage_id() const;
-  /// The flag of the nearest scope that sets it, else false.
+  /// Returns the checkpointing flag of the nearest scope that sets it, or false if none does.
   bool activation_checkpointing() const;
 
  private:
@@ -78,8 +79,8 @@ class BLOCKGRAPH_API Scope {
   int call_number_;
 };
 
-/// The innermost scope entered on this thread by a trace, a call of a wrapped model, a guard or a
-/// scope context, or null.
+/// Returns the innermost scope that a trace, a call of a wrapped model, a guard or a scope context
+/// has entered on this thread, or null.
 BLOCKGRAPH_API ScopePtr current_scope();
 
 /// Whether this thread is recording ops instead of running them.

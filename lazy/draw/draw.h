@@ -9,23 +9,24 @@
 
 namespace blockgraph {
 
-/// Memory is that of the results which are no views.
+/// What the colours of a picture show. `kMemory` counts the results that are not views.
 enum class ColorBy : uint8_t { kStage, kTime, kMemory, kMultiplyAdds };
 
-/// A page starts out as these say, and its reader can go on from there.
+/// Chooses what a picture shows. An interactive page opens in this state.
 struct DrawOptions {
-  /// Blocks this many levels down are drawn closed, and those above as frames. By default, the
-  /// deepest level that is still easy to take in.
+  /// Blocks this many levels down are drawn closed, and those above them as frames. The default is
+  /// the deepest level that is still easy to take in.
   std::optional<int> depth = std::nullopt;
   /// Whether parameters, buffers and constants get boxes. A page and a .json file always have them.
   bool parameters = false;
   /// Whether layers that differ in their weights alone, each feeding the next, are drawn once.
   bool roll = true;
-  /// Every op and no frames or tensor boxes, in plain labels, as Netron reads DOT.
+  /// Whether to draw every op with a plain label and no frames or tensor boxes, which is the DOT
+  /// that Netron reads.
   bool flat = false;
-  /// By default time if there is a profile, else stage.
+  /// What the colours show. By default that is time if there is a profile, and otherwise the stage.
   std::optional<ColorBy> color = std::nullopt;
-  /// Adds durations, ready times and the critical path. Refused if it is of another graph.
+  /// A profile adds durations, ready times and the critical path. One of another graph is refused.
   std::optional<Profile> profile = std::nullopt;
 };
 
@@ -33,13 +34,14 @@ struct DrawOptions {
 BLOCKGRAPH_API void write_dot(const Graph& graph, std::ostream& stream,
                               const DrawOptions& options = {});
 
-/// Writes what the extension names: .html for an interactive page, .json for Model Explorer, .dot
-/// or .gv, or .svg, .png, .pdf and Graphviz's other formats. All but .json, .dot and .gv run its
-/// `dot` program. Creates missing folders; a failure leaves no file.
+/// Draws the graph in the format that the file's extension names: .html for an interactive page,
+/// .json for Model Explorer, .dot or .gv, or .svg, .png, .pdf and Graphviz's other formats. All but
+/// .json, .dot and .gv need Graphviz's `dot` program. Missing folders are created, and a failure
+/// leaves no file.
 BLOCKGRAPH_API void draw(const Graph& graph, const std::filesystem::path& file,
                          const DrawOptions& options = {});
 
-/// Writes .svg, or .json for a Chrome trace.
+/// Draws a pipeline's timeline as .svg, or writes it as a Chrome trace if the file ends in .json.
 BLOCKGRAPH_API void draw(const Timeline& timeline, const std::filesystem::path& file);
 
 }  // namespace blockgraph

@@ -12,16 +12,16 @@ namespace blockgraph {
 /// trace with the same ops, attributes, shapes and dtypes.
 class BLOCKGRAPH_API Profile {
  public:
-  /// From timings of your own, one for each node.
+  /// Makes a profile from timings of your own, one for each node in program order.
   Profile(Graph graph, std::vector<double> seconds);
-  /// Reads what `save` wrote. Throws if that was of another graph.
+  /// Reads a file that `save` wrote. Throws if it holds the profile of another graph.
   static Profile load(const Graph& graph, const std::filesystem::path& file);
 
   const Graph& graph() const { return graph_; }
-  /// Throws for an id that is out of range.
+  /// Returns the time of one node. Throws for an id that is out of range.
   double seconds(NodeId node) const;
-  /// Of all the calls of the block at this path, with what ran inside them; by default of the whole
-  /// graph. Throws if no op ran there.
+  /// Returns the time of all calls of the block at this path, including the blocks that it calls,
+  /// or by default that of the whole graph. Throws if no op ran in that block.
   double seconds(std::string_view block = {}) const;
 
   /// Writes a Chrome trace, which Perfetto opens: the ops in sequence, below their blocks.

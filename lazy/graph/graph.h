@@ -20,7 +20,8 @@ enum class NodeId : uint32_t {};
 enum class ValueId : uint32_t {};
 // NOLINTEND(performance-enum-size)
 
-/// An input, parameter, buffer or constant keeps its role when it is also returned.
+/// What a value is to its graph. An input, parameter, buffer or constant keeps its role when it is
+/// also returned.
 enum class Role : uint8_t { kInput, kParameter, kBuffer, kConstant, kActivation, kOutput };
 
 namespace detail {
@@ -37,10 +38,12 @@ class BLOCKGRAPH_API Value {
   ValueId id() const { return id_; }
   const TensorType& type() const;
   Role role() const;
-  /// The argument or the block's path; empty for what an op made.
+  /// Returns the name of the argument, or the path of the parameter or buffer. It is empty for a
+  /// value that an op made.
   const std::string& name() const;
+  /// Returns the node that made this value, if an op made it.
   std::optional<NodeId> producer() const;
-  /// The value whose memory this one shares.
+  /// Returns the value whose memory this one shares, if there is one.
   std::optional<ValueId> view_of() const;
 
   bool operator==(const Value&) const = default;
@@ -52,7 +55,7 @@ class BLOCKGRAPH_API Value {
   ValueId id_;
 };
 
-/// An argument that is no tensor, under its name in the op's schema.
+/// An argument of an op that is not a tensor, under its name in the op's schema.
 struct Attribute {
   std::string_view name;
   c10::IValue value;
@@ -62,27 +65,30 @@ struct Attribute {
 class BLOCKGRAPH_API Node {
  public:
   NodeId id() const { return id_; }
-  /// "aten::layer_norm"
+  /// Returns the op's name with its namespace, such as "aten::layer_norm".
   const std::string& op_name() const;
   std::vector<Attribute> attributes() const;
   std::span<const ValueId> inputs() const;
   std::span<const ValueId> outputs() const;
 
-  /// The call that the op ran in; its config includes what it inherits.
+  /// Returns the call of a block in which the op ran. Ask it for the stage and the checkpointing
+  /// that are in force there.
   const Scope& scope() const;
   const std::string& block_path() const { return scope().path(); }
   int call_number() const { return scope().call_number(); }
-  /// The innermost line of the user's code.
+  /// Returns the innermost line of your code that led to the op.
   SourceLocation location() const;
   Placement placement() const;
-  /// For a guess, the paths of the blocks that the op or its caller may be in.
+  /// If the placement is a guess, returns the paths of the blocks that the op or its caller may be
+  /// in.
   std::vector<std::string> candidates() const;
 
-  /// The inputs that it changes in place.
+  /// Returns the inputs that the op changes in place.
   std::span<const ValueId> writes() const;
-  /// Whether it may draw from a generator.
+  /// Whether the op may draw from a random generator.
   bool is_random() const;
-  /// The backward of a custom autograd::Function, which stands in the graph as one such node.
+  /// A custom autograd::Function stands in the graph as one node. For that node, this returns the
+  /// graph of the Function's backward.
   std::optional<Graph> subgraph() const;
 
   bool operator==(const Node&) const = default;
@@ -94,7 +100,8 @@ class BLOCKGRAPH_API Node {
   NodeId id_;
 };
 
-/// The nodes or the values of a graph, which it keeps alive: a loop may run over a temporary's.
+/// The nodes or the values of a graph. The list keeps the graph alive, so a loop may run over the
+/// items of a temporary.
 template <class Item>
 class Items {
  public:
@@ -113,21 +120,22 @@ class Items {
   std::shared_ptr<const std::vector<Item>> items_;
 };
 
-/// What one trace recorded. Copies are cheap and share the same nodes.
+/// The nodes and values that one trace recorded. Copies are cheap and share them.
 class BLOCKGRAPH_API Graph {
  public:
-  /// In program order.
+  /// Returns the nodes in program order.
   Items<Node> nodes() const;
   Items<Value> values() const;
-  /// These throw for an id that is out of range.
+  /// Returns the node with this id. Throws if the id is out of range.
   const Node& node(NodeId id) const;
+  /// Returns the value with this id. Throws if the id is out of range.
   const Value& value(ValueId id) const;
 
-  /// In program order, each once.
+  /// Returns the nodes that read `value`, in program order and each once.
   std::vector<Node> readers(const Value& value) const;
 
   std::span<const ValueId> inputs() const;
-  /// The results, then the tensors that forward leaves in arguments and members.
+  /// Returns the results, followed by the tensors that forward leaves in arguments and members.
   std::span<const ValueId> outputs() const;
 
  private:

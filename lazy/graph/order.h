@@ -9,9 +9,9 @@
 
 namespace blockgraph {
 
-/// `roots` and all that they depend on, each after its dependencies, and otherwise in the order in
-/// which `roots` and `dependencies(item)` list them. Throws for a cycle, with `name(item)` of those
-/// on it. `Item` needs std::hash.
+/// Returns `roots` and all that they depend on, each after its dependencies, and otherwise in the
+/// order in which `roots` and `dependencies(item)` list them. Throws for a cycle, and names its
+/// items by `name(item)`. `Item` needs std::hash.
 template <class Item, class Dependencies, class Name>
 std::vector<Item> toposort(const std::vector<Item>& roots, Dependencies dependencies, Name name) {
   struct Visit {
@@ -54,25 +54,29 @@ std::vector<Item> toposort(const std::vector<Item>& roots, Dependencies dependen
   return order;
 }
 
-/// The same for items that can be written to a stream.
+/// Sorts `roots` and their dependencies topologically, for items that can name themselves by being
+/// written to a stream.
 template <class Item, class Dependencies>
 std::vector<Item> toposort(const std::vector<Item>& roots, Dependencies dependencies) {
   return toposort(roots, std::move(dependencies), std::identity());
 }
 
+/// A demand that one node runs before another.
 struct Ordering {
   NodeId before, after;
 };
 
-/// The nodes that compute `outputs` from `inputs`, each after all that it reads, with writes and
-/// random draws in their order. Stops at `inputs`, even where they have producers. Ties keep
-/// program order. An `extra` ordering counts if both its nodes are needed.
+/// Returns the nodes that compute `outputs` from `inputs`, each after all that it reads, with
+/// writes and random draws in their order. Stops at `inputs`, even where they have producers. Ties
+/// keep program order. An `extra` ordering counts if both its nodes are needed.
 BLOCKGRAPH_API std::vector<NodeId> toposort(const Graph& graph, const std::vector<ValueId>& inputs,
                                             const std::vector<ValueId>& outputs,
                                             const std::vector<Ordering>& extra = {});
 
-/// Whether computing `a` takes `b`, be it through a write to memory that `a` reads.
+/// Whether node `b` has to run before node `a` can, which includes a write by `b` to memory that
+/// `a` reads.
 BLOCKGRAPH_API bool depends_on(const Graph& graph, const Node& a, const Node& b);
+/// Whether value `a` is computed from value `b`, directly or through a write in place.
 BLOCKGRAPH_API bool depends_on(const Graph& graph, const Value& a, const Value& b);
 
 }  // namespace blockgraph

@@ -12,7 +12,7 @@ namespace blockgraph {
 /// All that tracing knows of a tensor.
 struct BLOCKGRAPH_API TensorType {
   at::DimVector sizes;
-  /// Empty for a sparse tensor.
+  /// The strides, in elements. A sparse tensor has none.
   at::DimVector strides;
   at::ScalarType dtype = at::kFloat;
   at::Device device = at::kCPU;
@@ -25,8 +25,8 @@ struct BLOCKGRAPH_API TensorType {
 
   int64_t numel() const;
   bool depends_on_values(size_t dim) const { return dim < 64 && (value_dependent >> dim & 1) != 0; }
-  /// "float32[8, 1024]", with the device after an @ unless it is the CPU. A size that depends on
-  /// values has a ~ before it.
+  /// Returns text such as "float32[8, 1024]", with the device after an @ unless it is the CPU. A
+  /// size that depends on values has a ~ before it.
   std::string to_string() const;
 };
 

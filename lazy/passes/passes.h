@@ -5,15 +5,17 @@
 
 #include "blockgraph/lazy/passes/editor.h"
 
-// Each keeps results, writes and random draws bit for bit, and gradients up to the order of a sum.
+// Each pass keeps results, writes and random draws bit for bit, and gradients up to the order of a sum.
 // What an observer vetoes, or what fails validation, is left as it was.
 namespace blockgraph {
 
+/// What one run of a pass changed.
 struct PassReport {
   std::string pass;
-  /// The nodes that it removed or rewrote, by op.
+  /// The number of nodes that the pass removed or rewrote, by op.
   std::map<std::string, int64_t> changes;
-  /// The rewrites that it took back.
+  /// The number of rewrites that the pass took back, because an observer or validation refused
+  /// them.
   int64_t reverted = 0;
 
   int64_t total() const {
@@ -24,8 +26,9 @@ struct PassReport {
 };
 BLOCKGRAPH_API std::ostream& operator<<(std::ostream& stream, const PassReport& report);
 
-/// Writes, random draws and guards stay.
+/// Removes the nodes whose results nothing needs. Writes, random draws and guards stay.
 BLOCKGRAPH_API PassReport eliminate_dead_code(GraphEditor& editor);
+/// Merges nodes that compute the same op from the same arguments.
 BLOCKGRAPH_API PassReport eliminate_common_subexpressions(GraphEditor& editor);
 /// Computes what follows from shapes and literals alone, up to 64 MiB a tensor. Tensors that the
 /// model holds are not constants.

@@ -9,12 +9,16 @@
 
 namespace blockgraph {
 
+/// The order in which a pipeline's stages run the forwards and backwards of the micro-batches.
 enum class Schedule : uint8_t {
-  /// Every forward, then every backward. Holds the activations of all micro-batches.
+  /// Runs every forward and then every backward. Each stage holds the activations of all
+  /// micro-batches.
   kGPipe,
-  /// A backward for each forward. Stage s of n holds those of n - s.
+  /// Alternates one forward and one backward. Stage s of n holds the activations of n - s
+  /// micro-batches.
   k1F1B,
-  /// The same with several stages on each worker, which shrinks the bubble by that factor.
+  /// Alternates forwards and backwards with several stages on each worker, which divides the idle
+  /// time by the number of stages on a worker.
   kInterleaved1F1B,
 };
 
@@ -22,17 +26,19 @@ enum class Schedule : uint8_t {
 struct PipelineOptions {
   int micro_batches = 4;
   Schedule schedule = Schedule::k1F1B;
-  /// The threads, of which stage s runs on s % workers. By default one a stage, and half as many
-  /// when interleaved. With a backend, its ranks are the workers.
+  /// The number of threads. Stage s runs on thread s % workers. The default is one for each stage,
+  /// and half as many when interleaved. With a backend, its ranks are the workers.
   std::optional<int> workers = std::nullopt;
   /// For each argument, the dimension along which its tensors are split, or nullopt to pass it
   /// whole. By default every tensor that has a first dimension is split along that.
   std::vector<std::optional<int64_t>> split_dims = {};
-  /// For each stage, where all its ops run. Its parameters and buffers are moved there.
+  /// For each stage, the device on which all its ops run. The stage's parameters and buffers are
+  /// moved there.
   std::vector<at::Device> devices = {};
-  /// Null for threads of this process.
+  /// The process group whose ranks run the stages, as `connect_ranks` returns it. If it is null,
+  /// threads of this process run them.
   c10::intrusive_ptr<c10d::Backend> backend = nullptr;
-  /// The longest wait for another worker.
+  /// How long a worker waits for another before the call throws.
   std::chrono::milliseconds timeout = std::chrono::minutes(10);
   /// Whether calls are timed for `Pipeline::timeline`. Each stage then waits for its device.
   bool timeline = false;

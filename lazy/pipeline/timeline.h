@@ -12,9 +12,10 @@ struct BLOCKGRAPH_API Timeline {
   enum class Kind : uint8_t {
     kForward,
     kBackward,
-    /// Lies within a backward.
+    /// The stage recomputes checkpointed activations. This event lies within a backward.
     kRecompute,
-    /// The stage waits for tensors that the stage `from` has made. Takes no time in a plan.
+    /// The stage waits for tensors that the stage `from` has made. In a planned timeline this takes
+    /// no time.
     kTransfer,
   };
 
@@ -26,16 +27,19 @@ struct BLOCKGRAPH_API Timeline {
     int from = 0;
   };
 
-  /// By their start.
+  /// The events of all stages, ordered by their start.
   std::vector<Event> events;
-  /// Stage s runs on worker s % workers.
+  /// The number of workers. Stage s runs on worker s % workers.
   int workers = 1;
+  /// Whether the times are those of a real call. Otherwise the timeline is a plan.
   bool measured = false;
-  /// If not, the plan rests on estimated costs, and the call takes 1.
+  /// Whether the times are in seconds. Otherwise they come from estimated costs, and the whole call
+  /// takes 1.
   bool in_seconds = false;
 
+  /// Returns the time from the start of the call to the end of its last event.
   double duration() const;
-  /// The share of that for which the average worker computes nothing.
+  /// Returns the share of the call's duration for which the average worker computes nothing.
   double bubble() const;
 };
 

@@ -8,8 +8,8 @@ namespace detail {
 class Runner;
 }
 
-/// Runs a graph by itself, such as an extracted block: from its inputs to its outputs, with
-/// autograd and on the model's live tensors. Unlike a trace, it does not notice a changed member or
+/// Runs a graph by itself, such as an extracted block, from its inputs to its outputs. It uses
+/// autograd and the model's live tensors. Unlike a trace, it does not notice a changed member or
 /// train mode.
 class BLOCKGRAPH_API Program {
  public:

@@ -11,8 +11,9 @@
 
 namespace blockgraph {
 
-/// Takes an op's arguments in the order of its schema, and returns a tensor of the right type for
-/// each that the op returns. All is lazy inside a rule, so `at::empty_like(x)` costs nothing.
+/// A shape rule takes an op's arguments in the order of its schema, and returns a tensor of the
+/// right type for each tensor that the op returns. All tensors are lazy inside a rule, so
+/// `at::empty_like(x)` costs nothing.
 using ShapeRule = std::function<std::vector<at::Tensor>(at::ArrayRef<c10::IValue> arguments)>;
 
 /// Tells tracing the result types of an op, such as "my_ops::scale" or "my_ops::scale.Tensor", so
