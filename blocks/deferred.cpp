@@ -2,8 +2,8 @@
 
 #include "blockgraph/blocks/part_access.h"
 #include "blockgraph/lazy/defer/recipe.h"
-#include "blockgraph/scope/text.h"
 #include "blockgraph/lazy/trace/construction.h"
+#include "blockgraph/scope/text.h"
 
 namespace blockgraph {
 

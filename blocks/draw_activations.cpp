@@ -2,8 +2,8 @@
 #include "blockgraph/blocks/traced.h"
 #include "blockgraph/lazy/draw/activations/activations.h"
 #include "blockgraph/lazy/graph/queries.h"
-#include "blockgraph/scope/text.h"
 #include "blockgraph/lazy/run/plan.h"
+#include "blockgraph/scope/text.h"
 
 namespace blockgraph {
 

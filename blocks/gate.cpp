@@ -64,7 +64,8 @@ Gate::Alone::Alone(Gate& gate, std::string_view operation) : gate_(gate) {
   if (is_lazy_mode())
     fail("{}: this thread is already tracing. Call forward itself here.", operation);
   if (gate.is_held_here())
-    fail("{}: this thread is inside a call of the same model. Call forward itself here.", operation);
+    fail("{}: this thread is inside a call of the same model. Call forward itself here.",
+         operation);
   std::unique_lock lock(gate.mutex_);
   ++gate.lazy_runs_;
   gate.changed_.wait(lock, [&] { return gate.calls_ == 0 && !gate.taken_; });

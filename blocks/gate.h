@@ -11,7 +11,7 @@ namespace blockgraph::detail {
 /// members may hold tensors without data. A lazy run that waits goes ahead of new calls.
 class Gate {
  public:
-  /// The same for all wrappings of one module.
+  /// Returns the gate of a module, which all its wrappings share.
   static std::shared_ptr<Gate> of(const void* module);
 
   /// A thread that is inside already is let in again.

@@ -5,10 +5,10 @@
 #include <algorithm>
 
 #include "blockgraph/lazy/graph/batch_axes.h"
-#include "blockgraph/lazy/tensor/lazy_tensor.h"
-#include "blockgraph/scope/text.h"
-#include "blockgraph/lazy/tensor/storage.h"
 #include "blockgraph/lazy/tensor/history.h"
+#include "blockgraph/lazy/tensor/lazy_tensor.h"
+#include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 
@@ -60,11 +60,11 @@ MicroBatch BatchSplit::micro_batch(int number) const {
   MicroBatch batch{.weight = static_cast<double>(size) / static_cast<double>(samples_)};
   for (size_t i = 0; i < dims_.size(); ++i) {
     const at::Tensor& whole = arguments_.tensors[i];
-    size_t proxy = 0;  // Forward can tell whether it got one tensor twice.
-    while (!arguments_.tensors[proxy].is_same(whole) || dims_[proxy] != dims_[i]) ++proxy;
-    if (proxy < i) {
-      batch.origins.push_back(batch.origins[proxy]);
-      batch.inputs.push_back(batch.inputs[proxy]);
+    size_t first = 0;  // Forward can tell whether it got one tensor twice.
+    while (!arguments_.tensors[first].is_same(whole) || dims_[first] != dims_[i]) ++first;
+    if (first < i) {
+      batch.origins.push_back(batch.origins[first]);
+      batch.inputs.push_back(batch.inputs[first]);
       continue;
     }
     const at::Tensor origin = dims_[i] ? whole.narrow(*dims_[i], start_of(number), size) : whole;
@@ -94,8 +94,8 @@ void BatchSplit::check_writes(const GraphData& graph) const {
     if (graph[graph.inputs[i]].type.requires_grad && !written.is_leaf())
       refuse("has a history that a pipeline cannot extend");
     for (size_t other = 0; other < dims_.size(); ++other) {
-      const bool proxy = arguments_.tensors[other].is_same(written) && dims_[other] == dims_[i];
-      if (!proxy && same_storage(written, arguments_.tensors[other]))
+      const bool is_same = arguments_.tensors[other].is_same(written) && dims_[other] == dims_[i];
+      if (!is_same && same_storage(written, arguments_.tensors[other]))
         refuse("shares memory with " + arguments_.names[other]);
     }
   }

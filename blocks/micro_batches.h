@@ -11,7 +11,7 @@ class BatchSplit {
   /// Throws if the arguments cannot be split so.
   BatchSplit(const Leaves& arguments, const PipelineOptions& options);
 
-  /// With the inputs and the weight filled in.
+  /// Returns a micro-batch with its inputs and its weight filled in.
   MicroBatch micro_batch(int number) const;
   /// Throws if the graph of a micro-batch writes to an argument, and copying that
   /// micro-batch's part back would not stand for it.
@@ -30,9 +30,9 @@ class BatchSplit {
   const Leaves& arguments_;
   int count_;
   int64_t samples_ = 0;
-  /// For each tensor.
+  /// The dimension along which each tensor is split, or nullopt if it is passed whole.
   std::vector<std::optional<int64_t>> dims_;
-  /// For each result; nullopt for a mean.
+  /// The dimension along which each result is joined, or nullopt if it is averaged.
   std::vector<std::optional<int64_t>> join_dims_;
 };
 

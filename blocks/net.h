@@ -66,7 +66,7 @@ class Net : public Block {
     };
     using Result = decltype(call());
     const std::array<const at::Tensor*, sizeof...(Args)> tensors{detail::if_tensor(args)...};
-    const std::type_info& type = typeid(void(std::decay_t<Function>*, std::decay_t<Args>*...));
+    const std::type_info& type = typeid(void(std::decay_t<Function>*, std::decay_t<Args> * ...));
     if constexpr (std::is_void_v<Result>) {
       runner_->run(type, tensors, call);
     } else {

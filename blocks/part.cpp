@@ -5,9 +5,9 @@
 #include "blockgraph/blocks/part_access.h"
 #include "blockgraph/blocks/traced.h"
 #include "blockgraph/blocks/tree.h"
+#include "blockgraph/lazy/defer/recipe.h"
 #include "blockgraph/lazy/graph/stages.h"
 #include "blockgraph/lazy/tensor/lazy_tensor.h"
-#include "blockgraph/lazy/defer/recipe.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph {

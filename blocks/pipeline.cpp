@@ -74,7 +74,8 @@ struct PipelineRunner::State {
   std::optional<Timeline> timeline;
   /// The tensors that modules hold in members, with their holders, as the first call found them.
   std::optional<ModelTensors> held_in_members;
-  /// For each trainable tensor, the ranks that read it in a micro-batch in which no stage was skipped.
+  /// For each trainable tensor, the ranks that read it in a micro-batch in which no stage was
+  /// skipped.
   std::unordered_map<std::string, std::set<int>> homes;
   /// The graph of the whole batch that told how the results of a plan join.
   struct Unsplit {
@@ -121,7 +122,8 @@ struct PipelineRunner::State {
     }
     for (const auto& [impl, facts] : *held_in_members) {
       const at::Tensor tensor(facts.tensor.lock());
-      if (tensor.defined()) view.tensors.try_emplace(impl, tensor).first->second.owners = facts.owners;
+      if (tensor.defined())
+        view.tensors.try_emplace(impl, tensor).first->second.owners = facts.owners;
     }
     return view;
   }
@@ -146,7 +148,8 @@ struct PipelineRunner::State {
     return results;
   }
 
-  size_t run_forwards(const Invocation& call, const BatchSplit& split, PipelineForwards& forwards, PipelineStep& step) {
+  size_t run_forwards(const Invocation& call, const BatchSplit& split, PipelineForwards& forwards,
+                      PipelineStep& step) {
     Invocation each = call;
     for (size_t number = 0; number < step.batches.size(); ++number) {
       each.arguments.tensors = step.batches[number].inputs;
@@ -173,15 +176,16 @@ struct PipelineRunner::State {
     if (link) check_homes(step);
     // Evaluation and layer drop may skip blocks, which are this rank's all the same.
     const std::shared_ptr<const StagedGraph>& last = step.batches.back().staged;
-    if (!part || (kind != Kind::kForward && last->graph().stage_floors.empty() && part_of.lock() != last)) {
+    if (!part ||
+        (kind != Kind::kForward && last->graph().stage_floors.empty() && part_of.lock() != last)) {
       part = PartAccess::of_stages(root, last->traced(), [&](int s) { return step.is_local(s); });
       part_of = last;
     }
     if (step.train) check_loss(step);
   }
 
-  /// Where a stage's first block does not run, the start of that stage is inferred. A wrong one would
-  /// give a gradient to a rank whose optimizer does not have the parameter.
+  /// Where a stage's first block does not run, the start of that stage is inferred. A wrong one
+  /// would give a gradient to a rank whose optimizer does not have the parameter.
   void check_homes(const PipelineStep& step) {
     const StagedGraph* checked = nullptr;
     for (const MicroBatch& batch : step.batches) {
@@ -194,7 +198,8 @@ struct PipelineRunner::State {
           if (graph.stage_floors.empty()) ranks.insert(step.worker_of(stage));
           if (ranks.empty() || ranks.contains(step.worker_of(stage))) continue;
           fail(
-              "pipeline: a block that begins a stage did not run, and so {} would move to stage {}. "
+              "pipeline: a block that begins a stage did not run, and so {} would move to stage "
+              "{}. "
               "Set the stage_id of its block too.",
               graph[id].name, stage);
         }
@@ -251,7 +256,8 @@ struct PipelineRunner::State {
   void agree(Kind kind, PipelineStep& step, const std::exception_ptr& error) {
     constexpr std::array kTopics{"whether this is prepare, step or forward",
                                  "the schedule, the number of micro-batches or the timeline",
-                                 "the shapes of the arguments", "the graph or its stages, as after taking different paths"};
+                                 "the shapes of the arguments",
+                                 "the graph or its stages, as after taking different paths"};
     std::string own;
     try {
       if (error) std::rethrow_exception(error);
@@ -328,10 +334,12 @@ Outcome PipelineRunner::run(Kind kind, const Invocation& call) {
     if (step.train && !at::GradMode::is_enabled())
       fail("pipeline: step needs grad mode. Call forward instead.");
     if (kind != Kind::kPrepare) forwards.emplace(state.model(), state.trace_options());
-    step.results = forwards ? state.run_forwards(call, *split, *forwards, step) : state.prepare(call, *split, step);
+    step.results = forwards ? state.run_forwards(call, *split, *forwards, step)
+                            : state.prepare(call, *split, step);
     state.schedule(kind, step);
     if (forwards) {
-      split->plan_joins(step.batches, step.results, [&] { return state.unsplit_graph(call, step); });
+      split->plan_joins(step.batches, step.results,
+                        [&] { return state.unsplit_graph(call, step); });
       State::require_data(call, step);
       step.seed = draw_seed(step);
     }

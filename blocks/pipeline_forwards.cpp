@@ -8,8 +8,8 @@
 
 #include "blockgraph/lazy/graph/slice.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
-#include "blockgraph/scope/text.h"
 #include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -30,7 +30,8 @@ class GradientWatch {
   explicit GradientWatch(const ModelView& model) {
     for (const at::Tensor& tensor : model.registered) {
       if (!tensor.is_leaf() || !tensor.grad().defined()) continue;
-      gradients_.push_back({tensor, tensor.grad(), &model.tensors.at(tensor.unsafeGetTensorImpl()).name});
+      gradients_.push_back(
+          {tensor, tensor.grad(), &model.tensors.at(tensor.unsafeGetTensorImpl()).name});
     }
   }
 
@@ -104,7 +105,8 @@ const Recording& PipelineForwards::run(const Invocation& call, bool last) {
       origins_[tensor.unsafeGetTensorImpl()] = {forwards_.size() - 1, survivor.output};
   }
   for (const ValueData& value : graph.values) {
-    if (is_outside_tensor(value) && !value.source.temporary && !graph.writers[value.storage].empty())
+    if (is_outside_tensor(value) && !value.source.temporary &&
+        !graph.writers[value.storage].empty())
       written_.insert(storage_of(value.source.get()));
   }
   follow_layouts(forward.recording);
@@ -213,7 +215,8 @@ void PipelineForwards::carry(const Origin& origin, std::span<const Reader> reade
                                   made_in.describe(made), home),
                       "Put both in one stage.");
     }
-    const auto [output, is_new] = outputs.try_emplace(stage, made_in.outputs.size() + deliveries.size());
+    const auto [output, is_new] =
+        outputs.try_emplace(stage, made_in.outputs.size() + deliveries.size());
     if (is_new) deliveries.push_back({origin.output, stage});
     batch.given[value].batch = origin.batch;
     batch.given[value].output_by_stage[stage] = output->second;

@@ -10,8 +10,8 @@
 namespace blockgraph::detail {
 
 /// The forwards of one call of a pipeline. Each runs lazily, one after the other, and counts as the
-/// call that eager accumulation would make: its C++ effects stay, and the stages then run its graph.
-/// The caller must have the model to itself until the tensors that forward keeps are filled.
+/// call that eager accumulation would make: its C++ effects stay, and the stages then run its
+/// graph. The caller must have the model to itself until the tensors that forward keeps are filled.
 class PipelineForwards {
  public:
   PipelineForwards(ModelView model, CaptureOptions options);
@@ -58,7 +58,7 @@ class PipelineForwards {
   void follow_layouts(const Recording& recording);
   void restore_layouts();
   static void carry(const Origin& origin, std::span<const Reader> readers, PipelineStep& step,
-             std::vector<Delivery>& deliveries);
+                    std::vector<Delivery>& deliveries);
 
   ModelView model_;
   CaptureOptions options_;

@@ -54,13 +54,16 @@ Graph PipelinePlans::with_skipped_stages(const Graph& graph) const {
   }
   GraphData floored = data;
   for (const auto& [stage, module] : skipped)
-    floored.stage_floors.push_back({place_of_skipped(tree_.modules.outline, blocks, module), stage});
+    floored.stage_floors.push_back(
+        {place_of_skipped(tree_.modules.outline, blocks, module), stage});
   // The first stage needs no block to set it. It is skipped if the model's first tensors are.
   const auto is_read = [&](const BlockData& tensor) {
-    return std::ranges::any_of(data.values, [&](const ValueData& value) { return value.name == tensor.scope->path(); });
+    return std::ranges::any_of(
+        data.values, [&](const ValueData& value) { return value.name == tensor.scope->path(); });
   };
   const auto first = std::ranges::find(tree_.blocks, BlockType::kParameter, &BlockData::type);
-  if (std::ranges::count(stages_of(floored), 0) == 0 && first != tree_.blocks.end() && !is_read(*first))
+  if (std::ranges::count(stages_of(floored), 0) == 0 && first != tree_.blocks.end() &&
+      !is_read(*first))
     floored.stage_floors.emplace_back(0, 0);
   return GraphAccess::make(std::move(floored));
 }

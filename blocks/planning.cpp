@@ -9,13 +9,13 @@
 #include "blockgraph/lazy/draw/profile_match.h"
 #include "blockgraph/lazy/graph/cost.h"
 #include "blockgraph/lazy/graph/type_checks.h"
-#include "blockgraph/lazy/planning/balance.h"
-#include "blockgraph/lazy/planning/budget.h"
 #include "blockgraph/lazy/pipeline/cut.h"
 #include "blockgraph/lazy/pipeline/schedule.h"
+#include "blockgraph/lazy/planning/balance.h"
+#include "blockgraph/lazy/planning/budget.h"
+#include "blockgraph/lazy/run/plan.h"
 #include "blockgraph/lazy/run/stopwatch.h"
 #include "blockgraph/scope/text.h"
-#include "blockgraph/lazy/run/plan.h"
 
 namespace blockgraph {
 namespace {
@@ -90,7 +90,7 @@ struct PlannedStep {
   }
 
   detail::Cut cut;
-  /// For each stage.
+  /// The times of each stage.
   std::vector<detail::StageTimes> times;
   std::vector<double> recomputed;
   int workers = 1;
@@ -189,7 +189,9 @@ int64_t TracedGraph::unread_bytes() const {
 CheckpointReport TracedGraph::checkpoint_to_fit(int64_t bytes) const {
   const GraphData& data = GraphAccess::data(graph());
   if (!data.modes.grad)
-    detail::fail("checkpoint_to_fit: the trace is without grad. Trace with it.");
+    detail::fail(
+        "checkpoint_to_fit: this trace was made under NoGradGuard, so it has no backward. "
+        "Trace again with gradients enabled.");
   ConfigChange change(cache_->root());
   change.for_each([](BlockConfig& config) {
     if (config.activation_checkpointing() == true) config.activation_checkpointing(std::nullopt);
@@ -218,7 +220,7 @@ StageReport TracedGraph::stage_report(const StageOptions& options) const {
 
 StageReport TracedGraph::balance_stages(int stages, const StageOptions& options) const {
   if (stages < 1)
-    detail::fail("balance_stages: {} stages are too few; it takes at least 1.", stages);
+    detail::fail("balance_stages: the number of stages is {}, and must be at least 1.", stages);
   const GraphData& data = GraphAccess::data(graph());
   const std::vector<double> forward = forward_costs(graph(), options);
   const detail::MemoryModel memory(data);

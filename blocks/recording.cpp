@@ -2,15 +2,15 @@
 
 namespace blockgraph::detail {
 
-Recording record(ModelView model, const Invocation& call, CaptureOptions options, bool keeps_results,
-                 c10::function_ref<void()> ended) {
+Recording record(ModelView model, const Invocation& call, CaptureOptions options,
+                 bool keeps_results, c10::function_ref<void()> ended) {
   Outcome shape;
   size_t results = 0;
   model.outer = current_scope();
   if (!keeps_results) {
     options.drop_results = [&] {
       shape.result.reset();
-      // That the call has changed its arguments is still of interest.
+      // A replay has to know that the call changed its arguments, but not how.
       if (shape.arguments) shape.arguments = std::make_shared<const bool>();
     };
   }

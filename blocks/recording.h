@@ -8,7 +8,7 @@ namespace blockgraph::detail {
 /// One lazy run of a call: its graph, and the C++ values around its tensors.
 struct Recording {
   Capture capture;
-  /// With no tensors.
+  /// The call's outcome with its tensors taken out.
   Outcome shape;
   /// How many of the graph's outputs go into `shape`.
   size_t results = 0;
@@ -17,8 +17,10 @@ struct Recording {
 };
 
 /// Runs `call` lazily. The caller must have the model to itself. Unless it `keeps_results`, the
-/// shape loses its values if a tensor outlives the call. `ended` is called when forward has returned.
-Recording record(ModelView model, const Invocation& call, CaptureOptions options, bool keeps_results,
-                 c10::function_ref<void()> ended = [] {});
+/// shape loses its values if a tensor outlives the call. `ended` is called when forward has
+/// returned.
+Recording record(
+    ModelView model, const Invocation& call, CaptureOptions options, bool keeps_results,
+    c10::function_ref<void()> ended = [] {});
 
 }  // namespace blockgraph::detail

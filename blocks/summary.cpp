@@ -31,7 +31,7 @@ class Tally {
   std::map<std::string, SummaryRow, std::less<>> rows;
 
  private:
-  /// From the root's scope to the node's.
+  /// Returns the scopes from the root's down to the node's.
   std::vector<const Scope*> chain_of(const NodeData& node) const {
     std::vector<const Scope*> chain;
     for (const Scope* scope = node.site.scope.get(); scope != graph_.root->previous().get();

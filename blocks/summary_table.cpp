@@ -97,7 +97,9 @@ std::ostream& operator<<(std::ostream& stream, const Summary& summary) {
   if (summary.peak_training_bytes > 0)
     stream << fmt::format("Peak training memory: {}\n",
                           detail::byte_size(summary.peak_training_bytes));
-  if (std::ranges::any_of(lines, [](const std::string& line) { return line.find("[~") != line.npos || line.find(", ~") != line.npos; }))
+  if (std::ranges::any_of(lines, [](const std::string& line) {
+        return line.find("[~") != line.npos || line.find(", ~") != line.npos;
+      }))
     stream << "A size after a ~ depends on values, and is that of the traced inputs.\n";
   if (const std::span unused(summary.unused_parameters); !unused.empty()) {
     const size_t shown = std::min<size_t>(unused.size(), 8);

@@ -5,12 +5,12 @@
 #include <algorithm>
 #include <atomic>
 
-#include "blockgraph/lazy/members/module_regions.h"
 #include "blockgraph/lazy/graph/type_checks.h"
+#include "blockgraph/lazy/members/module_regions.h"
 #include "blockgraph/lazy/tensor/lazy_tensor.h"
+#include "blockgraph/lazy/trace/outside_state.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
-#include "blockgraph/lazy/trace/outside_state.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -72,7 +72,8 @@ Recording Trace::record_call(const Invocation& call, TraceOptions options) {
   blind_ = model.blindness.has_value();
   if (static std::atomic_flag warned; blind_ && !warned.test_and_set()) {
     log(LogLevel::kWarnings,
-        "trace: {}, so what forward keeps in members cannot all be seen. A trace may therefore count "
+        "trace: {}, so what forward keeps in members cannot all be seen. A trace may therefore "
+        "count "
         "as a call, and calling one runs forward.",
         *model.blindness);
   }
@@ -203,7 +204,8 @@ std::optional<NodeId> Trace::draw_in_training() const {
 }
 
 std::optional<Mismatch> Trace::check_details(const Invocation& call) const {
-  bool same = Modes::current() == data_.modes && (call.types == types_ || !recording_.shape.arguments);
+  bool same =
+      Modes::current() == data_.modes && (call.types == types_ || !recording_.shape.arguments);
   same &= std::ranges::equal(constants_, call.arguments.constants, &Constant::is_same);
   // Forward can tell whether it got one tensor twice.
   std::unordered_map<const at::TensorImpl*, ValueId> values;

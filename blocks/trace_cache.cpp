@@ -8,9 +8,9 @@
 
 #include "blockgraph/blocks/live_runner.h"
 #include "blockgraph/blocks/trace.h"
+#include "blockgraph/lazy/inference/inference.h"
 #include "blockgraph/lazy/live/live_call.h"
 #include "blockgraph/lazy/live/verify.h"
-#include "blockgraph/lazy/inference/inference.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
 
@@ -71,7 +71,8 @@ struct TraceCache::State {
   std::optional<Outcome> try_replay(const Invocation& call) {
     const Gate::Shared inside(gate());
     const auto mismatch = requested.trace->check(call);
-    if (!mismatch && requested.trace->is_replayable()) return requested.trace->replay(call, *requested.runner);
+    if (!mismatch && requested.trace->is_replayable())
+      return requested.trace->replay(call, *requested.runner);
     allow_tolerable(mismatch);
     for (const Entry& entry : snapshot()) {
       if (entry.types != call.types || entry.trace->check(call)) continue;
@@ -131,7 +132,8 @@ TraceCache::TraceCache(const Block& root, const Invocation& call, bool watch_gra
     trace = std::make_shared<Trace>(root, call, TraceOptions{{}, watch_gradients});
   } catch (const NeedsPointers& need) {
     log(LogLevel::kPhases, "{} Tracing again, with every op computed.", message_of(need));
-    trace = std::make_shared<Trace>(root, call, TraceOptions{{.computes_all = true}, watch_gradients});
+    trace =
+        std::make_shared<Trace>(root, call, TraceOptions{{.computes_all = true}, watch_gradients});
   }
   state_.reset(new State{root, watch_gradients, {call.types, trace, {trace, &trace->runner()}}});
 }

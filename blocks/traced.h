@@ -83,10 +83,10 @@ class Traced : public TracedGraph {
     return call(*cache_, std::forward<Args>(args)...);
   }
 
-  /// Runs the graph and then eager on these arguments, and throws an error that names the first node
-  /// whose results differ. That shows state which a trace cannot see, such as a global. An edited or
-  /// optimized graph must also give eager's results up to rounding. The model stays as it is, unless
-  /// forward changes C++ state; then this counts as one call.
+  /// Runs the graph and then eager on these arguments, and throws an error that names the first
+  /// node whose results differ. That shows state which a trace cannot see, such as a global. An
+  /// edited or optimized graph must also give eager's results up to rounding. The model stays as it
+  /// is, unless forward changes C++ state; then this counts as one call.
   template <class... Args>
   void verify(Args&&... args) const {
     std::tuple<detail::Held<Args>...> held(detail::hold(args)...);
@@ -133,7 +133,7 @@ class Traced : public TracedGraph {
   Traced(std::shared_ptr<detail::TraceCache> cache, std::shared_ptr<const std::any> function)
       : TracedGraph(std::move(cache)), function_(std::move(function)) {}
 
-  /// Null if the arguments have other types than the traced ones.
+  /// Returns the traced function, or null if the arguments have other types than the traced ones.
   template <class... Args>
   auto function_for() const {
     return std::any_cast<std::function<Result(detail::Held<Args> & ...)>>(function_.get());
@@ -141,7 +141,8 @@ class Traced : public TracedGraph {
 
   template <class... Args>
   Result call(auto& runner, Args&&... args) const {
-    return detail::call_through<Result>(runner, function_for<Args...>(), std::forward<Args>(args)...);
+    return detail::call_through<Result>(runner, function_for<Args...>(),
+                                        std::forward<Args>(args)...);
   }
 
   std::shared_ptr<const std::any> function_;

@@ -4,9 +4,9 @@
 #include <map>
 
 #include "blockgraph/lazy/members/module_regions.h"
-#include "blockgraph/scope/text.h"
 #include "blockgraph/lazy/members/registries.h"
 #include "blockgraph/scope/platform/heap.h"
+#include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 namespace {

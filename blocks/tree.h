@@ -22,7 +22,7 @@ struct BlockData {
   BlockType type = BlockType::kModule;
   /// The module, or the one that registered the tensor.
   std::shared_ptr<torch::nn::Module> module;
-  /// That module's place in the outline.
+  /// The index in the outline of the module that this block mirrors or belongs to.
   int outline = 0;
   int depth = 0;
   /// One past the last block below this one.
@@ -46,12 +46,13 @@ class Tree {
   static int index_of(const Block& block) { return block.index_; }
   static Block sibling(const Block& any, int index) { return {any.tree_, index}; }
 
-  /// Throws, naming the `operation`, if a module or a tensor below block `root` has been registered,
-  /// replaced or removed since the model was wrapped.
+  /// Throws, naming the `operation`, if a module or a tensor below block `root` has been
+  /// registered, replaced or removed since the model was wrapped.
   void require_unchanged(std::string_view operation, int root = 0) const;
   /// The parameters and buffers below block `root`, as they are now.
   ModelTensors tensors(int root = 0) const;
-  /// Those, and the memory of the modules' members, after `require_unchanged`.
+  /// Returns the model's tensors and the memory of its modules' members. Call `require_unchanged`
+  /// first.
   ModelView view(std::string_view operation, int root = 0) const;
   /// Whether any block sets activation checkpointing, to true or to false.
   bool has_checkpoint_flags() const;
@@ -68,7 +69,7 @@ class Tree {
  private:
   struct Builder;
 
-  /// Those of all blocks, side by side, since each call of the model looks through them.
+  /// The configs of all blocks lie side by side, since each call of the model looks through them.
   std::shared_ptr<std::vector<BlockConfig>> configs_ = std::make_shared<std::vector<BlockConfig>>();
 };
 

@@ -8,10 +8,10 @@
 #include <unordered_set>
 
 #include "blockgraph/blocks/part_access.h"
-#include "blockgraph/blocks/weights/safetensors.h"
 #include "blockgraph/blocks/tree.h"
-#include "blockgraph/lazy/tensor/lazy_tensor.h"
+#include "blockgraph/blocks/weights/safetensors.h"
 #include "blockgraph/lazy/defer/recipe.h"
+#include "blockgraph/lazy/tensor/lazy_tensor.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
 
@@ -30,7 +30,7 @@ struct Load {
 };
 
 struct Matching {
-  /// In the order of the checkpoint.
+  /// The tensors to load, in the order of the checkpoint.
   std::vector<Load> loads;
   LoadReport report;
   std::vector<std::string> misfits;

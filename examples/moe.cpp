@@ -59,9 +59,11 @@ int main(int argc, char** argv) try {
   }
 
   // Each batch is routed in its own way, which net follows by running forward.
-  const auto ours = train(model, [&](const auto& x, const auto& y) { return net.call_with(loss_of, x, y); });
+  const auto ours =
+      train(model, [&](const auto& x, const auto& y) { return net.call_with(loss_of, x, y); });
   models::Moe twin = make_model();
-  const auto eager = train(twin, [&](const auto& x, const auto& y) { return loss_of(*twin, x, y); });
+  const auto eager =
+      train(twin, [&](const auto& x, const auto& y) { return loss_of(*twin, x, y); });
   const bool same = std::ranges::equal(ours, eager, &torch::Tensor::equal);
   std::cout << "Loss: " << ours.front().item<float>() << " at first, and "
             << ours[kSteps - 1].item<float>() << " after " << kSteps << " checkpointed steps.\n"

@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "blockgraph/scope/scope.h"
 #include "blockgraph/scope/platform/stack_walk.h"
+#include "blockgraph/scope/scope.h"
 
 namespace blockgraph::detail {
 

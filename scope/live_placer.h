@@ -35,8 +35,8 @@ class LivePlacer {
     int last_called = kNone;
     /// The calls between this block and the one it called last, such as a ModuleList's.
     std::vector<std::pair<int, ScopePtr>> unseen;
-    /// How the call's first op was reached and whose tensor it read. A loop's next call has the same
-    /// stack, and shows by doing that again.
+    /// How the call's first op was reached and whose tensor it read. A loop's next call has the
+    /// same stack, and shows by doing that again.
     uint64_t first_path = 0;
     const int* first_owner = nullptr;
   };

@@ -6,8 +6,8 @@
 #include <range/v3/range/conversion.hpp>
 #include <range/v3/view/transform.hpp>
 
-#include "blockgraph/scope/placement/attribution.h"
 #include "blockgraph/scope/logger.h"
+#include "blockgraph/scope/placement/attribution.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {

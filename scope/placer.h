@@ -42,7 +42,8 @@ struct Site {
 /// "h.3.attn (gpt.cpp:88)"
 std::string where(const Site& site);
 
-/// Notes the stack and the guards at each op of one call of a model, and afterwards says where each ran.
+/// Notes the stack and the guards at each op of one call of a model, and afterwards says where each
+/// ran.
 class Placer {
  public:
   /// `entry` is an address in the frame from which the traced function is called.

@@ -1,7 +1,7 @@
 #include "blockgraph/scope/scope.h"
 
-#include "blockgraph/scope/root_scope.h"
 #include "blockgraph/scope/placer.h"
+#include "blockgraph/scope/root_scope.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph {

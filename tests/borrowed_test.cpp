@@ -136,7 +136,9 @@ TEST(Borrowed, AStorageTellsWhenAPointerForWritingIsTaken) {
 TEST(Borrowed, ACustomFunctionIsKnownByItsNodesClassAndByWrapOutputs) {
   struct Same : torch::autograd::Function<Same> {
     // Returning the input makes _wrap_outputs call an op while the node is half made.
-    static Tensor forward(torch::autograd::AutogradContext* /*context*/, const Tensor& x) { return x; }
+    static Tensor forward(torch::autograd::AutogradContext* /*context*/, const Tensor& x) {
+      return x;
+    }
     static torch::autograd::variable_list backward(torch::autograd::AutogradContext* /*context*/,
                                                    torch::autograd::variable_list given) {
       return {-given[0]};
@@ -144,7 +146,8 @@ TEST(Borrowed, ACustomFunctionIsKnownByItsNodesClassAndByWrapOutputs) {
   };
   const Tensor x = torch::ones(2, torch::requires_grad());
   const auto net = wrap_lambda([](const Tensor& y) { return Same::apply(Square::apply(y)).sum(); });
-  EXPECT_TRUE(same_bits(torch::autograd::grad({support::replayed(net, x)}, {x})[0], -2 * x.detach()));
+  EXPECT_TRUE(
+      same_bits(torch::autograd::grad({support::replayed(net, x)}, {x})[0], -2 * x.detach()));
 }
 
 TEST(Borrowed, AHookOnATensorIsKnownByItsClass) {
@@ -154,7 +157,8 @@ TEST(Borrowed, AHookOnATensorIsKnownByItsClass) {
     return y.sum();
   });
   const Tensor x = torch::ones(2, torch::requires_grad());
-  EXPECT_TRUE(same_bits(torch::autograd::grad({support::replayed(net, x)}, {x})[0], 3 * x.detach()));
+  EXPECT_TRUE(
+      same_bits(torch::autograd::grad({support::replayed(net, x)}, {x})[0], 3 * x.detach()));
 }
 
 TEST(Borrowed, AttentionsComparisonIsKnownByItsCaller) {

@@ -21,7 +21,7 @@ struct StoredTensor {
   at::ScalarType dtype = at::ScalarType::Undefined;
   std::vector<int64_t> sizes;
   std::filesystem::path file;
-  /// From the start of `file`.
+  /// The position of the tensor's data, in bytes from the start of `file`.
   int64_t offset = 0;
   int64_t bytes = 0;
 };

@@ -17,7 +17,7 @@ namespace blockgraph::detail::safetensors {
 
 static_assert(std::endian::native == std::endian::little, "bytes are copied without swapping");
 
-/// From a key to its shard's path, relative to the index.
+/// Maps each key to the path of its shard, relative to the index.
 using WeightMap = std::map<std::string, std::string>;
 
 /// The tensors in order of offset. They cover the file's data exactly.

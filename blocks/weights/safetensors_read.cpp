@@ -68,7 +68,8 @@ Checkpoint::Checkpoint(const fs::path& path) {
 }
 
 std::vector<StoredTensor> Checkpoint::open(const fs::path& file) {
-  const auto& opened = files_[file] = std::make_shared<const File>(kFormatName, file, File::Mode::kRead);
+  const auto& opened = files_[file] =
+      std::make_shared<const File>(kFormatName, file, File::Mode::kRead);
   return read_header(*opened);
 }
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <atomic>
 
-#include "blockgraph/lazy/run/generators.h"
 #include "blockgraph/lazy/defer/twister.h"
+#include "blockgraph/lazy/run/generators.h"
 
 namespace blockgraph::detail {
 namespace {

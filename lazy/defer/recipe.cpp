@@ -5,12 +5,12 @@
 
 #include "blockgraph/lazy/graph/slice.h"
 #include "blockgraph/lazy/run/generators.h"
+#include "blockgraph/lazy/run/plan.h"
 #include "blockgraph/lazy/run/sandbox.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
+#include "blockgraph/lazy/tensor/storage.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
-#include "blockgraph/lazy/tensor/storage.h"
-#include "blockgraph/lazy/run/plan.h"
 
 namespace blockgraph::detail {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include "blockgraph/lazy/graph/graph_data.h"
 #include "blockgraph/lazy/defer/draws.h"
+#include "blockgraph/lazy/graph/graph_data.h"
 
 namespace blockgraph::detail {
 

@@ -10,7 +10,7 @@
 namespace blockgraph::detail {
 namespace {
 
-/// Without tensors, which about double it.
+/// The most boxes that are easy to take in. Tensors are not counted, and about double the number.
 constexpr size_t kEasyBoxes = 120;
 
 class NestedDot {
@@ -56,7 +56,7 @@ class NestedDot {
   struct Box {
     Picture::Item item;
     int home = 0;
-    /// With those of the repeats that it stands for.
+    /// The number of ops, including those of the repeats that the box stands for.
     size_t ops = 0;
   };
   struct Tensor {
@@ -294,10 +294,11 @@ class NestedDot {
   Picture picture_;
   int depth_;
   bool parameters_;
-  /// For each node, the one that is drawn for it: itself, or its proxy in the first of some repeats.
+  /// For each node, the one that is drawn for it: itself, or its proxy in the first of some
+  /// repeats.
   std::vector<size_t> stand_in_;
   std::vector<size_t> box_of_;
-  /// In the order in which they are written.
+  /// The boxes, in the order in which they are written.
   std::vector<Box> boxes_;
   std::vector<Cost> costs_;
   std::vector<Tensor> tensors_;

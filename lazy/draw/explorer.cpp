@@ -16,7 +16,7 @@ nlohmann::json key_values(const Facts& facts) {
   return list;
 }
 
-/// For each group. A slash in a name would begin another level.
+/// Returns Model Explorer's namespace for each group. A slash in a name would begin another level.
 std::vector<std::string> namespaces_of(const Picture& picture) {
   std::vector<std::string> names(picture.groups.size());
   for (size_t g = 1; g < names.size(); ++g) {

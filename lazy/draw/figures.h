@@ -36,19 +36,20 @@ struct Figures {
 
   bool is_timed() const { return !ready.empty(); }
   int stage_of(size_t node) const { return stages.empty() ? kNone : stages[node]; }
-  /// Its duration, and whatever else gives it its colour.
+  /// Describes a cost by its duration and by whatever else gives it its colour.
   std::string text(const Cost& cost) const;
 
   ColorBy color;
   std::vector<Cost> costs;
-  /// Empty without a profile.
+  /// The ready times, which only a profile gives.
   std::vector<Ready> ready;
-  /// Empty if no stage is set.
+  /// The stages of the ops. It is empty if no stage is set.
   std::vector<int> stages;
 };
 
 inline constexpr std::array kTimePercentiles{70, 90, 95};
-/// Of the largest. Sizes repeat too often for percentiles to tell them apart.
+/// The colours change at these percentages of the largest size. Sizes repeat too often for
+/// percentiles to tell them apart.
 inline constexpr std::array kSizePercentages{10, 30, 60};
 
 /// Gives each box of one picture its fill, and explains them.
@@ -59,7 +60,7 @@ class Coloring {
 
   /// `stage` is kNone where there is none, or several.
   Tints of(const Cost& cost, int stage);
-  /// Of the fills that `of` has given.
+  /// Returns the legend of the fills that `of` has given.
   std::vector<LegendEntry> legend() const;
 
  private:

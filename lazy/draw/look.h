@@ -52,7 +52,8 @@ std::string dot_label(std::string_view title, std::span<const std::string> notes
 std::string dot_tooltip(std::string_view text);
 /// The attributes of a box for an op or a block.
 std::string dot_op_style(std::string_view fill, std::string_view line, bool dashed = false);
-/// Those of a tensor: square and white, with an outline that tells its role, dotted for a view.
+/// Returns the DOT attributes of a tensor's box: square and white, with an outline that tells its
+/// role and is dotted for a view.
 std::string dot_tensor_style(Role role, bool view = false);
 
 struct LegendEntry {

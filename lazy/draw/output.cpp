@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <fstream>
 
-#include "blockgraph/scope/text.h"
-#include "blockgraph/scope/platform/process.h"
 #include "blockgraph/scope/platform/files.h"
+#include "blockgraph/scope/platform/process.h"
+#include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 namespace {

@@ -152,7 +152,7 @@ class Grouper {
   const GraphData& graph_;
   std::vector<Picture::Group>& groups_;
   std::span<const int> stages_;
-  /// For each value.
+  /// The position of the last node that reads each value.
   std::vector<size_t> last_read_;
 };
 

@@ -10,7 +10,7 @@ namespace blockgraph::detail {
 struct Picture {
   struct Item {
     bool is_group = false;
-    /// Of a group or a node.
+    /// The index of the group or the node.
     int index = 0;
   };
 
@@ -24,12 +24,12 @@ struct Picture {
     };
 
     Kind kind = Kind::kCall;
-    /// Of the call, the first repeat, or the call that it is a part of.
+    /// The scope of the call, of the first repeat, or of the call that this group is a part of.
     const Scope* scope = nullptr;
     std::string title;
-    /// Its nodes.
+    /// The range of the group's nodes.
     size_t begin = 0, end = 0;
-    /// In program order.
+    /// The group's items, in program order.
     std::vector<Item> items;
     int parent = kNone;
     /// How many groups lie around it, and how many of them are calls.

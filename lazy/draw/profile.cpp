@@ -30,7 +30,8 @@ void require_signatures(std::string_view operation, const GraphData& graph,
   const std::vector<std::string> own = timed_signatures(graph);
   const auto [here, there] = std::ranges::mismatch(own, signatures);
   if (here == own.end() && there == signatures.end()) return;
-  fail("{}: the profile is of another graph: {}. Profile this one.", operation,
+  fail("{}: the profile is of another graph: {}. Make a profile from the trace of this graph.",
+       operation,
        here == own.end() || there == signatures.end()
            ? fmt::format("it has {} ops, and this graph {}", signatures.size(), own.size())
            : fmt::format("its op {} is {}, and this graph's is {} in {}", here - own.begin(),

@@ -155,7 +155,7 @@ class Wiring {
   const Picture& picture_;
   std::span<const int> homes_;
   std::vector<bool> local_;
-  /// For each group.
+  /// The wires inside each group, by the value that they carry.
   std::vector<std::map<ValueId, Wire>> wires_;
   /// Within the group around it.
   std::vector<size_t> slot_of_group_, slot_of_node_;

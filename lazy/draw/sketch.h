@@ -20,7 +20,7 @@ struct Slot {
   };
 
   Kind kind = Kind::kOp;
-  /// Of the node, the group, or else the value.
+  /// The id of the node, the group or the value.
   size_t id = 0;
 };
 
@@ -34,7 +34,7 @@ struct Sketch {
     std::vector<int> crossings;
   };
 
-  /// For each slot.
+  /// The place of each slot.
   std::vector<Place> places;
   std::vector<Edge> edges;
 };
@@ -47,7 +47,7 @@ struct Sketches {
   /// and the last is its home.
   std::vector<int> homes;
   std::vector<Sketch> distinct;
-  /// For each group.
+  /// The index of each group's sketch.
   std::vector<size_t> sketch_of;
   std::vector<std::vector<Slot>> slots;
 };

@@ -171,7 +171,7 @@ class TimelineSvg {
     if (event.kind == Timeline::Kind::kRecompute)
       return add_bar(x, y + kBar - 8, width, 8, look, tip);
     if (event.kind == Timeline::Kind::kTransfer) {
-      // From the edge of the sender's bar to that of the receiver's.
+      // The arrow runs from the edge of the sender's bar to that of the receiver's.
       const bool down = event.from < event.stage;
       text_ +=
           fmt::format("<path d=\"M{:.1f} {}L{:.1f} {}\" stroke=\"{}\" stroke-width=\"0.8\"/>\n",

@@ -25,9 +25,7 @@ std::vector<Argument> describe_arguments(const Stack& arguments,
 
 NodeData aten_node(KnownOp op, const char* overload, std::initializer_list<ValueId> values,
                    std::initializer_list<c10::IValue> constants) {
-  NodeData node{.op = op.handle(overload),
-                .modes = Modes::current(),
-                .implied = true};
+  NodeData node{.op = op.handle(overload), .modes = Modes::current(), .implied = true};
   node.modes.grad = false;
   for (const ValueId value : values) {
     node.arguments.push_back({.kind = Argument::Kind::kTensor, .values = {value}});

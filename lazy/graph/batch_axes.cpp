@@ -176,8 +176,8 @@ class BatchTracker {
       return first_fit({shifted});
     }
     // Broadcasting adds dimensions in front, and a look-up such as embedding behind.
-    const bool broadcasts = (node.op && node.op->hasTag(at::Tag::pointwise)) ||
-                            node.has(Fact::kBroadcasts);
+    const bool broadcasts =
+        (node.op && node.op->hasTag(at::Tag::pointwise)) || node.has(Fact::kBroadcasts);
     return broadcasts ? first_fit({dim + growth}) : first_fit({dim, dim + growth});
   }
 

@@ -8,7 +8,7 @@ namespace blockgraph::detail {
 
 struct Compacted {
   GraphData graph;
-  /// By the old ids.
+  /// Maps the old ids to the new ones.
   std::unordered_map<NodeId, NodeId> nodes;
   std::unordered_map<ValueId, ValueId> values;
 };

@@ -117,8 +117,8 @@ void GraphAccess::refuse_stranger(std::string_view operation, const Value& value
 }
 
 bool GraphData::uses_offsets() const {
-  return std::ranges::any_of(
-      nodes, [](const NodeData& node) { return node.has(Fact::kReadsOffsets); });
+  return std::ranges::any_of(nodes,
+                             [](const NodeData& node) { return node.has(Fact::kReadsOffsets); });
 }
 
 std::string GraphData::describe(ValueId id) const {

@@ -118,7 +118,7 @@ struct NodeData {
   bool draws() const { return random && is_aten(); }
   /// Whether a replay may find here that the graph does not hold for its values.
   bool can_miss() const { return kind == Kind::kGuard || reads_values; }
-  /// By its position among the inputs and then the outputs.
+  /// Returns the operand at this position, counting the inputs and then the outputs.
   ValueId operand(size_t position) const {
     return position < inputs.size() ? inputs[position] : outputs[position - inputs.size()];
   }
@@ -141,7 +141,8 @@ struct GraphData {
   bool rewired = false;
   /// If values that forward read follow from draws: the generators as they were when it was traced.
   GeneratorCopies traced_draws;
-  /// For each stage whose blocks did not run: the node from which on it begins all the same, and its id.
+  /// For each stage whose blocks did not run: the node from which on it begins all the same, and
+  /// its id.
   std::vector<std::pair<size_t, int>> stage_floors;
 
   const NodeData& operator[](NodeId id) const { return nodes[index(id)]; }

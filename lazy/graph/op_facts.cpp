@@ -33,7 +33,8 @@ bool OpFacts::has(Fact fact) const {
     auto* made = new Index;
     for (const FactRow& row : kOpFacts) {
       for_each_name(row, [&](std::string_view name) {
-        made->facts[made->names.emplace_back(qualified_op(name))].set(static_cast<size_t>(row.fact));
+        made->facts[made->names.emplace_back(qualified_op(name))].set(
+            static_cast<size_t>(row.fact));
       });
     }
     return made;

@@ -15,7 +15,7 @@ enum class Fact : uint8_t {
   kUpdatesStatistics,
   /// It writes all of its first argument and reads none of it.
   kOverwrites,
-  /// Its result may hold any bits.
+  /// The op's result may hold any bits.
   kUninitialised,
   /// It changes the size of its first argument's memory.
   kResizes,
@@ -23,9 +23,9 @@ enum class Fact : uint8_t {
   kReadsOffsets,
   /// It changes only what autograd knows of its argument.
   kSetsAutogradFlag,
-  /// Its result has the values of its argument and no history.
+  /// The op's result has the values of its argument and no history.
   kCutsHistory,
-  /// Its backward hands the gradient on without a copy.
+  /// The op's backward hands the gradient on without a copy.
   kPassesGradient,
 
   /// The sizes of its results depend on values, though libtorch has not tagged it so.
@@ -33,7 +33,7 @@ enum class Fact : uint8_t {
   /// The sizes of its results follow from masks, counts and lengths alone, whatever its first
   /// argument and its floating-point ones hold.
   kSizedByIndices,
-  /// Its last result follows from the lengths of sequences alone.
+  /// The op's last result follows from the lengths of sequences alone.
   kGivesLengths,
   /// It returns a row for each element that it finds.
   kListsPositions,
@@ -108,7 +108,8 @@ inline constexpr auto kOpFacts = std::to_array<FactRow>({
      "rnn_tanh rnn_relu"},
     {Fact::kGivesLengths, "_pack_padded_sequence _pad_packed_sequence"},
     {Fact::kListsPositions, "nonzero argwhere"},
-    {Fact::kScatters, "scatter scatter_add scatter_reduce index_add index_put index_copy index_fill"},
+    {Fact::kScatters,
+     "scatter scatter_add scatter_reduce index_add index_put index_copy index_fill"},
     {Fact::kInspectsSparse, "_nnz is_coalesced"},
     {Fact::kGivesOpaque,
      "quantize_per_tensor quantize_per_tensor_dynamic quantize_per_channel to_mkldnn"},

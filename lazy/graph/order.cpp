@@ -92,7 +92,7 @@ using detail::GraphAccess;
 std::vector<NodeId> toposort(const Graph& graph, const std::vector<ValueId>& inputs,
                              const std::vector<ValueId>& outputs,
                              const std::vector<Ordering>& extra) {
-  // These throw for an id that is out of range.
+  // Looking a value up throws if its id is out of range.
   for (const ValueId id : inputs) graph.value(id);
   for (const ValueId id : outputs) graph.value(id);
   for (const auto& [before, after] : extra) graph.node(std::max(before, after));

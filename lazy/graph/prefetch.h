@@ -2,7 +2,6 @@
 
 #include <span>
 
-
 namespace blockgraph::detail {
 
 /// Starts to load `items` into the cache. A large graph does not fit there, and kernels push a

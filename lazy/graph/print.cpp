@@ -42,7 +42,8 @@ std::string definition(const GraphData& graph, ValueId id) {
 /// Unlike `attribute_text`, which is for labels, this tells any two values apart.
 std::string exact_text(const c10::Argument& formal, const c10::IValue& value) {
   if (value.isTensor()) return "None";
-  if (value.isGenerator()) return fmt::format("Generator(seed={})", value.toGenerator().current_seed());
+  if (value.isGenerator())
+    return fmt::format("Generator(seed={})", value.toGenerator().current_seed());
   if (!value.isDouble()) return attribute_text(formal, value);
   const std::string text = fmt::format("{}", value.toDouble());
   return text.find_first_not_of("-0123456789") == text.npos ? text + ".0" : text;

@@ -15,7 +15,8 @@ bool is_same_constant(const c10::IValue& a, const c10::IValue& b) {
   if (a.isList() && b.isList())
     return std::ranges::equal(a.toListRef(), b.toListRef(), is_same_constant);
   if (a.isGenerator() && b.isGenerator()) return a.toGenerator() == b.toGenerator();
-  return a.isInt() == b.isInt() && a.isBool() == b.isBool() && a.isDouble() == b.isDouble() && a == b;
+  return a.isInt() == b.isInt() && a.isBool() == b.isBool() && a.isDouble() == b.isDouble() &&
+         a == b;
 }
 
 bool is_same_scope(const Scope* a, const Scope* b) {

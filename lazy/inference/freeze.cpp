@@ -75,8 +75,7 @@ Graph freeze(const Graph& graph) {
   for (const NodeId id : draft.refresh()) {
     const NodeData& node = draft[id];
     const bool function = node.kind == NodeData::Kind::kFunction;
-    if (!function && !node.has(Fact::kSetsAutogradFlag))
-      continue;
+    if (!function && !node.has(Fact::kSetsAutogradFlag)) continue;
     for (size_t i = 0; i < node.results.size(); ++i)
       draft.rewire(node.results[i], node.arguments[function].values[i]);
     draft.erase(id);
@@ -119,8 +118,7 @@ void fold_batch_norms(Draft& draft) {
     if (!draft[id].has(Fact::kConvolution)) continue;
     NodeData convolution = draft[id];
     const auto next = sole_reader(draft, convolution.outputs[0]);
-    if (!next || !draft[*next].is("batch_norm") || convolution.modes.any_autocast())
-      continue;
+    if (!next || !draft[*next].is("batch_norm") || convolution.modes.any_autocast()) continue;
     const NodeData norm = draft[*next];
     const auto is_literal = [&](ValueId value) { return literal_of(draft, value).defined(); };
     const at::Tensor weight = literal_of(draft, convolution.inputs[1]);

@@ -8,9 +8,9 @@
 #include "blockgraph/lazy/inference/inference_steps.h"
 #include "blockgraph/lazy/run/runner.h"
 #include "blockgraph/lazy/run/stopwatch.h"
+#include "blockgraph/lazy/tensor/storage.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
-#include "blockgraph/lazy/tensor/storage.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -21,7 +21,8 @@ Graph finish_in_place(GraphEditor& editor) {
   return editor.finish().graph;
 }
 
-/// Of whole graphs, since a layout pays for its conversions only over many ops.
+/// Times two whole graphs and returns the faster, since a layout pays for its conversions only over
+/// many ops.
 Graph faster_of(const Graph& packed, const Graph& plain) {
   const GraphData& data = GraphAccess::data(packed);
   std::vector<at::Tensor> inputs;
@@ -89,8 +90,8 @@ Graph optimize(const Graph& traced) {
 
 /// The variant with an `out` argument, if that has a kernel of its own and does not merely copy.
 std::optional<c10::OperatorHandle> out_variant(const GraphData& graph, const NodeData& node) {
-  if (node.kind != NodeData::Kind::kOp || !node.is_aten() ||
-      !node.writes.empty() || node.random || node.reads_values || node.results.size() != 1 || node.outputs.size() != 1 ||
+  if (node.kind != NodeData::Kind::kOp || !node.is_aten() || !node.writes.empty() || node.random ||
+      node.reads_values || node.results.size() != 1 || node.outputs.size() != 1 ||
       node.modes.any_autocast()) {
     return std::nullopt;
   }

@@ -12,7 +12,7 @@ class Inference {
  public:
   explicit Inference(const Graph& traced);
 
-  /// Before its buffers are planned.
+  /// Returns the optimized graph as it is before its buffers are planned.
   const Graph& graph() const { return graph_; }
   std::vector<at::Tensor> operator()(std::span<const at::Tensor> inputs) const;
 
@@ -26,7 +26,7 @@ class Inference {
   std::vector<at::Tensor> take_buffers() const;
 
   Graph graph_;
-  /// With out= variants, whose tensors are further inputs.
+  /// The graph with its ops turned into out= variants, whose buffers are further inputs.
   GraphData planned_;
   std::vector<std::pair<int64_t, at::Device>> buffers_;
   std::vector<Placement> placements_;

@@ -7,10 +7,10 @@
 
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/inference/inference_steps.h"
+#include "blockgraph/lazy/run/plan.h"
 #include "blockgraph/lazy/run/replay.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
-#include "blockgraph/lazy/run/plan.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -69,12 +69,17 @@ void take_residual(Epilogue& epilogue, const Draft& draft,
 
 void take_activation(Epilogue& epilogue, const Draft& draft) {
   // oneDNN's relu and clamp turn NaN into a number, so those stay ops of their own, in place.
-  constexpr auto kNames = std::to_array<std::pair<KnownOp, const char*>>({{KnownOp("gelu"), "gelu"},
-      {KnownOp("silu"), "swish"}, {KnownOp("sigmoid"), "sigmoid"}, {KnownOp("tanh"), "tanh"},
-      {KnownOp("hardswish"), "hardswish"}, {KnownOp("leaky_relu"), "leaky_relu"}});
+  constexpr auto kNames =
+      std::to_array<std::pair<KnownOp, const char*>>({{KnownOp("gelu"), "gelu"},
+                                                      {KnownOp("silu"), "swish"},
+                                                      {KnownOp("sigmoid"), "sigmoid"},
+                                                      {KnownOp("tanh"), "tanh"},
+                                                      {KnownOp("hardswish"), "hardswish"},
+                                                      {KnownOp("leaky_relu"), "leaky_relu"}});
   const auto next = sole_reader(draft, epilogue.result);
   if (!next || !draft.is_pure(*next)) return;
-  const auto name = std::ranges::find_if(kNames, [&](const auto& entry) { return draft[*next].is(entry.first); });
+  const auto name =
+      std::ranges::find_if(kNames, [&](const auto& entry) { return draft[*next].is(entry.first); });
   if (name == kNames.end() || epilogue.added != kNoValue) return;
   if (draft[*next].is("leaky_relu") && draft[*next].arguments[1].constant.toScalar().equal(0))
     return;
@@ -200,11 +205,12 @@ class ChannelsLast {
     const auto [converted, is_new] = channels_last_.try_emplace(value);
     if (is_new)
       converted->second = convert(batch, value, channels_last(draft_[value].type),
-                             at::MemoryFormat::ChannelsLast, like);
+                                  at::MemoryFormat::ChannelsLast, like);
     return converted->second;
   }
 
-  /// The readers get a copy in the traced layout, which goes if they all take the converted instead.
+  /// The readers get a copy in the traced layout, which goes if they all take the converted
+  /// instead.
   void replace(Draft::Batch& batch, const NodeData& node, std::span<const NodeId> old,
                ValueId result) {
     const TensorType type = draft_[result].type;
@@ -261,14 +267,16 @@ class ChannelsLast {
            node.results.size() == 1 &&
            (is_elementwise(*node.op) || node.has(Fact::kKeepsChannelsLast)) &&
            draft_[node.results[0]].type.sizes.size() == 4 && !draft_.alias_of(node.results[0]) &&
-           std::ranges::any_of(node.inputs, [&](ValueId id) { return channels_last_.contains(id); });
+           std::ranges::any_of(node.inputs,
+                               [&](ValueId id) { return channels_last_.contains(id); });
   }
 
   void emit_follower(NodeId id) {
     NodeData node = draft_[id];
     for (Argument& argument : node.arguments) {
       for (ValueId& value : argument.values) {
-        if (const auto converted = channels_last_.find(value); converted != channels_last_.end()) value = converted->second;
+        if (const auto converted = channels_last_.find(value); converted != channels_last_.end())
+          value = converted->second;
       }
     }
     Draft::Batch batch = draft_.begin_batch(id);
@@ -276,10 +284,10 @@ class ChannelsLast {
   }
 
   Draft& draft_;
-  /// By their last node.
+  /// The fused epilogues, by their last node.
   std::unordered_map<NodeId, Epilogue> fused_;
   std::unordered_set<NodeId> taken_;
-  /// The same values with the channels last. Nothing writes to either.
+  /// Maps values to copies with the channels last. Nothing writes to either.
   std::unordered_map<ValueId, ValueId> channels_last_;
 };
 

@@ -2,15 +2,15 @@
 
 #include <c10/util/hash.h>
 
-#include "blockgraph/lazy/shapes/dispatch.h"
+#include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/graph/block_calls.h"
 #include "blockgraph/lazy/live/live_checkpointing.h"
+#include "blockgraph/lazy/shapes/dispatch.h"
+#include "blockgraph/lazy/tensor/dispatch_keys.h"
 #include "blockgraph/scope/live_placer.h"
+#include "blockgraph/scope/platform/throw_site.h"
 #include "blockgraph/scope/root_scope.h"
 #include "blockgraph/scope/text.h"
-#include "blockgraph/scope/platform/throw_site.h"
-#include "blockgraph/lazy/tensor/dispatch_keys.h"
-#include "blockgraph/lazy/graph/arguments.h"
 
 namespace blockgraph::detail {
 
@@ -90,8 +90,8 @@ class LiveCall : public LiveSink {
       throw;
     }
     if (!observed_) return;
-    for_each_tensor(stack,
-                    [&](const at::Tensor& result) { makers_[result.unsafeGetTensorImpl()] = number; });
+    for_each_tensor(
+        stack, [&](const at::Tensor& result) { makers_[result.unsafeGetTensorImpl()] = number; });
   }
 
   at::Tensor stand_in(const at::Tensor& tensor) {
@@ -152,8 +152,9 @@ class LiveCall : public LiveSink {
     marks_.push_back(mark);
     if (route_ != nullptr && (turn >= route_->ops.size() || route_->ops[turn].mark != mark))
       route_ = nullptr;
-    const int number = placer_.observe(
-        route_ != nullptr ? route_->ops[turn].stack : capture_stack(entry_), op.operator_name().name);
+    const int number =
+        placer_.observe(route_ != nullptr ? route_->ops[turn].stack : capture_stack(entry_),
+                        op.operator_name().name);
     ObservedOp& observed = placer_.op(number);
     observed.owners.insert(observed.owners.end(), seen.owners.begin(), seen.owners.end());
     observed.feeds = std::move(seen.feeds);
@@ -177,7 +178,7 @@ class LiveCall : public LiveSink {
   /// Whether ops need their blocks as they run. Without flags, only guards can make a region.
   bool placed_;
   bool observed_;
-  /// Null once this call has left it.
+  /// The route that this call follows, or null once it has left it.
   const Route* route_;
   Placer placer_;
   ModelTensors model_;

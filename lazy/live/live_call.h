@@ -2,8 +2,8 @@
 
 #include <functional>
 
-#include "blockgraph/lazy/trace/model_tensors.h"
 #include "blockgraph/lazy/graph/arguments.h"
+#include "blockgraph/lazy/trace/model_tensors.h"
 
 // Runs a forward for real, and applies the blocks' config as it goes.
 namespace blockgraph::detail {

@@ -1,12 +1,12 @@
 #include "blockgraph/lazy/live/live_checkpointing.h"
 
+#include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/graph/block_calls.h"
+#include "blockgraph/lazy/graph/effects.h"
 #include "blockgraph/lazy/run/generators.h"
 #include "blockgraph/lazy/run/random_streams.h"
-#include "blockgraph/lazy/graph/effects.h"
-#include "blockgraph/scope/text.h"
 #include "blockgraph/lazy/tensor/storage.h"
-#include "blockgraph/lazy/graph/arguments.h"
+#include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 

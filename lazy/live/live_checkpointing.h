@@ -1,8 +1,8 @@
 #pragma once
 
+#include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/run/tape.h"
 #include "blockgraph/lazy/trace/model_tensors.h"
-#include "blockgraph/lazy/graph/arguments.h"
 
 namespace blockgraph::detail {
 
@@ -23,7 +23,7 @@ class LiveCheckpointing {
   std::unordered_map<const at::StorageImpl*, const ModelTensor*> model_by_storage_;
   std::unordered_map<const at::StorageImpl*, std::string> argument_names_;
   Tape tape_{Tape::Pointers::kWatched};
-  /// That of the previous op.
+  /// The scope of the previous op.
   ScopePtr scope_;
 };
 

@@ -7,13 +7,13 @@
 #include <map>
 #include <unordered_set>
 
+#include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/graph/cost.h"
 #include "blockgraph/lazy/graph/effects.h"
-#include "blockgraph/scope/text.h"
-#include "blockgraph/lazy/tensor/storage.h"
-#include "blockgraph/lazy/graph/arguments.h"
-#include "blockgraph/lazy/tensor/lazy_tensor.h"
 #include "blockgraph/lazy/run/plan.h"
+#include "blockgraph/lazy/tensor/lazy_tensor.h"
+#include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -139,11 +139,11 @@ void Verification::check_eager(std::span<const at::Tensor> results) const {
   auto next = eager_.begin();
   for (const auto& [id, hash] : replayed_) {
     const auto same_op = [&](const Step& step) { return step.op == *graph_[id].op; };
-    const auto match = std::find_if(next, eager_.end(), [&](const Step& step) {
-      return same_op(step) && step.hash == hash;
-    });
+    const auto match = std::find_if(
+        next, eager_.end(), [&](const Step& step) { return same_op(step) && step.hash == hash; });
     if (match == eager_.end()) {
-      fail("verify: {} is the first node that differs from eager, which {}. {}", graph_.describe(id),
+      fail("verify: {} is the first node that differs from eager, which {}. {}",
+           graph_.describe(id),
            std::any_of(next, eager_.end(), same_op) ? "gets other values there"
                                                     : "does not run that op there",
            kCause);
@@ -151,9 +151,11 @@ void Verification::check_eager(std::span<const at::Tensor> results) const {
     next = match + 1;
   }
   for (size_t i = 0; i < results.size(); ++i) {
-    if (i < outputs_.size() && hash_of(results.subspan(i, 1)) == hash_of({&outputs_[i], 1})) continue;
+    if (i < outputs_.size() && hash_of(results.subspan(i, 1)) == hash_of({&outputs_[i], 1}))
+      continue;
     fail("verify: every node agrees with eager, but result {} does not{}. {}", i,
-         i < outputs_.size() ? ", which here is " + graph_.describe(graph_.outputs[i]) : "", kCause);
+         i < outputs_.size() ? ", which here is " + graph_.describe(graph_.outputs[i]) : "",
+         kCause);
   }
 }
 

@@ -2,10 +2,10 @@
 
 #include <unordered_map>
 
-#include "blockgraph/lazy/tensor/backup.h"
+#include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/run/generators.h"
 #include "blockgraph/lazy/run/runner.h"
-#include "blockgraph/lazy/graph/arguments.h"
+#include "blockgraph/lazy/tensor/backup.h"
 
 namespace blockgraph::detail {
 
@@ -17,8 +17,8 @@ class Verification {
   /// draw the same numbers again.
   Verification(const Runner& traced, std::span<const at::Tensor> inputs);
 
-  /// For an edited form of that graph: throws unless its first `results` outputs are within rounding
-  /// of the traced graph's. The model stays as it is.
+  /// For an edited form of that graph: throws unless its first `results` outputs are within
+  /// rounding of the traced graph's. The model stays as it is.
   void check_edited(const Runner& edited, size_t results) const;
 
   /// To be called with each op of the eager forward, which `call` runs.
@@ -38,7 +38,7 @@ class Verification {
   const GraphData& graph_;
   std::span<const at::Tensor> inputs_;
   std::vector<at::Tensor> outputs_;
-  /// For each node that computes something.
+  /// A checksum of the results of each node that computes something.
   std::vector<std::pair<NodeId, uint64_t>> replayed_;
   std::vector<Step> eager_;
   /// The storages that the eager forward has made, and so need no backup.

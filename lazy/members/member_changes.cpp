@@ -6,9 +6,9 @@
 
 #include "blockgraph/lazy/members/members.h"
 #include "blockgraph/lazy/members/tensor_words.h"
-#include "blockgraph/scope/platform/heap.h"
-#include "blockgraph/scope/platform/containers.h"
 #include "blockgraph/scope/platform/binaries.h"
+#include "blockgraph/scope/platform/containers.h"
+#include "blockgraph/scope/platform/heap.h"
 
 namespace blockgraph::detail {
 
@@ -16,7 +16,7 @@ class Members::Comparison {
  public:
   Comparison(const Members& members, const Recording& recording)
       : members_(members), recording_(recording) {
-    // Before any Write holds a reference.
+    // This loop has to run before any Write holds a reference to a tensor.
     for (const auto& [word, pinned] : members.pinned_) {
       unexplained_[word] = pinned.references - static_cast<int>(pinned.tensor.use_count());
     }
@@ -155,7 +155,8 @@ class Members::Comparison {
   }
 
   bool is_unknown_pointer(Word word) const {
-    if (members_.pinned_.contains(word) || !looks_like_pointer(word) || is_intact(word)) return false;
+    if (members_.pinned_.contains(word) || !looks_like_pointer(word) || is_intact(word))
+      return false;
     const auto head = head_at(word);
     return !head || !is_tensor_impl(word, *head);
   }
@@ -208,7 +209,7 @@ class Members::Comparison {
   /// The owners of the slots that got a tensor in place of none, until an optional's flag is found.
   std::unordered_map<const Word*, int> unconfirmed_;
   std::vector<std::tuple<const Region*, Words, size_t>> plain_;
-  /// Those that have changed, of which only plain values can be put back.
+  /// The shared objects that have changed. Only plain values in them can be put back.
   std::deque<Region> shared_objects_;
 };
 

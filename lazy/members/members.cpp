@@ -14,7 +14,8 @@ namespace {
 
 static_assert(sizeof(at::Tensor) == sizeof(Word), "a Tensor is taken to be one pointer");
 
-/// Of a vector that holds more than tensors. Every replay compares them.
+/// The most words that are watched in a vector that holds more than tensors. Every replay compares
+/// them.
 constexpr size_t kMaxPlainWords = 4096;
 
 Word word_of(const at::Tensor& tensor) { return std::bit_cast<Word>(tensor.unsafeGetTensorImpl()); }

@@ -98,7 +98,8 @@ class Members {
     c10::function_ref<int(const at::Tensor&)> references_to;
   };
 
-  /// Whether the words are followed into the heap. If not, any change to them counts as irreversible.
+  /// Whether the words are followed into the heap. If not, any change to them counts as
+  /// irreversible.
   enum class Sight : uint8_t { kOwnWords, kHeap };
 
   Members() = default;

@@ -6,7 +6,6 @@
 #include "blockgraph/scope/platform/classes.h"
 #include "blockgraph/scope/platform/containers.h"
 
-
 namespace blockgraph::detail {
 namespace {
 

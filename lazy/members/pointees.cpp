@@ -8,9 +8,9 @@
 #include <unordered_set>
 
 #include "blockgraph/lazy/members/members.h"
-#include "blockgraph/scope/platform/heap.h"
 #include "blockgraph/scope/platform/classes.h"
 #include "blockgraph/scope/platform/containers.h"
+#include "blockgraph/scope/platform/heap.h"
 
 namespace blockgraph::detail {
 namespace {

@@ -35,7 +35,7 @@ class Pointees {
   std::vector<int> owners_;
   /// For each block, the control block of the shared_ptr that owns it, or 0.
   std::vector<Word> controls_;
-  /// Those of all blocks, one after the other.
+  /// The words of all heap blocks, one after the other.
   std::vector<Word> words_;
 };
 

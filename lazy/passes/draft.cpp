@@ -21,7 +21,7 @@ std::vector<std::optional<uint32_t>> aliases_of(const GraphData& graph, const No
   for (const ValueId result : node.results) {
     aliases.emplace_back();
     if (result == kNoValue || !graph[result].view_of) continue;
-    // Of several, the one that an op in place returns.
+    // If several inputs share the memory, this picks the one that an op in place returns.
     const auto shares = [&](ValueId input) {
       return graph[input].storage == graph[result].storage;
     };

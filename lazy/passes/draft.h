@@ -30,9 +30,9 @@ class Draft {
   bool is_before(NodeId a, NodeId b) const;
   /// Equal for nodes that were inserted together; 0 for the original's.
   uint32_t batch_of(NodeId node) const { return nodes_[index(node)].batch; }
-  /// In no order.
+  /// Returns the nodes that read `value`, in no particular order.
   std::vector<NodeId> readers(ValueId value) const;
-  /// By nodes and as an output.
+  /// Counts the uses of `value` by nodes and as an output.
   int uses(ValueId value) const { return values_[index(value)].uses; }
   bool is_output(ValueId value) const { return values_[index(value)].outputs > 0; }
   /// The input of its producer whose memory it shares.
@@ -42,9 +42,10 @@ class Draft {
 
   /// The present nodes by their keys.
   std::vector<NodeId> by_key() const;
-  /// The same, sorted, with which values share memory and who writes to it brought up to date.
+  /// Returns the present nodes in sorted order, and works out again which values share memory and
+  /// which nodes write to it.
   std::vector<NodeId> refresh(std::span<const Ordering> extra = {});
-  /// As of the last `refresh`.
+  /// Returns the node's position in the order of the last `refresh`.
   size_t rank(NodeId node) const { return nodes_[index(node)].rank; }
 
   /// Nodes that go in one after the other.

@@ -4,11 +4,11 @@
 #include "blockgraph/lazy/graph/slice.h"
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/passes/draft.h"
+#include "blockgraph/lazy/shapes/dispatch.h"
+#include "blockgraph/lazy/tensor/history.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/trace/recorder.h"
 #include "blockgraph/scope/text.h"
-#include "blockgraph/lazy/tensor/history.h"
-#include "blockgraph/lazy/shapes/dispatch.h"
 
 namespace blockgraph {
 namespace detail {
@@ -68,9 +68,11 @@ class Import {
       if (chain.size() > kShown + 1) chain.pop_back();
       chain.push_back(from_.describe(next[at]));
     }
-    fail("import: the input {} has no binding{}{}. Bind it, or a value on that way.",
-         from_.describe(*missing), chain.empty() ? "" : ", and it leads to ",
-         fmt::join(chain, ", then "));
+    fail(
+        "import: the input {} has no binding{}{}. Bind it, or one of the values between it and the "
+        "output.",
+        from_.describe(*missing), chain.empty() ? "" : ", and it leads to ",
+        fmt::join(chain, ", then "));
   }
 
   ValueId copy_value(ValueId id) {

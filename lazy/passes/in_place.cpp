@@ -1,6 +1,6 @@
 #include "blockgraph/lazy/graph/type_checks.h"
-#include "blockgraph/lazy/planning/footprint.h"
 #include "blockgraph/lazy/passes/rewriting.h"
+#include "blockgraph/lazy/planning/footprint.h"
 
 namespace blockgraph {
 namespace detail {
@@ -25,8 +25,7 @@ std::vector<InPlaceForm> forms_of(const NodeData& node) {
   if (!op || node.arguments[0].kind != Argument::Kind::kTensor) return {};
   const bool commutes =
       name.overload_name == "Tensor" &&
-      (node.is("mul") ||
-       (node.is("add") && node.arguments[2].constant.toScalar().equal(1)));
+      (node.is("mul") || (node.is("add") && node.arguments[2].constant.toScalar().equal(1)));
   if (commutes) return {{*op, 0}, {*op, 1}};
   return {{*op, 0}};
 }
@@ -45,18 +44,17 @@ class InPlacePass {
         if (memory(value).uses.empty() || memory(value).uses.back() != draft.rank(id))
           memory(value).uses.push_back(draft.rank(id));
         memory(value).exposed |= node.has(Fact::kReadsOffsets);
-        memory(value).special |=
-            node.kind == NodeData::Kind::kFunction || node.has(Fact::kSetsAutogradFlag) || node.is("set_data");
+        memory(value).special |= node.kind == NodeData::Kind::kFunction ||
+                                 node.has(Fact::kSetsAutogradFlag) || node.is("set_data");
       }
       for (const ValueId value : node.outputs) {
         Memory& made = memory(value);
         // A custom op, which counts as random, may return a tensor that it keeps.
-        made.special |=
-            !graph[value].hooks.empty() || (node.random && !node.is_aten());
+        made.special |= !graph[value].hooks.empty() || (node.random && !node.is_aten());
         // A view may conjugate or negate, which its type does not show.
         made.special |=
-            graph[value].view_of && (at::isComplexType(graph.base_of(value).type.dtype) ||
-                                     node.is("_neg_view"));
+            graph[value].view_of &&
+            (at::isComplexType(graph.base_of(value).type.dtype) || node.is("_neg_view"));
         made.has_views |=
             footprints[index(id)].gives_views || (graph[value].view_of && node.writes.empty());
         made.has_history |= graph[value].type.requires_grad;

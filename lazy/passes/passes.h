@@ -5,8 +5,8 @@
 
 #include "blockgraph/lazy/passes/editor.h"
 
-// Each pass keeps results, writes and random draws bit for bit, and gradients up to the order of a sum.
-// What an observer vetoes, or what fails validation, is left as it was.
+// Each pass keeps results, writes and random draws bit for bit, and gradients up to the order of a
+// sum. What an observer vetoes, or what fails validation, is left as it was.
 namespace blockgraph {
 
 /// What one run of a pass changed.

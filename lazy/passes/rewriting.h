@@ -30,7 +30,7 @@ class Rewrites {
 PassReport run_pass(GraphEditor& editor, std::string name,
                     c10::function_ref<void(Draft&, const std::vector<NodeId>&, Rewrites&)> pass);
 
-/// As of the last refresh.
+/// Whether any node writes to the value's memory, as of the last `refresh`.
 inline bool is_written(const Draft& draft, ValueId value) {
   return !draft.graph().writers[draft[value].storage].empty();
 }

@@ -7,8 +7,8 @@
 
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/passes/rewriting.h"
-#include "blockgraph/lazy/run/sandbox.h"
 #include "blockgraph/lazy/run/plan.h"
+#include "blockgraph/lazy/run/sandbox.h"
 
 namespace blockgraph {
 namespace detail {
@@ -45,8 +45,7 @@ bool same_call(const NodeData& a, const NodeData& b) {
 /// Whether one tensor may serve for it and for others, in this call or in several.
 bool can_share(const Draft& draft, ValueId value, const std::vector<bool>& returned) {
   const auto gives_history = [&](NodeId reader) {
-    return draft[reader].kind == NodeData::Kind::kFunction ||
-           draft[reader].is("retain_grad");
+    return draft[reader].kind == NodeData::Kind::kFunction || draft[reader].is("retain_grad");
   };
   return !is_written(draft, value) && !returned[draft[value].storage] &&
          draft[value].hooks.empty() && std::ranges::none_of(draft.readers(value), gives_history);

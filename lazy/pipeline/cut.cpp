@@ -54,16 +54,22 @@ class Cutter {
 
   void check_gaps() const {
     std::optional<NodeId> before;
-    for (auto nodes = cut_.nodes.begin(); nodes != cut_.nodes.end() && !graph_.nodes.empty(); ++nodes) {
+    for (auto nodes = cut_.nodes.begin(); nodes != cut_.nodes.end() && !graph_.nodes.empty();
+         ++nodes) {
       const int id = static_cast<int>(nodes - cut_.nodes.begin());
       if (!nodes->empty()) before = nodes->back();
-      if (!nodes->empty() || std::ranges::count(graph_.stage_floors, id, &std::pair<size_t, int>::second) > 0)
+      if (!nodes->empty() ||
+          std::ranges::count(graph_.stage_floors, id, &std::pair<size_t, int>::second) > 0)
         continue;
       const auto next =
           std::find_if_not(nodes, cut_.nodes.end(), std::mem_fn(&std::vector<NodeId>::empty));
-      const std::string after = next != cut_.nodes.end() ? describe(next->front()) : "a block that did not run";
+      const std::string after =
+          next != cut_.nodes.end() ? describe(next->front()) : "a block that did not run";
       if (!before)
-        fail("pipeline: no op is in stage {0}, and the first is {1}. Set stage_id({0}) on the first block.", id, after);
+        fail(
+            "pipeline: no op is in stage {0}, and the first is {1}. Set stage_id({0}) on the first "
+            "block.",
+            id, after);
       fail(
           "pipeline: no op is in stage {}, after {}, and then comes {}. Number the stages from 0 "
           "with no gap.",
@@ -178,11 +184,9 @@ class Cutter {
     for (const NodeId node : cut_.nodes[to]) {
       if (graph_[node].inputs.empty() || graph_[graph_[node].inputs[0]].storage != storage)
         continue;
-      if (graph_[node].has(Fact::kReadsOffsets))
-        refuse(node, "calls as_strided on a tensor");
+      if (graph_[node].has(Fact::kReadsOffsets)) refuse(node, "calls as_strided on a tensor");
       // Eager's backward would see that, where it refuses any other write to what it saved.
-      if (writes && graph_[node].is("data"))
-        refuse(node, "writes through data() to a tensor");
+      if (writes && graph_[node].is("data")) refuse(node, "writes through data() to a tensor");
     }
   }
 
@@ -190,7 +194,7 @@ class Cutter {
   Cut cut_;
   std::map<std::pair<int, int>, std::vector<ValueId>> transfers_;
   std::set<std::pair<int, ValueId>> supplied_;
-  /// Of the storages that a stage writes to.
+  /// The pairs of a stage and a storage that it both receives and writes to.
   std::set<std::pair<int, uint32_t>> imported_;
 };
 

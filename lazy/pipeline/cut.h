@@ -20,9 +20,9 @@ struct Delivery {
 struct Cut {
   /// For each node, and for each of the graph's outputs and then each delivery.
   std::vector<int> stages, output_stages;
-  /// For each stage.
+  /// The nodes of each stage.
   std::vector<std::vector<NodeId>> nodes;
-  /// By rising `from`, and then `to`.
+  /// The transfers, sorted by `from` and then by `to`.
   std::vector<Transfer> transfers;
 };
 

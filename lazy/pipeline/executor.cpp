@@ -36,7 +36,7 @@ class Mailbox {
     return entry && !stopped_ ? std::move(entry.mapped()) : std::nullopt;
   }
 
-  /// With no `error` if the failure is another rank's.
+  /// Stops the call. `error` is null if the failure is another rank's.
   void stop(std::exception_ptr error = nullptr) {
     const std::scoped_lock lock(mutex_);
     if (!std::exchange(stopped_, true)) error_ = std::move(error);
@@ -125,7 +125,9 @@ class Execution {
     for (MicroBatch& batch : step_.batches) {
       const GraphData& graph = batch.staged->graph();
       for (size_t i = 0; i < graph.outputs.size(); ++i) {
-        const auto is_kept = [&](const MicroBatch::Kept& kept) { return kept.survivor.output == i; };
+        const auto is_kept = [&](const MicroBatch::Kept& kept) {
+          return kept.survivor.output == i;
+        };
         if (i >= step_.results && std::ranges::none_of(batch.survivors, is_kept)) continue;
         for (int to = 0; to < step_.link->size(); ++to) {
           const Route route{tags_++,
@@ -259,7 +261,7 @@ class Execution {
   /// One order of all actions that every rank agrees on, and in which each comes after all it
   /// needs.
   std::vector<TimedAction> order_;
-  /// By micro-batch, transfer and direction.
+  /// The route of each message, by micro-batch, transfer and direction.
   std::map<std::tuple<int, size_t, bool>, Route> routes_;
   /// What other ranks send here, with the sender's turn.
   std::vector<std::pair<size_t, const Route*>> arrivals_;

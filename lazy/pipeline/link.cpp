@@ -6,8 +6,8 @@
 #include <c10/util/strides.h>
 
 #include "blockgraph/lazy/graph/type_checks.h"
-#include "blockgraph/scope/text.h"
 #include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 namespace {

@@ -61,7 +61,7 @@ class Link {
   std::chrono::milliseconds timeout_;
   at::Device device_ = at::kCPU;
   std::unordered_map<int, Pending> receives_;
-  /// By peer and lane.
+  /// The sends that are under way, by peer and lane.
   std::map<std::pair<int, int>, Pending> sends_;
   std::optional<std::string> broken_;
 };

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "blockgraph/lazy/tensor/storage.h"
 #include "blockgraph/lazy/tensor/history.h"
+#include "blockgraph/lazy/tensor/storage.h"
 
 namespace blockgraph::detail {
 namespace {

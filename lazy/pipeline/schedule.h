@@ -21,7 +21,8 @@ using Timetable = std::vector<std::vector<Action>>;
 int default_workers(Schedule schedule, int stages);
 bool can_share(Schedule schedule, int stages, int workers);
 inline constexpr std::string_view kSharingRule =
-    "1F1B needs one for each stage, and the other schedules the same number of stages on each.";
+    "1F1B needs one worker for each stage, and the other schedules need the same number of "
+    "stages on each worker.";
 
 /// The workers can share the stages.
 Timetable make_timetable(Schedule schedule, int stages, int workers, int micro_batches);

@@ -8,8 +8,8 @@
 
 #include "blockgraph/lazy/pipeline/saved_state.h"
 #include "blockgraph/lazy/run/random_streams.h"
-#include "blockgraph/lazy/tensor/storage.h"
 #include "blockgraph/lazy/tensor/history.h"
+#include "blockgraph/lazy/tensor/storage.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -69,8 +69,9 @@ std::vector<at::Tensor> StageRun::gather(const StageWeights& weights, Lists rece
       sources.push_back(stage_.plan.writes(i) ? writable_copy(import->second) : import->second);
     } else if (const auto given = batch_.given.find(id); given != batch_.given.end()) {
       const auto& [tensor, earlier, outputs] = given->second;
-      sources.push_back(tensor.defined() ? step_.bring(tensor, action_.stage)
-                                         : step_.batches[earlier].outputs[outputs.at(action_.stage)]);
+      sources.push_back(tensor.defined()
+                            ? step_.bring(tensor, action_.stage)
+                            : step_.batches[earlier].outputs[outputs.at(action_.stage)]);
     } else if (graph[id].role != Role::kInput) {
       sources.push_back(weights.get(graph[id], action_.stage));
     } else {

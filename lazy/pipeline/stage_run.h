@@ -34,9 +34,10 @@ class StageRun {
   Action action_;
   MicroBatch& batch_;
   const StagedGraph::Stage& stage_;
-  /// Those nodes of what it received, or null.
+  /// For each tensor that the stage received, the node that collects its gradient, or null.
   std::vector<std::vector<AutogradNode>> inlets_;
-  /// Of what it sent. The edges alone, so that the tensors can go once the receiver is done.
+  /// The gradient edges of the tensors that the stage sent. Keeping only edges lets the tensors go
+  /// once the receiver is done.
   std::vector<std::vector<torch::autograd::Edge>> sent_;
   at::Tensor loss_;
   std::vector<std::pair<at::Tensor, at::Tensor>> arguments_;

@@ -7,9 +7,9 @@
 #include <set>
 
 #include "blockgraph/lazy/graph/type_checks.h"
+#include "blockgraph/lazy/run/plan.h"
 #include "blockgraph/lazy/run/replay.h"
 #include "blockgraph/scope/text.h"
-#include "blockgraph/lazy/run/plan.h"
 
 namespace blockgraph::detail {
 

@@ -20,7 +20,8 @@ class StagedGraph {
     at::Device device;
   };
 
-  /// `devices` is empty, or has one for each stage. Each of the `deliveries` becomes one more output.
+  /// `devices` is empty, or has one for each stage. Each of the `deliveries` becomes one more
+  /// output.
   StagedGraph(const Graph& graph, std::span<const at::Device> devices,
               std::span<const Delivery> deliveries = {});
 

@@ -26,11 +26,11 @@ struct MicroBatch {
   std::shared_ptr<const StagedGraph> staged;
   /// For each of the graph's inputs: the data, and what its gradient flows back through, if any.
   std::vector<at::Tensor> inputs, origins;
-  /// Its share of the samples.
+  /// The micro-batch's share of the samples.
   double weight = 1;
   /// Filled in by the run, for each of the graph's outputs that this process gets.
   std::vector<at::Tensor> outputs;
-  /// Likewise, for each input that a stage has written to, what has become of it.
+  /// For each input that a stage has written to, its contents after the call.
   std::vector<at::Tensor> written;
   std::unordered_map<ValueId, Given> given;
   std::vector<Kept> survivors;
@@ -47,9 +47,9 @@ struct PipelineStep {
   uint64_t seed = 0;
   std::span<const at::Device> devices;
   std::chrono::milliseconds timeout{};
-  /// Null if all workers are threads of this process.
+  /// The link to the other ranks, or null if all workers are threads of this process.
   Link* link = nullptr;
-  /// Null unless the call is timed.
+  /// The timekeeper is null unless the call is timed.
   Timekeeper* timekeeper = nullptr;
 
   int stages() const { return static_cast<int>(batches[0].staged->stages().size()); }

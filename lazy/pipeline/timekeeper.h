@@ -14,7 +14,7 @@ class Timekeeper {
  public:
   /// Runs `work`, and notes it as `event`. A transfer is noted with all the waiting before it.
   void time(Timeline::Event event, at::Device device, c10::function_ref<void()> work);
-  /// With the events of every rank, all of which must call it.
+  /// Returns the timeline with the events of every rank. All ranks have to call it.
   Timeline finish(int workers, Link* link);
 
  private:

@@ -173,7 +173,7 @@ class BudgetSearch {
   std::vector<NodeId> nodes_;
   MemoryModel model_;
   MemoryUse plain_;
-  /// By their first node.
+  /// The regions that could be checkpointed, by their first node.
   std::multimap<size_t, Option> options_;
 };
 

@@ -6,14 +6,14 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/graph/cost.h"
 #include "blockgraph/lazy/graph/type_checks.h"
+#include "blockgraph/lazy/run/plan.h"
 #include "blockgraph/lazy/run/saved_tensors.h"
 #include "blockgraph/lazy/shapes/dispatch.h"
-#include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/tensor/history.h"
-#include "blockgraph/lazy/graph/arguments.h"
-#include "blockgraph/lazy/run/plan.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
 
@@ -86,7 +86,8 @@ Footprint observe_footprint(const GraphData& graph, NodeId id, const std::vector
   });
   // oneDNN convolves copies in a layout of its own, unless the channels come last.
   const TensorType& input = graph[node.inputs[0]].type;
-  const bool convolves = node.has(Fact::kConvolution) || node.has(Fact::kTransposedConvolution) || node.is("convolution");
+  const bool convolves = node.has(Fact::kConvolution) || node.has(Fact::kTransposedConvolution) ||
+                         node.is("convolution");
   if (convolves && input.device.is_cpu() && input.strides.back() == 1)
     footprint.scratch_bytes += bytes_of(input) + bytes_of(graph[node.outputs[0]].type);
   return footprint;
@@ -110,7 +111,7 @@ std::vector<Footprint> footprints_of(const GraphData& graph) {
       try {
         footprints[n] = observe_footprint(graph, NodeId{n}, trained);
       } catch (const std::exception& error) {
-        // That happens to an op on a sparse tensor, and to one whose sizes depend on values.
+        // Measuring fails for an op on a sparse tensor, and for one whose sizes depend on values.
         log(node.reads_values ? LogLevel::kPhases : LogLevel::kWarnings,
             "the predicted memory assumes that {} saves its inputs, since it cannot run without "
             "data: {}",

@@ -8,9 +8,9 @@ namespace blockgraph::detail {
 struct Footprint {
   /// The inputs and outputs whose memory it saves.
   ValueIds saved;
-  /// Of the saved tensors that are neither, such as a dropout's mask.
+  /// The size of the saved tensors that are neither inputs nor outputs, such as a dropout's mask.
   int64_t inner_bytes = 0;
-  /// Of what backward needs for a moment, such as a gradient between the op's own steps.
+  /// The size of what backward needs for a moment, such as a gradient between the op's own steps.
   int64_t scratch_bytes = 0;
   /// Whether autograd takes a result for a view, be it of a tensor that only the op knows.
   bool gives_views = false;

@@ -10,9 +10,10 @@ struct MemoryUse {
   int64_t peak = 0;
   /// Parameters, buffers and constants, and the gradients that backward leaves on them.
   int64_t weights = 0, gradients = 0;
-  /// Of all else: what is held between forward and backward, and the most at any time.
+  /// The size of all other tensors: those held between forward and backward, and the most at any
+  /// time.
   int64_t held = 0, working = 0;
-  /// For each node, the most during its forward or its backward.
+  /// The peak during each node's forward or backward.
   std::vector<int64_t> at_node;
 };
 
@@ -31,9 +32,10 @@ class MemoryModel {
  public:
   explicit MemoryModel(const GraphData& graph);
 
-  /// Of running `nodes` alone, which hand on what other nodes read.
+  /// Predicts the memory of running only `nodes`, which hand on the values that other nodes read.
   MemoryUse simulate(std::span<const NodeId> nodes, std::span<const BlockCall> regions) const;
-  /// Of consecutive nodes of a plan, with no region around or inside them.
+  /// Predicts what checkpointing these consecutive nodes of a plan does, with no region around or
+  /// inside them.
   Recomputation recomputation(std::span<const NodeId> region) const;
 
   int64_t storage_bytes(ValueId value) const { return bytes_[graph_[value].storage]; }
@@ -52,7 +54,7 @@ class MemoryModel {
 
   const GraphData& graph_;
   std::vector<Footprint> footprints_;
-  /// By storage.
+  /// The size of each storage.
   std::vector<int64_t> bytes_;
   std::vector<bool> saved_;
   std::vector<size_t> last_use_;

@@ -8,15 +8,15 @@
 #include <algorithm>
 #include <map>
 
+#include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/run/plan.h"
 #include "blockgraph/lazy/run/random_streams.h"
-#include "blockgraph/scope/text.h"
-#include "blockgraph/lazy/tensor/storage.h"
-#include "blockgraph/lazy/tensor/history.h"
-#include "blockgraph/lazy/tensor/dispatch_keys.h"
-#include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/run/saved_tensors.h"
+#include "blockgraph/lazy/tensor/dispatch_keys.h"
+#include "blockgraph/lazy/tensor/history.h"
+#include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -29,9 +29,9 @@ namespace {
 }
 
 at::Tensor lay_over(const at::Tensor& layout, const at::Storage& memory, const Scope& region) {
-  if (!memory || memory.nbytes() < at::detail::computeStorageNbytes(layout.sizes(), layout.strides(),
-                                                                    layout.itemsize(),
-                                                                    layout.storage_offset()))
+  if (!memory || memory.nbytes() <
+                     at::detail::computeStorageNbytes(layout.sizes(), layout.strides(),
+                                                      layout.itemsize(), layout.storage_offset()))
     refuse_other_tensors(region);
   return over_storage(layout, memory);
 }
@@ -155,7 +155,8 @@ class CheckpointFrame::Recomputation {
       if (!outputs[i].defined() || outputs[i].sizes() != layout.sizes())
         refuse_other_tensors(*frame_.scope_);
       // A replay gives a result the strides that it had when it was traced.
-      if (outputs[i].strides() != layout.strides() && !has_layout(outputs[i], TensorType::of(layout)))
+      if (outputs[i].strides() != layout.strides() &&
+          !has_layout(outputs[i], TensorType::of(layout)))
         outputs[i] = with_strides(outputs[i], layout.strides());
     }
     return outputs;
@@ -164,8 +165,9 @@ class CheckpointFrame::Recomputation {
   void run_op(const TapedOp& op, std::vector<Slot>& slots) {
     std::vector<at::Tensor> inputs;
     for (const TapedOp::Operand& operand : op.operands) {
-      inputs.push_back(operand.first < inputs.size() ? inputs[operand.first]
-                                                     : with_grad_like(rebuild(operand), operand.flags));
+      inputs.push_back(operand.first < inputs.size()
+                           ? inputs[operand.first]
+                           : with_grad_like(rebuild(operand), operand.flags));
     }
     auto slot = slots.begin();
     const auto fill = [&](const at::Tensor& tensor) {
@@ -190,7 +192,7 @@ class CheckpointFrame::Recomputation {
 
   const CheckpointFrame& frame_;
   std::string region_;
-  /// By their numbers.
+  /// The ops, by their numbers on the tape.
   std::map<size_t, Entry> ops_;
 };
 

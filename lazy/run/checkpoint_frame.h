@@ -3,9 +3,9 @@
 #include <mutex>
 
 #include "blockgraph/lazy/graph/graph_data.h"
+#include "blockgraph/lazy/graph/kernel_settings.h"
 #include "blockgraph/lazy/run/kept_input.h"
 #include "blockgraph/lazy/tensor/history.h"
-#include "blockgraph/lazy/graph/kernel_settings.h"
 
 // What a checkpointed forward leaves behind for its backward. Autograd's nodes own the claims, a
 // claim owns the op that made its tensor, and an op owns all that it read. So whatever backward has

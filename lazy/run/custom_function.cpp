@@ -57,7 +57,7 @@ struct TracedFunction : torch::autograd::Function<TracedFunction> {
     if (!backward.graph) {
       fail(
           "replay: {} is applied inside the backward of a backward, and no deeper gradient was "
-          "traced. Run this step eagerly.",
+          "traced. Call net(...) for this step.",
           backward.name);
     }
     const GraphData& graph = *backward.graph;

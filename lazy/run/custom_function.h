@@ -14,7 +14,7 @@ void attach_backward(const GraphData& graph, const NodeData& node, torch::jit::S
 
 /// Whether `attach_backward` made the node.
 bool is_replayed_function(const torch::autograd::Node& node);
-/// For the node of any custom Function.
+/// Returns the context that the backward node of any custom Function holds.
 const torch::autograd::AutogradContext& context_of(const torch::autograd::Node& node);
 /// For the node of a custom Function, its class: "GradReverse". A replay's gives the traced one.
 std::string function_class(const torch::autograd::Node& node);

@@ -2,8 +2,8 @@
 
 #include <ATen/EmptyTensor.h>
 
-#include "blockgraph/scope/text.h"
 #include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -25,7 +25,8 @@ at::Tensor checksum_of(const at::Tensor& bytes) {
   constexpr int64_t kLanes = 251;
   constexpr int64_t kRow = kLanes * sizeof(int64_t);
   const int64_t rows = bytes.numel() / kRow;
-  const at::Tensor sums = bytes.slice(0, 0, rows * kRow).view(at::kLong).view({rows, kLanes}).sum(0);
+  const at::Tensor sums =
+      bytes.slice(0, 0, rows * kRow).view(at::kLong).view({rows, kLanes}).sum(0);
   return at::cat({sums.view(at::kByte), bytes.slice(0, rows * kRow)});
 }
 

@@ -18,7 +18,7 @@
 namespace blockgraph::detail {
 namespace {
 
-/// By bits, so that NaN equals itself and the two zeros differ.
+/// Compares by bits, so that NaN equals itself and the two zeros differ.
 bool same_answer(const c10::IValue& a, const c10::IValue& b) {
   if (!a.isDouble() || !b.isDouble()) return a == b;
   return std::bit_cast<uint64_t>(a.toDouble()) == std::bit_cast<uint64_t>(b.toDouble());

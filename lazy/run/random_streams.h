@@ -19,7 +19,7 @@ class RandomStream {
   RandomStream& operator=(const RandomStream&) = delete;
   ~RandomStream();
 
-  /// Its generator of the kind of `usual`.
+  /// Returns this stream's generator for the device of `usual`.
   at::Generator instead_of(const at::Generator& usual);
 
  private:
@@ -45,7 +45,8 @@ class PrivateDraws {
   GeneratorCopies copies_;
 };
 
-/// Makes the `call` of a random node, on the generator that is in force in place of its `usual` one.
+/// Makes the `call` of a random node, on the generator that is in force in place of its `usual`
+/// one.
 void draw(const at::Generator& usual, const NodeData& node, Call call);
 /// Makes the `call` of a random node on `other`, which it advances.
 void draw_from(const at::Generator& other, const NodeData& node, Call call);

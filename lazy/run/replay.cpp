@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
-#include "blockgraph/lazy/tensor/backup.h"
 #include "blockgraph/lazy/run/generators.h"
 #include "blockgraph/lazy/run/random_streams.h"
 #include "blockgraph/lazy/run/sandbox.h"
+#include "blockgraph/lazy/tensor/backup.h"
 #include "blockgraph/lazy/tensor/lazy_tensor.h"
-#include "blockgraph/scope/text.h"
 #include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 
@@ -28,8 +28,8 @@ Replay::Replay(const GraphData& graph)
   for (int position = 0; const ValueId input : graph.inputs) {
     input_positions_[index(input)] = position++;
   }
-  const auto last_guard = std::find_if(graph.nodes.rbegin(), graph.nodes.rend(),
-                                       std::mem_fn(&NodeData::can_miss));
+  const auto last_guard =
+      std::find_if(graph.nodes.rbegin(), graph.nodes.rend(), std::mem_fn(&NodeData::can_miss));
   const size_t guarded = graph.nodes.rend() - last_guard;
   for (size_t i = 0; i < plan_.sources().size(); ++i) {
     const auto& writers = graph.writers[graph[plan_.sources()[i]].storage];
@@ -52,7 +52,8 @@ std::vector<at::Tensor> Replay::gather(std::span<const at::Tensor> inputs) const
   return sources;
 }
 
-std::vector<at::Tensor> Replay::rehearse(std::span<const at::Tensor> inputs, const Around& around) const {
+std::vector<at::Tensor> Replay::rehearse(std::span<const at::Tensor> inputs,
+                                         const Around& around) const {
   PrivateDraws draws(graph_.traced_draws);
   return run_in_sandbox(graph_, plan_, gather(inputs), draws.around(graph_, around));
 }

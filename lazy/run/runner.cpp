@@ -1,11 +1,11 @@
 #include "blockgraph/lazy/run/runner.h"
 
 #include "blockgraph/lazy/graph/type_checks.h"
-#include "blockgraph/lazy/run/program.h"
-#include "blockgraph/scope/text.h"
-#include "blockgraph/lazy/tensor/storage.h"
-#include "blockgraph/lazy/tensor/lazy_tensor.h"
 #include "blockgraph/lazy/run/plan.h"
+#include "blockgraph/lazy/run/program.h"
+#include "blockgraph/lazy/tensor/lazy_tensor.h"
+#include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/scope/text.h"
 
 namespace blockgraph {
 namespace detail {
@@ -119,11 +119,14 @@ std::vector<at::Tensor> conform_inputs(const GraphData& graph, std::span<const a
     }
     const size_t first = std::ranges::find(graph.inputs, graph.inputs[i]) - graph.inputs.begin();
     if (!inputs[first].is_same(inputs[i]))
-      fail("replay: inputs {} and {} were one tensor when traced. Trace with two.", first, i);
+      fail("replay: inputs {} and {} were one tensor when traced. Trace with two separate tensors.",
+           first, i);
     if (is_lazy(inputs[i]) || has_layout(inputs[i], type)) continue;
     if (!graph.writers[value.storage].empty() || extent_of(type) < bytes_of(type)) {
-      fail("replay: {} has the strides [{}], but had [{}] when traced. Pass it with those.",
-           value.name, fmt::join(inputs[i].strides(), ", "), fmt::join(type.strides, ", "));
+      fail(
+          "replay: {} has the strides [{}], but had [{}] when traced. Pass it with the traced "
+          "strides.",
+          value.name, fmt::join(inputs[i].strides(), ", "), fmt::join(type.strides, ", "));
     }
     conformed[i] =
         at::empty_strided(type.sizes, type.strides, inputs[i].options()).copy_(inputs[i]);

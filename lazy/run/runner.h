@@ -17,7 +17,7 @@ class Runner {
   const Replay& replay() const { return replay_; }
   /// The values that no op made and that are no inputs.
   const std::vector<ValueId>& sources() const { return sources_; }
-  /// Those of them that outlive a run and that the graph writes to.
+  /// Returns the sources that outlive a run and that the graph writes to.
   const std::vector<ValueId>& written_sources() const { return written_sources_; }
 
   /// Throws if a tensor that the graph writes to overlaps one that it takes for another.
@@ -30,7 +30,7 @@ class Runner {
   void require_data(std::span<const at::Tensor> inputs) const;
   /// That, and `inputs` with the traced strides.
   std::vector<at::Tensor> for_rehearsal(std::span<const at::Tensor> inputs) const;
-  /// For inputs of the graph's types.
+  /// Runs the graph on inputs that have the traced types.
   std::vector<at::Tensor> operator()(std::span<const at::Tensor> inputs) const;
 
  private:

@@ -1,7 +1,7 @@
 #include "blockgraph/lazy/run/saved_tensors.h"
 
-#include <torch/csrc/autograd/variable.h>
 #include <torch/csrc/autograd/functions/basic_ops.h>
+#include <torch/csrc/autograd/variable.h>
 #include <torch/csrc/dynamo/compiled_autograd.h>
 
 #include <algorithm>

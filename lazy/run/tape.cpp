@@ -5,13 +5,13 @@
 
 #include <algorithm>
 
-#include "blockgraph/lazy/tensor/pointer_watch.h"
 #include "blockgraph/lazy/run/random_streams.h"
-#include "blockgraph/scope/text.h"
-#include "blockgraph/lazy/tensor/storage.h"
-#include "blockgraph/lazy/tensor/history.h"
 #include "blockgraph/lazy/run/saved_tensors.h"
+#include "blockgraph/lazy/tensor/history.h"
 #include "blockgraph/lazy/tensor/lazy_tensor.h"
+#include "blockgraph/lazy/tensor/pointer_watch.h"
+#include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -46,8 +46,8 @@ class Recomputed : public torch::autograd::SavedVariableHooks {
 
 /// Whether its bytes and its layout are all there is to it.
 bool is_plain(const at::Tensor& tensor) {
-  constexpr c10::DispatchKeySet kSpecial({c10::DispatchKey::Quantized, c10::DispatchKey::ZeroTensor,
-                                          c10::DispatchKey::Python});
+  constexpr c10::DispatchKeySet kSpecial(
+      {c10::DispatchKey::Quantized, c10::DispatchKey::ZeroTensor, c10::DispatchKey::Python});
   const at::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   if (typeid(impl) != typeid(at::TensorImpl) || !impl.has_storage() || impl.is_meta() ||
       impl.key_set().has_any(kSpecial) || is_lazy(tensor))
@@ -137,8 +137,10 @@ void Tape::run(const std::shared_ptr<const NodeData>& node, std::span<const at::
     for_each_alive(std::exchange(memory.keepers, {}), &KeptInput::detach);
     memory.state = !memory.fresh;
     // Two views of one memory are recomputed apart, so neither would have both writes.
-    const bool again = op && memory.contents.op == op && memory.contents.position != op->operands[i].first;
-    memory.contents = op && memory.contents.op && !again ? Contents{op, op->operands[i].first} : Contents();
+    const bool again =
+        op && memory.contents.op == op && memory.contents.position != op->operands[i].first;
+    memory.contents =
+        op && memory.contents.op && !again ? Contents{op, op->operands[i].first} : Contents();
   }
 
   const AutogradMark mark;
@@ -214,8 +216,8 @@ bool Tape::can_repeat(const NodeData& node, std::span<const at::Tensor> inputs) 
     return argument.constant.isStorage() || argument.constant.isObject();
   };
   // cuDNN's recurrent layers draw their dropout from a state of their own.
-  const bool hides_draws = node.random && !inputs.empty() && inputs[0].is_cuda() &&
-                           node.has(Fact::kRecurrentLayer);
+  const bool hides_draws =
+      node.random && !inputs.empty() && inputs[0].is_cuda() && node.has(Fact::kRecurrentLayer);
   return !hides_draws && std::ranges::none_of(node.arguments, is_opaque) &&
          (pointers_ == Pointers::kNone || !frames_.front().second->settings().find_change());
 }

@@ -20,7 +20,7 @@ class Tape {
  public:
   /// What is known of a tensor that no op on the tape made.
   struct Origin {
-    /// For messages; may be empty.
+    /// The name is used in messages, and may be empty.
     std::string_view name;
     /// Whether its version shows every change that matters.
     bool steady = false;
@@ -87,7 +87,7 @@ class Tape {
   /// The open regions, the outermost first.
   std::vector<std::pair<const Scope*, std::shared_ptr<CheckpointFrame>>> frames_;
   std::unordered_map<const at::StorageImpl*, Memory> memories_;
-  /// Those that have had contents since the outermost region began.
+  /// The memories that have had contents since the outermost region began.
   std::vector<Memory*> recomputable_;
   /// The watched storages with claims on them, held until nothing else can write to them.
   std::vector<at::Storage> held_;

@@ -7,9 +7,9 @@
 
 #include <algorithm>
 
+#include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/shapes/rules.h"
 #include "blockgraph/lazy/tensor/history.h"
-#include "blockgraph/lazy/graph/arguments.h"
 
 namespace blockgraph::detail {
 namespace {

@@ -6,19 +6,19 @@
 #include <mutex>
 #include <unordered_set>
 
-#include "blockgraph/lazy/run/random_streams.h"
-#include "blockgraph/lazy/shapes/infer.h"
-#include "blockgraph/scope/text.h"
-#include "blockgraph/lazy/tensor/dispatch_keys.h"
 #include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/graph/effects.h"
+#include "blockgraph/lazy/run/random_streams.h"
+#include "blockgraph/lazy/shapes/infer.h"
+#include "blockgraph/lazy/tensor/dispatch_keys.h"
+#include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 namespace {
 
 thread_local OpSink* current_sink = nullptr;
 thread_local LiveSink* live_sink = nullptr;
-/// Set while an outermost op runs.
+/// This points to the effects of the outermost op while it runs, and is otherwise null.
 thread_local Effects* current_effects = nullptr;
 
 /// The arguments of `op`, off the top of a stack that its caller may share with others.
@@ -86,7 +86,8 @@ void upper_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack
   });
 }
 
-/// A key takes one fallback in a process. This one is registered when it is first needed, and stays.
+/// A key takes one fallback in a process. This one is registered when it is first needed, and
+/// stays.
 void claim_upper_key() {
   static const auto* const registration = [] {
     c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();

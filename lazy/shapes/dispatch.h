@@ -6,10 +6,10 @@
 #include <optional>
 #include <vector>
 
-#include "blockgraph/lazy/graph/graph_data.h"
-#include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/graph/effects.h"
+#include "blockgraph/lazy/graph/graph_data.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
 
 // Hands the ops of one thread to whoever traces or watches them, through two dispatch keys.
 namespace blockgraph::detail {
@@ -46,7 +46,8 @@ class LiveSink {
  public:
   virtual ~LiveSink() = default;
   /// Called for each outermost op; must replace the arguments on `stack` with the results. Either
-  /// it calls the op under UnseenOps, or it calls `descend`, and gets the ops that the kernel calls.
+  /// it calls the op under UnseenOps, or it calls `descend`, and gets the ops that the kernel
+  /// calls.
   virtual void on_op(const c10::OperatorHandle& op, Stack& stack,
                      c10::function_ref<void()> descend) = 0;
 };

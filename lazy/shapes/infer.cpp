@@ -7,14 +7,14 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "blockgraph/lazy/shapes/dispatch.h"
+#include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/graph/effects.h"
-#include "blockgraph/lazy/tensor/lazy_storage.h"
+#include "blockgraph/lazy/shapes/dispatch.h"
 #include "blockgraph/lazy/shapes/probe.h"
 #include "blockgraph/lazy/shapes/rules.h"
 #include "blockgraph/lazy/shapes/stand_ins.h"
 #include "blockgraph/lazy/tensor/dispatch_keys.h"
-#include "blockgraph/lazy/graph/arguments.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
 
 namespace blockgraph::detail {
 namespace {

@@ -3,10 +3,10 @@
 #include <ATen/TensorIterator.h>
 #include <ATen/native/TypeProperties.h>
 
-#include "blockgraph/lazy/tensor/lazy_storage.h"
+#include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/shapes/rules.h"
 #include "blockgraph/lazy/tensor/dispatch_keys.h"
-#include "blockgraph/lazy/graph/arguments.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
 
 namespace blockgraph::detail {
 namespace {

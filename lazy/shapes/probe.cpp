@@ -5,15 +5,15 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/graph/modes.h"
 #include "blockgraph/lazy/run/generators.h"
-#include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/shapes/stand_ins.h"
+#include "blockgraph/lazy/tensor/dispatch_keys.h"
+#include "blockgraph/lazy/tensor/history.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
-#include "blockgraph/lazy/tensor/history.h"
-#include "blockgraph/lazy/tensor/dispatch_keys.h"
-#include "blockgraph/lazy/graph/arguments.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -61,10 +61,11 @@ void run_on_zeros(const c10::OperatorHandle& op, Stack& stack) {
     if (device.is_cpu()) device = tensor.device();
   });
   if (bytes > kMaxProbeBytes) {
-    throw ProbeFailure(fmt::format(
-        "{} has no shape rule, and running it on zeros would take {}, past the limit of {}. Give it "
-        "one with set_shape_rule.",
-        name, byte_size(static_cast<int64_t>(bytes)), byte_size(kMaxProbeBytes)));
+    throw ProbeFailure(
+        fmt::format("{} has no shape rule, and running it on zeros would take {}, past the limit "
+                    "of {}. Give it "
+                    "one with set_shape_rule.",
+                    name, byte_size(static_cast<int64_t>(bytes)), byte_size(kMaxProbeBytes)));
   }
   log(LogLevel::kPhases, "{} has no shape rule: running it on {} of zeros", name,
       byte_size(static_cast<int64_t>(bytes)));

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "blockgraph/scope/error.h"
 #include "blockgraph/lazy/graph/arguments.h"
+#include "blockgraph/scope/error.h"
 
 namespace blockgraph::detail {
 

@@ -25,10 +25,10 @@ std::shared_ptr<const ShapeRule> find_rule(const c10::OperatorHandle& op, Argume
 struct RuleTable {
   using Condition = bool (*)(Arguments);
   struct Entry {
-    /// Without "aten::", and with the overload after a dot.
+    /// The op's name without "aten::", and with its overload after a dot.
     std::string_view op;
     ShapeRule rule;
-    /// Null for always.
+    /// Says whether the rule applies to a call. If it is null, the rule always does.
     Condition applies;
   };
 

@@ -5,11 +5,11 @@
 
 #include <algorithm>
 
+#include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/shapes/dispatch.h"
+#include "blockgraph/lazy/tensor/history.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/tensor/storage.h"
-#include "blockgraph/lazy/tensor/history.h"
-#include "blockgraph/lazy/graph/arguments.h"
 
 namespace blockgraph::detail {
 namespace {

@@ -40,7 +40,7 @@ inline bool has_lazy_form(const at::Tensor& tensor) {
   return tensor.has_storage() && !tensor.is_quantized();
 }
 
-/// Null for real storage.
+/// Returns the state of a lazy storage, or null for a real one.
 LazyState* lazy_state(const at::Storage& storage);
 LazyState* lazy_state(const at::Tensor& tensor);
 

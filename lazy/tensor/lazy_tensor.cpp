@@ -4,8 +4,8 @@
 #include <atomic>
 
 #include "blockgraph/lazy/tensor/lazy_storage.h"
-#include "blockgraph/scope/text.h"
 #include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/scope/text.h"
 
 namespace blockgraph {
 namespace detail {

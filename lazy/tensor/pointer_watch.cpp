@@ -6,7 +6,8 @@ namespace blockgraph::detail {
 namespace {
 
 // A storage calls its materializer, and drops it, before it hands out a pointer for writing. Where
-// libtorch has only the one for copy-on-write, a storage that shares with nobody serves as the mark.
+// libtorch has only the one for copy-on-write, a storage that shares with nobody serves as the
+// mark.
 template <class Impl>
 concept HasMaterializer = requires(Impl& impl) { impl.has_materializer(); };
 

@@ -9,17 +9,17 @@
 #include <algorithm>
 
 #include "blockgraph/lazy/run/custom_function.h"
+#include "blockgraph/lazy/tensor/history.h"
 #include "blockgraph/lazy/trace/backward.h"
 #include "blockgraph/lazy/trace/recorder.h"
 #include "blockgraph/scope/text.h"
-#include "blockgraph/lazy/tensor/history.h"
 
 namespace blockgraph::detail {
 namespace {
 
 namespace autograd = torch::autograd;
 
-constexpr std::string_view kEagerRemedy = "Train eagerly, or replay under NoGradGuard.";
+constexpr std::string_view kEagerRemedy = "Train through net(...), or replay under NoGradGuard.";
 
 template <class T>
 bool has_class(const T& object, std::string_view name) {
@@ -35,7 +35,8 @@ void AutogradWatch::note_history(const at::Tensor& lazy, ValueId value, bool hoo
   if (function) edges_.try_emplace({function.get(), lazy.output_nr()}, function, value, hookable);
 }
 
-void AutogradWatch::note_source(const at::Tensor& original, const at::Tensor& proxy, ValueId value) {
+void AutogradWatch::note_source(const at::Tensor& original, const at::Tensor& proxy,
+                                ValueId value) {
   note_history(proxy, value, false);
   if (proxy.requires_grad() && proxy.is_leaf()) leaves_.push_back(proxy);
   // The hooks on an outside history are not forward's, so that is not kept for `finish`.

@@ -3,9 +3,9 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/function.h>
 
-#include "blockgraph/lazy/trace/recorder.h"
 #include "blockgraph/lazy/shapes/dispatch.h"
 #include "blockgraph/lazy/tensor/lazy_tensor.h"
+#include "blockgraph/lazy/trace/recorder.h"
 
 namespace blockgraph::detail {
 namespace {

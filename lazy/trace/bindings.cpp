@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
+#include "blockgraph/lazy/tensor/history.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/tensor/storage.h"
-#include "blockgraph/lazy/tensor/history.h"
 
 namespace blockgraph::detail {
 namespace {

@@ -3,15 +3,15 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "blockgraph/lazy/shapes/dispatch.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
+#include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/lazy/trace/outside_state.h"
 #include "blockgraph/lazy/trace/side_effects.h"
 #include "blockgraph/scope/logger.h"
+#include "blockgraph/scope/platform/throw_site.h"
 #include "blockgraph/scope/root_scope.h"
 #include "blockgraph/scope/text.h"
-#include "blockgraph/scope/platform/throw_site.h"
-#include "blockgraph/lazy/tensor/storage.h"
-#include "blockgraph/lazy/shapes/dispatch.h"
-#include "blockgraph/lazy/trace/outside_state.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -118,9 +118,11 @@ void complete(const GraphData& graph, std::span<const at::Tensor> inputs, SideEf
              return graph.is_written_state(written);
            });
   };
-  if (!options.counts_as_call && (side_effects.unrepeatable || std::ranges::any_of(graph.nodes, has_effect))) {
+  if (!options.counts_as_call &&
+      (side_effects.unrepeatable || std::ranges::any_of(graph.nodes, has_effect))) {
     log(LogLevel::kWarnings,
-        "trace: forward {}, and tracing cannot safely put that back. So the trace counts as a call: "
+        "trace: forward {}, and tracing cannot safely put that back. So the trace counts as a "
+        "call: "
         "the model is as after one eager forward.",
         side_effects.unrepeatable.value_or("may have changed memory that cannot be seen"));
   }
@@ -185,7 +187,8 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
   const bool has_real_inputs = failure && recorder.has_real_inputs();
   if (options.computes_all) {
     recorder.refuse(
-        "takes the data pointer of a tensor, and the graph does not show what it does with that. Use "
+        "takes the data pointer of a tensor, and the graph does not show what it does with that. "
+        "Use "
         "tensor ops or item(), move that code into a custom op, or call net(...).");
   }
   refuse_generator_use(recorder, seed, failure.has_value());
@@ -208,8 +211,7 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
     if (logs(LogLevel::kOps))
       write_log(LogLevel::kOps, fmt::format("op {} in {}", node.name(), where(node.site)));
   }
-  if (failure || !options.counts_as_call)
-    complete(graph, inputs, side_effects, options);
+  if (failure || !options.counts_as_call) complete(graph, inputs, side_effects, options);
   if (failure) {
     try {
       std::rethrow_exception(failure->error);
@@ -226,9 +228,12 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
   if (const auto& why = recorder.refusal())
     graph.refusal = fmt::format("replay: {} {}", where(sites[why->op]), why->text);
   if (options.computes_all) side_effects.unrepeatable = "takes the data pointer of a tensor";
-  return {GraphAccess::make(std::move(graph)), std::move(side_effects.assignments),
-          std::move(side_effects.members),        std::move(unread),
-          std::move(side_effects.unrepeatable),   std::move(side_effects.survivors),
+  return {GraphAccess::make(std::move(graph)),
+          std::move(side_effects.assignments),
+          std::move(side_effects.members),
+          std::move(unread),
+          std::move(side_effects.unrepeatable),
+          std::move(side_effects.survivors),
           std::move(reshaped)};
 }
 

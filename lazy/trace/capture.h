@@ -1,10 +1,10 @@
 #pragma once
 
 #include "blockgraph/lazy/members/members.h"
+#include "blockgraph/lazy/trace/outside_state.h"
 #include "blockgraph/lazy/trace/recorder.h"
 #include "blockgraph/lazy/trace/survivors.h"
 #include "blockgraph/scope/error.h"
-#include "blockgraph/lazy/trace/outside_state.h"
 
 namespace blockgraph::detail {
 

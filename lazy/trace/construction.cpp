@@ -4,19 +4,19 @@
 
 #include <list>
 
-#include "blockgraph/lazy/graph/slice.h"
-#include "blockgraph/lazy/run/generators.h"
-#include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/defer/recipe.h"
-#include "blockgraph/lazy/trace/recorder.h"
-#include "blockgraph/scope/root_scope.h"
-#include "blockgraph/scope/logger.h"
-#include "blockgraph/scope/text.h"
-#include "blockgraph/lazy/tensor/storage.h"
-#include "blockgraph/lazy/tensor/dispatch_keys.h"
 #include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/graph/effects.h"
+#include "blockgraph/lazy/graph/slice.h"
+#include "blockgraph/lazy/run/generators.h"
 #include "blockgraph/lazy/shapes/dispatch.h"
+#include "blockgraph/lazy/tensor/dispatch_keys.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
+#include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/lazy/trace/recorder.h"
+#include "blockgraph/scope/logger.h"
+#include "blockgraph/scope/root_scope.h"
+#include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -63,7 +63,7 @@ class ConstructionRecorder : public Recorder {
     const at::Generator generator = generator_of(graph, graph[node]);
     draws.add(node, generator, effects.draws);
     if (effects.draws) return;
-    // Only running it tells how far it draws.
+    // Only running the op tells how many numbers it draws.
     std::list<GeneratorGuard> others;
     for (const at::Generator& other : draws.generators()) {
       if (other != generator) others.emplace_back(other);

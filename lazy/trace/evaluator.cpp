@@ -2,15 +2,15 @@
 
 #include <algorithm>
 
-#include "blockgraph/lazy/run/generators.h"
-#include "blockgraph/lazy/shapes/dispatch.h"
-#include "blockgraph/lazy/tensor/lazy_storage.h"
-#include "blockgraph/scope/text.h"
-#include "blockgraph/lazy/tensor/storage.h"
-#include "blockgraph/lazy/tensor/history.h"
-#include "blockgraph/lazy/tensor/dispatch_keys.h"
 #include "blockgraph/lazy/graph/arguments.h"
+#include "blockgraph/lazy/run/generators.h"
 #include "blockgraph/lazy/run/plan.h"
+#include "blockgraph/lazy/shapes/dispatch.h"
+#include "blockgraph/lazy/tensor/dispatch_keys.h"
+#include "blockgraph/lazy/tensor/history.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
+#include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 

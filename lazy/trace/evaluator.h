@@ -3,8 +3,8 @@
 #include <unordered_map>
 
 #include "blockgraph/lazy/run/random_streams.h"
-#include "blockgraph/lazy/trace/bindings.h"
 #include "blockgraph/lazy/tensor/history.h"
+#include "blockgraph/lazy/trace/bindings.h"
 
 namespace blockgraph::detail {
 
@@ -42,7 +42,7 @@ class Evaluator {
     int waiting = 0;
     /// The lazy source on which a write to it depends, or kNoValue.
     ValueId lacks = kNoValue;
-    /// Those of `known_`.
+    /// The values of `known_` that lie in this storage.
     std::vector<ValueId> values;
     /// What stands in for memory from outside, once a node has written to it.
     at::Storage copy;

@@ -7,13 +7,13 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "blockgraph/lazy/graph/type_checks.h"
-#include "blockgraph/lazy/tensor/lazy_storage.h"
-#include "blockgraph/lazy/trace/recorder.h"
-#include "blockgraph/lazy/tensor/storage.h"
-#include "blockgraph/lazy/tensor/dispatch_keys.h"
 #include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/graph/effects.h"
+#include "blockgraph/lazy/graph/type_checks.h"
+#include "blockgraph/lazy/tensor/dispatch_keys.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
+#include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/lazy/trace/recorder.h"
 
 namespace blockgraph::detail {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <unordered_map>
 
-#include "blockgraph/lazy/graph/graph_data.h"
 #include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/graph/effects.h"
+#include "blockgraph/lazy/graph/graph_data.h"
 
 namespace blockgraph::detail {
 
@@ -41,7 +41,7 @@ class HostMemory {
     ValueId value = kNoValue;
     const std::byte* data = nullptr;
     size_t bytes = 0;
-    /// As last seen; undefined for all zeros.
+    /// The contents as they were last seen. It is undefined if they were all zeros.
     at::Tensor seen;
     /// From `empty`, so zeros here may have been written and are not there in a replay.
     bool uninitialised = false;
@@ -54,7 +54,7 @@ class HostMemory {
   bool follow_overwrite(Recorder& recorder, const c10::OperatorHandle& op, const Stack& arguments);
   Watched* find(const GraphData& graph, ValueId value);
 
-  /// By the first value of the storage.
+  /// The watched buffers, by the first value in each.
   std::unordered_map<ValueId, Watched> watched_;
 };
 

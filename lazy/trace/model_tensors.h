@@ -16,7 +16,7 @@ struct ModelTensor {
   at::Tensor build(const at::Tensor& original, const Modes& modes) const;
 
   WeakTensor tensor;
-  /// As they were before forward.
+  /// The tensor's flags as they were before forward.
   AutogradFlags flags;
   Role role = Role::kConstant;
   std::string name;

@@ -7,10 +7,10 @@
 
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/run/generators.h"
-#include "blockgraph/lazy/trace/bindings.h"
-#include "blockgraph/lazy/tensor/storage.h"
 #include "blockgraph/lazy/tensor/history.h"
 #include "blockgraph/lazy/tensor/lazy_tensor.h"
+#include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/lazy/trace/bindings.h"
 
 namespace blockgraph::detail {
 namespace {

@@ -2,17 +2,17 @@
 
 #include <algorithm>
 
-#include "blockgraph/lazy/run/generators.h"
-#include "blockgraph/lazy/graph/effects.h"
-#include "blockgraph/lazy/tensor/lazy_storage.h"
-#include "blockgraph/lazy/shapes/probe.h"
-#include "blockgraph/lazy/trace/recorder.h"
-#include "blockgraph/lazy/shapes/stand_ins.h"
-#include "blockgraph/scope/text.h"
-#include "blockgraph/lazy/tensor/storage.h"
-#include "blockgraph/lazy/tensor/history.h"
-#include "blockgraph/lazy/tensor/dispatch_keys.h"
 #include "blockgraph/lazy/graph/arguments.h"
+#include "blockgraph/lazy/graph/effects.h"
+#include "blockgraph/lazy/run/generators.h"
+#include "blockgraph/lazy/shapes/probe.h"
+#include "blockgraph/lazy/shapes/stand_ins.h"
+#include "blockgraph/lazy/tensor/dispatch_keys.h"
+#include "blockgraph/lazy/tensor/history.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
+#include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/lazy/trace/recorder.h"
+#include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -21,16 +21,18 @@ at::Tensor evaluate_for(Recorder& recorder, std::string_view action, const at::T
   try {
     return recorder.evaluate(recorder.read(lazy));
   } catch (const NeedsData& cause) {
-    throw NeedsData(fmt::format(
-        "{} {}. Trace with real tensors, use torch::where, or compute the value before the call and "
-        "pass it in.",
-        action, cause.what()));
+    throw NeedsData(
+        fmt::format("{} {}. Trace with real tensors, use torch::where, or compute the value before "
+                    "the call and "
+                    "pass it in.",
+                    action, cause.what()));
   }
 }
 
 bool only_reads_indices(const c10::OperatorHandle& op) {
   return facts_of(op).has(Fact::kSizedByIndices) ||
-         (facts_of(op).is("repeat_interleave") && op.operator_name().overload_name == "self_Tensor");
+         (facts_of(op).is("repeat_interleave") &&
+          op.operator_name().overload_name == "self_Tensor");
 }
 
 /// MultiheadAttention compares its inputs only to share one projection between equal ones.
@@ -64,9 +66,10 @@ std::string needs_values(const c10::OperatorHandle& op) {
       "calls {}, whose result has a shape that depends on a tensor's values, which this trace does "
       "not have. Trace with real tensors, or call net(...). {}",
       name,
-      facts_of(op).is("one_hot")             ? "Pass the number of classes to avoid both."
-      : facts_of(op).is("repeat_interleave") ? "Pass output_size to avoid both."
-                                    : "Keep the shape fixed, with a mask and torch::where, to avoid both.");
+      facts_of(op).is("one_hot") ? "Pass the number of classes to avoid both."
+      : facts_of(op).is("repeat_interleave")
+          ? "Pass output_size to avoid both."
+          : "Keep the shape fixed, with a mask and torch::where, to avoid both.");
 }
 
 bool is_read(const c10::OperatorHandle& op) {
@@ -81,9 +84,9 @@ RunOnValues run_on_values(Recorder& recorder, const c10::OperatorHandle& op, Sta
   note_effects(op, stack, run.effects);
   std::vector<at::Tensor> values;
   for_each_tensor(stack, [&](const at::Tensor& lazy) {
-    const bool needed =
-        !only_reads_indices(op) || (!values.empty() && !lazy.is_floating_point());
-    const bool can_be_zeros = !needed && has_lazy_form(lazy) && lazy.storage().nbytes() <= kMaxProbeBytes;
+    const bool needed = !only_reads_indices(op) || (!values.empty() && !lazy.is_floating_point());
+    const bool can_be_zeros =
+        !needed && has_lazy_form(lazy) && lazy.storage().nbytes() <= kMaxProbeBytes;
     at::Tensor& value = values.emplace_back();
     if (can_be_zeros) return;
     try {
@@ -99,7 +102,8 @@ RunOnValues run_on_values(Recorder& recorder, const c10::OperatorHandle& op, Sta
   });
   const RealOps real;
   std::optional<GeneratorGuard> generator;
-  if (run.effects.random) generator.emplace(at::globalContext().defaultGenerator(result_device(op, stack)));
+  if (run.effects.random)
+    generator.emplace(at::globalContext().defaultGenerator(result_device(op, stack)));
   try {
     const auto kernel = [&](Stack& own) {
       op.callBoxed(own);
@@ -160,9 +164,9 @@ at::Tensor read_for_printing(Recorder& recorder, const c10::OperatorHandle& op,
     stack[0] = stack[0].toTensor().clone(at::MemoryFormat::Contiguous);
   }
   // Unlike equal, allclose can take NaN for itself.
-  NodeData guard = aten_node("allclose", "",
-                             {recorder.read(lazy), recorder.read(recorder.add_literal(value))},
-                             {0.0, 0.0, true});
+  NodeData guard =
+      aten_node("allclose", "", {recorder.read(lazy), recorder.read(recorder.add_literal(value))},
+                {0.0, 0.0, true});
   guard.kind = NodeData::Kind::kGuard;
   guard.expected = true;
   guard.read = "prints a tensor";

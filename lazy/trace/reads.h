@@ -25,12 +25,12 @@ struct RunOnValues {
 /// likewise.
 RunOnValues run_on_values(Recorder& recorder, const c10::OperatorHandle& op, Stack& stack);
 
-/// That text for an op whose kernel or result shape needs values.
+/// Returns the text of the refusal for an op whose kernel or result shape needs values.
 std::string needs_values(const c10::OperatorHandle& op);
 
 /// Whether this op is the conversion with which operator<< starts on a tensor.
 bool is_printing(Recorder& recorder, const c10::OperatorHandle& op);
-/// Its real result.
+/// Computes the real result of an op that is called in order to print a tensor.
 at::Tensor read_for_printing(Recorder& recorder, const c10::OperatorHandle& op,
                              const Stack& arguments);
 /// Runs the op for real if it works on `printed`, that result.

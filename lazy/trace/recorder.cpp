@@ -7,14 +7,14 @@
 
 #include <algorithm>
 
-#include "blockgraph/lazy/tensor/lazy_storage.h"
+#include "blockgraph/lazy/graph/arguments.h"
+#include "blockgraph/lazy/graph/effects.h"
 #include "blockgraph/lazy/shapes/probe.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
+#include "blockgraph/lazy/tensor/storage.h"
 #include "blockgraph/lazy/trace/reads.h"
 #include "blockgraph/lazy/trace/value_dependence.h"
 #include "blockgraph/scope/text.h"
-#include "blockgraph/lazy/tensor/storage.h"
-#include "blockgraph/lazy/graph/arguments.h"
-#include "blockgraph/lazy/graph/effects.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -129,9 +129,9 @@ void Recorder::record(const c10::OperatorHandle& op, Stack& stack) {
     const bool lacks_data =
         dynamic_cast<const NeedsData*>(&error) != nullptr || is_data_access(error);
     if (lacks_data && !refusal_)
-      refusal_ = {
-          failed_op_,
-          "caught an error about a tensor that has no data while tracing. Remove the try block."};
+      refusal_ = {failed_op_,
+                  "caught an error about a tensor that has no data while tracing. Remove the try "
+                  "block, or call net(...)."};
     if (is_data_access(error)) throw NeedsData(needs_values(op));
     throw;
   }
@@ -143,7 +143,8 @@ void Recorder::record(const c10::OperatorHandle& op, Stack& stack) {
     return answer_read(*this, op, stack);
   }
   add_node(op, given, arguments, stack, effects, inference);
-  if (lengths.defined() && evaluator_) evaluator_->provide(graph.nodes.back().outputs.back(), lengths);
+  if (lengths.defined() && evaluator_)
+    evaluator_->provide(graph.nodes.back().outputs.back(), lengths);
 }
 
 void Recorder::add_node(const c10::OperatorHandle& op, const Stack& given, const Stack& arguments,

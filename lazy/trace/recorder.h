@@ -3,15 +3,15 @@
 #include <functional>
 #include <unordered_map>
 
-#include "blockgraph/lazy/trace/autograd_watch.h"
-#include "blockgraph/lazy/trace/bindings.h"
-#include "blockgraph/lazy/shapes/dispatch.h"
-#include "blockgraph/lazy/trace/evaluator.h"
-#include "blockgraph/lazy/trace/host_memory.h"
-#include "blockgraph/lazy/trace/model_tensors.h"
 #include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/graph/effects.h"
 #include "blockgraph/lazy/graph/kernel_settings.h"
+#include "blockgraph/lazy/shapes/dispatch.h"
+#include "blockgraph/lazy/trace/autograd_watch.h"
+#include "blockgraph/lazy/trace/bindings.h"
+#include "blockgraph/lazy/trace/evaluator.h"
+#include "blockgraph/lazy/trace/host_memory.h"
+#include "blockgraph/lazy/trace/model_tensors.h"
 
 namespace blockgraph::detail {
 
@@ -140,7 +140,8 @@ class Recorder : public OpSink {
 
 /// The arguments of a node that runs on these lazy tensors.
 inline std::vector<Argument> describe_arguments(const Bindings& bindings, const Stack& arguments) {
-  return describe_arguments(arguments, [&](const at::Tensor& lazy) { return bindings.value_of(lazy); });
+  return describe_arguments(arguments,
+                            [&](const at::Tensor& lazy) { return bindings.value_of(lazy); });
 }
 
 }  // namespace blockgraph::detail

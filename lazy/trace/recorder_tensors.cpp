@@ -4,13 +4,13 @@
 
 #include <algorithm>
 
+#include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/graph/type_checks.h"
+#include "blockgraph/lazy/tensor/history.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
+#include "blockgraph/lazy/tensor/storage.h"
 #include "blockgraph/lazy/trace/recorder.h"
 #include "blockgraph/scope/text.h"
-#include "blockgraph/lazy/tensor/storage.h"
-#include "blockgraph/lazy/tensor/history.h"
-#include "blockgraph/lazy/graph/arguments.h"
 
 namespace blockgraph::detail {
 
@@ -99,8 +99,9 @@ Bindings::Outside& Recorder::add_outside(const at::Tensor& tensor) {
 
 /// `tensor` shares memory and layout with a known value, and no op made it.
 at::Tensor Recorder::adopt_copy(const at::Tensor& tensor, ValueId proxy) {
-  at::Tensor lazy =
-      bindings.knows_storage(tensor) ? tensor : over_storage(tensor, bindings.proxy_storage(tensor));
+  at::Tensor lazy = bindings.knows_storage(tensor)
+                        ? tensor
+                        : over_storage(tensor, bindings.proxy_storage(tensor));
   if (!tensor.is_leaf()) {  // Autograd's copy of a saved result, history and all.
     bindings.bind(lazy, proxy);
     return lazy;
@@ -165,7 +166,8 @@ void Recorder::mirror(Bindings::Outside& outside) {
   original.unsafeGetTensorImpl()->shallow_copy_from(outside.proxy.getIntrusivePtr());
 }
 
-/// Likewise whether it requires grad, which detach_ or a write in place has changed.
+/// Tells the original of a proxy whether it now requires grad, which detach_ or a write in place
+/// may have changed.
 void Recorder::mirror_history(const at::Tensor& lazy) {
   const Bindings::Outside* outside = bindings.find_original(lazy);
   if (outside == nullptr || outside->original.requires_grad() == lazy.requires_grad()) return;

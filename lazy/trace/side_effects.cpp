@@ -4,8 +4,8 @@
 #include <unordered_set>
 
 #include "blockgraph/lazy/graph/slice.h"
-#include "blockgraph/scope/text.h"
 #include "blockgraph/lazy/tensor/history.h"
+#include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -134,7 +134,8 @@ class Settlement {
     if (!owner && options_.counts_as_call && !changes_.writes.empty())
       owner = changes_.writes.front().owner;
     if (owner) {
-      result_.unrepeatable = fmt::format("changes a member of {} that is no tensor", title_of(*owner));
+      result_.unrepeatable =
+          fmt::format("changes a member of {} that is no tensor", title_of(*owner));
     } else if (!escaped().empty()) {
       result_.unrepeatable = "keeps a tensor elsewhere than in a Tensor member";
     }
@@ -145,7 +146,7 @@ class Settlement {
       const ValueData& value = graph_[entry.second.value];
       return !graph_.writers[value.storage].empty() && !is_statistic(value) &&
              std::cmp_greater(entry.second.original.use_count(),
- recorder_.references_to(entry.second.original));
+                              recorder_.references_to(entry.second.original));
     });
   }
 
@@ -153,7 +154,8 @@ class Settlement {
   bool can_undo(const Members& members) const {
     if (changes_.irreversible) return false;
     // Memory that cannot be seen may hold a flag that says "done".
-    if (model_.blindness) return !recorder_.has_real_inputs() && !writes_state_of_users() && only_caches_escape();
+    if (model_.blindness)
+      return !recorder_.has_real_inputs() && !writes_state_of_users() && only_caches_escape();
     if (!escaped().empty() && (writes_state_of_users() || !only_caches_escape())) return false;
     if (changes_.plain.empty()) return true;
     return members.are_at_rest() && !(options_.others_wait && options_.others_wait());
@@ -215,10 +217,12 @@ class Settlement {
     std::vector<std::pair<at::Tensor, at::Tensor>> writes;
     for (const auto& [impl, outside] : recorder_.bindings.outside()) {
       if (graph_.writers[graph_[outside.value].storage].empty()) continue;
-      writes.emplace_back(outside.original, recorder_.evaluate(recorder_.read(outside.proxy)).clone());
+      writes.emplace_back(outside.original,
+                          recorder_.evaluate(recorder_.read(outside.proxy)).clone());
     }
     for (const auto& [tensor, values] : writes)
-      tensor.sizes() == values.sizes() ? void(tensor.data().copy_(values)) : tensor.set_data(values);
+      tensor.sizes() == values.sizes() ? void(tensor.data().copy_(values))
+                                       : tensor.set_data(values);
   }
 
   void settle_sources() {
@@ -262,7 +266,7 @@ class Settlement {
 }  // namespace
 
 SideEffects settle_side_effects(Recorder& recorder, Members members, const ModelView& model,
-                           const CaptureOptions& options) {
+                                const CaptureOptions& options) {
   return Settlement(recorder, model, options).run(std::move(members));
 }
 

@@ -19,6 +19,6 @@ struct SideEffects {
 /// to the members, or none of it. Adds the tensors that it stored to the graph's outputs, and tells
 /// each value that no op made where a replay finds it.
 SideEffects settle_side_effects(Recorder& recorder, Members members, const ModelView& model,
-                           const CaptureOptions& options);
+                                const CaptureOptions& options);
 
 }  // namespace blockgraph::detail

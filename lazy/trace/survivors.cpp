@@ -5,16 +5,16 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "blockgraph/lazy/graph/slice.h"
-#include "blockgraph/lazy/run/random_streams.h"
-#include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/defer/recipe.h"
+#include "blockgraph/lazy/graph/slice.h"
+#include "blockgraph/lazy/run/plan.h"
+#include "blockgraph/lazy/run/random_streams.h"
+#include "blockgraph/lazy/tensor/dispatch_keys.h"
+#include "blockgraph/lazy/tensor/history.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
+#include "blockgraph/lazy/tensor/storage.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
-#include "blockgraph/lazy/tensor/storage.h"
-#include "blockgraph/lazy/tensor/history.h"
-#include "blockgraph/lazy/tensor/dispatch_keys.h"
-#include "blockgraph/lazy/run/plan.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -56,7 +56,8 @@ class CarryingOut {
         graph_, [&](ValueId id) { return source_of(id).defined() && !is_lazy(source_of(id)); },
         [](const NodeData& /*node*/) { return true; });
     choose_state();
-    if (!std::ranges::all_of(state_, [&](ValueId id) { return derivable(id) || !is_statistic(graph_[id]); }))
+    if (!std::ranges::all_of(
+            state_, [&](ValueId id) { return derivable(id) || !is_statistic(graph_[id]); }))
       std::erase_if(state_, [&](ValueId id) { return is_statistic(graph_[id]); });
 
     std::vector<ValueId> wanted;
@@ -101,7 +102,7 @@ class CarryingOut {
     }
   }
 
-  /// Empty if an op throws.
+  /// Computes the `wanted` values. The result is empty if an op throws.
   std::unordered_map<ValueId, at::Tensor> compute(std::span<const ValueId> wanted,
                                                   std::span<const NodeId> draws) const {
     std::unordered_set<uint32_t> written_for_good;
@@ -118,8 +119,8 @@ class CarryingOut {
       if (!plan.writes(sources.size() - 1) || written_for_good.contains(storage)) continue;
       at::Storage& copy = copies[storage];
       if (!copy && source.has_storage()) copy = copy_of(source.storage());
-      source = copy ? with_grad_like(over_storage(source, copy), GradFlags::of(source))
-                    : source.clone();
+      source =
+          copy ? with_grad_like(over_storage(source, copy), GradFlags::of(source)) : source.clone();
     }
     std::unordered_map<ValueId, at::Tensor> results;
     try {
@@ -155,10 +156,12 @@ void fill(const Survivor& survivor, const at::Tensor& real) {
   variable::set_gradient_edge(lazy, variable::gradient_edge(real.alias()));
 }
 
-std::vector<Survivor> made_of_literals(const GraphData& graph, std::span<const Survivor> survivors) {
+std::vector<Survivor> made_of_literals(const GraphData& graph,
+                                       std::span<const Survivor> survivors) {
   if (survivors.empty()) return {};
   const Derivable derivable(
-      graph, [&](ValueId id) { return graph[id].source.literal && !is_lazy(graph[id].source.kept); },
+      graph,
+      [&](ValueId id) { return graph[id].source.literal && !is_lazy(graph[id].source.kept); },
       [](const NodeData& node) { return !node.random; });
   std::vector<Survivor> found;
   std::ranges::copy_if(survivors, std::back_inserter(found), [&](const Survivor& survivor) {

@@ -9,7 +9,7 @@ namespace blockgraph::detail {
 /// A lazy tensor that outlives the forward which made it.
 struct Survivor {
   WeakTensor tensor;
-  /// Its position among the graph's outputs.
+  /// The survivor's position among the graph's outputs.
   size_t output = 0;
 };
 
@@ -17,7 +17,7 @@ struct Survivor {
 /// died or has its data already.
 void fill(const Survivor& survivor, const at::Tensor& real);
 
-/// Those that follow from literals alone, as a cached mask does.
+/// Returns the survivors that follow from literals alone, as a cached mask does.
 std::vector<Survivor> made_of_literals(const GraphData& graph, std::span<const Survivor> survivors);
 
 /// Whether `value` is one of the running statistics of a norm.

@@ -47,7 +47,8 @@ void mark_value_dependent_sizes(GraphData& graph, const NodeData& node, bool cho
   const bool like_first = !node.writes.empty() || node.has(Fact::kScatters);
   for (const ValueId output : node.outputs) {
     TensorType& result = graph[output].type;
-    if (chooses_sizes && !node.inputs.empty()) mark_chosen(node, graph[node.inputs[0]].type, result);
+    if (chooses_sizes && !node.inputs.empty())
+      mark_chosen(node, graph[node.inputs[0]].type, result);
     for (const ValueId input : node.inputs) {
       if (graph[input].type.value_dependent != 0) mark_inherited(graph[input].type, result);
       if (like_first) break;

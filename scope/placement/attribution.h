@@ -16,7 +16,7 @@ struct Attribution {
     /// Precedes this call; kNone for the root's, which is the first.
     int parent = kNone;
     int block = 0;
-    /// Set if this is a region inside `block`.
+    /// The index of the region, if this is a region inside `block`.
     int region = kNone;
     /// Whether a guard named it.
     bool exact = false;

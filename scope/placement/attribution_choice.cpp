@@ -70,7 +70,8 @@ Choice Attributor::choose_by_class(Activation& act, const Group& group) {
   }
   RoundRobin& round_robin = act.round_robins[{step.class_id, foreign, step.source.data()}];
   if (!round_robin.blocks) round_robin = make_round_robin(act, step, foreign);
-  if (round_robin.vouched) act.spelled.insert(round_robin.blocks->begin(), round_robin.blocks->end());
+  if (round_robin.vouched)
+    act.spelled.insert(round_robin.blocks->begin(), round_robin.blocks->end());
   return take_turn(act, round_robin);
 }
 
@@ -113,7 +114,8 @@ Doubt Attributor::doubt_order(const Activation& act, const Group& group) const {
   return doubt_of(std::move(rivals));
 }
 
-RoundRobin Attributor::make_round_robin(const Activation& act, const Step& method, bool foreign) const {
+RoundRobin Attributor::make_round_robin(const Activation& act, const Step& method,
+                                        bool foreign) const {
   std::vector<int> blocks = candidates_.spelled_out(act.block, method);
   const bool spelled = !blocks.empty();
   if (!spelled && (foreign || candidates_.is_temporary(method))) return {doubt_of({})};
@@ -134,7 +136,8 @@ Choice Attributor::take_turn(const Activation& act, RoundRobin& round_robin) {
   std::span<const int> blocks = *round_robin.blocks;
   if (!blocks.empty() && blocks.front() == act.block) blocks = blocks.subspan(1);
   if (blocks.empty()) return {};
-  while (round_robin.next < blocks.size() && act.called.contains(blocks[round_robin.next])) ++round_robin.next;
+  while (round_robin.next < blocks.size() && act.called.contains(blocks[round_robin.next]))
+    ++round_robin.next;
   return {blocks[round_robin.next++ % blocks.size()], round_robin.blocks, round_robin.vouched};
 }
 

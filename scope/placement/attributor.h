@@ -29,7 +29,7 @@ struct Activation {
   int call = 0;
   /// One past the last op of this call.
   size_t end = 0;
-  /// Its own methods that are on the stack.
+  /// The block's own methods that are on the stack.
   std::vector<uint64_t> methods;
   /// Calls with no frame of their own, such as a ModuleList's, each with its first op.
   std::vector<std::pair<int, size_t>> unseen;

@@ -27,7 +27,7 @@ struct Outline {
     /// One past the last descendant.
     int end = 0;
     std::vector<int> children;
-    /// Its class, then the bases, as indices into `classes`.
+    /// The module's class and then its bases, as indices into `classes`.
     std::vector<int> classes;
     /// Equal for all the paths of one module.
     int module = 0;

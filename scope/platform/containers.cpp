@@ -28,9 +28,10 @@ const std::string& name_of_class(const std::type_info& type) {
   return name->second;
 }
 
-/// A control block has a vtable and two counts. Its `third` word begins the object itself, or is the
-/// pointer to delete.
-std::optional<SharedObject> object_of_control(const std::type_info& type, Word control, Word third) {
+/// A control block has a vtable and two counts. Its `third` word begins the object itself, or is
+/// the pointer to delete.
+std::optional<SharedObject> object_of_control(const std::type_info& type, Word control,
+                                              Word third) {
   const std::string_view name = type.name();
   if (name.starts_with("St23_Sp_counted_ptr_inplace"))
     return SharedObject{&type, control, control + 2 * sizeof(Word)};
@@ -81,7 +82,8 @@ void add_tree(Word here, Words words, AddBlock add) {
 /// The buckets, their number, the first node and the size. A node starts with the next, and the
 /// first one's bucket points back into the map.
 void add_hash_table(Word here, Words words, AddBlock add) {
-  if (words.size() < 4 || words[3] > kMaxEntries || words[1] > kMaxFollowedBlockBytes / sizeof(Word))
+  if (words.size() < 4 || words[3] > kMaxEntries ||
+      words[1] > kMaxFollowedBlockBytes / sizeof(Word))
     return;
   const auto points_back = [&](size_t bucket) {
     return word_at(words[0] + bucket * sizeof(Word)) == here + 2 * sizeof(Word);
@@ -117,12 +119,13 @@ std::byte* end_of_allocation(const std::shared_ptr<const void>& owner, const std
   if (layout.control == nullptr) return nullptr;
   const auto address = std::bit_cast<Word>(layout.control);
   // The vtable is preceded by the class's type_info.
-  const auto& control_type = **(std::bit_cast<const std::type_info* const*>(first_word(layout.control)) - 1);
+  const auto& control_type =
+      **(std::bit_cast<const std::type_info* const*>(first_word(layout.control)) - 1);
   const auto owned = object_of_control(control_type, address, first_word(layout.control + 2));
   if (!owned) return nullptr;
   const std::string& control = name_of_class(control_type);
-  const bool in_place =
-      control.starts_with("std::_Sp_counted_ptr_inplace<" + name_of_class(type) + ", std::allocator<");
+  const bool in_place = control.starts_with("std::_Sp_counted_ptr_inplace<" + name_of_class(type) +
+                                            ", std::allocator<");
   const bool deleted = control.starts_with("std::_Sp_counted_ptr<") ||
                        (control.starts_with("std::_Sp_counted_deleter<") &&
                         control.find("*, std::default_delete<") != control.npos);

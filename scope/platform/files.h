@@ -20,7 +20,7 @@ class File {
   ~File();
 
   const std::filesystem::path& path() const { return path_; }
-  /// As it was on opening.
+  /// Returns the size that the file had when it was opened.
   int64_t size() const { return size_; }
 
   void read(int64_t offset, void* data, int64_t bytes) const;

@@ -81,7 +81,8 @@ std::optional<std::string_view> heap_blindness() {
     const auto sample = std::make_unique<std::array<Word, 100>>();
     const auto address = std::bit_cast<Word>(sample.get());
     Word word = 0;
-    if (!read_through_kernel(address, {&word, 1})) return "this process may not call process_vm_readv";
+    if (!read_through_kernel(address, {&word, 1}))
+      return "this process may not call process_vm_readv";
     if (!fits_block(address, sizeof(*sample))) return "this program's allocator is not glibc's";
     return std::nullopt;
   }();

@@ -34,8 +34,9 @@ int open_nameless_file() {
 class StreamFile {
  public:
   explicit StreamFile(std::string_view contents = {}) : descriptor_(open_nameless_file()) {
-    require_success(pwrite(descriptor_, contents.data(), contents.size(), 0) == std::ssize(contents),
-                    "writing its input");
+    require_success(
+        pwrite(descriptor_, contents.data(), contents.size(), 0) == std::ssize(contents),
+        "writing its input");
   }
   StreamFile(const StreamFile&) = delete;
   StreamFile& operator=(const StreamFile&) = delete;
@@ -69,7 +70,8 @@ ProgramResult run_program(std::vector<std::string> arguments, std::string_view i
   for (std::string& argument : arguments) pointers.push_back(argument.data());
   pointers.push_back(nullptr);
   pid_t child = 0;
-  if (const int error = posix_spawnp(&child, pointers[0], &actions, nullptr, pointers.data(), environ))
+  if (const int error =
+          posix_spawnp(&child, pointers[0], &actions, nullptr, pointers.data(), environ))
     throw std::system_error(error, std::generic_category());
   int status = 0;
   while (waitpid(child, &status, 0) < 0 && errno == EINTR) {

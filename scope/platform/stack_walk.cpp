@@ -50,7 +50,8 @@ struct KnownStack {
 
 // Unwinding interprets each frame's tables, which costs as much as the rest of tracing an op. But a
 // model's ops come from few distinct stacks. A return address fixes the size of its frame, and so
-// where the next one lies. A stack with all the addresses of a known one in their places is that one.
+// where the next one lies. A stack with all the addresses of a known one in their places is that
+// one.
 [[gnu::noinline]] CallStack capture_stack(const void* entry) {
   constexpr size_t kMaxKnown = 4096;
   thread_local std::unordered_multimap<uintptr_t, KnownStack> known_by_depth;

@@ -55,7 +55,6 @@ class PageCache {
   PageCache* outer_;
 };
 
-
 /// Whether `word` is aligned, and neither too small nor too large for an address.
 bool could_be_address(Word word);
 /// Whether `word` may point to memory. It errs towards yes, also for memory that has been given

@@ -20,13 +20,15 @@ void tiny_calls() {
   for (const bool grad : {false, true}) {
     const torch::AutoGradMode mode(grad);
     const auto times = bench::medians({[&] { net(x); }, [&] { model->forward(x); }}, 1001);
-    bench::report(c10::str("1,000 ops on 4 floats, no config, ", grad ? "with" : "without", " grad"),
-                  times[0] / times[1], "times eager (target: 1.02)");
+    bench::report(
+        c10::str("1,000 ops on 4 floats, no config, ", grad ? "with" : "without", " grad"),
+        times[0] / times[1], "times eager (target: 1.02)");
   }
   const auto eager_step = [&] { model->forward(x).sum().backward(); };
   for (const bg::Block& layer : net.children()) layer.config().activation_checkpointing(true);
   const auto times = bench::medians({[&] { net(x).sum().backward(); }, eager_step}, 101);
-  bench::report("1,000 ops on 4 floats, checkpointed: added to a step, per op", times[0] - times[1], "us");
+  bench::report("1,000 ops on 4 floats, checkpointed: added to a step, per op", times[0] - times[1],
+                "us");
 }
 
 struct Cache {

@@ -110,7 +110,8 @@ int main(int argc, char** argv) try {
   const bool pipelined = mode == "stage" || mode == "threads" || mode == "processes";
   const Action step = pipelined ? pipeline_step(mode) : checkpointing_step(mode);
   if (std::string_view(argv[2]) == "seconds") {
-    std::cout << (mode == "first" ? bench::milliseconds(step) : bench::medians({step}, 3)[0]) / 1000 << '\n';
+    std::cout << (mode == "first" ? bench::milliseconds(step) : bench::medians({step}, 3)[0]) / 1000
+              << '\n';
   } else {
     if (mode != "first") step();
     std::cout << bench::peak_megabytes(step) << '\n';

@@ -96,7 +96,8 @@ TEST_F(Signature, ANullPointerIsAConstant) {
   const int two = 2;
   const auto traced = net.trace_with(body, x, none);
   const auto fast = bg::optimize_for_inference(traced);
-  EXPECT_TRUE(same_bits({traced(x, none), traced(x, nullptr), fast(x, none)}, {x.sin(), x.sin(), x.sin()}));
+  EXPECT_TRUE(
+      same_bits({traced(x, none), traced(x, nullptr), fast(x, none)}, {x.sin(), x.sin(), x.sin()}));
   EXPECT_EQ(forwards, 1);
   EXPECT_TRUE(same_bits(traced(x, &two), x * 2));
   EXPECT_TRUE(refuses([&] { fast(x, &two); }, {"cannot be compared"}));
@@ -230,9 +231,9 @@ TEST_F(Signature, AStorageOffsetThatWasReadIsNotReused) {
 TEST_F(Signature, AWrappedModuleInsideATraceIsTracedThrough) {
   const auto outer = support::wrap_lambda([&](const Tensor& input) { return net(input) + 1; });
   EXPECT_TRUE(same_bits(support::replayed(outer, x), model->forward(x) + 1));
-  EXPECT_TRUE(
-      refuses([&] { support::wrap_lambda([&](const Tensor& y) { return net.trace(y)(y); }).trace(x); },
-              {"already tracing"}));
+  EXPECT_TRUE(refuses(
+      [&] { support::wrap_lambda([&](const Tensor& y) { return net.trace(y)(y); }).trace(x); },
+      {"already tracing"}));
 }
 
 TEST_F(Signature, ThreadsTraceAndReplayAtOnce) {

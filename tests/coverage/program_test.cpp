@@ -184,10 +184,14 @@ TEST_F(RandomProgram, RunsAndReplaysEqualToEager) {
     }
     const auto model = support::seeded<Model>(seed);
     const auto net = bg::wrap(model);
-    const auto replay = [&](const Tensor& a, const Tensor& b) { return support::replayed(net, a, b); };
-    EXPECT_NO_THROW(EXPECT_TRUE(support::same_bits(expected, observe(*model, replay, replay_passes))));
+    const auto replay = [&](const Tensor& a, const Tensor& b) {
+      return support::replayed(net, a, b);
+    };
+    EXPECT_NO_THROW(
+        EXPECT_TRUE(support::same_bits(expected, observe(*model, replay, replay_passes))));
     const auto twin = support::seeded<Model>(seed);
-    EXPECT_NO_THROW(EXPECT_TRUE(support::same_bits(expected, observe(*twin, bg::wrap(twin), eager_passes))));
+    EXPECT_NO_THROW(
+        EXPECT_TRUE(support::same_bits(expected, observe(*twin, bg::wrap(twin), eager_passes))));
   }
   EXPECT_LT(rejected, kPrograms / 10);
   EXPECT_GT(replay_passes, kPrograms);

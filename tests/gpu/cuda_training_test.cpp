@@ -61,7 +61,7 @@ TEST_F(CudaTraining, StagesOnTheCpuAndOnCudaMatchTheCpuAlone) {
 
 TEST_F(CudaTraining, DropoutRepeatsOnTwoStagesOfOneDevice) {
   EXPECT_TRUE(close(train_on({torch::kCUDA, torch::kCUDA}, 0.3, false),
-                             train_on({torch::kCUDA, torch::kCUDA}, 0.3, true)));
+                    train_on({torch::kCUDA, torch::kCUDA}, 0.3, true)));
 }
 
 TEST_F(CudaTraining, OneRankStepsOverNccl) {

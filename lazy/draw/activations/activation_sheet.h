@@ -10,7 +10,7 @@ namespace blockgraph::detail {
 inline constexpr int64_t kSheetMargin = 12;
 
 struct SheetRow {
-  /// In bold, and then in plain.
+  /// The title is drawn in bold, and the note after it in plain type.
   std::string title, note;
   Tiles tiles;
   /// Whether it is the variance of the row before, and so the same for each sample.

@@ -41,7 +41,7 @@ class ActivationPictures {
   int64_t batch_ = 0;
   Room room_;
   std::vector<std::optional<BatchAxis>> axes_;
-  /// For each value that gets a row.
+  /// The label of each value, if it gets a row.
   std::vector<std::optional<Label>> labels_;
   /// For a result that its closed block goes on to fill through views, the last node that does.
   std::unordered_map<ValueId, NodeId> filled_by_;

@@ -39,7 +39,7 @@ struct BackwardFacts {
 
 BackwardFacts facts_of(const torch::autograd::Node& node);
 
-/// As `type_text`, also for a sparse or a nested tensor.
+/// Describes a tensor's type as `type_text` does, but also for a sparse or a nested tensor.
 std::string tensor_text(const at::Tensor& tensor);
 
 }  // namespace blockgraph::detail

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "blockgraph/scope/text.h"
 #include "blockgraph/lazy/tensor/history.h"
+#include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 namespace {

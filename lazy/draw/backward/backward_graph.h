@@ -17,7 +17,7 @@ using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 struct BackwardBox {
   AutogradNode node;
   at::Tensor tensor;
-  /// Empty where the tensor has none.
+  /// The name is empty if the tensor has none.
   std::string name;
   bool output = false;
   bool base = false;
@@ -34,7 +34,7 @@ struct BackwardArrow {
   size_t from = 0, to = 0;
   /// Which result of the op of `to` the gradient is of.
   uint32_t result = 0;
-  /// From a view to its base, which no gradient takes.
+  /// Whether the edge leads from a view to its base. No gradient flows along such an edge.
   bool to_base = false;
   /// On the longest way down from an output, which is drawn straight.
   bool trunk = false;

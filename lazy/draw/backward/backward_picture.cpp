@@ -9,8 +9,8 @@
 #include "blockgraph/lazy/draw/backward/backward_facts.h"
 #include "blockgraph/lazy/draw/look.h"
 #include "blockgraph/lazy/draw/output.h"
-#include "blockgraph/scope/text.h"
 #include "blockgraph/lazy/tensor/history.h"
+#include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -87,7 +87,7 @@ class BackwardDot {
   }
 
  private:
-  /// In the order of the legend.
+  /// The entries of the legend, in their order.
   enum class Key : uint8_t {
     kLeaf,
     kNode,

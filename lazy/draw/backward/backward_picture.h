@@ -8,7 +8,7 @@ namespace blockgraph::detail {
 
 struct BackwardPicture {
   NamedTensors outputs, names;
-  /// Those of the model. The picture lists any that the gradient does not reach.
+  /// The model's parameters. The picture lists any that the gradient does not reach.
   NamedTensors parameters;
   bool saved = false;
   bool attributes = false;

@@ -52,9 +52,10 @@ TEST(Graph, PrintsAsText) {
   const std::string text = c10::str(graph);
   EXPECT_THAT(text, testing::StartsWith("%0: float32[1, 1, 7, 9] = input argument 0\n"
                                         "%1: float32[2, 1, 3, 3] = parameter conv.weight\n"));
-  EXPECT_THAT(text,
-              HasSubstr("%3: float32[1, 2, 4, 3] view of %2 = aten::transpose.int(self=%2, dim0=2, dim1=3)"
-                        "  # Tiny, graph_test.cpp:"));
+  EXPECT_THAT(
+      text,
+      HasSubstr("%3: float32[1, 2, 4, 3] view of %2 = aten::transpose.int(self=%2, dim0=2, dim1=3)"
+                "  # Tiny, graph_test.cpp:"));
   EXPECT_THAT(text, testing::EndsWith("return %7\n"));
 }
 

@@ -20,7 +20,8 @@ void expect_memory_of_a_replay(const std::shared_ptr<Model>& model,
   const auto net = bg::wrap(model);
   const int64_t plain = held_by([&] { return model->forward(x); });
   for (const std::string& list : lists) {
-    for (const bg::Block& block : net[list].children()) block.config().activation_checkpointing(true);
+    for (const bg::Block& block : net[list].children())
+      block.config().activation_checkpointing(true);
   }
   const auto step = [&](const auto& forward) {
     model->zero_grad();
@@ -54,7 +55,8 @@ TEST(LiveCheckpoint, AMixtureOfExpertsTakesAnotherPathAtEveryStep) {
   const auto net = bg::wrap(model);
   net["layers"].config().activation_checkpointing(true);
   const auto batch = [&](int64_t tokens) { return torch::randn({tokens, config.features}); };
-  EXPECT_TRUE(same_bits(support::train(*eager, [&] { return eager->forward(batch(4)); }, 8),
+  EXPECT_TRUE(same_bits(support::train(
+                            *eager, [&] { return eager->forward(batch(4)); }, 8),
                         support::train(*model, [&] { return net(batch(4)); }, 8)));
   const Tensor x = batch(512);
   EXPECT_LT(10 * held_by([&] { return net(x); }), held_by([&] { return eager->forward(x); }));
@@ -86,7 +88,8 @@ void expect_gradients_of_eager(const Body& body, const std::vector<int64_t>& siz
 }
 
 void round_in_place(const Tensor& tensor) {
-  for (float& value : std::span(tensor.data_ptr<float>(), tensor.numel())) value = std::round(value);
+  for (float& value : std::span(tensor.data_ptr<float>(), tensor.numel()))
+    value = std::round(value);
 }
 
 struct RawSquare : torch::autograd::Function<RawSquare> {
@@ -199,7 +202,8 @@ TEST(LiveCheckpoint, AGuardCheckpointsAlsoInACallThatIsNotWatched) {
     const Tensor y = x * m.gain;
     Tensor z;
     {
-      const bg::ScopeGuard region("region", bg::BlockConfig().activation_checkpointing(checkpointed));
+      const bg::ScopeGuard region("region",
+                                  bg::BlockConfig().activation_checkpointing(checkpointed));
       z = (y + 1).sin().sin().sin().sin();
     }
     return y.add_(z);

@@ -68,7 +68,8 @@ struct Packed : nn::Module {
   Tensor forward(const Tensor& x) {
     namespace rnn = nn::utils::rnn;
     const auto packed = rnn::pack_padded_sequence(x, torch::tensor({2, 5, 3}), true, false);
-    return std::get<0>(rnn::pad_packed_sequence(std::get<0>(lstm->forward_with_packed_input(packed))));
+    return std::get<0>(
+        rnn::pad_packed_sequence(std::get<0>(lstm->forward_with_packed_input(packed))));
   }
   nn::LSTM lstm = register_module(
       "lstm", nn::LSTM(nn::LSTMOptions(4, 3).num_layers(2).dropout(0.2).bidirectional(true)));
@@ -109,7 +110,8 @@ TEST(Live, ForwardMaySeedAndChooseKernels) {
 
 TEST(Live, ArgumentsAndResultsArePassedAsInEager) {
   const auto net = bg::wrap(std::make_shared<Layer>());
-  const auto take = [](Layer&, std::unique_ptr<Tensor> owned, std::deque<Tensor>& cache, int* count) {
+  const auto take = [](Layer&, std::unique_ptr<Tensor> owned, std::deque<Tensor>& cache,
+                       int* count) {
     cache.push_back(*owned * ++*count);
     return owned;
   };
@@ -141,7 +143,8 @@ TEST(Live, ThreadsLoseNoCountAndLeaveNoMutexLocked) {
     const auto serve = [&] {
       for (int i = 0; i < 300; ++i) {
         ++model.requests;
-        ASSERT_TRUE(same_bits(torch::autograd::grad({net(x).sum()}, {model.fc->weight})[0], expected));
+        ASSERT_TRUE(
+            same_bits(torch::autograd::grad({net(x).sum()}, {model.fc->weight})[0], expected));
       }
     };
     std::unique_lock held(model.mutex);
@@ -157,7 +160,8 @@ TEST(Live, ThreadsLoseNoCountAndLeaveNoMutexLocked) {
 TEST(Live, WithoutConfigOnlyTheFirstCallIsIntercepted) {
   struct Stepped : Layer {
     Tensor forward(const Tensor& x) {
-      intercepted.push_back(c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::DeferredInit));
+      intercepted.push_back(
+          c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::DeferredInit));
       EXPECT_FALSE(bg::is_lazy_mode() || bg::is_lazy(x));
       return fc(x);
     }
@@ -244,10 +248,12 @@ TEST(Live, AnErrorNamesTheBlockAndTheLineAndNestsTheOriginal) {
   // From here on no op is watched, and the block is told from the stack alone.
   for (const int wrong : {2, 0, 4, 1}) {
     layers[wrong]->fussy = true;
-    EXPECT_TRUE(refuses([&] { net(x); }, {c10::str("probably ", wrong, " (live_test.cpp:"), "too fussy"}));
+    EXPECT_TRUE(
+        refuses([&] { net(x); }, {c10::str("probably ", wrong, " (live_test.cpp:"), "too fussy"}));
     layers[wrong]->fussy = false;
     layers[wrong]->to(torch::kDouble);
-    EXPECT_TRUE(refuses([&] { net(x); }, {c10::str("probably ", wrong, ".fc (live_test.cpp:"), "dtype"}));
+    EXPECT_TRUE(
+        refuses([&] { net(x); }, {c10::str("probably ", wrong, ".fc (live_test.cpp:"), "dtype"}));
     layers[wrong]->to(torch::kFloat);
   }
   layers[2]->fussy = true;

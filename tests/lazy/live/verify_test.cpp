@@ -53,7 +53,8 @@ TEST(Verify, NamesTheFirstNodeThatAGlobalHasMadeStale) {
                       {"aten::div in Tempered (verify_test.cpp:", "other values", "net(...)"}));
   temperature = 1;
   path = 1;
-  EXPECT_TRUE(refuses([&] { traced.verify(x); }, {"aten::sin in Tempered", "does not run that op"}));
+  EXPECT_TRUE(
+      refuses([&] { traced.verify(x); }, {"aten::sin in Tempered", "does not run that op"}));
   path = 2;
   EXPECT_TRUE(refuses([&] { traced.verify(x); }, {"result 0 does not"}));
   path = 0;
@@ -62,7 +63,8 @@ TEST(Verify, NamesTheFirstNodeThatAGlobalHasMadeStale) {
 }
 
 TEST(Verify, NamesTheFirstNodeThatAnEditHasChanged) {
-  nn::Sequential model(nn::Conv2d(2, 4, 1), nn::BatchNorm2d(4), nn::ReLU(), nn::Tanh(), nn::Flatten());
+  nn::Sequential model(nn::Conv2d(2, 4, 1), nn::BatchNorm2d(4), nn::ReLU(), nn::Tanh(),
+                       nn::Flatten());
   model->eval();
   const Tensor x = torch::randn({1, 2, 4, 4});
   const auto traced = bg::wrap(model).trace(x);

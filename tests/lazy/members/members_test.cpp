@@ -204,7 +204,9 @@ TEST(Members, TracingPutsTensorMembersBackAndSteadyStateNeedsNoNewTrace) {
   EXPECT_TRUE(model->state.is_same(model->start));
   net(x);
   int forwards = 0;
-  const auto counted = [&](Accumulating& m, const Tensor& input) { return ++forwards, m.forward(input); };
+  const auto counted = [&](Accumulating& m, const Tensor& input) {
+    return ++forwards, m.forward(input);
+  };
   const auto traced = net.trace_with(counted, x);
   for (int i = 3; i < 8; ++i) EXPECT_TRUE(same_bits(traced(x), x * i));
   model->state = torch::zeros(2);

@@ -71,13 +71,13 @@ struct Row {
   std::function<std::shared_ptr<Base>()> make;
 };
 
-#define ROW(first, ...)                                                                     \
-  Row {                                                                                     \
-    #first " " #__VA_ARGS__, []() -> std::shared_ptr<Base> {                                \
-      using State = decltype(first);                                                        \
-      return std::make_shared<With<State>>(                                                 \
-          first, [](State& s, const Tensor& x) -> Tensor { __VA_ARGS__; });                 \
-    }                                                                                       \
+#define ROW(first, ...)                                                     \
+  Row {                                                                     \
+    #first " " #__VA_ARGS__, []() -> std::shared_ptr<Base> {                \
+      using State = decltype(first);                                        \
+      return std::make_shared<With<State>>(                                 \
+          first, [](State& s, const Tensor& x) -> Tensor { __VA_ARGS__; }); \
+    }                                                                       \
   }
 
 struct Cache {
@@ -95,7 +95,9 @@ struct Masks {
   Tensor gain = torch::ones(2);
 };
 
-Tensor summed(const auto& tensors) { return torch::stack(std::vector(tensors.begin(), tensors.end())).sum(0); }
+Tensor summed(const auto& tensors) {
+  return torch::stack(std::vector(tensors.begin(), tensors.end())).sum(0);
+}
 double count_of(const auto& container) { return static_cast<double>(container.size()); }
 
 using Numbers = std::map<int, double>;
@@ -106,45 +108,43 @@ using Three = std::array<float, 3>;
 
 std::vector<Row> table() {
   return {
-      ROW(0, return x * ++s),
-      ROW(1.0, return x * (s *= 0.5)),
-      ROW(true, return std::exchange(s, false) ? x : -x),
-      ROW(Pair(0, 1), return x * ++s.first + (s.second *= 2)),
-      ROW(Three(), return x * (s[1] += 1)),
-      ROW(std::mt19937(1), return x * static_cast<int>(s() % 7)),
-      ROW(std::string("a"), return x * count_of(s += "a longer text than fits inside")),
-      ROW(std::optional<double>(), return x * *(s = s.value_or(1) + 1)),
-      ROW(std::vector<int64_t>(1), return x * double(++s[0])),
-      ROW(std::vector<float>(1), s.push_back(2); return x * count_of(s)),
-      ROW(std::vector<bool>(3), s[1].flip(); return s[1] ? x : -x),
-      ROW(std::vector(1, std::vector(1, 1)), return x * ++s[0][0]),
-      ROW(Numbers({{1, 1}}), return x * (s[1] += 1)),
-      ROW(std::set<size_t>(), s.insert(s.size()); return x * count_of(s)),
-      ROW(std::deque<int>(), s.push_back(1); return x * count_of(s)),
-      ROW(std::list<int>(), s.push_front(1); return x * count_of(s)),
-      ROW(std::make_shared<int>(), return x * ++*s),
-      ROW(torch::zeros(2), return s = s + x),
-      ROW(torch::zeros(2), return s.add_(x).clone()),
-      ROW(Tensor(), if (!s.defined()) s = x * 2; return x + s),
-      ROW(std::optional<Tensor>(), s = s ? *s + x : x; return *s),
-      ROW(Either(0), s = s.index() == 0 ? x : std::get<1>(s) * x; return std::get<1>(s)),
-      ROW(std::vector<Tensor>(), s.push_back(x); return summed(s)),
-      ROW(std::deque<Tensor>(), s.push_back(x * 2); return summed(s)),
-      ROW(std::list<Tensor>(), s.push_back(x * 2); return summed(s)),
-      ROW(Named({{"h", torch::ones(2)}}), return s["h"] = s["h"] + x),
-      ROW(Cache(), return s.add(x)),
-      ROW(std::vector<Cache>(2), return s[0].add(s[1].add(x))),
-      ROW(std::make_shared<Cache>(), return s->add(x)),
-      ROW(std::make_unique<Cache>(), return s->add(x)),
-      ROW(Masks(), if (!s.by_size.contains(2)) s.by_size[2] = torch::ones(2);
-          if (!std::exchange(s.scaled, true)) s.gain *= 5; return x * s.gain * s.by_size[2]),
+    ROW(0, return x * ++s), ROW(1.0, return x * (s *= 0.5)),
+        ROW(true, return std::exchange(s, false) ? x : -x),
+        ROW(Pair(0, 1), return x * ++s.first + (s.second *= 2)),
+        ROW(Three(), return x * (s[1] += 1)),
+        ROW(std::mt19937(1), return x * static_cast<int>(s() % 7)),
+        ROW(std::string("a"), return x * count_of(s += "a longer text than fits inside")),
+        ROW(std::optional<double>(), return x * *(s = s.value_or(1) + 1)),
+        ROW(std::vector<int64_t>(1), return x * double(++s[0])),
+        ROW(std::vector<float>(1), s.push_back(2); return x * count_of(s)),
+        ROW(std::vector<bool>(3), s[1].flip(); return s[1] ? x : -x),
+        ROW(std::vector(1, std::vector(1, 1)), return x * ++s[0][0]),
+        ROW(Numbers({{1, 1}}), return x * (s[1] += 1)),
+        ROW(std::set<size_t>(), s.insert(s.size()); return x * count_of(s)),
+        ROW(std::deque<int>(), s.push_back(1); return x * count_of(s)),
+        ROW(std::list<int>(), s.push_front(1); return x * count_of(s)),
+        ROW(std::make_shared<int>(), return x * ++*s), ROW(torch::zeros(2), return s = s + x),
+        ROW(torch::zeros(2), return s.add_(x).clone()),
+        ROW(Tensor(), if (!s.defined()) s = x * 2; return x + s),
+        ROW(std::optional<Tensor>(), s = s ? *s + x : x; return *s),
+        ROW(Either(0), s = s.index() == 0 ? x : std::get<1>(s) * x; return std::get<1>(s)),
+        ROW(std::vector<Tensor>(), s.push_back(x); return summed(s)),
+        ROW(std::deque<Tensor>(), s.push_back(x * 2); return summed(s)),
+        ROW(std::list<Tensor>(), s.push_back(x * 2); return summed(s)),
+        ROW(Named({{"h", torch::ones(2)}}), return s["h"] = s["h"] + x),
+        ROW(Cache(), return s.add(x)), ROW(std::vector<Cache>(2), return s[0].add(s[1].add(x))),
+        ROW(std::make_shared<Cache>(), return s->add(x)),
+        ROW(std::make_unique<Cache>(), return s->add(x)),
+        ROW(Masks(), if (!s.by_size.contains(2)) s.by_size[2] = torch::ones(2);
+            if (!std::exchange(s.scaled, true)) s.gain *= 5; return x * s.gain * s.by_size[2]),
   };
 }
 
 Tensor input(int call) { return torch::tensor({0.5F, 1.F}) + call; }
 
 /// The results of the calls from `first` to 3, with the gradient of each.
-std::vector<Tensor> observe(Base& model, const std::function<Tensor(Tensor)>& forward, int first = 0) {
+std::vector<Tensor> observe(Base& model, const std::function<Tensor(Tensor)>& forward,
+                            int first = 0) {
   std::vector<Tensor> seen;
   for (int call = first; call < 4; ++call) {
     seen.push_back(forward(input(call)));
@@ -178,8 +178,9 @@ TEST(OrdinaryState, ATraceCountsAsNoCallOrWarnsAndCountsAsOne) {
     for (const std::string_view then : {"eager", "replay", "edited"}) {
       const auto model = row.make();
       std::optional<bg::Traced<Tensor>> traced;
-      const bool counts = logged_by([&] { traced = bg::wrap(model).trace(input(0)); })
-                              .find("counts as a call") != std::string::npos;
+      const bool counts = logged_by([&] {
+                            traced = bg::wrap(model).trace(input(0));
+                          }).find("counts as a call") != std::string::npos;
       undone += int{!counts};
       if (then == "edited") traced = traced->transform([](bg::GraphEditor&) {});
       const auto forward = [&](const Tensor& x) {
@@ -197,8 +198,9 @@ TEST(OrdinaryState, AfterATraceOnLazyInputsWhatIsMissingThrows) {
   for (const Row& row : table()) {
     SCOPED_TRACE(row.name);
     const auto model = row.make();
-    const bool counts = logged_by([&] { bg::wrap(model).trace(bg::lazy_tensor({2})); })
-                            .find("counts as a call") != std::string::npos;
+    const bool counts = logged_by([&] {
+                          bg::wrap(model).trace(bg::lazy_tensor({2}));
+                        }).find("counts as a call") != std::string::npos;
     try {
       EXPECT_TRUE(same_bits(observe(*model, [&](const Tensor& x) { return model->forward(x); }),
                             eager_results(row, counts ? 1 : 0)));
@@ -216,7 +218,7 @@ TEST(OrdinaryState, PipelinesEqualEagerAccumulation) {
     const auto loss = [](Base& m, const Tensor& sample) { return m.forward(sample[0]).sum(); };
     const std::vector<Tensor> eager = eager_results(row, 0);
     EXPECT_NO_THROW(EXPECT_TRUE(bg::wrap(model).pipeline(loss).step(x).allclose(
-        (eager[0] + eager[2] + eager[4] + eager[6]).sum() / 4))
+                        (eager[0] + eager[2] + eager[4] + eager[6]).sum() / 4))
                     << row.name)
         << row.name;
   }
@@ -236,7 +238,8 @@ TEST(OrdinaryState, AWriteThatCannotBeComputedLosesNoData) {
   const auto model = std::make_shared<Calibrating>();
   const auto net = bg::wrap(model);
   const auto before = support::state_of(*model);
-  EXPECT_THAT(logged_by([&] { net.trace(bg::lazy_tensor({4, 2})); }), HasSubstr("counts as a call"));
+  EXPECT_THAT(logged_by([&] { net.trace(bg::lazy_tensor({4, 2})); }),
+              HasSubstr("counts as a call"));
   EXPECT_THAT([&] { model->forward(torch::ones({4, 2})); },
               testing::ThrowsMessage<c10::Error>(HasSubstr("was to write to scale")));
   bg::materialize(net);

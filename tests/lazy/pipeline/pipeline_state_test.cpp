@@ -109,7 +109,8 @@ void expect_eager_accumulation(const Backend& backend) {
     eager->zero_grad();
     model->zero_grad();
     torch::manual_seed(step);
-    const Tensor expected = support::accumulate(4, [&](const Tensor& t) { return eager->forward(t); }, x);
+    const Tensor expected =
+        support::accumulate(4, [&](const Tensor& t) { return eager->forward(t); }, x);
     const Tensor generator = support::generator_state();
     torch::manual_seed(step);
     EXPECT_TRUE(close({pipeline.step(x)}, {expected})) << "step " << step;

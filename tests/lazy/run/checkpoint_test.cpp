@@ -27,7 +27,8 @@ testing::AssertionResult trains_like_eager(const Flags& flags, const Tensor& x,
     const auto net = bg::wrap(model);
     set_flags(net, flags);
     const auto traced = net.trace(x);
-    auto same = same_bits(expected, support::train(*model, [&] { return replay ? traced(x) : net(x); }));
+    auto same =
+        same_bits(expected, support::train(*model, [&] { return replay ? traced(x) : net(x); }));
     if (!same) return same << (replay ? " (replayed)" : " (run for real)");
   }
   return testing::AssertionSuccess();
@@ -193,7 +194,8 @@ TEST(Checkpoint, OnlyEachRegionsInputsAreKept) {
     // A first call cuts its regions as it goes, and a later one as a trace does.
     net.set_cache_capacity(0);
     net.set_cache_capacity(1);
-    for (int call = 0; call < 2; ++call) EXPECT_EQ(held_by([&] { return net(x); }) / kActivation, replayed);
+    for (int call = 0; call < 2; ++call)
+      EXPECT_EQ(held_by([&] { return net(x); }) / kActivation, replayed);
     return replayed;
   };
   EXPECT_EQ(held(), 15);
@@ -232,7 +234,9 @@ TEST(Checkpoint, WhatChangesWithoutAVersionIsRecomputedFromACopy) {
     for (const bool train : {false, true}) {
       model->train(train);
       const Tensor x = next();
-      const Tensor y = how == "eager" ? model->forward(x) : how == "net" ? net(x) : support::replayed(net, x);
+      const Tensor y = how == "eager" ? model->forward(x)
+                       : how == "net" ? net(x)
+                                      : support::replayed(net, x);
       loss = loss + y.square().sum();
     }
     loss.backward();
@@ -293,8 +297,8 @@ TEST(Checkpoint, AGuessIsRefusedOnlyWhereItMatters) {
   EXPECT_NO_THROW(support::replayed(net, x));
   net["two"].config().activation_checkpointing(false);
   EXPECT_NO_THROW(net(x).sum().backward());
-  EXPECT_TRUE(
-      refuses([&] { support::replayed(net, x); }, {"checkpoint_test.cpp:", "one or in two", "-g1", "ScopeGuard"}));
+  EXPECT_TRUE(refuses([&] { support::replayed(net, x); },
+                      {"checkpoint_test.cpp:", "one or in two", "-g1", "ScopeGuard"}));
   net["two"].config().activation_checkpointing(std::nullopt).stage_id(1);
   const auto pipeline = net.pipeline(support::kForward, {.micro_batches = 1});
   EXPECT_TRUE(refuses([&] { pipeline.forward(x); }, {"differ in stage", "-g1"}));

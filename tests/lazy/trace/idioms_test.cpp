@@ -105,7 +105,8 @@ TEST(Idioms, OtherUsesOfAPointerAreRefused) {
     torch::from_blob(host.data(), {2}).copy_(y);
     return y * host[0];
   });
-  EXPECT_TRUE(refuses([&] { replayed(into_host, torch::ones(2)); }, {"idioms_test.cpp:", "from_blob"}));
+  EXPECT_TRUE(
+      refuses([&] { replayed(into_host, torch::ones(2)); }, {"idioms_test.cpp:", "from_blob"}));
 }
 
 TEST(Idioms, ADiscardedWriteIsKept) {
@@ -243,7 +244,8 @@ TEST(Idioms, AnErrorAtReplayNamesTheBlock) {
   const auto net = bg::wrap(nn::Sequential(nn::Embedding(3, 2)));
   EXPECT_TRUE(
       refuses([&] { net(torch::tensor({7})); }, {"aten::embedding in 0", "index out of range"}));
-  EXPECT_TRUE(refuses([&] { replayed(net, torch::tensor({7})); }, {"aten::embedding in 0", "index out of range"}));
+  EXPECT_TRUE(refuses([&] { replayed(net, torch::tensor({7})); },
+                      {"aten::embedding in 0", "index out of range"}));
 }
 
 }  // namespace idioms_test

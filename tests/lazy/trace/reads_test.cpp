@@ -47,7 +47,8 @@ TEST(Reads, ASwallowedRefusalStillCounts) {
       return x;
     }
   });
-  EXPECT_TRUE(refuses([&] { net.trace(bg::lazy_tensor({2}))(torch::ones(2)); }, {"reads_test.cpp:", "try block"}));
+  EXPECT_TRUE(refuses([&] { net.trace(bg::lazy_tensor({2}))(torch::ones(2)); },
+                      {"reads_test.cpp:", "try block"}));
 }
 
 TEST(Reads, AValueFollowsWritesThroughViews) {

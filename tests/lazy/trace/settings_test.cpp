@@ -68,7 +68,8 @@ TEST(Settings, AChoiceOfKernelsInsideForwardIsRefused) {
       set(false);
       return result;
     });
-    EXPECT_TRUE(refuses([&] { support::replayed(net, x); }, {"settings_test.cpp:", name, "around the call"}));
+    EXPECT_TRUE(refuses([&] { support::replayed(net, x); },
+                        {"settings_test.cpp:", name, "around the call"}));
     set(true);
     EXPECT_TRUE(same_bits(support::replayed(net, x), x.exp())) << name;
   }

@@ -53,21 +53,24 @@ TEST(ValueDependence, AMixtureOfExpertsIsTracedLookedAtAndReplayed) {
   EXPECT_EQ(summary.rows[0].outputs.at(0).to_string(), "float32[50, 8]");
   EXPECT_GT(summary.peak_training_bytes, 0);
   EXPECT_THAT(c10::str(summary), HasSubstr("A size after a ~ depends on values"));
-  EXPECT_THAT(c10::str(traced.graph()), testing::ContainsRegex(R"(int64\[~[0-9]+, 2\] = aten::nonzero)"));
+  EXPECT_THAT(c10::str(traced.graph()),
+              testing::ContainsRegex(R"(int64\[~[0-9]+, 2\] = aten::nonzero)"));
   const support::Scratch scratch;
   bg::draw(traced.graph(), scratch.path() / "moe.dot", {.depth = 4});
   EXPECT_THAT(c10::str(std::ifstream(scratch.path() / "moe.dot").rdbuf()), HasSubstr("float32 ~"));
   // The routing follows from dropout, so looking at it takes the draws of the trace.
   torch::manual_seed(1);
   EXPECT_GT(traced.profile(x).seconds("layers.1.experts.2"), 0);
-  EXPECT_THAT(traced.draw_activations(scratch.path() / "a.png", {.samples = 1}, x), testing::SizeIs(1));
+  EXPECT_THAT(traced.draw_activations(scratch.path() / "a.png", {.samples = 1}, x),
+              testing::SizeIs(1));
   traced.verify(x);
   torch::manual_seed(7);
   EXPECT_TRUE(same_bits(before, support::state_of(*model)));
 
   EXPECT_TRUE(refuses([&] { traced(-x); }, {"aten::nonzero in layers.0 (moe.h:", "net(...)"}));
   EXPECT_TRUE(same_bits(before, support::state_of(*model)));
-  EXPECT_TRUE(same_bits(support::train(*eager, [&] { return eager->forward(x); }, 1),
+  EXPECT_TRUE(same_bits(support::train(
+                            *eager, [&] { return eager->forward(x); }, 1),
                         support::train(*model, [&] { return traced(x); }, 1)));
 }
 
@@ -75,7 +78,8 @@ struct Packed : nn::Module {
   Tensor forward(const Tensor& x) {
     namespace rnn = nn::utils::rnn;
     const auto packed = rnn::pack_padded_sequence(x, torch::tensor({2, 5, 3}), true, false);
-    return std::get<0>(rnn::pad_packed_sequence(std::get<0>(lstm->forward_with_packed_input(packed))));
+    return std::get<0>(
+        rnn::pad_packed_sequence(std::get<0>(lstm->forward_with_packed_input(packed))));
   }
   nn::LSTM lstm = register_module(
       "lstm", nn::LSTM(nn::LSTMOptions(4, 6).num_layers(2).dropout(0.2).bidirectional(true)));
@@ -144,7 +148,8 @@ TEST(ValueDependence, ReadsAfterDrawsGetEagersNumbersAndAMissChangesNothing) {
     EXPECT_TRUE(same_bits(support::state_of(*model), after));
 
     const auto history = input.grad_fn();
-    EXPECT_TRUE(refuses([&] { traced(input); }, {"Dropping (value_dependence_test.cpp:", "net(...)"}));
+    EXPECT_TRUE(
+        refuses([&] { traced(input); }, {"Dropping (value_dependence_test.cpp:", "net(...)"}));
     EXPECT_TRUE(same_bits(support::state_of(*model), after));
     EXPECT_TRUE(same_bits(input, x));
     EXPECT_EQ(input.grad_fn(), history);
@@ -173,7 +178,8 @@ TEST(ValueDependence, NeitherATraceNorAReplayComputesAnOpTwice) {
 TEST(ValueDependence, PassesKeepAnOpWhoseSizeForwardRead) {
   const auto body = [](const Tensor& x) { return x * x.nonzero().size(0); };
   const auto traced = wrap_lambda(body).trace(torch::ones(3));
-  const auto edited = traced.transform([](bg::GraphEditor& editor) { bg::eliminate_dead_code(editor); });
+  const auto edited =
+      traced.transform([](bg::GraphEditor& editor) { bg::eliminate_dead_code(editor); });
   for (const auto& each : {edited, bg::optimize_for_inference(traced)}) {
     EXPECT_TRUE(same_bits(each(-torch::ones(3)), -torch::full({3}, 3.0)));
     EXPECT_TRUE(refuses([&] { each(torch::arange(3.0)); }, {"aten::nonzero", "net(...)"}));
