@@ -5,6 +5,8 @@
 
 #include "blockgraph/lazy/graph/graph.h"
 
+namespace blockgraph {
+
 /// The values from which some outputs are computed, each once and in the order of first use.
 struct Needs {
   std::vector<ValueId> inputs, parameters, buffers, constants;
