@@ -68,6 +68,10 @@ suites = {
       'blocks/weights/safetensors_test',
     ],
   ],
+  'device': [
+    ['device/fake_runtime', 'device/fake_kernels'],
+    ['device/fake_device_test', 'device/device_test', 'device/device_pipeline_test'],
+  ],
   'gpu': [['gpu/cuda_test', 'gpu/cuda_training_test']],
 }
 
