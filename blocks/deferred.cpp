@@ -1,6 +1,7 @@
 #include "blockgraph/blocks/deferred.h"
 
 #include "blockgraph/blocks/part_access.h"
+#include "blockgraph/blocks/recurrent_weights.h"
 #include "blockgraph/lazy/defer/recipe.h"
 #include "blockgraph/lazy/trace/construction.h"
 #include "blockgraph/scope/text.h"
@@ -17,6 +18,7 @@ void materialize(const Part& part, const MaterializeOptions& options) {
       PartAccess::is_stage(part) ? nullptr : PartAccess::block(part).origin().module.get();
   PartAccess::note_ties(part);
   detail::fill_deferred(PartAccess::all_tensors(part), whole, options.device);
+  if (options.device) detail::flatten_recurrent_weights(PartAccess::block(part));
 }
 
 }  // namespace blockgraph

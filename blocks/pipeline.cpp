@@ -9,8 +9,11 @@
 
 #include "blockgraph/blocks/micro_batches.h"
 #include "blockgraph/blocks/part_access.h"
+#include "blockgraph/blocks/pipeline_devices.h"
 #include "blockgraph/blocks/pipeline_forwards.h"
+#include "blockgraph/blocks/recurrent_weights.h"
 #include "blockgraph/blocks/trace.h"
+#include "blockgraph/lazy/graph/devices.h"
 #include "blockgraph/lazy/pipeline/executor.h"
 #include "blockgraph/lazy/tensor/lazy_tensor.h"
 #include "blockgraph/scope/logger.h"
@@ -35,8 +38,7 @@ PipelineOptions checked(PipelineOptions options) {
   if (options.timeout.count() <= 0 || options.timeout > std::chrono::years(1))
     fail("pipeline: the timeout is {} ms, and must be from 1 ms to a year.",
          options.timeout.count());
-  // This gives "cuda" its index, and refuses it where there is none.
-  for (at::Device& device : options.devices) device = lazy_tensor({0}, device).device();
+  for (at::Device& device : options.devices) device = resolved(device);
   return options;
 }
 
@@ -69,6 +71,8 @@ struct PipelineRunner::State {
   Executor executor;
   /// One call at a time.
   std::mutex mutex;
+  /// With `devices`, the one on which forward sees the whole model.
+  std::optional<at::Device> trace_device;
   std::optional<Part> part;
   std::weak_ptr<const StagedGraph> part_of;
   std::optional<Timeline> timeline;
@@ -99,12 +103,29 @@ struct PipelineRunner::State {
     return workers;
   }
 
-  /// The model may be on several devices by now, which forward itself could not run on.
   TraceOptions trace_options() const {
-    if (options.devices.empty()) return {{}, /*watch_gradients=*/true};
-    const bool cuda_autocast = Modes::current().autocast[1] != at::ScalarType::Undefined;
-    return {{.device = cuda_autocast ? options.devices.front() : at::kCPU},
-            /*watch_gradients=*/true};
+    return {{.device = trace_device}, /*watch_gradients=*/true};
+  }
+
+  /// Chooses the device for which forward is traced, at the first call.
+  void choose_device(const Invocation& call, const MicroBatch& batch) {
+    if (options.devices.empty() || trace_device) return;
+    const auto kinds = one_of_each_kind(options.devices, link ? link->rank() : 0);
+    Invocation first = call;
+    first.arguments.tensors = batch.inputs;
+    trace_device =
+        kinds.size() == 1 ? kinds[0] : choose_trace_device(root, first, options.devices, kinds);
+  }
+
+  void require_devices() const {
+    for (size_t stage = link ? link->rank() : 0; stage < options.devices.size();
+         stage += link ? link->size() : 1) {
+      if (!is_absent(options.devices[stage])) continue;
+      fail(
+          "pipeline: stage {} is to run on {}, but this libtorch or this machine has no CUDA. Only "
+          "prepare works without it.",
+          stage, options.devices[stage].str());
+    }
   }
 
   /// With no members to watch. Those are looked at once, so that ops are placed as in a trace.
@@ -199,8 +220,7 @@ struct PipelineRunner::State {
           if (ranks.empty() || ranks.contains(step.worker_of(stage))) continue;
           fail(
               "pipeline: a block that begins a stage did not run, and so {} would move to stage "
-              "{}. "
-              "Set the stage_id of its block too.",
+              "{}. Set the stage_id of its block too.",
               graph[id].name, stage);
         }
       }
@@ -319,7 +339,8 @@ Outcome PipelineRunner::run(Kind kind, const Invocation& call) {
   PipelineStep step{.train = kind == Kind::kStep,
                     .devices = state.options.devices,
                     .timeout = state.options.timeout,
-                    .link = state.link ? &*state.link : nullptr};
+                    .link = state.link ? &*state.link : nullptr,
+                    .after_moving = [&] { flatten_recurrent_weights(state.root); }};
   std::optional<Gate::Alone> alone(std::in_place, *state.tree.gate, "pipeline");
   std::optional<BatchSplit> split;
   std::optional<PipelineForwards> forwards;
@@ -333,6 +354,8 @@ Outcome PipelineRunner::run(Kind kind, const Invocation& call) {
       step.batches.push_back(split->micro_batch(number));
     if (step.train && !at::GradMode::is_enabled())
       fail("pipeline: step needs grad mode. Call forward instead.");
+    if (kind != Kind::kPrepare) state.require_devices();
+    state.choose_device(call, step.batches.front());
     if (kind != Kind::kPrepare) forwards.emplace(state.model(), state.trace_options());
     step.results = forwards ? state.run_forwards(call, *split, *forwards, step)
                             : state.prepare(call, *split, step);

@@ -51,17 +51,25 @@ class ConfigChange {
   detail::ConfigSet modules_;
 };
 
+void check_ratio(std::string_view operation, double per_byte) {
+  if (std::isfinite(per_byte) && per_byte >= 0) return;
+  detail::fail("{}: multiply_adds_per_byte is {}, and must be finite and at least 0.", operation,
+               per_byte);
+}
+
 std::vector<double> forward_costs(const Graph& graph, const StageOptions& options) {
   const GraphData& data = GraphAccess::data(graph);
   if (options.micro_batches < 1 || options.micro_batches > detail::kMaxMicroBatches) {
     detail::fail("stages: micro_batches is {}, and must be from 1 to {}.", options.micro_batches,
                  detail::kMaxMicroBatches);
   }
+  check_ratio("stages", options.multiply_adds_per_byte);
   if (options.profile) detail::require_profile_of("stages", data, *options.profile);
   std::vector<double> costs;
   for (const NodeId node : detail::all_nodes(data)) {
-    costs.push_back(options.profile ? options.profile->seconds(node)
-                                    : detail::estimated_cost(data, data[node]));
+    costs.push_back(options.profile
+                        ? options.profile->seconds(node)
+                        : detail::estimated_cost(data, data[node], options.multiply_adds_per_byte));
   }
   return costs;
 }
@@ -186,7 +194,9 @@ int64_t TracedGraph::unread_bytes() const {
   return bytes;
 }
 
-CheckpointReport TracedGraph::checkpoint_to_fit(int64_t bytes) const {
+CheckpointReport TracedGraph::checkpoint_to_fit(int64_t bytes,
+                                                double multiply_adds_per_byte) const {
+  check_ratio("checkpoint_to_fit", multiply_adds_per_byte);
   const GraphData& data = GraphAccess::data(graph());
   if (!data.modes.grad)
     detail::fail(
@@ -197,7 +207,7 @@ CheckpointReport TracedGraph::checkpoint_to_fit(int64_t bytes) const {
     if (config.activation_checkpointing() == true) config.activation_checkpointing(std::nullopt);
   });
   const detail::CheckpointChoice choice = detail::choose_checkpoints(
-      data, change.modules(), std::max<int64_t>(bytes, 0), unread_bytes());
+      data, change.modules(), std::max<int64_t>(bytes, 0), unread_bytes(), multiply_adds_per_byte);
   if (choice.peak_bytes > bytes) {
     detail::fail(
         "checkpoint_to_fit: no choice of blocks fits in {} bytes. The smallest feasible budget is "

@@ -11,6 +11,9 @@
 
 namespace blockgraph {
 
+/// How many multiply-adds a typical CPU does in the time that it takes to move one byte.
+inline constexpr double kCpuMultiplyAddsPerByte = 4;
+
 /// What `checkpoint_to_fit` chose.
 struct CheckpointReport {
   /// The paths of the blocks that are checkpointed now.
@@ -29,6 +32,9 @@ struct StageOptions {
   std::optional<int> workers = std::nullopt;
   /// If this is set, its measured times replace the estimated costs of the ops.
   std::optional<Profile> profile = std::nullopt;
+  /// The device's multiply-adds a second, divided by its memory's bytes a second. Estimated costs
+  /// weigh products against other ops by it.
+  double multiply_adds_per_byte = kCpuMultiplyAddsPerByte;
 
   /// Returns the micro-batches, the schedule and the workers of a pipeline with these options.
   static StageOptions of(const PipelineOptions& pipeline) {

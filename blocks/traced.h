@@ -28,8 +28,9 @@ class BLOCKGRAPH_API TracedGraph {
   /// Chooses the blocks to checkpoint so that the summary's peak training memory is within `bytes`
   /// with the least recomputation. The choice replaces the blocks that were checkpointed, and an
   /// explicit false stays. If no choice fits, this throws with the smallest feasible budget and
-  /// changes nothing.
-  CheckpointReport checkpoint_to_fit(int64_t bytes) const;
+  /// changes nothing. `multiply_adds_per_byte` describes the device, as in `StageOptions`.
+  CheckpointReport checkpoint_to_fit(int64_t bytes,
+                                     double multiply_adds_per_byte = kCpuMultiplyAddsPerByte) const;
   /// Replaces every stage_id so that `stages` stages take about the same time.
   StageReport balance_stages(int stages, const StageOptions& options = {}) const;
   /// Predicts the load and memory of the stages as they are set. Throws if a pipeline could not run

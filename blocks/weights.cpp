@@ -8,6 +8,7 @@
 #include <unordered_set>
 
 #include "blockgraph/blocks/part_access.h"
+#include "blockgraph/blocks/recurrent_weights.h"
 #include "blockgraph/blocks/tree.h"
 #include "blockgraph/blocks/weights/safetensors.h"
 #include "blockgraph/lazy/defer/recipe.h"
@@ -185,6 +186,7 @@ LoadReport load_weights(const Part& part, const std::filesystem::path& source,
       without_repeats(load.target, load.target).copy_(without_repeats(data, load.target));
     }
   }
+  if (options.device) detail::flatten_recurrent_weights(PartAccess::block(part));
   return matching.report;
 }
 

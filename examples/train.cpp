@@ -1,6 +1,8 @@
 // Trains a small GPT on the bytes of some text, in two checkpointed stages: on two threads, or
-// under `torchrun --no-python --nproc-per-node 2` on two processes. usage: train [--steps N]
-// [--compare] [FILE_OR_FOLDER]
+// under `torchrun --no-python --nproc-per-node 2` on two processes.
+//
+// usage: train [--steps N] [--device NAME] [--compare] [FILE_OR_FOLDER]
+// --device runs the stages there. With "cuda", each process takes the GPU of its local rank.
 // --compare turns dropout off, and checks each loss against eager gradient accumulation.
 
 #include <blockgraph/blockgraph.h>
@@ -28,6 +30,7 @@ constexpr double kRate = 5e-4;
 struct Settings {
   int steps = 200;
   bool compare = false;
+  torch::Device device = torch::kCPU;
   fs::path text = BLOCKGRAPH_DOCS;
 };
 
@@ -42,8 +45,11 @@ Settings parse(std::span<char*> words) {
       const auto [end, error] = std::from_chars(count.begin(), count.end(), settings.steps);
       if (error != std::errc() || end != count.end() || settings.steps < 1)
         throw std::runtime_error("--steps takes a positive number");
+    } else if (word == "--device" && i + 1 < words.size()) {
+      settings.device = torch::Device(words[++i]);
     } else if (word.starts_with("--")) {
-      throw std::runtime_error("usage: train [--steps N] [--compare] [FILE_OR_FOLDER]");
+      throw std::runtime_error(
+          "usage: train [--steps N] [--device NAME] [--compare] [FILE_OR_FOLDER]");
     } else {
       settings.text = word;
     }
@@ -103,7 +109,8 @@ class Eager {
 
 bool train(const Settings& settings) {
   const Tensor text = read_text(settings.text);
-  const auto backend = std::getenv("RANK") != nullptr ? bg::connect_ranks() : nullptr;
+  const auto backend =
+      std::getenv("RANK") != nullptr ? bg::connect_ranks({.device = settings.device}) : nullptr;
   const bool speaks = !backend || backend->getRank() == 0;
   const auto construct = [&] {
     torch::manual_seed(0);  // Every rank builds the same model, and draws the same batches.
@@ -120,10 +127,12 @@ bool train(const Settings& settings) {
   const auto net = bg::wrap(bg::defer(construct));
   net["h.2"].config().stage_id(1);
   net["h"].config().activation_checkpointing(true);
-  const auto pipeline = net.pipeline(loss_of, {.micro_batches = kMicroBatches, .backend = backend});
+  const auto pipeline = net.pipeline(loss_of, {.micro_batches = kMicroBatches,
+                                               .devices = {settings.device, settings.device},
+                                               .backend = backend});
   const Tensor shape = bg::lazy_tensor({kBatch, kLength}, torch::kLong);
   pipeline.prepare(shape, shape.variable_data());
-  bg::materialize(pipeline.part());
+  bg::materialize(pipeline.part(), {.device = settings.device});
   torch::optim::AdamW optimizer(pipeline.parameters(), kRate);
 
   float worst = 0;

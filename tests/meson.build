@@ -64,6 +64,7 @@ suites = {
     [
       'lazy/graph/op_facts_test',
       'lazy/defer/twister_test',
+      'lazy/pipeline/launch_test',
       'lazy/pipeline/schedule_test',
       'blocks/weights/safetensors_test',
     ],
@@ -140,7 +141,14 @@ foreach name, units : suite_units
     test(name, program, protocol: 'gtest', timeout: 900, is_parallel: name != 'training')
   endif
 endforeach
-alias_target('gpu_checks', test_programs['gpu'], test_programs['coverage'])
+gpu_benchmarks = executable(
+  'gpu_benchmarks',
+  'gpu/bench.cpp',
+  build_by_default: false,
+  cpp_args: '-g1',
+  dependencies: [blockgraph_dep, examples_dep],
+)
+alias_target('gpu_checks', test_programs['gpu'], test_programs['coverage'], gpu_benchmarks)
 
 sights = {'glibc': {}, 'denied': {}}
 jemalloc = dependency('jemalloc', required: false)

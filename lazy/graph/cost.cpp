@@ -118,8 +118,7 @@ bool only_makes_views(const GraphData& graph, const NodeData& node) {
                              [&](ValueId id) { return graph[id].view_of.has_value(); });
 }
 
-double estimated_cost(const GraphData& graph, const NodeData& node) {
-  constexpr double kPerByte = 4;
+double estimated_cost(const GraphData& graph, const NodeData& node, double per_byte) {
   if (only_makes_views(graph, node)) return 0;
   double bytes = 0;
   for (const ValueId id : node.outputs) bytes += bytes_of(graph[id].type);
@@ -127,7 +126,7 @@ double estimated_cost(const GraphData& graph, const NodeData& node) {
   for (const ValueId id : node.inputs) {
     if (graph.base_of(id).role != Role::kParameter) bytes += bytes_of(graph[id].type);
   }
-  return multiply_adds(graph, node) + kPerByte * bytes;
+  return multiply_adds(graph, node) + per_byte * bytes;
 }
 
 int64_t activation_bytes(const GraphData& graph, const NodeData& node) {

@@ -9,8 +9,9 @@ int64_t multiply_adds(const GraphData& graph, const NodeData& node);
 
 bool only_makes_views(const GraphData& graph, const NodeData& node);
 
-/// The node's time in units of one multiply-add, with a few for each byte that it moves.
-double estimated_cost(const GraphData& graph, const NodeData& node);
+/// The node's time in units of one multiply-add, with `per_byte` of them for each byte that it
+/// moves.
+double estimated_cost(const GraphData& graph, const NodeData& node, double per_byte);
 
 /// The bytes of the node's outputs that are no views.
 int64_t activation_bytes(const GraphData& graph, const NodeData& node);

@@ -1,11 +1,12 @@
 #include "blockgraph/lazy/graph/modes.h"
 
 #include <ATen/autocast_mode.h>
+#include "blockgraph/lazy/graph/devices.h"
 
 namespace blockgraph::detail {
 namespace {
 
-constexpr std::array kDevices{at::kCPU, at::kCUDA};
+std::array<at::DeviceType, 2> autocast_devices() { return {at::kCPU, accelerator()}; }
 
 }  // namespace
 
@@ -14,9 +15,10 @@ Modes Modes::current() {
   const bool autograd =
       !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality);
   Modes modes{c10::GradMode::is_enabled() && autograd, c10::InferenceMode::is_enabled()};
-  for (size_t i = 0; i < kDevices.size(); ++i) {
-    if (at::autocast::is_autocast_enabled(kDevices[i])) {
-      modes.autocast[i] = at::autocast::get_autocast_dtype(kDevices[i]);
+  const auto devices = autocast_devices();
+  for (size_t i = 0; i < devices.size(); ++i) {
+    if (at::autocast::is_autocast_enabled(devices[i])) {
+      modes.autocast[i] = at::autocast::get_autocast_dtype(devices[i]);
     }
   }
   return modes;
@@ -33,19 +35,21 @@ ModesGuard::ModesGuard(const Modes& modes) : outer_grad_(c10::GradMode::is_enabl
     outer_default_dtype_ = c10::scalarTypeToTypeMeta(outer.default_dtype);
     c10::set_default_dtype(c10::scalarTypeToTypeMeta(modes.default_dtype));
   }
-  for (size_t i = 0; i < kDevices.size(); ++i) {
-    outer_autocast_[i] = {at::autocast::is_autocast_enabled(kDevices[i]),
-                          at::autocast::get_autocast_dtype(kDevices[i])};
+  const auto devices = autocast_devices();
+  for (size_t i = 0; i < devices.size(); ++i) {
+    outer_autocast_[i] = {at::autocast::is_autocast_enabled(devices[i]),
+                          at::autocast::get_autocast_dtype(devices[i])};
     const bool on = modes.autocast[i] != at::ScalarType::Undefined;
-    at::autocast::set_autocast_enabled(kDevices[i], on);
-    if (on) at::autocast::set_autocast_dtype(kDevices[i], modes.autocast[i]);
+    at::autocast::set_autocast_enabled(devices[i], on);
+    if (on) at::autocast::set_autocast_dtype(devices[i], modes.autocast[i]);
   }
 }
 
 ModesGuard::~ModesGuard() {
-  for (size_t i = 0; i < kDevices.size(); ++i) {
-    at::autocast::set_autocast_enabled(kDevices[i], outer_autocast_[i].first);
-    at::autocast::set_autocast_dtype(kDevices[i], outer_autocast_[i].second);
+  const auto devices = autocast_devices();
+  for (size_t i = 0; i < devices.size(); ++i) {
+    at::autocast::set_autocast_enabled(devices[i], outer_autocast_[i].first);
+    at::autocast::set_autocast_dtype(devices[i], outer_autocast_[i].second);
   }
   if (outer_default_dtype_) c10::set_default_dtype(*outer_default_dtype_);
   inference_.reset();

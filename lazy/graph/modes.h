@@ -13,12 +13,14 @@ namespace blockgraph::detail {
 struct Modes {
   bool grad = true;
   bool inference = false;
-  /// The dtype that autocast lowers to on the CPU and on CUDA; Undefined where it is off.
+  /// The dtype that autocast lowers to on the CPU and on the accelerator; Undefined where it is
+  /// off.
   std::array<at::ScalarType, 2> autocast{at::ScalarType::Undefined, at::ScalarType::Undefined};
   /// Unlike the others, the whole process's. A guard touches it only if it differs.
   at::ScalarType default_dtype = c10::get_default_dtype_as_scalartype();
 
   static Modes current();
+  at::ScalarType& autocast_on(at::Device device) { return autocast[device.is_cpu() ? 0 : 1]; }
   bool any_autocast() const { return autocast != Modes{}.autocast; }
   bool operator==(const Modes&) const = default;
 };

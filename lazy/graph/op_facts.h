@@ -41,6 +41,8 @@ enum class Fact : uint8_t {
   kScatters,
   /// It answers a question about the entries of a sparse tensor.
   kInspectsSparse,
+  /// It asks whether a library's kernel will be used, which changes no result's type.
+  kChoosesKernel,
   /// Its result is quantized or in oneDNN's layout, and so cannot be lazy.
   kGivesOpaque,
   /// It is elementwise and gives booleans.
@@ -111,6 +113,7 @@ inline constexpr auto kOpFacts = std::to_array<FactRow>({
     {Fact::kScatters,
      "scatter scatter_add scatter_reduce index_add index_put index_copy index_fill"},
     {Fact::kInspectsSparse, "_nnz is_coalesced"},
+    {Fact::kChoosesKernel, "_use_cudnn_ctc_loss _use_miopen_ctc_loss"},
     {Fact::kGivesOpaque,
      "quantize_per_tensor quantize_per_tensor_dynamic quantize_per_channel to_mkldnn"},
     {Fact::kGivesBool, "isnan logical_and logical_or logical_xor logical_not"},
@@ -139,7 +142,8 @@ inline constexpr auto kOpFacts = std::to_array<FactRow>({
     {Fact::kRecurrentCell, "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell"},
 
     {Fact::kNamed,
-     "_has_compatible_shallow_copy_type _neg_view allclose angle bilinear convolution einsum equal "
+     "_has_compatible_shallow_copy_type _neg_view _to_copy allclose angle bilinear convolution "
+     "einsum equal "
      "logit mul one_hot repeat_interleave scaled_dot_product_attention set_ set_data sigmoid silu "
      "tanh tensordot zeros mkldnn::_reorder_convolution_weight mkldnn::_reorder_linear_weight"},
 });

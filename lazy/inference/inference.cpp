@@ -4,6 +4,8 @@
 
 #include <map>
 
+#include <unordered_set>
+#include "blockgraph/lazy/graph/devices.h"
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/inference/inference_steps.h"
 #include "blockgraph/lazy/run/runner.h"
@@ -138,6 +140,11 @@ Inference::Inference(const Graph& traced)
     : graph_(optimize(traced)), planned_(GraphAccess::data(graph_)) {
   plan_buffers();
   replay_.emplace(planned_);
+  // Calls may come on other streams than the one that computes the folded weights.
+  std::unordered_set<at::Device> devices;
+  for (const ValueData& value : planned_.values) {
+    if (devices.insert(value.type.device).second) synchronize(value.type.device);
+  }
 }
 
 void Inference::plan_buffers() {
@@ -186,12 +193,18 @@ void Inference::plan_buffers() {
   log(LogLevel::kPhases, "{} ops write to {} reused buffers", placements_.size(), buffers_.size());
 }
 
-std::vector<at::Tensor> Inference::take_buffers() const {
-  if (const std::scoped_lock lock(mutex_); !idle_.empty()) {
-    std::vector<at::Tensor> tensors = std::move(idle_.back());
-    idle_.pop_back();
-    return tensors;
-  }
+Inference::Streams Inference::streams() const {
+  Streams ids;
+  const auto on_device =
+      std::ranges::find_if(buffers_, [](const auto& buffer) { return !buffer.second.is_cpu(); });
+  if (on_device == buffers_.end()) return ids;
+  for (const c10::Stream stream : current_streams(on_device->second)) ids.push_back(stream.id());
+  return ids;
+}
+
+std::vector<at::Tensor> Inference::take_buffers(const Streams& streams) const {
+  if (const std::scoped_lock lock(mutex_); idle_.contains(streams))
+    return std::move(idle_.extract(streams).mapped());
   const c10::InferenceMode usable_outside(false);
   std::vector<at::Tensor> memory;
   for (const auto& [bytes, device] : buffers_)
@@ -213,11 +226,12 @@ std::vector<at::Tensor> Inference::operator()(std::span<const at::Tensor> inputs
                           .autocast = planned_.modes.autocast});
   const GraphData& data = GraphAccess::data(graph_);
   std::vector<at::Tensor> all = conform_inputs(data, inputs);
-  std::vector<at::Tensor> buffers = take_buffers();
+  Streams current = streams();
+  std::vector<at::Tensor> buffers = take_buffers(current);
   all.insert(all.end(), buffers.begin(), buffers.end());
   std::vector<at::Tensor> outputs = (*replay_)(all);
   const std::scoped_lock lock(mutex_);
-  idle_.push_back(std::move(buffers));
+  idle_.emplace(std::move(current), std::move(buffers));
   return outputs;
 }
 

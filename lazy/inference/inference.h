@@ -2,6 +2,7 @@
 
 #include <mutex>
 
+#include <map>
 #include "blockgraph/lazy/run/replay.h"
 
 namespace blockgraph::detail {
@@ -23,7 +24,10 @@ class Inference {
   };
 
   void plan_buffers();
-  std::vector<at::Tensor> take_buffers() const;
+  /// The ids of the thread's current streams on the buffers' devices.
+  using Streams = std::vector<c10::StreamId>;
+  Streams streams() const;
+  std::vector<at::Tensor> take_buffers(const Streams& streams) const;
 
   Graph graph_;
   /// The graph with its ops turned into out= variants, whose buffers are further inputs.
@@ -32,7 +36,9 @@ class Inference {
   std::vector<Placement> placements_;
   std::optional<Replay> replay_;
   mutable std::mutex mutex_;
-  mutable std::vector<std::vector<at::Tensor>> idle_;
+  /// A device may still be using the buffers of a call that has returned, so they stay with its
+  /// streams.
+  mutable std::multimap<Streams, std::vector<at::Tensor>> idle_;
 };
 
 [[noreturn]] void refuse_training(const GraphData& graph, NodeId node);

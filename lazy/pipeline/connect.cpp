@@ -1,14 +1,20 @@
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/util/env.h>
+
+#include "blockgraph/lazy/graph/devices.h"
 #include "blockgraph/lazy/pipeline/gloo_declarations.h"
+#include "blockgraph/lazy/pipeline/launch.h"
 #include "blockgraph/lazy/pipeline/options.h"
+#include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
 
 #define USE_C10D_GLOO
 #include <atomic>
-#include <charconv>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 #ifdef USE_C10D_NCCL
+#include <torch/csrc/cuda/nccl.h>
 #if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 using NcclBackend = c10d::ProcessGroupNCCL;
@@ -21,60 +27,85 @@ using NcclBackend = c10d::nccl2::ProcessGroupNCCL;
 namespace blockgraph {
 namespace {
 
-std::string environment_text(const char* name) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? text : "";
+using detail::environment_text;
+using detail::Launch;
+
+/// Makes this rank's device the thread's current one, and returns it.
+at::Device take_device(at::Device device, const Launch& launch) {
+  if (device.is_cpu()) return device;
+  if (detail::is_absent(device))
+    detail::fail("connect_ranks: the device is {}, but this libtorch or this machine has no CUDA.",
+                 device.str());
+  const c10::impl::VirtualGuardImpl driver(device.type());
+  if (!device.has_index())
+    device.set_index(static_cast<c10::DeviceIndex>(launch.device_index(driver.deviceCount())));
+  driver.setDevice(device);
+  return device;
 }
 
-std::string required_text(const char* name) {
-  std::string text = environment_text(name);
-  if (!text.empty()) return text;
+#ifdef USE_C10D_NCCL
+/// The backend's options hold a struct of NCCL's, whose size differs between its versions.
+void check_nccl_header() {
+  constexpr uint64_t kField = 0xFFFF;
+  const uint64_t version = torch::cuda::nccl::version();
+  const uint64_t major = version >> 32;
+  const uint64_t minor = (version >> 16) & kField;
+  if (major == NCCL_MAJOR && minor == NCCL_MINOR) return;
   detail::fail(
-      "connect_ranks: {} is not set. Start the program with `torchrun --no-python`, or set RANK, "
-      "WORLD_SIZE, MASTER_ADDR and MASTER_PORT.",
-      name);
+      "connect_ranks: blockgraph was built with the nccl.h of NCCL {}.{}, but libtorch with that "
+      "of "
+      "{}.{}. Build blockgraph again with libtorch's version, or with -Dnccl=disabled.",
+      NCCL_MAJOR, NCCL_MINOR, major, minor);
 }
 
-int required_number(const char* name, int lowest, int highest) {
-  const std::string text = required_text(name);
-  int number = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (error == std::errc() && *end == '\0' && number >= lowest && number <= highest) return number;
-  detail::fail("connect_ranks: {} is \"{}\", and must be a number from {} to {}.", name, text,
-               lowest, highest);
+c10::intrusive_ptr<c10d::Backend> make_nccl(const c10::intrusive_ptr<c10d::Store>& store,
+                                            const Launch& launch, const ConnectOptions& options) {
+  // After a timeout, the watchdog then frees the device and leaves the process to us to throw in.
+  if (environment_text("TORCH_NCCL_ASYNC_ERROR_HANDLING").empty())
+    c10::utils::set_env("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2");
+  const auto nccl = NcclBackend::Options::create();
+  nccl->timeout = options.timeout;
+  auto backend = c10::make_intrusive<NcclBackend>(store, launch.rank, launch.size, nccl);
+  backend->setBoundDeviceId(options.device);
+  return backend;
 }
+#endif
 
 c10::intrusive_ptr<c10d::Backend> make_backend(const c10::intrusive_ptr<c10d::Store>& store,
-                                               int rank, int size, const std::string& address,
+                                               const Launch& launch,
                                                const ConnectOptions& options) {
 #ifdef USE_C10D_NCCL
-  if (options.device.is_cuda()) {
-    const auto nccl = NcclBackend::Options::create();
-    nccl->timeout = options.timeout;
-    auto backend = c10::make_intrusive<NcclBackend>(store, rank, size, nccl);
-    backend->setBoundDeviceId(at::empty({0}, options.device).device());
-    return backend;
-  }
+  if (options.device.is_cuda()) return make_nccl(store, launch, options);
 #endif
+  if (!options.device.is_cpu()) {
+    detail::log(LogLevel::kWarnings,
+                "connect_ranks: tensors on {} will travel through the host's memory, over Gloo. {}",
+                options.device.str(),
+                options.device.is_cuda()
+                    ? "For NCCL, build blockgraph with -Dnccl=enabled."
+                    : "To avoid that, give the pipeline that device's own c10d backend.");
+  }
   using Gloo = c10d::ProcessGroupGloo;
   const auto gloo = Gloo::Options::create(options.timeout);
   if (const std::string interface = environment_text("GLOO_SOCKET_IFNAME"); !interface.empty()) {
     gloo->devices = {Gloo::createDeviceForInterface(interface.substr(0, interface.find(',')))};
-  } else if (address == "localhost" || address == "127.0.0.1") {
+  } else if (launch.address == "localhost" || launch.address == "127.0.0.1") {
     gloo->devices = {Gloo::createDeviceForHostname("127.0.0.1")};
   } else {
     gloo->devices = {Gloo::createDefaultDevice()};
   }
-  return c10::make_intrusive<Gloo>(store, rank, size, gloo);
+  return c10::make_intrusive<Gloo>(store, launch.rank, launch.size, gloo);
 }
 
 }  // namespace
 
 c10::intrusive_ptr<c10d::Backend> connect_ranks(const ConnectOptions& options) {
-  const int size = required_number("WORLD_SIZE", 1, BlockConfig::kMaxStages);
-  const int rank = required_number("RANK", 0, size - 1);
-  const std::string address = required_text("MASTER_ADDR");
-  const int port = required_number("MASTER_PORT", 1, std::numeric_limits<uint16_t>::max());
+  const Launch launch = Launch::from_environment();
+  const auto& [rank, size, address, port, local_rank_variable] = launch;
+  const at::Device device = take_device(options.device, launch);
+#ifdef USE_C10D_NCCL
+  if (device.is_cuda()) check_nccl_header();
+#endif
   c10d::TCPStoreOptions meeting;
   meeting.port = port;
   // torchrun's own process may be serving at that port.
@@ -92,7 +123,7 @@ c10::intrusive_ptr<c10d::Backend> connect_ranks(const ConnectOptions& options) {
     const std::string own = std::to_string(size);
     const std::string first = store->c10d::Store::compareSet("size", "", own);
     TORCH_CHECK(first == own, "another rank has a WORLD_SIZE of ", first);
-    return make_backend(store, rank, size, address, options);
+    return make_backend(store, launch, {device, options.timeout});
   } catch (const std::exception& error) {
     detail::fail("connect_ranks: rank {} of {} did not meet the others at {}:{} within {} ms: {}",
                  rank, size, address, port, options.timeout.count(), detail::message_of(error));

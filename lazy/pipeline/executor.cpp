@@ -9,6 +9,10 @@
 #include <condition_variable>
 #include <latch>
 
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/util/hash.h>
+#include "blockgraph/lazy/graph/devices.h"
 #include "blockgraph/lazy/pipeline/stage_run.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
@@ -66,6 +70,7 @@ class Execution {
       : step_(step),
         weights_(weights),
         order_(simulate(step.timetable, std::vector<StageTimes>(step.stages()))),
+        runs_(step.timetable.size()),
         arguments_(step.timetable.size()) {
     for (size_t turn = 0; turn < order_.size(); ++turn) {
       const Action& action = order_[turn];
@@ -73,9 +78,11 @@ class Execution {
       for (const size_t t : sent_by(action)) {
         const Transfer& transfer = staged.cut().transfers[t];
         const int to = action.backward ? transfer.from : transfer.to;
-        const Route& route = routes_[{action.micro_batch, t, action.backward}] = {
+        Route& route = routes_[{action.micro_batch, t, action.backward}] = {
             tags_++, step.worker_of(action.stage), step.worker_of(to),
-            staged.types_of(transfer, action.backward)};
+            staged.types_of(transfer, action.backward),
+            c10::get_hash(staged.digest(), t, action.backward, step.train)};
+        land_on(route, to);
         if (step.is_local(to) && !step.is_local(action.stage)) arrivals_.emplace_back(turn, &route);
       }
     }
@@ -88,7 +95,7 @@ class Execution {
     for (size_t turn = 0; turn < order_.size(); ++turn) {
       if (step_.worker_of(order_[turn].stage) == worker) turns.push_back(turn);
     }
-    Runs runs;
+    Runs& runs = runs_[worker];
     auto arrival = arrivals_.begin();
     for (size_t i = 0; i < turns.size(); ++i) {
       if (step_.link != nullptr) {
@@ -99,6 +106,12 @@ class Execution {
       }
       perform(order_[turns[i]], runs);
     }
+  }
+
+  /// Fails the step with the exception that is being handled, and frees this rank's activations.
+  void give_up() {
+    mailbox_.stop(std::current_exception());
+    runs_[step_.link->rank()].clear();
   }
 
   /// Throws on every rank if a stage has failed.
@@ -113,6 +126,7 @@ class Execution {
     if (step_.link != nullptr) {
       step_.link->finish_sends();
       texts = step_.link->gather(own);
+      if (!std::ranges::all_of(texts, &std::string::empty)) step_.link->forget_kinds();
     }
     if (mailbox_.error()) std::rethrow_exception(mailbox_.error());
     for (size_t rank = 0; rank < texts.size(); ++rank) {
@@ -130,20 +144,26 @@ class Execution {
         };
         if (i >= step_.results && std::ranges::none_of(batch.survivors, is_kept)) continue;
         for (int to = 0; to < step_.link->size(); ++to) {
-          const Route route{tags_++,
-                            step_.worker_of(batch.staged->cut().output_stages[i]),
-                            to,
-                            {graph[graph.outputs[i]].type}};
+          Route route{tags_++,
+                      step_.worker_of(batch.staged->cut().output_stages[i]),
+                      to,
+                      {graph[graph.outputs[i]].type},
+                      c10::get_hash(batch.staged->digest(), i)};
           if (route.from == to) continue;
-          if (route.from == step_.link->rank())
-            step_.link->send(route, std::vector{batch.outputs[i]});
+          land_on(route, to);
+          if (route.from == step_.link->rank()) {
+            step_.link->send(
+                route, mailbox_.is_stopped() ? Parcel() : Parcel(std::vector{batch.outputs[i]}));
+          }
           if (to != step_.link->rank()) continue;
           step_.link->expect(route);
           awaited.emplace_back(&batch.outputs[i], route);
         }
       }
     }
-    for (const auto& [output, route] : awaited) *output = step_.link->receive(route)->front();
+    for (const auto& [output, route] : awaited) {
+      if (const Parcel parcel = step_.link->receive(route)) *output = parcel->front();
+    }
   }
 
   int free_tag() const { return tags_; }
@@ -167,6 +187,13 @@ class Execution {
 
  private:
   using Runs = std::map<std::pair<int, int>, StageRun>;
+
+  /// Has a route deliver to the device of `stage`. Without `devices`, that is the traced one.
+  void land_on(Route& route, int stage) const {
+    for (std::optional<TensorType>& type : route.types) {
+      if (type && !step_.devices.empty()) type->device = step_.devices[stage];
+    }
+  }
 
   const StagedGraph::Stage& stage_of(const Action& action) const {
     return step_.batches[action.micro_batch].staged->stages()[action.stage];
@@ -267,13 +294,26 @@ class Execution {
   std::vector<std::pair<size_t, const Route*>> arrivals_;
   int tags_ = 0;
   Mailbox mailbox_;
-  /// For each worker.
+  /// For each worker, its micro-batches under way, and the gradients of the call's arguments.
+  std::vector<Runs> runs_;
   std::vector<std::vector<std::pair<at::Tensor, at::Tensor>>> arguments_;
 };
 
+/// A device of the kind that the step uses besides the CPU, or else the CPU.
+at::Device accelerator_of(const PipelineStep& step) {
+  for (const StagedGraph::Stage& stage : step.batches[0].staged->stages()) {
+    if (!stage.device.is_cpu()) return stage.device;
+  }
+  for (const at::Tensor& input : step.batches[0].inputs) {
+    if (!input.is_cpu()) return input.device();
+  }
+  return at::kCPU;
+}
+
 }  // namespace
 
-void Executor::run_on_threads(size_t workers, const std::function<void(int)>& work) {
+void Executor::run_on_threads(size_t workers, at::Device device,
+                              const std::function<void(int)>& work) {
   if (!threads_ || threads_->size() != workers) {
     // The stages share the threads that one op would have. libtorch keeps that count for each
     // thread as well as for those still to come, and the second is put back.
@@ -290,10 +330,14 @@ void Executor::run_on_threads(size_t workers, const std::function<void(int)>& wo
     if (all > 1) at::set_num_threads(all);
   }
   const at::ThreadLocalState state;
+  const at::Device current = resolved(device.type());
+  const std::vector<c10::Stream> streams = current_streams(device);
   const bool caches_casts = at::autocast::is_autocast_cache_enabled();
   for (size_t worker = 0; worker < workers; ++worker) {
     threads_->run([&, worker] {
       const at::ThreadLocalStateGuard guard(state);
+      const c10::DeviceGuard on_device(current);
+      const c10::MultiStreamGuard on_streams(streams);
       at::autocast::set_autocast_cache_enabled(caches_casts);
       work(static_cast<int>(worker));
     });
@@ -309,15 +353,21 @@ void Executor::run(PipelineStep& step) {
   }
   try {
     Execution execution(step, weights);
-    if (step.link != nullptr || step.timetable.size() == 1) {
-      execution.work(step.link != nullptr ? step.link->rank() : 0);
+    const auto unhook = c10::make_scope_exit([&] {
+      if (step.link != nullptr) step.link->on_failure = [] { throw; };
+    });
+    if (step.link != nullptr) {
+      step.link->on_failure = [&] { execution.give_up(); };
+      execution.work(step.link->rank());
+      execution.share_results();
+    } else if (step.timetable.size() == 1) {
+      execution.work(0);
     } else {
-      run_on_threads(step.timetable.size(), [&](int worker) { execution.work(worker); });
+      run_on_threads(step.timetable.size(), accelerator_of(step),
+                     [&](int worker) { execution.work(worker); });
     }
-    execution.check();
-    if (step.link != nullptr) execution.share_results();
     weights.exchange(execution.free_tag());
-    if (step.link != nullptr) step.link->finish_sends();
+    execution.check();
     execution.commit(weights);
   } catch (const std::exception&) {
     weights.roll_back();

@@ -14,7 +14,8 @@ class Executor {
   void run(PipelineStep& step);
 
  private:
-  void run_on_threads(size_t workers, const std::function<void(int)>& work);
+  /// The threads take the caller's current device and streams, for the kind of `device`.
+  void run_on_threads(size_t workers, at::Device device, const std::function<void(int)>& work);
 
   /// Kept, since a thread's caches of kernels and memory are worth keeping.
   std::unique_ptr<c10::ThreadPool> threads_;

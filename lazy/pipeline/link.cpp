@@ -5,6 +5,7 @@
 
 #include <c10/util/strides.h>
 
+#include "blockgraph/lazy/graph/devices.h"
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/tensor/storage.h"
 #include "blockgraph/scope/text.h"
@@ -52,33 +53,31 @@ void copy_once(at::Tensor to, at::Tensor from) {
   to.copy_(from);
 }
 
-at::Tensor pack(const Route& route, const Parcel& parcel, at::Device device) {
-  const std::vector<int64_t> offsets = offsets_of(route);
-  at::Tensor buffer = at::empty({offsets.back()}, at::dtype(at::kByte).device(device));
-  const at::Tensor header = at::zeros({offsets.front()}, at::kByte);
-  auto* flags = header.mutable_data_ptr<uint8_t>();
-  flags[0] = parcel ? kPresent : kAbsent;
-  for (size_t i = 0; parcel && i < route.types.size(); ++i) {
+std::vector<uint8_t> header_of(const Route& route, const Parcel& parcel) {
+  std::vector<uint8_t> header(route.types.size() + 1, kAbsent);
+  if (!parcel) return header;
+  header[0] = kPresent;
+  for (size_t i = 0; i < route.types.size(); ++i) {
     const at::Tensor& tensor = (*parcel)[i];
-    if (!tensor.defined() || !route.types[i]) continue;
-    flags[i + 1] = tensor.requires_grad() ? kPresentWithGrad : kPresent;
-    copy_once(place_in(buffer, offsets[i], *route.types[i]),
-              tensor.is_sparse() ? tensor.to_dense() : tensor);
+    if (tensor.defined() && route.types[i])
+      header[i + 1] = tensor.requires_grad() ? kPresentWithGrad : kPresent;
   }
-  buffer.narrow(0, 0, offsets.front()).copy_(header);
-  return buffer;
+  return header;
 }
 
-Parcel unpack(const Route& route, const at::Tensor& buffer) {
+std::vector<uint8_t> header_in(const Route& route, const at::Tensor& buffer) {
+  const at::Tensor bytes = buffer.narrow(0, 0, std::ssize(route.types) + 1).cpu();
+  return {bytes.const_data_ptr<uint8_t>(), bytes.const_data_ptr<uint8_t>() + bytes.numel()};
+}
+
+Parcel unpack(const Route& route, const at::Tensor& buffer, std::span<const uint8_t> flags) {
   const std::vector<int64_t> offsets = offsets_of(route);
-  const at::Tensor header = buffer.narrow(0, 0, offsets.front()).cpu();
-  const auto* flags = header.const_data_ptr<uint8_t>();
   if (flags[0] == kAbsent) return std::nullopt;
   std::vector<at::Tensor> tensors(route.types.size());
   for (size_t i = 0; i < tensors.size(); ++i) {
     if (flags[i + 1] == kAbsent) continue;
     const TensorType& type = *route.types[i];
-    tensors[i] = place_in(buffer, offsets[i], type);
+    tensors[i] = on_device(place_in(buffer, offsets[i], type), type.device);
     if (is_compacted(type)) {
       const at::Tensor spread = at::empty_strided(type.sizes, type.strides, tensors[i].options());
       copy_once(spread, tensors[i]);
@@ -94,14 +93,23 @@ Parcel unpack(const Route& route, const at::Tensor& buffer) {
 Link::Link(c10::intrusive_ptr<c10d::Backend> backend, std::chrono::milliseconds timeout,
            std::optional<at::Device> device)
     : backend_(std::move(backend)), timeout_(timeout) {
-  if (!backend_->getBackendName().starts_with("nccl")) return;
-  device_ = backend_->getBoundDeviceId().value_or(device.value_or(at::kCUDA));
+  const bool is_nccl = backend_->getBackendName().starts_with("nccl");
+  if (heeds_tags() || !(is_nccl || backend_->getBoundDeviceId())) return;
+  device_ = resolved(backend_->getBoundDeviceId().value_or(device.value_or(at::kCUDA)));
+  // Its watchdog would otherwise give up after the time that was allowed for connecting.
+  backend_->setTimeout(timeout_);
 }
 
 void Link::attempt(std::optional<int> peer, c10::function_ref<void()> action) {
   if (broken_) throw LinkError(*broken_);
   try {
     action();
+  } catch (const c10::OutOfMemoryError&) {
+    broken_ = fmt::format(
+        "pipeline: rank {} ran out of memory for a message that others wait for. Restart every "
+        "rank, with smaller micro-batches.",
+        rank());
+    throw;
   } catch (const std::exception& error) {
     broken_ = fmt::format(
         "pipeline: rank {} lost {}, or heard nothing within the timeout of {} ms. Restart every "
@@ -112,55 +120,134 @@ void Link::attempt(std::optional<int> peer, c10::function_ref<void()> action) {
   }
 }
 
+void Link::await(c10::intrusive_ptr<c10d::Work> work) {
+  if (device_.is_cpu()) return void(work->wait(timeout_));
+  work->wait();
+  unconfirmed_.push_back(std::move(work));
+  // A work holds its buffer. Waiting for one that has ended throws if it has failed.
+  for (; !unconfirmed_.empty() && unconfirmed_.front()->isCompleted(); unconfirmed_.pop_front())
+    unconfirmed_.front()->wait(timeout_);
+}
+
+at::Tensor Link::allocate(const Route& route) const {
+  return at::empty({offsets_of(route).back()}, at::dtype(at::kByte).device(device_));
+}
+
+const Link::Header* Link::known_header(const Route& route) const {
+  const auto found =
+      route.kind ? headers_.find({route.from, route.to, *route.kind}) : headers_.end();
+  return found == headers_.end() ? nullptr : &found->second;
+}
+
+void Link::remember(const Route& route, const Header& header) {
+  if (route.kind && !device_.is_cpu() && header[0] == kPresent)
+    headers_[{route.from, route.to, *route.kind}] = header;
+}
+
+at::Tensor Link::pack(const Route& route, const Parcel& parcel) {
+  Header header = header_of(route, parcel);
+  const Header* known = known_header(route);
+  if (parcel && known != nullptr && *known != header) {
+    fail(
+        "pipeline: other tensors have gradients than in an earlier micro-batch with the same ops. "
+        "Make this call again.");
+  }
+  at::Tensor buffer = allocate(route);
+  if (!parcel) buffer.zero_();
+  const std::vector<int64_t> offsets = offsets_of(route);
+  for (size_t i = 0; i < route.types.size(); ++i) {
+    if (header[i + 1] == kAbsent) continue;
+    const at::Tensor& tensor = (*parcel)[i];
+    copy_once(place_in(buffer, offsets[i], *route.types[i]),
+              tensor.is_sparse() ? tensor.to_dense() : tensor);
+  }
+  if (known != nullptr) return buffer;
+  buffer.narrow(0, 0, std::ssize(header))
+      .copy_(at::from_blob(header.data(), {std::ssize(header)}, at::kByte));
+  remember(route, header);
+  return buffer;
+}
+
 void Link::expect(const Route& route) {
+  at::Tensor buffer;
+  try {
+    buffer = allocate(route);
+  } catch (const std::exception&) {
+    on_failure();
+  }
   attempt(route.from, [&] {
     Pending& pending = receives_[route.tag];
-    pending.buffer = {at::empty({offsets_of(route).back()}, at::dtype(at::kByte).device(device_))};
+    pending.buffer = {buffer.defined() ? buffer : allocate(route)};
     pending.work = backend_->recv(pending.buffer, route.from, route.tag);
   });
 }
 
 Parcel Link::receive(const Route& route) {
-  Parcel parcel;
+  const at::NoGradGuard no_grad;
+  Pending pending;
+  Header header;
   attempt(route.from, [&] {
-    const Pending& pending = receives_.at(route.tag);
+    pending = std::move(receives_.extract(route.tag).mapped());
+    if (const Header* known = known_header(route)) {
+      header = *known;
+      return await(pending.work);
+    }
     pending.work->wait(timeout_);
-    const at::NoGradGuard no_grad;
-    parcel = unpack(route, pending.buffer[0]);
-    receives_.erase(route.tag);
+    header = header_in(route, pending.buffer[0]);
+    remember(route, header);
   });
-  return parcel;
+  try {
+    return unpack(route, pending.buffer[0], header);
+  } catch (const std::exception&) {
+    on_failure();
+    return std::nullopt;
+  }
 }
 
 void Link::send(const Route& route, const Parcel& parcel, int lane) {
+  const at::NoGradGuard no_grad;
+  Pending& pending = sends_[{route.to, lane}];
   attempt(route.to, [&] {
-    Pending& pending = sends_[{route.to, lane}];
-    if (pending.work) std::exchange(pending.work, {})->wait(timeout_);
-    const at::NoGradGuard no_grad;
-    pending.buffer = {pack(route, parcel, device_)};
+    if (pending.work) await(pending.work);
+    pending = {};
+  });
+  at::Tensor buffer;
+  try {
+    buffer = pack(route, parcel);
+  } catch (const std::exception&) {
+    on_failure();
+  }
+  attempt(route.to, [&] {
+    pending.buffer = {buffer.defined() ? buffer : pack(route, std::nullopt)};
     pending.work = backend_->send(pending.buffer, route.to, route.tag);
   });
 }
 
 void Link::finish_sends() {
-  for (const auto& [key, pending] : sends_)
-    attempt(key.first, [&] { pending.work->wait(timeout_); });
+  for (const auto& [key, pending] : sends_) attempt(key.first, [&] { await(pending.work); });
   sends_.clear();
 }
 
 std::vector<std::string> Link::gather(const std::string& text, int64_t bytes) {
   std::vector<std::string> texts;
   attempt(std::nullopt, [&] {
+    const c10::InferenceMode writable(false);
+    const int64_t total = (size() + 1) * (bytes + 1);
+    if (!gather_buffer_.defined() || gather_buffer_.numel() < total)
+      gather_buffer_ = at::empty({total}, at::dtype(at::kByte).device(device_));
+    const at::Tensor rows = gather_buffer_.narrow(0, 0, total).view({size() + 1, bytes + 1});
     const at::Tensor own = at::zeros({bytes + 1}, at::kByte);
     text.copy(static_cast<char*>(own.mutable_data_ptr()), bytes);
-    std::vector<at::Tensor> inputs{own.to(device_)};
-    std::vector<std::vector<at::Tensor>> outputs(1);
-    for (int r = 0; r < size(); ++r) outputs[0].push_back(at::empty_like(inputs[0]));
+    // A blocking copy would wait, with no timeout, for the transfers that the stream waits for.
+    std::vector<at::Tensor> inputs{rows[size()].copy_(own, /*non_blocking=*/true)};
+    std::vector<std::vector<at::Tensor>> outputs{rows.narrow(0, 0, size()).unbind()};
     c10d::AllgatherOptions options;
     options.timeout = timeout_;
     backend_->allgather(outputs, inputs, options)->wait(timeout_);
-    for (const at::Tensor& each : outputs[0])
-      texts.emplace_back(static_cast<const char*>(each.cpu().const_data_ptr()));
+    for (const auto& work : std::exchange(unconfirmed_, {})) work->wait(timeout_);
+    const at::Tensor all = rows.cpu();
+    for (int r = 0; r < size(); ++r)
+      texts.emplace_back(static_cast<const char*>(all[r].const_data_ptr()));
   });
   return texts;
 }

@@ -4,6 +4,8 @@
 #include <string>
 #include <unordered_map>
 
+#include <deque>
+#include <functional>
 #include "blockgraph/lazy/graph/tensor_type.h"
 #include "blockgraph/lazy/pipeline/options.h"
 #include "blockgraph/scope/error.h"
@@ -17,8 +19,10 @@ using Parcel = std::optional<std::vector<at::Tensor>>;
 struct Route {
   int tag = 0;
   int from = 0, to = 0;
-  /// nullopt for a tensor that is always undefined.
+  /// The types as the receiver wants them, with nullopt for a tensor that is always undefined.
   std::vector<std::optional<TensorType>> types;
+  /// Equal for messages that agree in which tensors are defined and require grad, if that is known.
+  std::optional<uint64_t> kind = std::nullopt;
 };
 
 /// Another rank is gone or silent, and the backend is of no further use.
@@ -29,6 +33,10 @@ class LinkError : public Error {
 
 /// Messages between ranks, over any c10d backend. Not all backends heed tags, and some block on a
 /// send, so every rank must call `expect` and `send` in one order that all agree on.
+///
+/// With a backend that works on a device's streams, the host waits only for the first message of
+/// each kind and in `gather`. The receiver of a later one does not learn there that the sender has
+/// failed, and gets zeros.
 class Link {
  public:
   Link(c10::intrusive_ptr<c10d::Backend> backend, std::chrono::milliseconds timeout,
@@ -48,6 +56,12 @@ class Link {
 
   /// Every rank's text, cut to `bytes`, on which all must agree.
   std::vector<std::string> gather(const std::string& text, int64_t bytes = 2000);
+  /// Every rank has to call this after a step that failed.
+  void forget_kinds() { headers_.clear(); }
+
+  /// Is called in a catch block if a message cannot be packed or unpacked. It has to fail the step,
+  /// and should free memory, since the message is exchanged all the same.
+  std::function<void()> on_failure = [] { throw; };
 
  private:
   struct Pending {
@@ -55,7 +69,17 @@ class Link {
     c10::intrusive_ptr<c10d::Work> work;
   };
 
+  /// A byte that says whether the sender is well, and then a byte for each tensor.
+  using Header = std::vector<uint8_t>;
+
   void attempt(std::optional<int> peer, c10::function_ref<void()> action);
+  /// Orders this thread's later work after `work`.
+  void await(c10::intrusive_ptr<c10d::Work> work);
+  at::Tensor allocate(const Route& route) const;
+  at::Tensor pack(const Route& route, const Parcel& parcel);
+  /// The header that both ends remember for messages of this kind, or null.
+  const Header* known_header(const Route& route) const;
+  void remember(const Route& route, const Header& header);
 
   c10::intrusive_ptr<c10d::Backend> backend_;
   std::chrono::milliseconds timeout_;
@@ -63,6 +87,12 @@ class Link {
   std::unordered_map<int, Pending> receives_;
   /// The sends that are under way, by peer and lane.
   std::map<std::pair<int, int>, Pending> sends_;
+  /// The transfers that a stream waits for, and that the host has not seen to end.
+  std::deque<c10::intrusive_ptr<c10d::Work>> unconfirmed_;
+  /// By sender, receiver and kind.
+  std::map<std::tuple<int, int, uint64_t>, Header> headers_;
+  /// Is kept, so that a rank which has run out of memory can still say so.
+  at::Tensor gather_buffer_;
   std::optional<std::string> broken_;
 };
 

@@ -46,13 +46,16 @@ struct PipelineOptions {
 // NOLINTEND(readability-redundant-member-init)
 
 struct ConnectOptions {
-  /// This rank's device. A CUDA one selects NCCL where libtorch has it; else it is Gloo.
+  /// This rank's device, which becomes the thread's current one. Without an index it is the one of
+  /// the local rank. A CUDA device selects NCCL. Otherwise the backend is Gloo, with a warning for
+  /// any device but the CPU.
   at::Device device = at::kCPU;
+  /// How long the ranks wait to meet.
   std::chrono::milliseconds timeout = std::chrono::minutes(5);
 };
 
-/// Joins the processes that RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT describe, as
-/// `torchrun --no-python` sets them.
+/// Joins the processes that `torchrun --no-python`, `mpirun` or `srun` has started, or that RANK,
+/// WORLD_SIZE, MASTER_ADDR and MASTER_PORT describe.
 BLOCKGRAPH_API c10::intrusive_ptr<c10d::Backend> connect_ranks(const ConnectOptions& options = {});
 
 }  // namespace blockgraph

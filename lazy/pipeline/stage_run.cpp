@@ -6,6 +6,8 @@
 
 #include <algorithm>
 
+#include <c10/core/AutogradState.h>
+#include <c10/util/ScopeExit.h>
 #include "blockgraph/lazy/pipeline/saved_state.h"
 #include "blockgraph/lazy/run/random_streams.h"
 #include "blockgraph/lazy/tensor/history.h"
@@ -151,6 +153,11 @@ StageRun::Lists StageRun::backward(const Lists& gradients) {
   }
   if (!roots.empty()) {
     const RandomStream stream(seed(true));
+    // On one of autograd's threads for a device, a draw would not find that stream.
+    c10::AutogradState& state = c10::AutogradState::get_tls_state();
+    const auto restore = c10::make_scope_exit(
+        [&, was = state.get_multithreading_enabled()] { state.set_multithreading_enabled(was); });
+    state.set_multithreading_enabled(false);
     torch::autograd::Engine::get_default_engine().execute(
         roots, seeds, /*keep_graph=*/false, /*create_graph=*/false, /*accumulate_grad=*/true);
   }

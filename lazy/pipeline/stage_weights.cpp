@@ -35,7 +35,22 @@ StageWeights::StageWeights(const PipelineStep& step) : step_(step) {
       }
     }
   }
+  bool moved = false;
+  for (const Weight& weight : weights_) moved |= move_home(weight);
+  if (moved) step.after_moving();
   for (Weight& weight : weights_) prepare(weight);
+}
+
+bool StageWeights::move_home(const Weight& weight) const {
+  const at::Tensor& tensor = weight.tensor;
+  const auto home =
+      std::ranges::find_if(weight.copies, [&](auto& c) { return step_.is_local(c.first); });
+  if (home == weight.copies.end() || !(weight.registered || weight.written)) return false;
+  const at::Tensor moved = step_.bring(tensor, home->first);
+  if (moved.is_same(tensor)) return false;
+  if (tensor.requires_grad()) tensor.mutable_grad() = step_.bring(tensor.grad(), home->first);
+  tensor.set_data(moved);
+  return true;
 }
 
 void StageWeights::prepare(Weight& weight) {
@@ -44,11 +59,6 @@ void StageWeights::prepare(Weight& weight) {
       std::ranges::find_if(weight.copies, [&](auto& c) { return step_.is_local(c.first); });
   if (home == weight.copies.end()) return;
   const bool trained = step_.train && tensor.requires_grad();
-  if (const at::Tensor moved = step_.bring(tensor, home->first);
-      !moved.is_same(tensor) && (weight.registered || weight.written)) {
-    if (tensor.requires_grad()) tensor.mutable_grad() = step_.bring(tensor.grad(), home->first);
-    tensor.set_data(moved);
-  }
   for (auto& [stage, copy] : weight.copies) {
     if (!step_.is_local(stage)) continue;
     const at::Tensor there = step_.bring(tensor, stage);
@@ -117,8 +127,10 @@ void StageWeights::exchange(int tag) {
         awaited.emplace_back(stage, route);
       }
     }
-    for (const auto& [stage, route] : awaited)
-      weight.gradients[stage] = step_.link->receive(route)->front();
+    for (const auto& [stage, route] : awaited) {
+      if (const Parcel parcel = step_.link->receive(route))
+        weight.gradients[stage] = parcel->front();
+    }
     // A sparse gradient has reached the others dense, and has to be summed here as it is there.
     for (auto& [stage, gradient] : weight.gradients) {
       if (gradient.defined() && gradient.is_sparse()) gradient = gradient.to_dense();

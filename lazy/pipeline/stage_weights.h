@@ -37,6 +37,8 @@ class StageWeights {
     std::map<int, at::Tensor> gradients;
   };
 
+  /// Moves the tensor to the device of its first stage here, and returns whether it was elsewhere.
+  bool move_home(const Weight& weight) const;
   void prepare(Weight& weight);
   bool spans_ranks(const Weight& weight) const;
 

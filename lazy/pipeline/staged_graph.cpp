@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "blockgraph/lazy/graph/config_use.h"
+#include "blockgraph/lazy/graph/devices.h"
 #include "blockgraph/lazy/graph/print.h"
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/scope/text.h"
@@ -13,33 +14,42 @@
 namespace blockgraph::detail {
 namespace {
 
-void move_node(GraphData& graph, NodeData& node, at::Device device);
+/// Takes ops that were traced for one device to another.
+struct Move {
+  at::Device from, to;
+};
 
-std::shared_ptr<GraphData> moved_backward(const GraphData& backward, at::Device device) {
+void move_node(GraphData& graph, NodeData& node, Move move);
+
+std::shared_ptr<GraphData> moved_backward(const GraphData& backward, Move move) {
   auto copy = std::make_shared<GraphData>(backward);
-  for (NodeData& node : copy->nodes) move_node(*copy, node, device);
+  for (NodeData& node : copy->nodes) move_node(*copy, node, move);
   for (ValueData& value : copy->values) {
-    if (value.source.kept.defined() && value.source.kept.dim() > 0)
-      value.source.kept = value.source.kept.to(device);
+    if (value.source.kept.defined() && value.source.kept.dim() > 0 && !is_absent(move.to))
+      value.source.kept = value.source.kept.to(move.to);
   }
   return copy;
 }
 
-void move_node(GraphData& graph, NodeData& node, at::Device device) {
-  for (const ValueId output : node.outputs) {
-    at::Device& traced = graph[output].type.device;
-    if (node.modes.autocast[traced.is_cuda()] != node.modes.autocast[device.is_cuda()]) {
-      fail(
-          "pipeline: {} runs under an autocast that differs between {} and {}. Switch it on around "
-          "the call, with every stage on one kind of device.",
-          where(node.site), traced.str(), device.str());
-    }
-    traced = device;
+void move_node(GraphData& graph, NodeData& node, Move move) {
+  if (node.modes.autocast_on(move.from) != node.modes.autocast_on(move.to)) {
+    fail(
+        "pipeline: {} runs under an autocast that differs between {} and {}. Switch it on around "
+        "the call, with every stage on one kind of device.",
+        where(node.site), move.from.str(), move.to.str());
   }
-  if (node.backward) node.backward = moved_backward(*node.backward, device);
+  // An op on tensors that forward made on the CPU keeps the dtypes that it has there.
+  if (!node.outputs.empty() && graph[node.outputs[0]].type.device.is_cpu())
+    node.modes.autocast_on(move.to) = node.modes.autocast_on(at::kCPU);
+  for (const ValueId output : node.outputs) graph[output].type.device = move.to;
+  if (node.backward) node.backward = moved_backward(*node.backward, move);
   if (!node.op) return;
   if (const auto position = node.op->schema().argumentIndexWithName("device"))
-    node.arguments[*position].constant = device;
+    node.arguments[*position].constant = move.to;
+  // A move from the CPU gave a new tensor, to which forward may have written.
+  const auto copy = node.op->schema().argumentIndexWithName("copy");
+  if (copy && node.is("to") && !graph[node.outputs[0]].view_of)
+    node.arguments[*copy].constant = true;
 }
 
 at::Device device_of(const GraphData& graph, std::span<const NodeId> nodes) {
@@ -100,8 +110,9 @@ StagedGraph::StagedGraph(const Graph& graph, std::span<const at::Device> devices
            devices.size());
     }
     auto moved = std::make_shared<GraphData>(*graph_);
+    const at::Device traced = (*graph_)[graph_->inputs.front()].type.device;
     for (size_t n = 0; n < moved->nodes.size(); ++n)
-      move_node(*moved, moved->nodes[n], devices[cut_.stages[n]]);
+      move_node(*moved, moved->nodes[n], {traced, devices[cut_.stages[n]]});
     graph_ = std::move(moved);
   }
 

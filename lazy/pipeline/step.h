@@ -52,6 +52,9 @@ struct PipelineStep {
   /// The timekeeper is null unless the call is timed.
   Timekeeper* timekeeper = nullptr;
 
+  /// Is called once the model's tensors are on their stages' devices, if any had to be moved.
+  std::function<void()> after_moving = [] {};
+
   int stages() const { return static_cast<int>(batches[0].staged->stages().size()); }
   int worker_of(int stage) const { return stage % static_cast<int>(timetable.size()); }
   bool is_local(int stage) const { return link == nullptr || worker_of(stage) == link->rank(); }

@@ -49,8 +49,9 @@ void prune(std::vector<TradeOff>& all, size_t limit) {
 
 class BudgetSearch {
  public:
-  BudgetSearch(const GraphData& graph, const ConfigSet& eligible)
+  BudgetSearch(const GraphData& graph, const ConfigSet& eligible, double per_byte)
       : graph_(graph),
+        per_byte_(per_byte),
         nodes_(all_nodes(graph)),
         model_(graph),
         plain_(model_.simulate(nodes_, checkpoint_regions(graph, nodes_))) {
@@ -103,7 +104,7 @@ class BudgetSearch {
 
   double cost_of(std::span<const NodeId> nodes) const {
     double cost = 0;
-    for (const NodeId node : nodes) cost += estimated_cost(graph_, graph_[node]);
+    for (const NodeId node : nodes) cost += estimated_cost(graph_, graph_[node], per_byte_);
     return cost;
   }
 
@@ -170,6 +171,7 @@ class BudgetSearch {
   }
 
   const GraphData& graph_;
+  double per_byte_;
   std::vector<NodeId> nodes_;
   MemoryModel model_;
   MemoryUse plain_;
@@ -180,8 +182,8 @@ class BudgetSearch {
 }  // namespace
 
 CheckpointChoice choose_checkpoints(const GraphData& graph, const ConfigSet& eligible,
-                                    int64_t budget, int64_t other_bytes) {
-  CheckpointChoice choice = BudgetSearch(graph, eligible).fit(budget - other_bytes);
+                                    int64_t budget, int64_t other_bytes, double per_byte) {
+  CheckpointChoice choice = BudgetSearch(graph, eligible, per_byte).fit(budget - other_bytes);
   choice.peak_bytes += other_bytes;
   return choice;
 }

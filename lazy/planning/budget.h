@@ -13,7 +13,8 @@ struct CheckpointChoice {
 
 /// The blocks among `eligible`, none inside another, that keep the predicted peak within `budget`
 /// at the least recomputation. If none do, those with the lowest peak. `other_bytes` counts on top.
+/// `per_byte` goes to `estimated_cost`.
 CheckpointChoice choose_checkpoints(const GraphData& graph, const ConfigSet& eligible,
-                                    int64_t budget, int64_t other_bytes);
+                                    int64_t budget, int64_t other_bytes, double per_byte);
 
 }  // namespace blockgraph::detail

@@ -1,8 +1,7 @@
 #pragma once
 
-#include <c10/core/impl/VirtualGuardImpl.h>
-
 #include <chrono>
+#include "blockgraph/lazy/graph/devices.h"
 
 namespace blockgraph::detail {
 
@@ -10,10 +9,7 @@ class Stopwatch {
  public:
   /// Since it was made, once `device` has done what this thread has asked of it.
   double seconds(c10::Device device = c10::kCPU) const {
-    if (!device.is_cpu()) {
-      const c10::impl::VirtualGuardImpl driver(device.type());
-      driver.synchronizeStream(driver.getStream(device));
-    }
+    synchronize(device);
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
   }
 

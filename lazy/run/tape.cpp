@@ -217,7 +217,7 @@ bool Tape::can_repeat(const NodeData& node, std::span<const at::Tensor> inputs) 
   };
   // cuDNN's recurrent layers draw their dropout from a state of their own.
   const bool hides_draws =
-      node.random && !inputs.empty() && inputs[0].is_cuda() && node.has(Fact::kRecurrentLayer);
+      node.random && !inputs.empty() && !inputs[0].is_cpu() && node.has(Fact::kRecurrentLayer);
   return !hides_draws && std::ranges::none_of(node.arguments, is_opaque) &&
          (pointers_ == Pointers::kNone || !frames_.front().second->settings().find_change());
 }

@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "blockgraph/lazy/graph/arguments.h"
+#include "blockgraph/lazy/graph/devices.h"
 #include "blockgraph/lazy/shapes/rules.h"
 #include "blockgraph/lazy/tensor/history.h"
 
@@ -61,9 +62,39 @@ Tensors fused_cell(Arguments a) {
   return results;
 }
 
-/// cuDNN keeps a state of its own for dropout between layers, which a checkpoint could not rewind.
-bool on_cuda_without_dropout(Arguments a) {
-  return a[0].toTensor().is_cuda() && (a[4].toInt() == 1 || a[5].toDouble() == 0 || !a[6].toBool());
+bool on_cuda(Arguments a) { return a[0].toTensor().is_cuda(); }
+bool on_absent_device(Arguments a) { return is_absent(a[0].toTensor().device()); }
+
+/// Stands for the composite, which asks the GPU for its abilities. This chooses as a recent one
+/// does.
+Tensors attention_without_a_gpu(Arguments a) {
+  const auto lowered = [](const at::Tensor& tensor) {
+    if (!at::autocast::is_autocast_enabled(at::kCUDA)) return tensor;
+    return at::autocast::cached_cast(at::autocast::get_autocast_dtype(at::kCUDA), tensor,
+                                     at::kCUDA);
+  };
+  const at::Tensor query = lowered(a[0].toTensor());
+  const at::Tensor key = lowered(a[1].toTensor());
+  const at::Tensor value = lowered(a[2].toTensor());
+  auto mask = a[3].toOptional<at::Tensor>();
+  if (mask) mask = mask->to(query.dtype());
+  const double dropout = a[4].toDouble();
+  const bool causal = a[5].toBool();
+  const auto scale = a[6].toOptional<double>();
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+
+  const bool fused = query.dim() == 4 && key.dim() == 4 && query.dtype() != at::kDouble &&
+                     query.size(0) == key.size(0) && query.size(3) == key.size(3);
+  if (fused && !mask && query.dtype() != at::kFloat) {
+    return {std::get<0>(
+        at::_scaled_dot_product_flash_attention(query, key, value, dropout, causal, false, scale))};
+  }
+  if (fused && query.size(1) == key.size(1)) {
+    return {std::get<0>(at::_scaled_dot_product_efficient_attention(
+        query, key, value, mask, at::GradMode::is_enabled(), dropout, causal, scale))};
+  }
+  return {std::get<0>(at::_scaled_dot_product_attention_math(
+      query, key, value, mask, dropout, causal, std::nullopt, scale, a[7].toBool()))};
 }
 
 /// Stands for the whole composite, which asks for the weights' addresses before it calls cuDNN.
@@ -97,7 +128,8 @@ void add_cuda_rules(RuleTable& rules) {
   rules.add({"_thnn_fused_lstm_cell"}, fused_cell<2, 4>);
   rules.add({"_thnn_fused_gru_cell"}, fused_cell<1, 5>);
   rules.add({"lstm.input", "gru.input", "rnn_tanh.input", "rnn_relu.input"}, recurrent_layers,
-            on_cuda_without_dropout);
+            on_cuda);
+  rules.add({"scaled_dot_product_attention"}, attention_without_a_gpu, on_absent_device);
 }
 
 }  // namespace blockgraph::detail

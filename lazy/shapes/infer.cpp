@@ -238,6 +238,10 @@ void infer(const Op& op, Stack& stack, Effects& effects) {
       const RealOps real;
       return op.callBoxed(stack);
     }
+    if (facts_of(op).has(Fact::kChoosesKernel)) {
+      stack = {false};
+      return;
+    }
     if (op.hasTag(at::Tag::data_dependent_output) || !run_composite_kernel(op, stack)) {
       throw NeedsData("reads a tensor's values");
     }

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "blockgraph/lazy/graph/arguments.h"
+#include "blockgraph/lazy/graph/devices.h"
 #include "blockgraph/lazy/graph/modes.h"
 #include "blockgraph/lazy/run/generators.h"
 #include "blockgraph/lazy/shapes/stand_ins.h"
@@ -73,7 +74,7 @@ void run_on_zeros(const c10::OperatorHandle& op, Stack& stack) {
   const RealOps real;
   std::optional<GeneratorGuard> generator;
   if (op.hasTag(at::Tag::nondeterministic_seeded) || !is_aten(op)) {
-    generator.emplace(at::globalContext().defaultGenerator(device));
+    generator.emplace(at::globalContext().defaultGenerator(is_absent(device) ? at::kCPU : device));
   }
   try {
     run_on_stand_ins(op, stack, StandIns::kZeros, [&](Stack& zeros) { op.callBoxed(zeros); });

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "blockgraph/lazy/graph/arguments.h"
+#include "blockgraph/lazy/graph/devices.h"
 #include "blockgraph/lazy/shapes/dispatch.h"
 #include "blockgraph/lazy/tensor/history.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
@@ -23,8 +24,8 @@ at::Storage empty_storage(const at::Tensor& like, bool meta) {
   if (meta)
     return {at::Storage::use_byte_size_t(), static_cast<int64_t>(bytes),
             c10::GetAllocator(at::kMeta), true};
-  return at::zeros({static_cast<int64_t>(bytes)}, at::device(like.device()).dtype(at::kByte))
-      .storage();
+  const at::Device device = is_absent(like.device()) ? at::kCPU : like.device();
+  return at::zeros({static_cast<int64_t>(bytes)}, at::device(device).dtype(at::kByte)).storage();
 }
 
 void set_layout(const at::Tensor& lazy, const at::Tensor& like, int64_t offset) {
@@ -72,9 +73,9 @@ void run_on_stand_ins(const c10::OperatorHandle& op, Stack& stack, StandIns kind
     });
     if (argument.isGenerator()) argument = std::nullopt;
   }
-  if (const auto position = op.schema().argumentIndexWithName("device"); position && meta) {
-    stack[*position] = at::Device(at::kMeta);
-  }
+  const bool elsewhere = meta || is_absent(device);
+  if (const auto position = op.schema().argumentIndexWithName("device"); position && elsewhere)
+    stack[*position] = at::Device(meta ? at::kMeta : at::kCPU);
   kernel(stack);
 
   for (const StandIn& stand_in : stand_ins) adopt_shape(stand_in);
@@ -94,7 +95,7 @@ void run_on_stand_ins(const c10::OperatorHandle& op, Stack& stack, StandIns kind
           stand_ins, [&](const StandIn& s) { return same_storage(s.tensor, tensor); });
       at::Tensor lazy = base != stand_ins.end()
                             ? over_storage(tensor, base->original.storage())
-                            : lazy_like(tensor, meta ? device : tensor.device());
+                            : lazy_like(tensor, elsewhere ? device : tensor.device());
       // Only a probe that ran above autograd gets such a result.
       if (tensor.requires_grad()) require_grad_as_non_leaf(lazy);
       return lazy;

@@ -3,6 +3,7 @@
 
 #include <atomic>
 
+#include "blockgraph/lazy/graph/devices.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/tensor/storage.h"
 #include "blockgraph/scope/text.h"
@@ -67,14 +68,7 @@ bool is_data_access(const std::exception& error) {
 }
 
 at::Storage make_lazy_storage(size_t bytes, at::Device device) {
-  if (device.is_cuda() && !at::hasCUDA()) {
-    fail("lazy tensor: the device is {}, but this libtorch or this machine has no CUDA.",
-         device.str());
-  }
-  if (!device.is_cpu() && !device.is_meta() && !device.has_index()) {
-    device = c10::impl::getDeviceGuardImpl(device.type())->getDevice();
-  }
-  at::Storage storage = make_storage({nullptr, nullptr}, bytes, device);
+  at::Storage storage = make_storage({nullptr, nullptr}, bytes, resolved(device));
   poison(storage, kNoData);
   return storage;
 }

@@ -1,4 +1,5 @@
 #include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/lazy/graph/type_checks.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -8,6 +9,10 @@ at::Tensor tensor_over(at::Storage storage, caffe2::TypeMeta dtype) {
       c10::computeDispatchKey(dtype.toScalarType(), at::kStrided, storage.device()));
   return at::detail::make_tensor<at::TensorImpl>(std::move(storage), keys, dtype);
 }
+
+struct DeviceAccess : at::TensorImpl {
+  static auto member() { return &DeviceAccess::device_opt_; }
+};
 
 }  // namespace
 
@@ -41,5 +46,32 @@ at::Tensor copy_with_storage(const at::Tensor& tensor) {
 }
 
 at::Storage copy_of(const at::Storage& storage) { return as_bytes(storage).clone().storage(); }
+
+at::Storage copy_of(const at::Storage& storage, at::Device device) {
+  return as_bytes(storage).to(at::device(device), /*non_blocking=*/false, /*copy=*/true).storage();
+}
+
+at::Tensor on_device(const at::Tensor& tensor, at::Device device) {
+  if (!tensor.defined() || tensor.device() == device ||
+      tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
+    return tensor;
+  }
+  const at::NoGradGuard no_grad;
+  at::Tensor moved;
+  if (!tensor.has_storage() || tensor.is_non_overlapping_and_dense()) {
+    moved = tensor.to(device);
+  } else {
+    const int64_t extent = extent_of(TensorType::of(tensor)) / tensor.element_size();
+    const at::Tensor span = tensor.as_strided({extent}, {1}).to(device);
+    moved = span.as_strided(tensor.sizes(), tensor.strides()).variable_data();
+  }
+  return moved.set_requires_grad(tensor.requires_grad());
+}
+
+void show_device(const at::Tensor& tensor, at::Device device) {
+  at::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  impl._change_backend_component_keys(device);
+  impl.*DeviceAccess::member() = device;
+}
 
 }  // namespace blockgraph::detail

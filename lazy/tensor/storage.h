@@ -18,5 +18,12 @@ at::Tensor copy_with_storage(const at::Tensor& tensor);
 
 /// A new storage with the bytes of `storage`, on the same device.
 at::Storage copy_of(const at::Storage& storage);
+/// A new storage with the bytes of `storage`, on `device`.
+at::Storage copy_of(const at::Storage& storage, at::Device device);
+/// `tensor` itself if it is on `device`, and otherwise a leaf there with its strides.
+at::Tensor on_device(const at::Tensor& tensor, at::Device device);
+/// Has `tensor` report `device` while its storage stays where it is. No op may run on it until this
+/// is called again with the storage's device.
+void show_device(const at::Tensor& tensor, at::Device device);
 
 }  // namespace blockgraph::detail

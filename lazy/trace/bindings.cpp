@@ -66,10 +66,11 @@ void Bindings::bind(const at::Tensor& lazy, ValueId value) {
       Lazy{WeakTensor(lazy.getIntrusivePtr()), value, asks_for_grad(lazy), lazy.retains_grad()});
 }
 
-at::Storage Bindings::proxy_storage(const at::Tensor& original) {
+at::Storage Bindings::proxy_storage(const at::Tensor& original, Role role) {
   if (const auto* known = find_in(proxy_storages_, storage_of(original))) return known->second;
+  const bool moves = device && (role == Role::kInput || !original.is_cpu());
   at::Storage proxy =
-      make_lazy_storage(original.storage().nbytes(), device.value_or(original.device()));
+      make_lazy_storage(original.storage().nbytes(), moves ? *device : original.device());
   proxy_storages_.try_emplace(storage_of(original), original.storage().getWeakStorageImpl(), proxy);
   return proxy;
 }
@@ -80,7 +81,7 @@ at::Tensor Bindings::define_proxy(const at::Tensor& original, Role role, std::st
   at::Tensor proxy = original;
   if (has_lazy_form(original)) {
     const c10::InferenceMode mode(original.is_inference());
-    proxy = over_storage(original, proxy_storage(original));
+    proxy = over_storage(original, proxy_storage(original, role));
     if (original.requires_grad() && !original.is_leaf()) {
       require_grad_as_non_leaf(proxy);
     } else if (original.requires_grad()) {

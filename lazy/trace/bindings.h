@@ -29,7 +29,7 @@ class Bindings {
 
   explicit Bindings(GraphData& graph) : graph_(graph) {}
 
-  /// If set, every proxy is on it, wherever its original is.
+  /// If set, the proxies of inputs, and of all tensors that are not on the CPU, are on it.
   std::optional<at::Device> device;
 
   /// Null if unknown, or if set_data has since given the tensor another storage.
@@ -57,8 +57,8 @@ class Bindings {
   bool knows_storage(const at::Tensor& tensor) const;
   /// Whether a lazy tensor over the memory with this number may still be alive.
   bool is_alive(uint32_t storage) const;
-  /// The lazy storage that stands for the storage of `original`.
-  at::Storage proxy_storage(const at::Tensor& original);
+  /// The lazy storage that stands for the storage of `original`, which has this role.
+  at::Storage proxy_storage(const at::Tensor& original, Role role = Role::kConstant);
 
   /// The lazy tensors that something still holds, oldest first.
   std::vector<at::Tensor> alive() const;

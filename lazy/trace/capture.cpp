@@ -170,7 +170,7 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
   recorder.assume_unequal = options.assume_unequal;
   recorder.keeps_draws = options.keeps_draws;
   recorder.computes_all = options.computes_all;
-  recorder.bindings.device = options.device;
+  if (options.device) recorder.pretend_device(*options.device);
   GraphData& graph = recorder.graph;
   graph.root = std::make_shared<Scope>(model.outer, root);
   const SeedWatch seed;

@@ -49,7 +49,7 @@ struct Capture {
 struct CaptureOptions {
   /// Whether attention's `equal(query, key)` may be taken as false without computing either.
   bool assume_unequal = true;
-  /// Records as if every tensor were on this device.
+  /// Records as if the model and the inputs were on this device.
   std::optional<at::Device> device;
   /// Whether forward's C++ effects stay, since the caller goes on to run the graph.
   bool counts_as_call = false;

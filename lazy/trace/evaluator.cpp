@@ -109,13 +109,22 @@ void Evaluator::copy_written_sources(std::span<const NodeId> nodes) {
         known_.try_emplace(base, example.detach().clone());
         continue;
       }
-      memory.copy = copy_of(example.storage());
+      memory.copy = copy_of(example.storage(), graph_[base].type.device);
       for (const ValueId view : memory.values) {
         at::Tensor& tensor = known_.at(view).tensor;
         tensor = over_storage(tensor, memory.copy);
       }
     }
   }
+}
+
+void Evaluator::bring_to_traced_device(ValueId source) {
+  const ValueData& value = graph_[source];
+  at::Storage& copy = memories_[value.storage].copy;
+  if (value.producer || copy) return;
+  const at::Tensor example = examples_(source);
+  if (has_lazy_form(example) && example.storage().device() != value.type.device)
+    copy = copy_of(example.storage(), value.type.device);
 }
 
 at::Tensor Evaluator::fetch(ValueId value) const {
@@ -162,7 +171,10 @@ void Evaluator::run(std::span<const NodeId> nodes) {
   try {
     copy_written_sources(nodes);
     std::vector<at::Tensor> sources;
-    for (const ValueId source : plan.sources()) sources.push_back(fetch(source));
+    for (const ValueId source : plan.sources()) {
+      bring_to_traced_device(source);
+      sources.push_back(fetch(source));
+    }
     results = plan.run(std::move(sources), keeps_draws ? keeping : draws_.around(graph_));
   } catch (...) {
     spoil();

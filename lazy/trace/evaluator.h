@@ -44,7 +44,7 @@ class Evaluator {
     ValueId lacks = kNoValue;
     /// The values of `known_` that lie in this storage.
     std::vector<ValueId> values;
-    /// What stands in for memory from outside, once a node has written to it.
+    /// What stands in for memory from outside, once a node writes to it or needs it elsewhere.
     at::Storage copy;
   };
   struct Known {
@@ -58,6 +58,7 @@ class Evaluator {
   ValueId lack_of(ValueId value) const;
   std::vector<NodeId> take_nodes_for(ValueId value);
   void copy_written_sources(std::span<const NodeId> nodes);
+  void bring_to_traced_device(ValueId source);
   at::Tensor fetch(ValueId value) const;
   void remember(ValueId value, const at::Tensor& tensor);
   void run(std::span<const NodeId> nodes);

@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "blockgraph/lazy/graph/arguments.h"
+#include "blockgraph/lazy/graph/devices.h"
 #include "blockgraph/lazy/graph/effects.h"
 #include "blockgraph/lazy/shapes/probe.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
@@ -91,9 +92,11 @@ void Recorder::record(const c10::OperatorHandle& op, Stack& stack) {
   const Stack given = stack;
   for (c10::IValue& argument : stack) {
     replace_tensors(argument, [&](const at::Tensor& tensor) { return stand_in(tensor); });
-    if (argument.isDevice() && bindings.device) argument = *bindings.device;
+    if (argument.isDevice() && !resolved(argument.toDevice()).is_cpu() && bindings.device)
+      argument = *bindings.device;
     if (argument.isStorage()) refuse("hands a raw Storage to an op. Use as_strided or view.");
   }
+  if (bindings.device && !bindings.device->is_cpu()) bring_operands(op, stack);
   const Stack arguments = stack;
   const std::string& name = op.operator_name().name;
   Effects effects;
@@ -145,6 +148,21 @@ void Recorder::record(const c10::OperatorHandle& op, Stack& stack) {
   add_node(op, given, arguments, stack, effects, inference);
   if (lengths.defined() && evaluator_)
     evaluator_->provide(graph.nodes.back().outputs.back(), lengths);
+}
+
+void Recorder::bring_operands(const c10::OperatorHandle& op, Stack& stack) {
+  bool on_device = false;
+  for_each_tensor(stack, [&](const at::Tensor& tensor) { on_device |= !tensor.is_cpu(); });
+  if (!on_device || facts_of(op).has(Fact::kSizedByIndices)) return;
+  for (size_t i = 0; i < stack.size(); ++i) {
+    if (op.schema().arguments()[i].alias_info() != nullptr) continue;
+    replace_tensors(stack[i], [&](const at::Tensor& tensor) {
+      if (!tensor.is_cpu() || tensor.dim() == 0 || !is_lazy(tensor)) return tensor;
+      Stack copy{tensor, {}, {}, *bindings.device, {}, false, {}};
+      record(KnownOp("_to_copy").handle(), copy);
+      return copy[0].toTensor();
+    });
+  }
 }
 
 void Recorder::add_node(const c10::OperatorHandle& op, const Stack& given, const Stack& arguments,

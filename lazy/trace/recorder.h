@@ -36,6 +36,9 @@ class Recorder : public OpSink {
 
   void on_op(const c10::OperatorHandle& op, Stack& stack) override;
 
+  /// Records as if the model and the inputs were on `device`. Until `release`, the model's tensors
+  /// report it too, since forward may ask them.
+  void pretend_device(at::Device device);
   /// A lazy stand-in for `example`, which `evaluate` may read if it is real.
   at::Tensor add_input(const at::Tensor& example, std::string name);
   /// The lazy tensor that an op gets for `tensor`, after recording what was done to it without the
@@ -95,6 +98,8 @@ class Recorder : public OpSink {
 
  private:
   void record(const c10::OperatorHandle& op, Stack& stack);
+  /// Records a copy to the pretended device for each operand that forward left on the CPU.
+  void bring_operands(const c10::OperatorHandle& op, Stack& stack);
   /// How an op's results were found.
   enum class Inference : uint8_t { kLazily, kFromValues, kSizesFromValues };
   void add_node(const c10::OperatorHandle& op, const Stack& given, const Stack& arguments,

@@ -14,6 +14,19 @@
 
 namespace blockgraph::detail {
 
+void Recorder::pretend_device(at::Device device) {
+  bindings.device = device;
+  for (const auto& [impl, facts] : model_) {
+    const at::Tensor tensor(facts.tensor.lock());
+    if (!tensor.defined() || !has_lazy_form(tensor) || tensor.device() == device) continue;
+    undo_.emplace_back([weak = facts.tensor] {
+      const at::Tensor shown(weak.lock());
+      if (shown.defined()) show_device(shown, shown.storage().device());
+    });
+    show_device(tensor, device);
+  }
+}
+
 at::Tensor Recorder::add_input(const at::Tensor& example, std::string name) {
   at::Tensor proxy = bindings.define_proxy(example, Role::kInput, std::move(name));
   const ValueId value = bindings.value_of(proxy);

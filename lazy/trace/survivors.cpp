@@ -116,9 +116,11 @@ class CarryingOut {
     for (const ValueId id : plan.sources()) {
       at::Tensor& source = sources.emplace_back(source_of(id));
       const uint32_t storage = graph_[id].storage;
-      if (!plan.writes(sources.size() - 1) || written_for_good.contains(storage)) continue;
+      const at::Device device = graph_[id].type.device;
+      const bool stays = !plan.writes(sources.size() - 1) && source.device() == device;
+      if (stays || written_for_good.contains(storage)) continue;
       at::Storage& copy = copies[storage];
-      if (!copy && source.has_storage()) copy = copy_of(source.storage());
+      if (!copy && source.has_storage()) copy = copy_of(source.storage(), device);
       source =
           copy ? with_grad_like(over_storage(source, copy), GradFlags::of(source)) : source.clone();
     }

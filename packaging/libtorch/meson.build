@@ -106,8 +106,12 @@ wanted = get_option('nccl').require(
   error_message: 'this libtorch is not built for CUDA',
 )
 if wanted.allowed()
+  nccl_flags = ['-DUSE_C10D_NCCL']
+  foreach folder : ['nccl/include', 'cu13/include', 'cu13/include/cccl']  # Those beside a wheel.
+    nccl_flags += '-isystem' + torch_prefix / '../nvidia' / folder
+  endforeach
   nccl_headers = declare_dependency(
-    compile_args: ['-DUSE_C10D_NCCL', '-isystem' + torch_prefix / '../nvidia/nccl/include'],
+    compile_args: nccl_flags,
     dependencies: dependency('cuda', required: false).partial_dependency(compile_args: true).as_system(),
   )
   if cpp.check_header('nccl.h', dependencies: nccl_headers, required: wanted)

@@ -14,7 +14,8 @@ using Gpt = models::Gpt2Impl;
 struct Installation : testing::Environment {
   void SetUp() override { fake::install(); }
 };
-inline const testing::Environment* const installation = testing::AddGlobalTestEnvironment(new Installation);
+inline const testing::Environment* const installation =
+    testing::AddGlobalTestEnvironment(new Installation);
 
 inline std::shared_ptr<Gpt> gpt_on(at::Device device, double dropout = 0) {
   auto model = support::seeded<Gpt>(support::small_gpt(dropout, 2));

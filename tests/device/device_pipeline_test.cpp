@@ -21,7 +21,8 @@ struct Two : nn::Module {
   using Body = std::function<Tensor(Tensor)>;
   explicit Two(Body in_first, Body in_second = std::identity())
       : first(register_module("first", std::make_shared<support::Lambda>(std::move(in_first)))),
-        second(register_module("second", std::make_shared<support::Lambda>(std::move(in_second)))) {}
+        second(register_module("second", std::make_shared<support::Lambda>(std::move(in_second)))) {
+  }
   Tensor forward(const Tensor& x) const {
     const Tensor early = first->forward(x * a);
     const bg::ScopeGuard late("late", bg::BlockConfig().stage_id(1));
@@ -33,7 +34,8 @@ struct Two : nn::Module {
 };
 
 float loss_on(const Devices& devices, const std::shared_ptr<Two>& model, int steps = 1) {
-  const auto pipeline = bg::wrap(model).pipeline(kForward, {.micro_batches = 2, .devices = devices});
+  const auto pipeline =
+      bg::wrap(model).pipeline(kForward, {.micro_batches = 2, .devices = devices});
   Tensor loss;
   for (int step = 0; step < steps; ++step) loss = pipeline.step(torch::ones({4, 2}));
   return loss.item<float>();
@@ -46,8 +48,9 @@ TEST(DevicePipeline, ForwardTakesTheBranchOfTheDeviceThatRunsIt) {
   EXPECT_EQ(loss_on({at::kCPU, card1}, std::make_shared<Two>(std::identity(), by_device)), 3);
   EXPECT_EQ(loss_on({at::kCPU, card1}, std::make_shared<Two>(by_device)), 2);
   EXPECT_EQ(loss_on({card1, at::kCPU}, std::make_shared<Two>(by_device)), 3);
-  EXPECT_TRUE(refuses([] { loss_on({at::kCPU, card1}, std::make_shared<Two>(by_device, by_device)); },
-                      {"first (device_pipeline_test.cpp:", "one kind of device"}));
+  EXPECT_TRUE(
+      refuses([] { loss_on({at::kCPU, card1}, std::make_shared<Two>(by_device, by_device)); },
+              {"first (device_pipeline_test.cpp:", "one kind of device"}));
 }
 
 TEST(DevicePipeline, AParameterShowsItsDeviceBeforeItHasMoved) {
@@ -104,7 +107,9 @@ TEST(DevicePipeline, StagesRunOnTheCallersCardAndStreams) {
 }
 
 struct Noisy : torch::autograd::Function<Noisy> {
-  static Tensor forward(torch::autograd::AutogradContext* /*context*/, const Tensor& x) { return x * 1; }
+  static Tensor forward(torch::autograd::AutogradContext* /*context*/, const Tensor& x) {
+    return x * 1;
+  }
   static torch::autograd::variable_list backward(torch::autograd::AutogradContext* /*context*/,
                                                  torch::autograd::variable_list given) {
     return {given[0] * torch::rand_like(given[0])};
@@ -142,15 +147,16 @@ std::vector<Tensor> two_steps(const std::shared_ptr<Gpt>& model, bg::PipelineOpt
 TEST(DevicePipeline, ThreadsOnCardsMatchTheCpu) {
   const auto expected = two_steps(gpt_on(at::kCPU), {});
   const c10::StreamGuard stream(fake::stream(card1, 2));
-  for (const Devices& devices : {Devices{card0, card1}, Devices{at::kCPU, card1}, Devices{card0, at::kCPU}})
+  for (const Devices& devices :
+       {Devices{card0, card1}, Devices{at::kCPU, card1}, Devices{card0, at::kCPU}})
     EXPECT_TRUE(close(expected, two_steps(gpt_on(at::kCPU), {.devices = devices})));
 }
 
 TEST(DevicePipeline, DropoutRepeatsUnderCheckpointingAndAnySchedule) {
-  EXPECT_TRUE(same_bits(
-      two_steps(gpt_on(at::kCPU, 0.3), {.devices = {card0, card0}}),
-      two_steps(gpt_on(at::kCPU, 0.3), {.schedule = bg::Schedule::kGPipe, .devices = {card0, card0}},
-                at::kCPU, /*checkpointed=*/true)));
+  EXPECT_TRUE(same_bits(two_steps(gpt_on(at::kCPU, 0.3), {.devices = {card0, card0}}),
+                        two_steps(gpt_on(at::kCPU, 0.3),
+                                  {.schedule = bg::Schedule::kGPipe, .devices = {card0, card0}},
+                                  at::kCPU, /*checkpointed=*/true)));
 }
 
 at::Device card_of(const Backend& backend) { return backend->getRank() == 0 ? card0 : card1; }
@@ -171,7 +177,8 @@ TEST(DeviceRanks, ReceivedTensorsMoveToWhereTheirStageRuns) {
     for (const Backend& backend : {gloo, nccl}) {
       fake::take_streams_used();
       expect_own_part(expected, two_steps(gpt_on(own), {.backend = backend}, own));
-      expect_own_part(expected, two_steps(gpt_on(at::kCPU), {.devices = {card0, card1}, .backend = backend}));
+      expect_own_part(expected,
+                      two_steps(gpt_on(at::kCPU), {.devices = {card0, card1}, .backend = backend}));
       EXPECT_THAT(fake::take_streams_used(), testing::ElementsAre(std::pair(own.index(), 0)));
     }
   });
@@ -184,7 +191,8 @@ TEST(DeviceRanks, TheHostDoesNotWaitForEachMessage) {
       const auto model = std::make_shared<Two>(std::identity());
       model->to(card_of(gloo));
       const auto pipeline = bg::wrap(model).pipeline(
-          kForward, {.micro_batches = micro_batches, .backend = nccl, .timeout = std::chrono::seconds(77)});
+          kForward,
+          {.micro_batches = micro_batches, .backend = nccl, .timeout = std::chrono::seconds(77)});
       const Tensor x = torch::ones({16, 2}, card_of(gloo));
       pipeline.step(x);
       const int64_t before = fake::host_waits();
@@ -202,7 +210,8 @@ TEST(DeviceRanks, RunningOutOfMemoryAnywhereIsReportedAsThat) {
     const auto model = std::make_shared<Two>(std::identity());
     model->to(card_of(gloo));
     const auto pipeline = bg::wrap(model).pipeline(
-        kForward, {.micro_batches = 2, .backend = c10::make_intrusive<fake::Nccl>(gloo, card_of(gloo))});
+        kForward,
+        {.micro_batches = 2, .backend = c10::make_intrusive<fake::Nccl>(gloo, card_of(gloo))});
     const Tensor x = torch::ones({4, 2}, card_of(gloo));
     pipeline.step(x);
     for (const int failing : {0, 1}) {
@@ -215,7 +224,8 @@ TEST(DeviceRanks, RunningOutOfMemoryAnywhereIsReportedAsThat) {
         } catch (const c10::Error& error) {
           EXPECT_THAT(error.what(), testing::HasSubstr("out of memory")) << allocation;
           EXPECT_THAT(error.what(), testing::Not(testing::HasSubstr("lost"))) << allocation;
-          EXPECT_EQ(dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr, gloo->getRank() == failing);
+          EXPECT_EQ(dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr,
+                    gloo->getRank() == failing);
           EXPECT_FALSE(model->a.grad().defined() || model->b.grad().defined());
         }
         fake::fail_allocation_after(-1);
@@ -233,9 +243,11 @@ TEST(DeviceRanks, EachTakesTheCardOfItsLocalRankAndHearsOfGloo) {
     EXPECT_EQ(torch::empty(1, fake::kCard).device(), card_of(gloo));
     setenv("LOCAL_RANK", "2", 1);
     setenv("WORLD_SIZE", "3", 1);
-    EXPECT_TRUE(refuses([] { bg::connect_ranks({.device = fake::kCard}); }, {"local rank is 2", "2 devices"}));
+    EXPECT_TRUE(refuses([] { bg::connect_ranks({.device = fake::kCard}); },
+                        {"local rank is 2", "2 devices"}));
     unsetenv("LOCAL_RANK");
-    EXPECT_TRUE(refuses([] { bg::connect_ranks({.device = fake::kCard}); }, {"LOCAL_RANK is not set"}));
+    EXPECT_TRUE(
+        refuses([] { bg::connect_ranks({.device = fake::kCard}); }, {"LOCAL_RANK is not set"}));
   });
 }
 

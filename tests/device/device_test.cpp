@@ -16,9 +16,10 @@ TEST(Device, TracingRunsNothingAndReplayEqualsEager) {
   fake::take_streams_used();
   const auto traced = bg::wrap(model).trace_with(next_token_loss, lazy, lazy);
   EXPECT_THAT(fake::take_streams_used(), testing::IsEmpty());
-  EXPECT_TRUE(
-      same_bits(outcome_of(*model, [&] { return differentiated(traced(x, x)); }, card1),
-                outcome_of(*model, [&] { return differentiated(next_token_loss(*model, x, x)); }, card1)));
+  EXPECT_TRUE(same_bits(
+      outcome_of(
+          *model, [&] { return differentiated(traced(x, x)); }, card1),
+      outcome_of(*model, [&] { return differentiated(next_token_loss(*model, x, x)); }, card1)));
   EXPECT_NO_THROW(traced.verify(x, x));
   EXPECT_TRUE(refuses([&] { traced(x.to(card0), x.to(card0)); }, {"@card:0", "@card:1"}));
 }
@@ -27,7 +28,8 @@ TEST(Device, CheckpointingWithDropoutEqualsEagerOnAnyStream) {
   const c10::StreamGuard stream(fake::stream(card0, 3));
   const auto model = gpt_on(card0, 0.2);
   const Tensor x = support::tokens(2).to(card0);
-  const auto expected = outcome_of(*model, [&] { return differentiated(next_token_loss(*model, x, x)); });
+  const auto expected =
+      outcome_of(*model, [&] { return differentiated(next_token_loss(*model, x, x)); });
   const auto net = bg::wrap(model);
   net["h"].config().activation_checkpointing(true);
   const auto traced = net.trace_with(next_token_loss, x, x);
@@ -35,9 +37,11 @@ TEST(Device, CheckpointingWithDropoutEqualsEagerOnAnyStream) {
     const int64_t waits = fake::host_waits();
     net.call_with(next_token_loss, x, x).backward();
     EXPECT_EQ(fake::host_waits(), waits);
-    EXPECT_TRUE(same_bits(
-        expected, outcome_of(*model, [&] { return differentiated(net.call_with(next_token_loss, x, x)); })));
-    EXPECT_TRUE(same_bits(expected, outcome_of(*model, [&] { return differentiated(traced(x, x)); })));
+    EXPECT_TRUE(same_bits(expected, outcome_of(*model, [&] {
+                            return differentiated(net.call_with(next_token_loss, x, x));
+                          })));
+    EXPECT_TRUE(
+        same_bits(expected, outcome_of(*model, [&] { return differentiated(traced(x, x)); })));
   }
 }
 

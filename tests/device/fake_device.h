@@ -5,9 +5,9 @@
 #include <functional>
 #include <set>
 
-// An accelerator with two cards, on libtorch's PrivateUse1, that is strict in the ways in which a GPU
-// is. The host cannot read its memory, and ops refuse tensors on different devices. Each thread has
-// a current card and a current stream on each card, and each card has a generator.
+// An accelerator with two cards, on libtorch's PrivateUse1, that is strict in the ways in which a
+// GPU is. The host cannot read its memory, and ops refuse tensors on different devices. Each thread
+// has a current card and a current stream on each card, and each card has a generator.
 //
 // A stream does nothing until something waits for it, and new memory is full of NaN. So a missing
 // synchronisation always gives a wrong value.

@@ -37,7 +37,8 @@ TEST(FakeDevice, EachCardHasAGeneratorAndBackwardAThread) {
 
   const Tensor y = torch::ones(2, torch::device(card1).requires_grad(true)) * 2;
   std::thread::id backward_thread;
-  y.register_hook([&](const Tensor& /*gradient*/) { backward_thread = std::this_thread::get_id(); });
+  y.register_hook(
+      [&](const Tensor& /*gradient*/) { backward_thread = std::this_thread::get_id(); });
   y.sum().backward();
   EXPECT_NE(backward_thread, std::this_thread::get_id());
 }

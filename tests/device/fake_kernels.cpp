@@ -20,18 +20,20 @@ using Stack = torch::jit::Stack;
 constexpr c10::DispatchKeySet kCardKeys(c10::DispatchKey::PrivateUse1);
 
 at::Tensor empty_strided_on(at::IntArrayRef sizes, at::IntArrayRef strides,
-                         std::optional<at::ScalarType> dtype, std::optional<at::Layout> /*layout*/,
-                         std::optional<at::Device> card, std::optional<bool> /*pinned*/) {
+                            std::optional<at::ScalarType> dtype,
+                            std::optional<at::Layout> /*layout*/, std::optional<at::Device> card,
+                            std::optional<bool> /*pinned*/) {
   const c10::DeviceGuard guard(*card);
   return at::detail::empty_strided_generic(sizes, strides, allocator(), kCardKeys,
                                            c10::dtype_or_default(dtype));
 }
 
 at::Tensor empty_on(at::IntArrayRef sizes, std::optional<at::ScalarType> dtype,
-                 std::optional<at::Layout> /*layout*/, std::optional<at::Device> card,
-                 std::optional<bool> /*pinned*/, std::optional<at::MemoryFormat> format) {
+                    std::optional<at::Layout> /*layout*/, std::optional<at::Device> card,
+                    std::optional<bool> /*pinned*/, std::optional<at::MemoryFormat> format) {
   const c10::DeviceGuard guard(*card);
-  return at::detail::empty_generic(sizes, allocator(), kCardKeys, c10::dtype_or_default(dtype), format);
+  return at::detail::empty_generic(sizes, allocator(), kCardKeys, c10::dtype_or_default(dtype),
+                                   format);
 }
 
 /// The contents are not kept.
@@ -47,7 +49,7 @@ void lay_out(const at::Tensor& tensor, at::IntArrayRef sizes, at::IntArrayRef st
 }
 
 const at::Tensor& resize_on(const at::Tensor& tensor, at::IntArrayRef sizes,
-                         std::optional<at::MemoryFormat> /*format*/) {
+                            std::optional<at::MemoryFormat> /*format*/) {
   lay_out(tensor, sizes, c10::contiguous_strides(sizes));
   return tensor;
 }
@@ -59,8 +61,8 @@ void order_after(c10::Stream later, c10::Stream earlier) {
   event.block(later);
 }
 
-/// As with CUDA, a copy to or from the host blocks it unless told otherwise, and a copy between cards
-/// is ordered with the current streams of both.
+/// As with CUDA, a copy to or from the host blocks it unless told otherwise, and a copy between
+/// cards is ordered with the current streams of both.
 at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
   const c10::Stream own = current_stream(from.is_cpu() ? to.device() : from.device());
   const c10::Stream other = to.is_cpu() ? own : current_stream(to.device());
@@ -118,8 +120,12 @@ Stack run_on_host(const c10::OperatorHandle& op, Stack arguments, uint64_t seed)
 
 /// A tensor of its own with this layout, and with zeros or with the same values.
 at::Tensor scratch_like(const at::Tensor& tensor, bool with_values) {
-  if (tensor.dim() == 0) return with_values || tensor.unsafeGetTensorImpl()->is_wrapped_number() ? memory_of(tensor) : at::zeros_like(tensor);
-  const at::Tensor whole = tensor.as_strided({static_cast<int64_t>(tensor.storage().nbytes() / tensor.itemsize())}, {1}, 0);
+  if (tensor.dim() == 0)
+    return with_values || tensor.unsafeGetTensorImpl()->is_wrapped_number()
+               ? memory_of(tensor)
+               : at::zeros_like(tensor);
+  const at::Tensor whole = tensor.as_strided(
+      {static_cast<int64_t>(tensor.storage().nbytes() / tensor.itemsize())}, {1}, 0);
   return (with_values ? whole.clone() : at::zeros_like(whole))
       .as_strided(tensor.sizes(), tensor.strides(), tensor.storage_offset());
 }
@@ -143,7 +149,8 @@ void any_op(const c10::OperatorHandle& op, Stack* stack) {
   };
   Stack results;
   try {
-    results = rehearse(op.hasTag(at::Tag::dynamic_output_shape) || op.hasTag(at::Tag::data_dependent_output));
+    results = rehearse(op.hasTag(at::Tag::dynamic_output_shape) ||
+                       op.hasTag(at::Tag::data_dependent_output));
   } catch (const c10::Error&) {
     results = rehearse(/*with_values=*/true);
   }
@@ -158,10 +165,12 @@ void any_op(const c10::OperatorHandle& op, Stack* stack) {
     }
     return empty_strided_on(result.sizes(), result.strides(), result.scalar_type(), {}, card, {});
   });
-  enqueue(on, [op, seed, inputs = map_tensors(given, memory_of), outputs = tensors_of(map_tensors(results, memory_of))] {
+  enqueue(on, [op, seed, inputs = map_tensors(given, memory_of),
+               outputs = tensors_of(map_tensors(results, memory_of))] {
     const std::vector<at::Tensor> computed = tensors_of(run_on_host(op, inputs, seed));
     for (size_t i = 0; i < outputs.size(); ++i) {
-      if (outputs[i].const_data_ptr() != computed[i].const_data_ptr()) outputs[i].copy_(computed[i]);
+      if (outputs[i].const_data_ptr() != computed[i].const_data_ptr())
+        outputs[i].copy_(computed[i]);
     }
   });
   stack->insert(stack->end(), results.begin(), results.end());
@@ -169,7 +178,7 @@ void any_op(const c10::OperatorHandle& op, Stack* stack) {
 
 /// The CPU's kernel would draw from the CPU's generator.
 std::tuple<at::Tensor, at::Tensor> dropout_on(const at::Tensor& x, double rate,
-                                           std::optional<bool> /*train*/) {
+                                              std::optional<bool> /*train*/) {
   const at::Tensor kept = at::empty_like(x).bernoulli_(1 - rate);
   return {x * kept / (1 - rate), kept.to(at::kBool)};
 }

@@ -8,8 +8,9 @@
 
 namespace fake {
 
-/// A backend that is as strict as NCCL, and carries its bytes over Gloo. It takes only tensors on its
-/// card, ignores tags, and works on one stream of its own, on which each send and receive blocks.
+/// A backend that is as strict as NCCL, and carries its bytes over Gloo. It takes only tensors on
+/// its card, ignores tags, and works on one stream of its own, on which each send and receive
+/// blocks.
 class Nccl : public c10d::Backend {
  public:
   Nccl(c10::intrusive_ptr<c10d::Backend> gloo, at::Device card)
@@ -21,11 +22,16 @@ class Nccl : public c10d::Backend {
   const std::string getBackendName() const override { return "fake-nccl"; }
   void setTimeout(std::chrono::milliseconds timeout) override { watchdog_timeout = timeout; }
 
-  c10::intrusive_ptr<c10d::Work> send(std::vector<at::Tensor>& tensors, int to, int /*tag*/) override {
-    return post([gloo = gloo_, data = on_card(tensors), to]() mutable { gloo->send(data, to, 0)->wait(); });
+  c10::intrusive_ptr<c10d::Work> send(std::vector<at::Tensor>& tensors, int to,
+                                      int /*tag*/) override {
+    return post(
+        [gloo = gloo_, data = on_card(tensors), to]() mutable { gloo->send(data, to, 0)->wait(); });
   }
-  c10::intrusive_ptr<c10d::Work> recv(std::vector<at::Tensor>& tensors, int from, int /*tag*/) override {
-    return post([gloo = gloo_, data = on_card(tensors), from]() mutable { gloo->recv(data, from, 0)->wait(); });
+  c10::intrusive_ptr<c10d::Work> recv(std::vector<at::Tensor>& tensors, int from,
+                                      int /*tag*/) override {
+    return post([gloo = gloo_, data = on_card(tensors), from]() mutable {
+      gloo->recv(data, from, 0)->wait();
+    });
   }
   c10::intrusive_ptr<c10d::Work> allgather(std::vector<std::vector<at::Tensor>>& outputs,
                                            std::vector<at::Tensor>& inputs,

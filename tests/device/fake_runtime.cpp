@@ -45,7 +45,9 @@ c10::DeviceIndex index_of(at::Device card) {
   return card.has_index() ? card.index() : current_card;
 }
 
-Queue& queue_of(c10::Stream stream) { return runtime().queues[{stream.device_index(), stream.id()}]; }
+Queue& queue_of(c10::Stream stream) {
+  return runtime().queues[{stream.device_index(), stream.id()}];
+}
 
 /// An event: the work that was on a stream at one moment.
 struct Mark {
@@ -65,7 +67,8 @@ struct Mark {
       queue->work.pop_front();
       ++queue->done;
       next();
-      if (Queue* other = queue->partner) Mark{other, std::min(other->done + 1, other->added)}.reach();
+      if (Queue* other = queue->partner)
+        Mark{other, std::min(other->done + 1, other->added)}.reach();
     }
   }
 
@@ -201,8 +204,10 @@ void seed(uint64_t seed) {
 }
 
 uint64_t next_seed(const c10::IValue& generator, at::Device card) {
-  at::Generator source = generator.isNone() ? default_generator(index_of(card)) : generator.toGenerator();
-  TORCH_CHECK(source.device().type() == kCard, "Expected a generator of a card, but found ", source.device());
+  at::Generator source =
+      generator.isNone() ? default_generator(index_of(card)) : generator.toGenerator();
+  TORCH_CHECK(source.device().type() == kCard, "Expected a generator of a card, but found ",
+              source.device());
   const std::scoped_lock lock(source.mutex());
   auto& [base, draws] = static_cast<CardGenerator*>(source.unsafeGetGeneratorImpl())->state;
   return c10::twang_mix64(base) + draws++;
@@ -212,7 +217,9 @@ c10::Stream stream(at::Device card, int64_t id) {
   return c10::Stream(c10::Stream::UNSAFE, {kCard, index_of(card)}, id);
 }
 
-c10::Stream current_stream(at::Device card) { return stream(card, current_streams[index_of(card)]); }
+c10::Stream current_stream(at::Device card) {
+  return stream(card, current_streams[index_of(card)]);
+}
 
 void interleave(c10::Stream first, c10::Stream second) {
   const std::scoped_lock lock(runtime().mutex);
@@ -231,13 +238,15 @@ at::Tensor memory_of(const at::Tensor& tensor) {
   const Plain plain;
   if (tensor.is_cpu()) {
     const at::Tensor copy = tensor.clone();
-    if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) copy.unsafeGetTensorImpl()->set_wrapped_number(true);
+    if (tensor.unsafeGetTensorImpl()->is_wrapped_number())
+      copy.unsafeGetTensorImpl()->set_wrapped_number(true);
     return copy;
   }
   const std::scoped_lock lock(runtime().mutex);
   const std::shared_ptr<void> host = runtime().blocks.at(tensor.storage().mutable_data());
   const int64_t count = static_cast<int64_t>(tensor.storage().nbytes() / tensor.itemsize());
-  return at::from_blob(host.get(), {count}, [host](void* /*data*/) {}, at::dtype(tensor.dtype()))
+  return at::from_blob(
+             host.get(), {count}, [host](void* /*data*/) {}, at::dtype(tensor.dtype()))
       .as_strided(tensor.sizes(), tensor.strides(), tensor.storage_offset());
 }
 

@@ -22,10 +22,10 @@ Tensor cuda_generator_state() {
   return at::globalContext().defaultGenerator(torch::kCUDA).get_state();
 }
 
-template <class Model, class Config>
-void expect_training_like_eager(const Config& config, const Tensor& x) {
-  const auto eager = support::seeded<Model>(config);
-  const auto model = support::seeded<Model>(config);
+template <class Model, class... Config>
+void expect_training_like_eager(const Tensor& x, const Config&... config) {
+  const auto eager = support::seeded<Model>(config...);
+  const auto model = support::seeded<Model>(config...);
   eager->to(torch::kCUDA);
   model->to(torch::kCUDA);
   const Tensor before = cuda_generator_state();
@@ -40,11 +40,11 @@ void expect_training_like_eager(const Config& config, const Tensor& x) {
 TEST_F(Cuda, ModelsTrainLikeEager) {
   const Tensor images = torch::randn({4, 3, 32, 32}, torch::kCUDA);
   const models::ResNetConfig resnet{.bottleneck = false, .depths = {1, 1, 1, 1}, .classes = 10};
-  expect_training_like_eager<models::ResNetImpl>(resnet, images);
+  expect_training_like_eager<models::ResNetImpl>(images, resnet);
   expect_training_like_eager<models::ResNetImpl>(
-      resnet, images.contiguous(torch::MemoryFormat::ChannelsLast));
-  expect_training_like_eager<models::Gpt2Impl>(kGpt,
-                                               torch::randint(64, {2, 16}, torch::kLong).cuda());
+      images.contiguous(torch::MemoryFormat::ChannelsLast), resnet);
+  expect_training_like_eager<models::Gpt2Impl>(torch::randint(64, {2, 16}, torch::kLong).cuda(),
+                                               kGpt);
 }
 
 /// Layers that take kernels of their own on CUDA: cuDNN's, and fused attention.
@@ -63,7 +63,7 @@ struct Sequence : nn::Module {
 
 TEST_F(Cuda, RecurrenceAndAttentionTrainLikeEager) {
   for (const at::ScalarType dtype : {torch::kFloat, torch::kHalf})
-    expect_training_like_eager<Sequence>(dtype, torch::randn({4, 8, 32}, torch::kCUDA).to(dtype));
+    expect_training_like_eager<Sequence>(torch::randn({4, 8, 32}, torch::kCUDA).to(dtype), dtype);
 }
 
 TEST_F(Cuda, AutocastIsReplayed) {
@@ -125,9 +125,68 @@ TEST_F(Cuda, ADeferredDrawOnTheDeviceEqualsEager) {
   EXPECT_TRUE(same_bits(expected, model->parameters()));
 }
 
-TEST(NoCuda, ALazyCudaTensorIsRefused) {
-  if (torch::cuda::is_available()) GTEST_SKIP() << "there is a CUDA device";
-  EXPECT_TRUE(support::refuses([] { bg::lazy_tensor({2}, torch::kCUDA); }, {"no CUDA"}));
+struct Recurrent : nn::Module {
+  Tensor forward(const Tensor& x) { return std::get<0>(lstm(x)); }
+  nn::LSTM lstm =
+      register_module("lstm", nn::LSTM(nn::LSTMOptions(8, 8).num_layers(2).dropout(0.3)));
+};
+
+TEST_F(Cuda, AnLstmWithDropoutTrainsLikeEager) {
+  expect_training_like_eager<Recurrent>(torch::randn({5, 3, 8}, torch::kCUDA));
+}
+
+TEST_F(Cuda, RecurrentWeightsAreFlattenedAfterAMove) {
+  const auto is_flat = [](const Recurrent& model) {
+    return model.parameters().front().is_alias_of(model.parameters().back());
+  };
+  const auto deferred = bg::defer([] { return std::make_shared<Recurrent>(); });
+  bg::materialize(bg::wrap(deferred), {.device = torch::kCUDA});
+  EXPECT_TRUE(is_flat(*deferred));
+
+  const auto model = std::make_shared<Recurrent>();
+  const auto loss = [](Recurrent& m, const Tensor& x) { return m.forward(x).mean(); };
+  bg::wrap(model)
+      .pipeline(loss, {.split_dims = {1}, .devices = {torch::kCUDA}})
+      .step(torch::ones({5, 4, 8}));
+  EXPECT_TRUE(is_flat(*model));
+}
+
+// These need no GPU, and have to give the same with one.
+TEST(LazyCuda, AModelIsPlannedForIt) {
+  const auto deferred = [](at::ScalarType dtype) {
+    return bg::wrap(bg::defer([&] {
+      models::Gpt2 model(models::Gpt2Config{
+          .vocabulary = 64, .context = 4096, .width = 64, .layers = 2, .heads = 2});
+      model->to(torch::kCUDA, dtype);
+      return model;
+    }));
+  };
+  const Tensor x = bg::lazy_tensor({4, 4096}, at::device(torch::kCUDA).dtype(torch::kLong));
+  EXPECT_EQ(x.device(), at::Device(torch::kCUDA, 0));
+  for (const at::ScalarType dtype : {torch::kFloat, torch::kBFloat16}) {
+    const auto traced = deferred(dtype).trace(x);
+    EXPECT_THAT(c10::str(traced.graph()), testing::HasSubstr("@cuda:0"));
+    // Fused attention keeps no matrix of scores, and one of those would be this large.
+    EXPECT_LT(traced.summary().peak_training_bytes, int64_t{4} * 2 * 4096 * 4096 * 2);
+    EXPECT_THAT(traced.balance_stages(2, {.multiply_adds_per_byte = 150}).stages,
+                testing::SizeIs(2));
+  }
+}
+
+TEST(LazyCuda, CtcLossAndAnLstmWithDropoutAreTraced) {
+  const auto model = std::make_shared<Recurrent>();
+  const auto loss = [](Recurrent& m, const Tensor& x, const Tensor& targets) {
+    return torch::ctc_loss(m.forward(x).log_softmax(2), targets, {5, 5}, {2, 2});
+  };
+  const auto pipeline = bg::wrap(model).pipeline(
+      loss, {.micro_batches = 2, .split_dims = {1, 0}, .devices = {torch::kCUDA}});
+  pipeline.prepare(bg::lazy_tensor({5, 4, 8}), bg::lazy_tensor({4, 2}, torch::kLong));
+  EXPECT_THAT(pipeline.part().tensors(), testing::SizeIs(8));
+  EXPECT_TRUE(model->lstm->parameters()[0].is_cpu());
+  if (torch::cuda::is_available()) return;
+  EXPECT_TRUE(support::refuses(
+      [&] { pipeline.step(torch::ones({5, 4, 8}), torch::ones({4, 2}, torch::kLong)); },
+      {"stage 0", "no CUDA"}));
 }
 
 }  // namespace cuda_test

@@ -78,17 +78,22 @@ TEST_F(CudaTraining, OneRankStepsOverNccl) {
   });
 }
 
-TEST_F(CudaTraining, ACpuRankAndACudaRankStepOverGloo) {
+TEST_F(CudaTraining, TwoRanksStepOverGloo) {
   on_ranks(2, [](const Backend& backend) {
     const auto eager = support::seeded<Gpt>(support::small_gpt());
-    const auto model = support::seeded<Gpt>(support::small_gpt());
-    const auto net = bg::wrap(model);
-    support::split_evenly(net, 2);
     const Tensor x = support::tokens(4);
     next_token_loss(*eager, x, x).backward();
-    net.pipeline(next_token_loss, {.devices = {torch::kCPU, torch::kCUDA}, .backend = backend})
-        .step(x, x);
-    EXPECT_TRUE(close({model->wte->weight.grad()}, {eager->wte->weight.grad()}));
+    using Devices = std::vector<at::Device>;
+    for (const Devices& devices :
+         {Devices{torch::kCPU, torch::kCUDA}, Devices{torch::kCUDA, torch::kCUDA}, Devices{}}) {
+      const auto model = support::seeded<Gpt>(support::small_gpt());
+      if (devices.empty()) model->to(torch::kCUDA);
+      const auto net = bg::wrap(model);
+      support::split_evenly(net, 2);
+      const Tensor given = devices.empty() ? x.cuda() : x;
+      net.pipeline(next_token_loss, {.devices = devices, .backend = backend}).step(given, given);
+      EXPECT_TRUE(close({model->wte->weight.grad()}, {eager->wte->weight.grad()}));
+    }
   });
 }
 

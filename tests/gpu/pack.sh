@@ -8,8 +8,8 @@ trap 'rm -rf "$scratch"' EXIT
 pack=$scratch/gpu-checks
 mkdir -p "$pack/lib" "$(dirname "$archive")"
 
-programs=("$build/tests/gpu_tests" "$build/tests/coverage_tests")
-cp "${programs[@]}" "$(dirname "$0")/run.sh" "$pack"
+programs=("$build/tests/gpu_tests" "$build/tests/coverage_tests" "$build/tests/gpu_benchmarks")
+cp "${programs[@]}" "$(dirname "$0")"/{run.sh,bench.py,../bench/peer_models.py} "$pack"
 ldd "${programs[@]}" | awk '$2 == "=>" { print $3 }' | sort -u | while read -r library; do
   case $(realpath "$library") in
     "$(realpath "$CONDA_PREFIX")"/* | "$(realpath "$build")"/*)
@@ -18,4 +18,4 @@ ldd "${programs[@]}" | awk '$2 == "=>" { print $3 }' | sort -u | while read -r l
   esac
 done
 tar -C "$scratch" -czf "$archive" gpu-checks
-echo "Packed $archive. On the host: tar -xf $(basename "$archive") && gpu-checks/run.sh"
+echo "Packed $archive ($(du -h "$archive" | cut -f1)). On the host: tar -xf $(basename "$archive") && gpu-checks/run.sh"

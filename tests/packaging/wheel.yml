@@ -9,3 +9,6 @@ dependencies:
   - pip:
       - torch==VERSION
       - numpy
+      # NCCL's backend needs these two of CUDA's header packages, which torch does not bring.
+      - nvidia-cuda-crt==13.0.88
+      - nvidia-cuda-cccl==13.0.85
