@@ -4,6 +4,7 @@
 
 #include "blockgraph/lazy/tensor/history.h"
 #include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/lazy/run/saved_tensors.h"
 
 namespace blockgraph::detail {
 namespace {
