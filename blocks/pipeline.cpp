@@ -377,14 +377,16 @@ Outcome PipelineRunner::run(Kind kind, const Invocation& call) {
 
   Timekeeper timekeeper;
   if (state.options.timeline) step.timekeeper = &timekeeper;
+  Outcome outcome{.result = (*forwards)[step.batches.size() - 1].shape.result};
+  step.take_results = [&] {
+    for (size_t position = 0; position < step.results; ++position)
+      outcome.tensors.push_back(split->join(step.batches, position));
+  };
   state.executor.run(step);
   abandon.release();
   forwards->finish(step);
   if (state.options.timeline)
     state.timeline = timekeeper.finish(static_cast<int>(step.timetable.size()), step.link);
-  Outcome outcome{.result = (*forwards)[step.batches.size() - 1].shape.result};
-  for (size_t position = 0; position < step.results; ++position)
-    outcome.tensors.push_back(split->join(step.batches, position));
   return outcome;
 }
 

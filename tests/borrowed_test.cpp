@@ -71,7 +71,7 @@ TEST(Borrowed, AStoragesPrivateFlagOpensItToPointersAgain) {
 }
 
 TEST(Borrowed, AMetaKernelThatNeedsDataSaysMetaTensor) {
-  EXPECT_THAT([] { torch::empty({}, torch::kMeta).item<float>(); },
+  EXPECT_THAT([] { torch::empty(2, torch::kMeta).cpu(); },
               testing::ThrowsMessage<c10::Error>(HasSubstr("meta tensor")));
 }
 

@@ -10,6 +10,7 @@
 #include "blockgraph/lazy/inference/inference_steps.h"
 #include "blockgraph/lazy/run/runner.h"
 #include "blockgraph/lazy/run/stopwatch.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/tensor/storage.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
@@ -54,7 +55,7 @@ Graph take_snapshot(const Graph& optimized, const Graph& traced) {
   for (ValueData& value : data.values) {
     at::Tensor& kept = value.source.kept;
     if (!value.source.literal || kept.is_mkldnn()) continue;
-    if (!kept.has_storage()) {
+    if (!has_lazy_form(kept)) {
       kept = kept.clone();
     } else if (const auto copy = copies.find(kept.storage().unsafeGetStorageImpl());
                copy != copies.end()) {

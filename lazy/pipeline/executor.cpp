@@ -162,7 +162,16 @@ class Execution {
       }
     }
     for (const auto& [output, route] : awaited) {
-      if (const Parcel parcel = step_.link->receive(route)) *output = parcel->front();
+      const Parcel parcel = step_.link->receive(route);
+      parcel ? void(*output = parcel->front()) : mailbox_.stop();
+    }
+  }
+
+  void hand_over_results() {
+    try {
+      if (!mailbox_.is_stopped()) step_.take_results();
+    } catch (const std::exception&) {
+      mailbox_.stop(std::current_exception());
     }
   }
 
@@ -367,6 +376,7 @@ void Executor::run(PipelineStep& step) {
                      [&](int worker) { execution.work(worker); });
     }
     weights.exchange(execution.free_tag());
+    execution.hand_over_results();
     execution.check();
     execution.commit(weights);
   } catch (const std::exception&) {

@@ -54,6 +54,8 @@ struct PipelineStep {
 
   /// Is called once the model's tensors are on their stages' devices, if any had to be moved.
   std::function<void()> after_moving = [] {};
+  /// Is called once the batches have their outputs. If it throws, the step fails on every rank.
+  std::function<void()> take_results = [] {};
 
   int stages() const { return static_cast<int>(batches[0].staged->stages().size()); }
   int worker_of(int stage) const { return stage % static_cast<int>(timetable.size()); }

@@ -26,6 +26,7 @@ bool same_storage(const at::Tensor& a, const at::Tensor& b) {
 }
 
 at::Tensor over_storage(const at::Tensor& like, const at::Storage& storage) {
+  TORCH_CHECK(!like.is_quantized(), "a quantized tensor cannot be given other memory.");
   at::Tensor tensor = tensor_over(storage, like.dtype());
   at::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   impl.set_sizes_and_strides(like.sizes(), like.strides(), like.storage_offset());

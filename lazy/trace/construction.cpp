@@ -76,7 +76,7 @@ class ConstructionRecorder : public Recorder {
                 "it uses a lazy tensor from elsewhere. Materialize that first, or "
                 "construct both in one defer.");
     const RealOps real;
-    return add_literal(tensor.has_storage() ? copy_with_storage(tensor) : tensor.clone());
+    return add_literal(has_lazy_form(tensor) ? copy_with_storage(tensor) : tensor.clone());
   }
 
  private:

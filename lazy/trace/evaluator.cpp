@@ -80,7 +80,7 @@ void Evaluator::remember(ValueId value, const at::Tensor& tensor) {
   std::vector<ValueId>& values = memories_[graph_[value].storage].values;
   if (values.empty()) held_.push_back(graph_[value].storage);
   values.push_back(value);
-  known_[value] = {tensor.has_storage() ? over_storage(tensor, tensor.storage()) : tensor,
+  known_[value] = {has_lazy_form(tensor) ? over_storage(tensor, tensor.storage()) : tensor,
                    GradFlags::of(tensor)};
 }
 

@@ -120,7 +120,7 @@ class CarryingOut {
       const bool stays = !plan.writes(sources.size() - 1) && source.device() == device;
       if (stays || written_for_good.contains(storage)) continue;
       at::Storage& copy = copies[storage];
-      if (!copy && source.has_storage()) copy = copy_of(source.storage(), device);
+      if (!copy && has_lazy_form(source)) copy = copy_of(source.storage(), device);
       source =
           copy ? with_grad_like(over_storage(source, copy), GradFlags::of(source)) : source.clone();
     }

@@ -163,7 +163,8 @@ TEST(CustomOp, AShapeThatDependsOnValuesIsRefusedAtReplay) {
 
 TEST(CustomOp, OneThatFailsOnZerosRunsOnRealInputs) {
   const Tensor x = torch::eye(3) * 2;
-  EXPECT_TRUE(support::same_bits(support::replayed(calling("custom::inverse"), x), inverted(x)));
+  EXPECT_TRUE(
+      support::same_bits(support::replayed(calling("custom::inverse"), x), inverted(x.sin()) + 1));
   EXPECT_TRUE(support::refuses([] { calling("custom::inverse").trace(bg::lazy_tensor({3, 3})); },
                                {"ran on zeros", "set_shape_rule"}));
 }

@@ -48,7 +48,7 @@ TEST(Device, CheckpointingWithDropoutEqualsEagerOnAnyStream) {
 TEST(Device, ValuesThatForwardReadsAreComputedThere) {
   const auto body = [](const Tensor& x) {
     const Tensor rows = (x > 0).nonzero() * 2;
-    return torch::rand({1}, x.options()).item<float>() < 2 ? rows : -rows;
+    return (torch::rand({1}, x.options()) < 2).item<bool>() ? rows : -rows;
   };
   const Tensor x = torch::tensor({1.F, -1.F, 2.F}).to(card1);
   const auto traced = support::wrap_lambda(body).trace(x);

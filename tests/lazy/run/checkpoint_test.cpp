@@ -173,7 +173,8 @@ struct Cube : torch::autograd::Function<Cube> {
 };
 
 TEST(Checkpoint, OnlyEachRegionsInputsAreKept) {
-  constexpr int64_t kActivation = 64 * 16 * sizeof(float);
+  // A live call also keeps a copy of an input of up to 64 KiB, so these are larger.
+  constexpr int64_t kActivation = 2048 * 16 * sizeof(float);
   nn::Sequential model;
   for (int layer = 0; layer < 4; ++layer) {
     nn::Sequential inner(nn::Linear(16, 16),
@@ -187,7 +188,7 @@ TEST(Checkpoint, OnlyEachRegionsInputsAreKept) {
     model->push_back(std::make_shared<Layer>(inner));
   }
   const auto net = bg::wrap(model);
-  const Tensor x = torch::randn({64, 16});
+  const Tensor x = torch::randn({2048, 16});
   const auto traced = net.trace(x);
   const auto held = [&] {
     const int64_t replayed = held_by([&] { return traced(x); }) / kActivation;
