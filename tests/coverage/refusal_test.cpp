@@ -75,7 +75,7 @@ TEST(Refusal, AResultThatCannotBeLazyTakesARealInput) {
   const std::vector<Use> uses{
       USE("calls quantize_per_tensor,",
           torch::quantize_per_tensor(x, 0.1, 0, at::kQInt8).relu_().t().dequantize() + 1),
-      USE("calls to_mkldnn,", x.to_mkldnn().mul_(2).to_dense() + 1),
+      USE("calls to_mkldnn,", x.to_mkldnn().relu_().to_dense() + 1),
   };
   for (const Use& use : uses) {
     EXPECT_TRUE(is_refused(use, bg::lazy_tensor({2, 4})));
