@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 
 #include <mutex>
+#include "blockgraph/lazy/graph/devices.h"
 
 namespace blockgraph::detail {
 
@@ -10,7 +11,7 @@ at::Generator generator_of(const NodeData& node, at::Device device) {
   for (const Argument& argument : node.arguments) {
     if (argument.constant.isGenerator()) return argument.constant.toGenerator();
   }
-  return at::globalContext().defaultGenerator(device);
+  return at::globalContext().defaultGenerator(is_absent(device) ? at::kCPU : device);
 }
 
 at::Generator generator_of(const GraphData& graph, const NodeData& node) {

@@ -6,7 +6,7 @@ build=$1 compiler=$2
 out=$build/aarch64
 mkdir -p "$out"
 
-flags=(-std=c++20 -Wall -Wextra -Werror -Wno-missing-field-initializers -DNDEBUG -fPIC
+flags=(-std=c++20 -Wall -Wextra -Werror -Wno-missing-field-initializers -Wno-psabi -DNDEBUG -fPIC
   -DSPDLOG_FMT_EXTERNAL -DSPDLOG_COMPILED_LIB -I"$build/include" -idirafter "$CONDA_PREFIX/include"
   -isystem "$CONDA_PREFIX/include/torch/csrc/api/include")
 cp "$(dirname "$0")/../../lazy/pch/library.h" "$out"

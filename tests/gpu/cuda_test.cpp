@@ -3,6 +3,7 @@
 #include "models/gpt2.h"
 #include "models/resnet.h"
 #include "support/checks.h"
+#include "support/logs.h"
 
 namespace cuda_test {
 
@@ -167,7 +168,10 @@ TEST(LazyCuda, AModelIsPlannedForIt) {
     const auto traced = deferred(dtype).trace(x);
     EXPECT_THAT(c10::str(traced.graph()), testing::HasSubstr("@cuda:0"));
     // Fused attention keeps no matrix of scores, and one of those would be this large.
-    EXPECT_LT(traced.summary().peak_training_bytes, int64_t{4} * 2 * 4096 * 4096 * 2);
+    const auto check_peak = [&] {
+      EXPECT_LT(traced.summary().peak_training_bytes, int64_t{4} * 2 * 4096 * 4096 * 2);
+    };
+    EXPECT_EQ(support::logged_by(check_peak), "");
     EXPECT_THAT(traced.balance_stages(2, {.multiply_adds_per_byte = 150}).stages,
                 testing::SizeIs(2));
   }
