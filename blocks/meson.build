@@ -1,10 +1,14 @@
 folders += {
   'blocks/weights': [
+    'checkpoint.cpp',
+    'file_kinds.cpp',
+    'pickle.cpp',
+    'renamings.cpp',
     'safetensors_files.cpp',
     'safetensors_format.cpp',
     'safetensors_json.cpp',
-    'safetensors_read.cpp',
     'safetensors_write.cpp',
+    'torch_archive.cpp',
   ],
   'blocks': [
     'block.cpp',
@@ -24,10 +28,12 @@ folders += {
     'recurrent_weights.cpp',
     'summary.cpp',
     'summary_table.cpp',
+    'ties.cpp',
     'trace.cpp',
     'trace_cache.cpp',
     'traced.cpp',
     'tree.cpp',
+    'weight_matching.cpp',
     'weights.cpp',
   ],
 }

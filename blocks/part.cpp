@@ -3,6 +3,7 @@
 #include <unordered_set>
 
 #include "blockgraph/blocks/part_access.h"
+#include "blockgraph/blocks/ties.h"
 #include "blockgraph/blocks/traced.h"
 #include "blockgraph/blocks/tree.h"
 #include "blockgraph/lazy/defer/recipe.h"
@@ -43,11 +44,19 @@ Part::Part(const Block& root, const Graph& graph, const std::function<bool(int)>
     }
   }
   int previous = stages.empty() || !data.stage_floors.empty() ? 0 : std::ranges::min(stages);
+  // A stage that reads one of some tied tensors has them all.
+  const detail::Ties ties(Tree::of(root));
+  std::unordered_map<int, bool> is_here;
+  for (const Block& tensor : tensors_) {
+    if (const auto use = uses.find(tensor.path()); use != uses.end())
+      is_here[ties.first(Tree::index_of(tensor))] |= use->second.here;
+  }
   std::vector<Block> chosen;
   for (const Block& tensor : tensors_) {
     const auto use = uses.find(tensor.path());
     previous = use != uses.end() ? use->second.last : tensor.scope()->stage_id().value_or(previous);
-    if (use != uses.end() ? use->second.here : has_stage(previous)) chosen.push_back(tensor);
+    const auto read = is_here.find(ties.first(Tree::index_of(tensor)));
+    if (read != is_here.end() ? read->second : has_stage(previous)) chosen.push_back(tensor);
   }
   tensors_ = std::move(chosen);
 }

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <ostream>
 
+#include <set>
 #include "blockgraph/blocks/trace.h"
 #include "blockgraph/blocks/traced.h"
 #include "blockgraph/lazy/draw/profile_match.h"
@@ -15,6 +16,7 @@
 #include "blockgraph/lazy/planning/budget.h"
 #include "blockgraph/lazy/run/plan.h"
 #include "blockgraph/lazy/run/stopwatch.h"
+#include "blockgraph/lazy/tensor/storage.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph {
@@ -186,9 +188,15 @@ int64_t TracedGraph::unread_bytes() const {
   for (const detail::NodeData& node : GraphAccess::data(graph()).nodes) {
     for (const ValueId input : node.inputs) read.insert(graph().value(input).name());
   }
+  // Tensors that set_data has tied take their memory once.
+  const std::vector<Block> tensors = Part(cache_->root()).tensors();
+  std::set<detail::Extent> counted;
+  for (const Block& block : tensors) {
+    if (read.contains(block.path())) counted.emplace(block.origin().tensor);
+  }
   int64_t bytes = 0;
-  for (const Block& block : Part(cache_->root()).tensors()) {
-    if (!read.contains(block.path()))
+  for (const Block& block : tensors) {
+    if (counted.emplace(block.origin().tensor).second)
       bytes += detail::bytes_of(TensorType::of(block.origin().tensor));
   }
   return bytes;

@@ -4,6 +4,7 @@
 #include <map>
 #include <unordered_set>
 
+#include "blockgraph/blocks/ties.h"
 #include "blockgraph/blocks/traced.h"
 #include "blockgraph/blocks/tree.h"
 #include "blockgraph/lazy/graph/cost.h"
@@ -83,6 +84,24 @@ class Tally {
   std::unordered_map<const Scope*, std::unordered_set<ValueId>> noted_;
 };
 
+/// An Identity leaves no op, but in a Sequential it runs, on what the child before it gave.
+void add_identities(const detail::Tree& tree, Tally& tally) {
+  const detail::ModuleIndex& modules = tree.modules;
+  for (size_t b = 0; b < modules.labels.size(); ++b) {
+    const auto sequence = tally.rows.find(modules.labels[b]->path);
+    if (modules.labels[b]->class_name != "Sequential" || sequence == tally.rows.end()) continue;
+    std::vector<TensorType> passed = sequence->second.inputs;
+    for (const int child : modules.outline.blocks[b].children) {
+      SummaryRow& row = tally.rows[modules.labels[child]->path];
+      if (modules.labels[child]->class_name == "Identity") {
+        row.calls = sequence->second.calls;
+        row.inputs = row.outputs = passed;
+      }
+      passed = row.outputs;
+    }
+  }
+}
+
 }  // namespace
 
 Summary TracedGraph::summary(std::optional<int> depth) const {
@@ -91,22 +110,16 @@ Summary TracedGraph::summary(std::optional<int> depth) const {
   const Block& root = cache_->root();
   const detail::Tree& tree = detail::Tree::of(root);
   const GraphData& data = detail::GraphAccess::data(graph());
-  std::unordered_set<const detail::Identity*> used;
-  for (const NodeData& node : data.nodes) {
-    for (const ValueId input : node.inputs) {
-      if (data[input].role == Role::kParameter)
-        used.insert(tree.blocks[tree.by_path.at(data[input].name)].identity.get());
-    }
-  }
-  for (const ValueId output : data.outputs) {
-    if (data[output].role == Role::kParameter)
-      used.insert(tree.blocks[tree.by_path.at(data[output].name)].identity.get());
-  }
-  const auto is_used = [&](const Block& block) {
-    return used.contains(tree.blocks[detail::Tree::index_of(block)].identity.get());
+  const detail::Ties ties(tree);
+  std::unordered_set<int> used;
+  const auto note_use = [&](ValueId id) {
+    if (data[id].role == Role::kParameter) used.insert(ties.first(tree.by_path.at(data[id].name)));
   };
+  for (const NodeData& node : data.nodes) std::ranges::for_each(node.inputs, note_use);
+  std::ranges::for_each(data.outputs, note_use);
 
   Tally tally(data);
+  add_identities(tree, tally);
   // A region's row goes under the nearest block in its path.
   std::multimap<int, SummaryRow> regions;
   for (auto& [path, row] : tally.rows) {
@@ -127,11 +140,14 @@ Summary TracedGraph::summary(std::optional<int> depth) const {
     row.path = block.scope->path();
     row.class_name = block.scope->class_name();
     row.depth = block.depth;
+    std::unordered_set<int> counted;
     for (const Block& parameter : detail::Tree::sibling(root, b).parameters()) {
-      const at::Tensor tensor = parameter.origin().tensor;
+      const int index = detail::Tree::index_of(parameter);
+      if (!counted.insert(ties.first(index)).second) continue;
+      const at::Tensor tensor = tree.blocks[ties.live(index)].tensor();
       row.parameters += tensor.numel();
       (tensor.requires_grad() ? row.trainable : row.frozen) += tensor.numel();
-      if (is_used(parameter)) continue;
+      if (used.contains(ties.first(index))) continue;
       row.unused += tensor.numel();
       if (b == 0) summary.unused_parameters.push_back(parameter.path());
     }
@@ -141,6 +157,9 @@ Summary TracedGraph::summary(std::optional<int> depth) const {
     }
   }
   static_cast<Totals&>(summary) = summary.rows.front();
+  for (const NodeData& node : data.nodes) {
+    if (detail::is_uncounted(node)) ++summary.uncounted_ops[node.name()];
+  }
   if (std::ranges::any_of(data.outputs, [&](ValueId id) { return data[id].type.requires_grad; })) {
     const std::vector<NodeId> nodes = detail::all_nodes(data);
     summary.peak_training_bytes =

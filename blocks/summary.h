@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include <map>
 #include "blockgraph/lazy/graph/tensor_type.h"
 
 namespace blockgraph {
@@ -48,6 +49,8 @@ struct Summary : Totals {
   /// checkpointing: the model, the inputs, activations and gradients, but no optimizer's state. It
   /// is 0 if no result needs a gradient.
   int64_t peak_training_bytes = 0;
+  /// The ops that may take much time and whose multiply-adds are not known, each with its count.
+  std::map<std::string, int64_t> uncounted_ops;
 };
 
 BLOCKGRAPH_API std::ostream& operator<<(std::ostream& stream, const Summary& summary);

@@ -94,6 +94,12 @@ std::ostream& operator<<(std::ostream& stream, const Summary& summary) {
       with_commas(summary.parameters), with_commas(summary.trainable), with_commas(summary.frozen),
       with_commas(summary.unused), detail::with_prefix(summary.multiply_adds),
       detail::byte_size(summary.activation_bytes), with_commas(summary.ops));
+  if (!summary.uncounted_ops.empty()) {
+    std::vector<std::string> ops;
+    for (const auto& [op, count] : summary.uncounted_ops)
+      ops.push_back(fmt::format("{} ×{}", op, count));
+    stream << fmt::format("Not among the multiply-adds: {}\n", fmt::join(ops, ", "));
+  }
   if (summary.peak_training_bytes > 0)
     stream << fmt::format("Peak training memory: {}\n",
                           detail::byte_size(summary.peak_training_bytes));

@@ -4,12 +4,13 @@
 #include <ATen/ops/empty_strided.h>
 
 #include <algorithm>
-#include <range/v3/view/take.hpp>
 #include <unordered_set>
 
 #include "blockgraph/blocks/part_access.h"
 #include "blockgraph/blocks/recurrent_weights.h"
+#include "blockgraph/blocks/ties.h"
 #include "blockgraph/blocks/tree.h"
+#include "blockgraph/blocks/weight_matching.h"
 #include "blockgraph/blocks/weights/safetensors.h"
 #include "blockgraph/lazy/defer/recipe.h"
 #include "blockgraph/lazy/tensor/lazy_tensor.h"
@@ -19,80 +20,26 @@
 namespace blockgraph {
 namespace {
 
-using detail::StoredTensor;
+using detail::Load;
 using detail::Tree;
 
-struct Load {
-  const StoredTensor* stored = nullptr;
-  bool transpose = false;
-  /// The block that the key named, which for a tied tensor may be any of its blocks.
-  int block = 0;
-  at::Tensor target, data;
-};
-
-struct Matching {
-  /// The tensors to load, in the order of the checkpoint.
-  std::vector<Load> loads;
-  LoadReport report;
-  std::vector<std::string> misfits;
-};
-
-std::optional<std::string> misfit(const Load& load) {
-  TensorType stored{.sizes = at::DimVector(load.stored->sizes), .dtype = load.stored->dtype};
-  if (load.transpose && stored.sizes.size() != 2)
-    return stored.to_string() + " is no matrix to transpose";
-  if (load.transpose) std::swap(stored.sizes[0], stored.sizes[1]);
-  // Floating-point types convert; any other change of type is likelier a wrong key.
-  const bool convertible = stored.dtype == load.target.scalar_type() ||
-                           (at::isFloatingType(stored.dtype) && load.target.is_floating_point());
-  if (convertible && load.target.sizes().equals(stored.sizes)) return std::nullopt;
-  return fmt::format("{}{} for {}", stored.to_string(), load.transpose ? " when transposed" : "",
-                     TensorType::of(load.target).to_string());
+at::Tensor read(const detail::Checkpoint& checkpoint, const detail::StoredWeight& weight) {
+  const at::Tensor data = checkpoint.read(*weight.stored);
+  return weight.transpose ? data.t() : data;
 }
 
-Matching match(const Part& part, const detail::Checkpoint& checkpoint, const LoadOptions& options) {
-  const Tree& tree = Tree::of(PartAccess::block(part));
-  const auto identity = [&](int block) { return tree.blocks[block].identity.get(); };
-  std::unordered_map<const detail::Identity*, std::optional<size_t>> wanted;
-  for (const Block& block : part.tensors()) wanted[identity(Tree::index_of(block))];
-
-  Matching result;
-  for (const StoredTensor& stored : checkpoint.tensors()) {
-    const auto mapping = options.map_key ? options.map_key(stored.key) : KeyMapping{stored.key};
-    if (!mapping) continue;
-    const auto found = tree.by_path.find(mapping->path);
-    if (found == tree.by_path.end() || tree.blocks[found->second].type == BlockType::kModule) {
-      result.report.unexpected.push_back(stored.key);
-      continue;
-    }
-    const auto entry = wanted.find(identity(found->second));
-    if (entry == wanted.end()) continue;
-    Load load{&stored, mapping->transpose, found->second, tree.blocks[found->second].tensor()};
-    if (const auto why = misfit(load))
-      result.misfits.push_back(fmt::format("{} ({})", stored.key, *why));
-    if (!entry->second) {
-      entry->second = result.loads.size();
-      result.loads.push_back(std::move(load));
-    } else if (Load& earlier = result.loads[*entry->second]; earlier.block == load.block) {
-      detail::fail("load_weights: map_key sends both {} and {} to {}.", earlier.stored->key,
-                   stored.key, mapping->path);
-    } else if (load.block < earlier.block) {
-      earlier = std::move(load);
-    }
+void require_same_values(const detail::Checkpoint& checkpoint, const Load& load,
+                         const at::Tensor& data) {
+  const auto bytes_in_model = [&](const at::Tensor& stored) {
+    return stored.to(load.target.scalar_type()).contiguous().view({-1}).view(at::kByte);
+  };
+  for (const detail::StoredWeight& other : load.tied) {
+    if (bytes_in_model(read(checkpoint, other)).equal(bytes_in_model(data))) continue;
+    detail::fail(
+        "load_weights: {} and {} are tied in the model, which is unchanged, but have different "
+        "values in the checkpoint. Untie them, or skip the one that is not wanted in map_key.",
+        load.source.stored->key, other.stored->key);
   }
-  for (const Block& block : part.tensors()) {
-    if (!wanted[identity(Tree::index_of(block))]) result.report.missing.push_back(block.path());
-  }
-  return result;
-}
-
-std::string list(std::string_view title, const std::vector<std::string>& keys,
-                 std::string_view remedy) {
-  constexpr size_t kShown = 20;
-  if (keys.empty()) return {};
-  return fmt::format("\n  {} {}: {}{}. {}", keys.size(), title,
-                     fmt::join(keys | ranges::views::take(kShown), ", "),
-                     keys.size() > kShown ? ", ..." : "", remedy);
 }
 
 /// `stored` in the layout of `target`.
@@ -112,14 +59,14 @@ at::Tensor without_repeats(at::Tensor tensor, const at::Tensor& layout) {
   return tensor;
 }
 
-void require_room(const Load& load) {
-  const at::Tensor once = without_repeats(load.data, load.target);
-  if (once.is_same(load.data)) return;
-  if (at::allclose(once.expand_as(load.data), load.data, 0, 0, /*equal_nan=*/true)) return;
+void require_room(const Load& load, const at::Tensor& data) {
+  const at::Tensor once = without_repeats(data, load.target);
+  if (once.is_same(data)) return;
+  if (at::allclose(once.expand_as(data), data, 0, 0, /*equal_nan=*/true)) return;
   detail::fail(
       "load_weights: {} has rows that differ, but the model's tensor is expanded and holds them "
       "once. Register a clone of it. The model is unchanged.",
-      load.stored->key);
+      load.source.stored->key);
 }
 
 /// No checkpoint has a mask that a constructor left in a plain member.
@@ -142,42 +89,34 @@ LoadReport load_weights(const Part& part, const std::filesystem::path& source,
   if (is_lazy_mode())
     detail::fail("load_weights: this thread is tracing or deferring. Call it afterwards.");
   const detail::Checkpoint checkpoint(source);
-  Matching matching = match(part, checkpoint, options);
-  std::string faults = list("of another shape or type", matching.misfits,
-                            "Check the model's sizes, or transpose in map_key.");
-  if (!options.allow_missing)
-    faults += list("missing", matching.report.missing, "Rename in map_key, or set allow_missing.");
-  if (!options.allow_unexpected)
-    faults += list("unexpected", matching.report.unexpected,
-                   "Skip or rename in map_key, or set allow_unexpected.");
-  if (!faults.empty())
-    detail::fail("load_weights: {} does not fit the model, which is unchanged.{}", source.string(),
-                 faults);
+  const detail::Matching matching = detail::match_weights(part, checkpoint, options, source);
 
   // All is read before anything is written, so that a failure on the way changes nothing.
   const at::NoGradGuard no_grad;
   Progress progress;
-  for (const Load& load : matching.loads) progress.bytes_total += load.stored->bytes;
+  for (const Load& load : matching.loads) progress.bytes_total += load.source.stored->bytes;
   detail::log(LogLevel::kPhases, "loading {} from {}", detail::byte_size(progress.bytes_total),
               source.string());
-  std::vector<at::Tensor> computed;
-  for (Load& load : matching.loads) {
-    load.data = load.transpose ? checkpoint.read(*load.stored).t() : checkpoint.read(*load.stored);
-    require_room(load);
+  std::vector<at::Tensor> computed = matching.replaced;
+  std::vector<at::Tensor> all_data;
+  for (const Load& load : matching.loads) {
+    at::Tensor& data = all_data.emplace_back(read(checkpoint, load.source));
+    require_same_values(checkpoint, load, data);
+    require_room(load, data);
     if (detail::can_adopt_data(load.target)) {
-      load.data = conform(load.data, load.target, options.device.value_or(load.target.device()));
+      data = conform(data, load.target, options.device.value_or(load.target.device()));
     } else if (is_lazy(load.target)) {
       computed.push_back(load.target);
     }
-    progress.path = Tree::of(PartAccess::block(part)).blocks[load.block].scope->path();
-    progress.bytes_done += load.stored->bytes;
+    progress.path = Tree::of(PartAccess::block(part)).blocks[load.source.block].scope->path();
+    progress.bytes_done += load.source.stored->bytes;
     if (options.progress) options.progress(progress);
   }
   add_unregistered_tensors(part, computed);
   PartAccess::note_ties(part);
   detail::fill_deferred(computed, nullptr, options.device);
-  for (Load& load : matching.loads) {
-    const at::Tensor data = std::move(load.data);
+  for (size_t i = 0; const Load& load : matching.loads) {
+    const at::Tensor data = std::move(all_data[i++]);
     if (detail::can_adopt_data(load.target)) {
       detail::adopt_data(load.target, data);
     } else {
@@ -195,8 +134,14 @@ void save_weights(const Part& part, const std::filesystem::path& file, const Sav
     detail::fail("save_weights: this thread is tracing or deferring. Call it afterwards.");
   std::vector<std::pair<std::string, at::Tensor>> tensors;
   Progress progress;
+  const Tree& tree = Tree::of(PartAccess::block(part));
+  const detail::Ties ties(tree);
+  std::unordered_set<int> saved;
   for (const Block& block : part.tensors()) {
-    const at::Tensor tensor = block.origin().tensor;
+    const int index = Tree::index_of(block);
+    if ((options.filter && !options.filter(block)) || !saved.insert(ties.first(index)).second)
+      continue;
+    const at::Tensor tensor = tree.blocks[ties.live(index)].tensor();
     if (is_lazy(tensor)) {
       detail::fail(
           "save_weights: {} has no data yet. Call blockgraph::materialize or load_weights first.",
@@ -205,12 +150,17 @@ void save_weights(const Part& part, const std::filesystem::path& file, const Sav
     progress.bytes_total += tensor.numel() * tensor.element_size();
     tensors.emplace_back(block.path(), tensor);
   }
-  detail::write_checkpoint(file, tensors, options.max_shard_bytes,
-                           [&](const std::string& key, int64_t bytes) {
-                             progress.path = key;
-                             progress.bytes_done += bytes;
-                             if (options.progress) options.progress(progress);
-                           });
+  if (options.filter && tensors.empty())
+    detail::fail("save_weights: the filter accepts no tensor, so {} is not written.",
+                 file.string());
+  detail::write_checkpoint(
+      file, tensors, options.max_shard_bytes,
+      [&](const std::string& key, int64_t bytes) {
+        progress.path = key;
+        progress.bytes_done += bytes;
+        if (options.progress) options.progress(progress);
+      },
+      options.metadata);
 }
 
 }  // namespace blockgraph

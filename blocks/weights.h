@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include <map>
 #include "blockgraph/blocks/part.h"
 
 namespace blockgraph {
@@ -39,6 +40,10 @@ struct LoadOptions {
   /// them.
   std::optional<at::Device> device = std::nullopt;
   std::function<void(const Progress&)> progress = nullptr;
+  /// Only keys that begin with this count, and it is taken off them, as with "ema.". By default it
+  /// leads to the state dict that a file has nested in it and, without `map_key`, past the
+  /// "module." of DistributedDataParallel and the "_orig_mod." of torch.compile.
+  std::optional<std::string> prefix = std::nullopt;
 };
 
 /// The keys that did not match, which `allow_missing` and `allow_unexpected` let pass.
@@ -47,9 +52,10 @@ struct LoadReport {
   std::vector<std::string> unexpected;
 };
 
-/// Loads `part` from a .safetensors file, the index of some shards, or a folder that has either.
-/// Reads no other tensor, and skips the init of deferred ones. Throws, with the model unchanged,
-/// for any missing, unexpected or mis-shaped keys, and names them together.
+/// Loads `part` from a file, the index of some shards, or a folder that has either. The format is
+/// safetensors, or that of torch.save in Python or torch::save in C++. Nothing in a file is
+/// executed. This reads no other tensor, and skips the init of deferred ones. For any missing,
+/// unexpected or mis-shaped keys it throws, with the model unchanged, and names them together.
 BLOCKGRAPH_API LoadReport load_weights(const Part& part, const std::filesystem::path& source,
                                        const LoadOptions& options = {});
 
@@ -58,6 +64,11 @@ struct SaveOptions {
   /// as their index. With 0 they always go into one file.
   int64_t max_shard_bytes = 0;
   std::function<void(const Progress&)> progress = nullptr;
+  /// If this is set, only the parameters and buffers that it accepts are saved.
+  std::function<bool(const Block& tensor)> filter = nullptr;
+  /// Text that goes into the header of each file.
+  // NOLINTNEXTLINE(readability-redundant-member-init): -Wextra wants a default.
+  std::map<std::string, std::string> metadata = {};
 };
 
 /// Saves `part` as safetensors by path, a tied tensor once. Whatever fails, the earlier checkpoint

@@ -64,6 +64,7 @@ folders += {
     'tensor_rules.cpp',
   ],
   'lazy/defer': [
+    'conversion.cpp',
     'draws.cpp',
     'recipe.cpp',
     'twister.cpp',
@@ -135,10 +136,13 @@ folders += {
     'look.cpp',
     'output.cpp',
     'page.cpp',
+    'page_memory.cpp',
     'picture.cpp',
     'profile.cpp',
     'profile_file.cpp',
+    'repeats.cpp',
     'sketch.cpp',
+    'surface.cpp',
     'timeline_picture.cpp',
     'written_versions.cpp',
   ],
@@ -156,7 +160,7 @@ folders += {
 }
 
 script = ''
-foreach name : ['model', 'layout', 'shapes', 'colors', 'canvas', 'panels', 'search', 'main']
+foreach name : ['model', 'layout', 'shapes', 'colors', 'canvas', 'panels', 'search', 'table', 'memory', 'main']
   script += fs.read('draw/page' / name + '.js')
 endforeach
 sources += configure_file(

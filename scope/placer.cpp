@@ -28,6 +28,15 @@ bool could_be_method(const Frame& frame) {
   return frame.bare && frame.function != "main" && !frame.function.starts_with("operator");
 }
 
+/// Whether the calling line names the method by its class and no object, as for a static one.
+bool is_called_without_object(const Frame& method, std::string_view line) {
+  if (method.function == "forward") return false;
+  const std::string_view type =
+      std::string_view(method.class_name).substr(method.class_name.rfind(':') + 1);
+  const size_t at = line.find(fmt::format("{}::{}", type, method.function));
+  return at != line.npos && (at == 0 || (line[at - 1] != '.' && line[at - 1] != '>'));
+}
+
 }  // namespace
 
 LabelPtr region_label(std::string_view parent_path, std::string_view name,
@@ -108,7 +117,7 @@ Placer::Path Placer::trace_back(const CallStack& stack, std::string_view op_name
     for (const Frame& frame : frames) {
       const auto named = class_ids_.find(frame.class_name);
       const bool any = frame.bare && !frame.library && frame.function == "forward";
-      if (any || named != class_ids_.end()) {
+      if (any || (named != class_ids_.end() && !is_called_without_object(frame, link.source))) {
         link.class_id = any ? Step::kAnyClass : named->second;
         link.function = c10::get_hash(frame.class_name, frame.function);
         finish_step(path.steps, link, Step::Kind::kMethod, link.function);

@@ -39,6 +39,12 @@ suites = {
       'blocks/weights/released_test',
       'blocks/weights/weights_test',
     ],
+    [
+      'blocks/weights/matching_test',
+      'blocks/weights/pytorch_files_test',
+      'lazy/defer/constructors_test',
+      'scope/placement/generated_placement_test',
+    ],
   ],
   'training': [
     ['lazy/run/checkpoint_test', 'lazy/planning/planning_test'],
@@ -58,6 +64,7 @@ suites = {
       'lazy/draw/profile_test',
       'lazy/draw/timeline_test',
     ],
+    ['lazy/draw/loops_test'],
   ],
   'inspection': [['lazy/draw/backward/draw_backward_test', 'lazy/draw/activations/draw_activations_test']],
   'internal': [
@@ -186,6 +193,7 @@ optimised = static_library(
   'support/checks.cpp',
   'scope/placement/placement_test.cpp',
   'scope/placement/example_placement_test.cpp',
+  'scope/placement/generated_placement_test.cpp',
   cpp_args: '-g1',
   dependencies: test_deps,
   override_options: ['optimization=3', 'unity=on'],
@@ -194,7 +202,7 @@ foreach name, strip : {'O3': [], 'no_debug_info': ['-Wl,-S'], 'stripped': ['-s']
   test(
     'placement_' + name,
     executable('placement_' + name, link_whole: optimised, link_args: strip, dependencies: test_deps),
-    args: strip == [] ? [] : ['--gtest_filter=ExamplePlacement.*'],
+    args: strip == [] ? [] : ['--gtest_filter=ExamplePlacement.*:GeneratedPlacement.*'],
     env: strip == [] ? {} : {'STRIPPED': '1'},
     protocol: 'gtest',
     timeout: 600,

@@ -15,9 +15,13 @@
 namespace blockgraph::detail {
 
 class File;
+class TorchArchive;
+
+using Metadata = std::map<std::string, std::string>;
 
 struct StoredTensor {
   std::string key;
+  /// Undefined for a kind of tensor that cannot be read, such as a sparse or a quantized one.
   at::ScalarType dtype = at::ScalarType::Undefined;
   std::vector<int64_t> sizes;
   std::filesystem::path file;
@@ -26,8 +30,9 @@ struct StoredTensor {
   int64_t bytes = 0;
 };
 
-/// A safetensors file or a set of shards, with every header validated and no data read yet.
-/// The files stay open, so a later save to the same path does not change what this reads.
+/// A file or a set of shards, in safetensors or as torch.save writes them, with every header
+/// validated and no data read yet. The files stay open, so a later save to the same path does not
+/// change what this reads.
 class Checkpoint {
  public:
   /// `path` is a file, the `.index.json` of some shards, or a folder that holds one checkpoint or
@@ -37,7 +42,9 @@ class Checkpoint {
   /// In the order of their bytes, so reading them in turn is sequential. Keys are unique.
   const std::vector<StoredTensor>& tensors() const { return tensors_; }
 
-  /// A new contiguous CPU tensor, which is all that this allocates. Safe from several threads.
+  /// The prefixes of the state dicts that the file has nested in others.
+  const std::vector<std::string>& state_dicts() const { return state_dicts_; }
+  /// A new contiguous CPU tensor. Safe from several threads.
   at::Tensor read(const StoredTensor& stored) const;
 
  private:
@@ -46,6 +53,8 @@ class Checkpoint {
 
   std::vector<StoredTensor> tensors_;
   std::map<std::filesystem::path, std::shared_ptr<const File>> files_;
+  std::map<std::filesystem::path, std::shared_ptr<const TorchArchive>> archives_;
+  std::vector<std::string> state_dicts_;
 };
 
 /// Writes `file`, or shards and `file`.index.json where the data exceeds a nonzero
@@ -57,6 +66,7 @@ class Checkpoint {
 void write_checkpoint(const std::filesystem::path& file,
                       std::span<const std::pair<std::string, at::Tensor>> tensors,
                       int64_t max_shard_bytes,
-                      const std::function<void(const std::string& key, int64_t bytes)>& written);
+                      const std::function<void(const std::string& key, int64_t bytes)>& written,
+                      const Metadata& metadata = {});
 
 }  // namespace blockgraph::detail

@@ -21,7 +21,10 @@ bool is_absent(const fs::path& path) {
   return fs::status(path, ignored).type() == fs::file_type::not_found;
 }
 
-bool is_index(const fs::path& path) { return path.native().ends_with(kIndexSuffix); }
+bool is_index(const fs::path& path) {
+  const std::string name = path.filename();
+  return name.ends_with(".json") && name.find(".index.") != std::string::npos;
+}
 
 fs::path index_of(const fs::path& file) { return fs::path(file) += kIndexSuffix; }
 

@@ -16,7 +16,7 @@ namespace blockgraph::detail::safetensors {
 namespace fs = std::filesystem;
 
 /// What every error message here begins with.
-inline constexpr std::string_view kFormatName = "safetensors";
+inline constexpr std::string_view kFormatName = "weights";
 
 /// Throws the Error that every failure here has the form of: the file, then the cause.
 [[noreturn]] void refuse(const fs::path& path, std::string_view cause);
@@ -27,6 +27,7 @@ inline constexpr std::string_view kIndexSuffix = ".index.json";
 
 /// False where the path cannot be examined, so that using it reports why.
 bool is_absent(const fs::path& path);
+/// Also true with a variant before the extension, as in "model.safetensors.index.fp16.json".
 bool is_index(const fs::path& path);
 fs::path index_of(const fs::path& file);
 /// "model-00002-of-00003.safetensors" for "model.safetensors". A nonzero `variant` goes before the

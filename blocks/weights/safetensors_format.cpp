@@ -11,6 +11,7 @@
 #include <string_view>
 #include <utility>
 
+#include "blockgraph/blocks/weights/file_kinds.h"
 #include "blockgraph/blocks/weights/safetensors_json.h"
 
 namespace blockgraph::detail::safetensors {
@@ -50,24 +51,9 @@ constexpr auto kDtypes = std::to_array<Dtype>({
     {"C64", at::kComplexFloat},
 });
 
-/// Names what a file is when it is one of the usual mistakes. Called only for a file that is being
-/// refused anyway, since a valid length can start with the same bytes.
-void refuse_other_formats(const File& file) {
-  const std::string start = file.read(0, std::min<int64_t>(file.size(), 32));
-  if (start.starts_with("version https://git-lfs")) {
-    refuse(file.path(), "this is a Git LFS pointer, not the data. Run `git lfs pull`.");
-  }
-  const bool zip = start.starts_with("PK\x03\x04");
-  const bool pickle = start.size() > 2 && start[0] == '\x80' && start[1] >= 2 && start[1] <= 5;
-  if (zip || pickle) {
-    refuse(file.path(), fmt::format("this looks like a {}, as torch.save writes. Convert it with "
-                                    "Python's safetensors.torch.save_file.",
-                                    zip ? "zip archive" : "pickle"));
-  }
-}
-
 int64_t header_length(const File& file) {
   if (file.size() < kLengthBytes) {
+    refuse_other_formats(file);
     refuse(file.path(), fmt::format("the file is truncated: it has only {} bytes.", file.size()));
   }
   uint64_t length = 0;
@@ -175,7 +161,9 @@ std::vector<StoredTensor> read_header(const File& file) {
 
 WeightMap read_index(const fs::path& index) {
   const File file(kFormatName, index, File::Mode::kRead);
-  refuse_other_formats(file);
+  constexpr int64_t kStart = 16;
+  if (file.read(0, std::min(file.size(), kStart)).find('{') == std::string::npos)
+    refuse_other_formats(file);
   if (file.size() > kMaxJsonBytes) {
     refuse(index, fmt::format("the index is over the limit of {} bytes.", kMaxJsonBytes));
   }
@@ -214,8 +202,9 @@ void check_storable(const StoredTensor& tensor, const fs::path& file) {
   }
 }
 
-std::string encode_header(std::span<const StoredTensor> tensors) {
-  json header = {{kMetadata, {{"format", "pt"}}}};
+std::string encode_header(std::span<const StoredTensor> tensors, Metadata metadata) {
+  metadata.try_emplace("format", "pt");
+  json header = {{kMetadata, metadata}};
   int64_t offset = 0;
   for (const StoredTensor& tensor : tensors) {
     header[tensor.key] = {{"dtype", std::ranges::find(kDtypes, tensor.dtype, &Dtype::type)->name},

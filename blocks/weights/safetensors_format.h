@@ -28,7 +28,7 @@ WeightMap read_index(const fs::path& index);
 /// Throws, naming `file`, unless a header can hold this key and dtype.
 void check_storable(const StoredTensor& tensor, const fs::path& file);
 /// All that comes before the data, for `tensors` laid out in this order. Offsets are ignored.
-std::string encode_header(std::span<const StoredTensor> tensors);
+std::string encode_header(std::span<const StoredTensor> tensors, Metadata metadata = {});
 std::string encode_index(const WeightMap& shards, int64_t total_bytes);
 
 }  // namespace blockgraph::detail::safetensors

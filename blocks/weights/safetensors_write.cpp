@@ -73,7 +73,8 @@ std::vector<Shard> split(std::span<const NamedTensor> tensors, int64_t max_shard
   return shards;
 }
 
-void write_shard(const fs::path& path, Shard shard, const Progress& written) {
+void write_shard(const fs::path& path, Shard shard, const Progress& written,
+                 const Metadata& metadata) {
   // The format allows no padding, so only this order aligns every tensor for readers that map it.
   std::ranges::stable_sort(shard, std::greater{},
                            [](const NamedTensor* named) { return named->second.element_size(); });
@@ -81,7 +82,7 @@ void write_shard(const fs::path& path, Shard shard, const Progress& written) {
   for (const NamedTensor* named : shard) entries.push_back(describe(*named));
 
   File file(kFormatName, path, File::Mode::kCreate);
-  file.append(encode_header(entries));
+  file.append(encode_header(entries, metadata));
   for (size_t i = 0; i < shard.size(); ++i) {
     const at::Tensor plain =
         shard[i]->second.detach().to(at::kCPU).contiguous().resolve_conj().resolve_neg();
@@ -167,7 +168,11 @@ void publish_shards(const fs::path& file, std::span<const Shard> shards,
 }  // namespace
 
 void write_checkpoint(const fs::path& file, std::span<const NamedTensor> tensors,
-                      int64_t max_shard_bytes, const Progress& written) {
+                      int64_t max_shard_bytes, const Progress& written, const Metadata& metadata) {
+  for (const auto& [name, value] : metadata) {
+    if (!is_utf8(name) || !is_utf8(value))
+      refuse(file, fmt::format("the metadata {:?} is not valid UTF-8.", name));
+  }
   check_arguments(file, tensors, max_shard_bytes);
   const std::vector<Shard> shards = split(tensors, max_shard_bytes);
   if (shards.size() > 1 && !is_utf8(file.filename())) {
@@ -178,7 +183,7 @@ void write_checkpoint(const fs::path& file, std::span<const NamedTensor> tensors
   std::vector<fs::path> staged;
   for (const Shard& shard : shards) {
     staged.push_back(staging.path() / std::to_string(staged.size()));
-    write_shard(staged.back(), shard, written);
+    write_shard(staged.back(), shard, written, metadata);
   }
 
   const FolderLock lock(folder_of(file), FolderLock::Mode::kExclusive);

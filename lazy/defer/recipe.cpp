@@ -49,8 +49,10 @@ void compute(const Recipe& recipe, std::span<const std::pair<uint32_t, Fill*>> f
       run_construction(recipe.graph, recipe.draws, slice(recipe.graph, values), values);
   for (size_t i = 0; i < results.size(); ++i) {
     Fill& fill = *fills[i].second;
-    fill.storage =
-        device ? as_bytes(results[i].storage()).to(*device).storage() : results[i].storage();
+    at::Tensor whole = as_bytes(results[i].storage());
+    for (const auto& [from, to, where] : recipe.storages.at(fills[i].first).conversions)
+      whole = whole.view(from).to(device.value_or(where), to);
+    fill.storage = (device ? whole.to(*device) : whole).storage();
     fill.shift = results[i].storage_offset() - recipe.graph[values[i]].storage_offset;
   }
 }
@@ -108,8 +110,12 @@ void fill_deferred(std::span<const at::Tensor> tensors, const void* whole,
     std::list<GeneratorGuard> generators;
     for (const at::Generator& generator : recipe->draws.generators())
       generators.emplace_back(generator);
-    // One at a time for another device, so that the first never holds the whole model.
-    const size_t batch = device && !device->is_cpu() ? 1 : work.size();
+    // One at a time for another device or dtype, so that the whole model is never held in the
+    // first.
+    const bool converts = std::ranges::any_of(work, [&](const auto& entry) {
+      return !recipe->storages.at(entry.first).conversions.empty();
+    });
+    const size_t batch = converts || (device && !device->is_cpu()) ? 1 : work.size();
     for (size_t first = 0; first < work.size(); first += batch)
       compute(*recipe, std::span(work).subspan(first, batch), device);
   }

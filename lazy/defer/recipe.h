@@ -7,14 +7,24 @@
 
 namespace blockgraph::detail {
 
+inline constexpr std::string_view kDeferred =
+    "this tensor was deferred: it has a shape and no data. Call blockgraph::materialize "
+    "or blockgraph::load_weights on the wrapped model first, or do this inside defer.";
+
 /// How to compute the tensors of one deferred construction. Their lazy storages own it.
 class Recipe {
  public:
+  struct Conversion {
+    at::ScalarType from, to;
+    at::Device device;
+  };
   struct Entry {
     /// A value over the storage.
     ValueId value = kNoValue;
     /// The tensors over it that were alive when the construction ended, or have been noted.
     std::vector<WeakTensor> tensors;
+    /// What `to` has done to that storage since the construction.
+    std::vector<Conversion> conversions;
   };
 
   GraphData graph;

@@ -4,6 +4,7 @@
 
 #include "blockgraph/lazy/draw/formats.h"
 #include "blockgraph/lazy/draw/picture.h"
+#include "blockgraph/lazy/draw/repeats.h"
 #include "blockgraph/lazy/graph/print.h"
 #include "blockgraph/scope/text.h"
 
@@ -45,13 +46,22 @@ class NestedDot {
     for (const auto& [order, entry] : marks_) legend.push_back(entry);
     std::ranges::move(coloring.legend(), std::back_inserter(legend));
     text_ += dot_legend(title(), legend) + "}\n";
-    return {std::move(text_), boxes_.size() + tensor_count_};
+    return {std::move(text_), boxes_.size() + tensor_count_, std::move(titles_)};
   }
 
  private:
   using Kind = Picture::Group::Kind;
   /// What the legend may have to explain after the roles, in its order.
-  enum Mark : uint8_t { kView = 8, kRepeats, kCheckpointed, kGuessed, kValueDependent, kCritical };
+  enum Mark : uint8_t {
+    kView = 8,
+    kRepeats,
+    kLoop,
+    kCarried,
+    kCheckpointed,
+    kGuessed,
+    kValueDependent,
+    kCritical
+  };
 
   struct Box {
     Picture::Item item;
@@ -67,6 +77,10 @@ class NestedDot {
     std::vector<size_t> outputs;
     /// The boxes to which the critical path leads from it.
     std::set<size_t> critical_readers;
+    /// The boxes that read it in the next repeat.
+    std::set<size_t> next_readers;
+    /// Whether a later repeat reads it, which is not drawn.
+    bool read_unseen = false;
   };
 
   void add_box(Picture::Item item, int home, size_t begin, size_t end) {
@@ -77,16 +91,17 @@ class NestedDot {
 
   void add_boxes(int number) {
     const Picture::Group& group = picture_.groups[number];
-    if (group.kind == Kind::kRepeats) {
-      const size_t period = group.ops() / group.items.size();
+    if (group.repeats > 0) {
+      const size_t period = group.ops() / group.repeats;
       for (size_t n = group.begin; n < group.end; ++n)
         stand_in_[n] = group.begin + (n - group.begin) % period;
     }
     if (picture_.is_closed(number, depth_))
       return add_box({true, number}, std::max(group.parent, 0), group.begin, group.end);
+    if (group.repeats > 0) open_rolls_.push_back(&group);
     for (const Picture::Item item : group.items) {
       item.is_group ? add_boxes(item.index) : add_box(item, number, item.index, item.index + 1);
-      if (group.kind == Kind::kRepeats) break;
+      if (group.repeats > 0) break;
     }
   }
 
@@ -95,10 +110,35 @@ class NestedDot {
     return producer ? proxy_of(graph_, id, NodeId(stand_in_[index(*producer)])) : id;
   }
 
+  /// Notes what each repeat hands to the next, unless that is plainly a layer's one result.
+  void add_carried(const Picture::Group& roll) {
+    const size_t period = roll.ops() / roll.repeats;
+    std::map<ValueId, std::set<size_t>> readers;
+    for (size_t n = roll.begin + period; n < roll.begin + 2 * period; ++n) {
+      for (const ValueId id : graph_.nodes[n].inputs) {
+        const std::optional<NodeId> producer = graph_[id].producer;
+        if (producer && index(*producer) >= roll.begin && index(*producer) < roll.begin + period)
+          readers[id].insert(box_of_[n]);
+      }
+    }
+    if (roll.kind == Kind::kRepeats && readers.size() == 1 &&
+        graph_[readers.begin()->first].producer == NodeId(roll.begin + period - 1))
+      return;
+    for (auto& [id, boxes] : readers) {
+      Tensor& tensor = tensors_[index(stand_in(id))];
+      for (const size_t box : boxes) tensor.home = picture_.around(tensor.home, boxes_[box].home);
+      tensor.next_readers.merge(boxes);
+    }
+  }
+
   void add_tensors() {
     tensors_.resize(graph_.values.size());
+    for (const Picture::Group* roll : open_rolls_) add_carried(*roll);
     for (size_t n = 0; n < graph_.nodes.size(); ++n) {
-      if (stand_in_[n] != n) continue;
+      if (stand_in_[n] != n) {
+        for (const ValueId id : graph_.nodes[n].inputs) tensors_[index(id)].read_unseen = true;
+        continue;
+      }
       for (const ValueId id : graph_.nodes[n].outputs) tensors_[index(id)].latest = id;
       for (const ValueId id : graph_.nodes[n].inputs) {
         const std::optional<NodeId> producer = graph_[id].producer;
@@ -133,8 +173,9 @@ class NestedDot {
     const Tensor& tensor = tensors_[index(id)];
     if (value.role == Role::kInput || !tensor.outputs.empty()) return true;
     if (value.producer) {
-      return stand_in(id) == id &&
-             (!tensor.readers.empty() || !boxes_[box_of_[index(*value.producer)]].item.is_group);
+      const bool is_of_op = !boxes_[box_of_[index(*value.producer)]].item.is_group;
+      return stand_in(id) == id && (!tensor.readers.empty() || !tensor.next_readers.empty() ||
+                                    (is_of_op && !tensor.read_unseen));
     }
     if (!parameters_ || tensor.readers.empty()) return false;
     // A large closed block hides the weights that are its alone.
@@ -169,14 +210,16 @@ class NestedDot {
     const Picture::Group& group = picture_.groups[number];
     if (picture_.is_checkpointed(number))
       marks_[kCheckpointed] = {"checkpointed", dot_op_style("white", kGrey.line) + " penwidth=2.5"};
-    if (group.kind != Kind::kRepeats) return group.title;
-    marks_[kRepeats] = {"×n: n equal layers", dot_op_style("white", kGrey.line)};
-    return fmt::format("{} ×{}", group.title, group.items.size());
+    if (group.repeats == 0) return group.title;
+    const bool is_loop = group.kind == Kind::kLoop;
+    marks_[is_loop ? kLoop : kRepeats] = {is_loop ? "loop ×n: its n steps" : "×n: n equal layers",
+                                          dot_op_style("white", kGrey.line)};
+    return fmt::format("{} ×{}", group.title, group.repeats);
   }
 
   std::string contents_of(int number) const {
     const Picture::Group& group = picture_.groups[number];
-    if (group.kind == Kind::kRepeats) return contents_of(group.items[0].index) + " each";
+    if (group.repeats > 0) return contents_of(group.items[0].index) + " each";
     if (!picture_.is_small(number))
       return fmt::format("{} op{}", with_commas(group.ops()), group.ops() == 1 ? "" : "s");
     std::vector<std::string_view> ops;
@@ -260,31 +303,37 @@ class NestedDot {
     for (const size_t reader : tensor.readers)
       add_edge(fmt::format("v{} -> b{}", index(id), reader),
                tensor.critical_readers.contains(reader));
+    for (const size_t reader : tensor.next_readers) {
+      edges_ +=
+          fmt::format("b{} -> v{} [dir=back style=dashed constraint=false];\n", reader, index(id));
+      marks_[kCarried] = {"dashed arrows: to the next repeat", "shape=plain"};
+    }
   }
 
   void write_group(int number, Coloring& coloring) {
     const Picture::Group& group = picture_.groups[number];
     // The root's frame would only push the inputs aside, and the first repeat has that of them all.
     const bool closed = picture_.is_closed(number, depth_);
-    const bool framed =
-        !closed && number != 0 && picture_.groups[group.parent].kind != Kind::kRepeats;
+    const bool framed = !closed && number != 0 && picture_.groups[group.parent].repeats == 0;
     if (framed) {
       const int stage = stage_of(group.begin, group.end);
       const Tints tints = stage_tints(figures_.color == ColorBy::kStage ? stage : kNone);
       const std::string title = group_title(number);
       const std::string note = picture_.kind_text(number) + stage_text(stage, group.parent);
+      const FrameTitle& frame = titles_.emplace_back(
+          number, dot_label(title, std::array{shorten(note, 60)}, true, "LEFT"),
+          group.depth % 2 == 0 ? "#FFFFFF" : tints.ground);
       text_ += fmt::format(
           "subgraph cluster_{} {{\n{}; {}; style=\"filled,rounded\"; fillcolor=\"{}\"; "
           "color=\"{}\"; penwidth={};\n",
-          number, dot_label(title, std::array{shorten(note, 60)}, true, "LEFT"), dot_tooltip(title),
-          group.depth % 2 == 0 ? "#FFFFFF" : tints.ground, tints.line,
+          number, frame.label, dot_tooltip(title), frame.ground, tints.line,
           picture_.is_checkpointed(number) ? 2.5 : 0.7);
     }
     for (const ValueId id : tensors_in_[number]) write_tensor(id);
     if (closed) return write_box(next_box_++, coloring);
     for (const Picture::Item item : group.items) {
       item.is_group ? write_group(item.index, coloring) : write_box(next_box_++, coloring);
-      if (group.kind == Kind::kRepeats) break;
+      if (group.repeats > 0) break;
     }
     if (framed) text_ += "}\n";
   }
@@ -304,6 +353,8 @@ class NestedDot {
   std::vector<Tensor> tensors_;
   std::vector<std::vector<ValueId>> tensors_in_;
   size_t tensor_count_ = 0, next_box_ = 0;
+  std::vector<const Picture::Group*> open_rolls_;
+  std::vector<FrameTitle> titles_;
   std::map<int, LegendEntry> marks_;
   std::string text_, edges_;
 };

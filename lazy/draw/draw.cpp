@@ -35,8 +35,9 @@ void draw(const Graph& graph, const std::filesystem::path& file, const DrawOptio
   const std::string format =
       detail::format_of("draw", file, ".html, .svg, .png, .pdf, .dot or .json");
   if (format == "html" || format == "htm") {
-    detail::write_file("draw", file,
-                       detail::page_html(drawable(graph), figures_for(graph, options), options));
+    detail::write_file(
+        "draw", file,
+        detail::page_html(detail::GraphAccess::data(graph), figures_for(graph, options), options));
   } else if (format == "json") {
     detail::write_file("draw", file,
                        detail::explorer_json(drawable(graph), figures_for(graph, options)));
@@ -48,7 +49,7 @@ void draw(const Graph& graph, const std::filesystem::path& file, const DrawOptio
           "to .html, which has no such limit.",
           dot.boxes, format, detail::kMaxLaidOutBoxes);
     }
-    detail::write_picture("draw", file, dot.text);
+    detail::write_picture("draw", file, dot.text, dot.titles);
   }
 }
 

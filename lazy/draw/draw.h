@@ -4,6 +4,7 @@
 #include <iosfwd>
 #include <optional>
 
+#include <chrono>
 #include "blockgraph/lazy/draw/profile.h"
 #include "blockgraph/lazy/pipeline/timeline.h"
 
@@ -19,7 +20,8 @@ struct DrawOptions {
   std::optional<int> depth = std::nullopt;
   /// Whether parameters, buffers and constants get boxes. A page and a .json file always have them.
   bool parameters = false;
-  /// Whether layers that differ in their weights alone, each feeding the next, are drawn once.
+  /// Whether layers that differ in their weights alone, each feeding the next, are drawn once,
+  /// and likewise the steps of a loop.
   bool roll = true;
   /// Whether to draw every op with a plain label and no frames or tensor boxes, which is the DOT
   /// that Netron reads.
@@ -41,7 +43,12 @@ BLOCKGRAPH_API void write_dot(const Graph& graph, std::ostream& stream,
 BLOCKGRAPH_API void draw(const Graph& graph, const std::filesystem::path& file,
                          const DrawOptions& options = {});
 
-/// Draws a pipeline's timeline as .svg, or writes it as a Chrome trace if the file ends in .json.
+/// Draws a pipeline's timeline as .svg or, with Graphviz, as .png, or writes it as a Chrome trace
+/// if the file ends in .json.
 BLOCKGRAPH_API void draw(const Timeline& timeline, const std::filesystem::path& file);
+
+/// Sets how long one run of Graphviz may take, for all pictures of this process. After that it is
+/// stopped and the call throws. The default is one minute.
+BLOCKGRAPH_API void set_graphviz_timeout(std::chrono::milliseconds timeout);
 
 }  // namespace blockgraph

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -23,8 +24,17 @@ std::string run_dot(std::string_view operation, std::string_view format, std::st
 
 bool is_dot(std::string_view format);
 
-/// Writes DOT text as it is to a .dot or .gv file, and through Graphviz to any other.
+/// The title of the frame "cluster_N" in a DOT text.
+struct FrameTitle {
+  int cluster = 0;
+  /// Its `label=` attribute, and the colour behind it.
+  std::string label;
+  std::string_view ground;
+};
+
+/// Writes DOT text as it is to a .dot or .gv file, and through Graphviz to any other. There,
+/// arrows pass beneath the `titles`.
 void write_picture(std::string_view operation, const std::filesystem::path& file,
-                   std::string_view source);
+                   std::string_view source, std::span<const FrameTitle> titles = {});
 
 }  // namespace blockgraph::detail

@@ -3,7 +3,9 @@
 #include "blockgraph/lazy/draw/formats.h"
 #include "blockgraph/lazy/draw/json.h"
 #include "blockgraph/lazy/draw/page_files.h"
+#include "blockgraph/lazy/draw/page_memory.h"
 #include "blockgraph/lazy/draw/sketch.h"
+#include "blockgraph/lazy/draw/written_versions.h"
 #include "blockgraph/lazy/graph/print.h"
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/scope/text.h"
@@ -109,7 +111,8 @@ class PageData {
                  {"ops", {group.begin, group.end}},
                  {"sketch", sketches_.sketch_of[g]},
                  {"slots", std::move(slots)}};
-      if (group.kind == Picture::Group::Kind::kRepeats) entry["repeats"] = group.items.size();
+      if (group.repeats > 0) entry["repeats"] = group.repeats;
+      if (call) entry["path"] = text(display_path(*group.scope));
       if (call && !picture_.is_closed(g, depth_)) entry["open"] = true;
       if (picture_.is_checkpointed(g)) entry["checkpointed"] = true;
       if (call) entry["config"] = text(config_text(group.scope->config()));
@@ -142,10 +145,11 @@ class PageData {
 }  // namespace
 
 std::string page_html(const GraphData& graph, const Figures& figures, const DrawOptions& options) {
+  nlohmann::json all = PageData(with_written_versions(graph), figures, options).write();
+  all["memory"] = page_memory(graph);
   // No name can then end the script element.
   std::string data;
-  for (const char c : json_text(PageData(graph, figures, options).write()))
-    data += c == '<' ? "\\u003c" : std::string(1, c);
+  for (const char c : json_text(all)) c == '<' ? data += "\\u003c" : data += c;
   return fmt::format(R"html(<!doctype html>
 <html lang="en">
 <meta charset="utf-8">

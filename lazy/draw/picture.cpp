@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include <map>
+#include "blockgraph/lazy/draw/repeats.h"
 #include "blockgraph/lazy/graph/block_calls.h"
 #include "blockgraph/lazy/graph/print.h"
 #include "blockgraph/scope/text.h"
@@ -12,12 +14,7 @@ namespace {
 class Grouper {
  public:
   Grouper(const GraphData& graph, std::span<const int> stages, Picture& picture)
-      : graph_(graph), groups_(picture.groups), stages_(stages), last_read_(graph.values.size()) {
-    for (size_t n = 0; n < graph.nodes.size(); ++n) {
-      for (const ValueId id : graph.nodes[n].inputs) last_read_[index(id)] = n;
-    }
-    for (const ValueId id : graph.outputs) last_read_[index(id)] = graph.nodes.size();
-  }
+      : graph_(graph), groups_(picture.groups), repeats_(graph, stages) {}
 
   void add_calls() {
     const std::vector<BlockCall> calls = block_calls(graph_);
@@ -41,49 +38,87 @@ class Grouper {
     }
   }
 
-  void roll(size_t group) {
-    const std::vector<Picture::Item> items = std::exchange(groups_[group].items, {});
-    for (size_t first = 0, end = 1; first < items.size(); first = end++) {
-      while (end < items.size() && repeats(items[end - 1], items[end])) ++end;
+  void roll_layers(size_t group) {
+    const Items items = std::exchange(groups_[group].items, {});
+    for (size_t first = 0, count = 1; first < items.size(); first += count) {
+      count = items[first].is_group ? count_repeats(items, first, 1, Repeats::Kind::kLayers) : 1;
       Picture::Item item = items[first];
-      if (end - first > 1) {
+      if (count > 1) {
         const Picture::Group& a = groups_[item.index];
-        const Picture::Group& z = groups_[items[end - 1].index];
-        const std::string& path = z.scope->path();
-        item = add({.kind = Picture::Group::Kind::kRepeats,
-                    .scope = a.scope,
-                    .title = a.scope->path() == path
-                                 ? path
-                                 : fmt::format("{}–{}", a.title, path.substr(path.rfind('.') + 1)),
-                    .begin = a.begin,
-                    .end = z.end,
-                    .items = {items.begin() + first, items.begin() + end}});
+        const std::string& path = groups_[items[first + count - 1].index].scope->path();
+        std::string title = a.scope->path() == path
+                                ? path
+                                : fmt::format("{}–{}", a.title, path.substr(path.rfind('.') + 1));
+        item = enclose(Kind::kRepeats, a.scope, std::move(title),
+                       std::span(items).subspan(first, count));
       }
       groups_[group].items.push_back(item);
     }
   }
 
+  /// A loop's period is the distance to one of the next few items that look like its first.
+  void roll_steps(size_t group) {
+    constexpr int kMostPeriods = 8;
+    const Items items = std::exchange(groups_[group].items, {});
+    std::vector<size_t> next_alike(items.size(), items.size());
+    std::map<std::tuple<std::string_view, uint32_t, std::string_view>, size_t> later;
+    for (size_t i = items.size(); i-- > 0;) {
+      if (begin_of(items[i]) == end_of(items[i])) continue;
+      const NodeData& node = graph_.nodes[begin_of(items[i])];
+      const auto entry = later.try_emplace(
+          {node.name(), node.site.location.line, node.site.scope->path()}, items.size());
+      next_alike[i] = std::exchange(entry.first->second, i);
+    }
+    for (size_t first = 0; first < items.size();) {
+      size_t period = 1;
+      size_t count = 1;
+      size_t next = next_alike[first];
+      for (int tries = 0; tries < kMostPeriods && next < items.size() && count < kFewestSteps;
+           ++tries) {
+        period = std::exchange(next, next_alike[next]) - first;
+        count = count_repeats(items, first, period, Repeats::Kind::kSteps);
+      }
+      const bool is_loop = count >= kFewestSteps;
+      const Picture::Item item =
+          is_loop ? add_loop(groups_[group].scope, std::span(items).subspan(first, period * count),
+                             period)
+                  : items[first];
+      groups_[group].items.push_back(item);
+      first += is_loop ? period * count : 1;
+    }
+  }
+
   void split(size_t group, size_t max_items) {
+    // Each step may have arrows that pass all the others.
+    constexpr size_t kMostSteps = 16;
+    const bool is_loop = groups_[group].kind == Kind::kLoop;
+    if (is_loop && max_items != std::numeric_limits<size_t>::max()) max_items = kMostSteps;
     while (groups_[group].items.size() > max_items) {
       const std::vector<Picture::Item> items = std::exchange(groups_[group].items, {});
       const size_t parts = (items.size() + max_items - 1) / max_items;
       for (size_t part = 0; part < parts; ++part) {
-        const auto first = items.begin() + part * items.size() / parts;
-        const auto last = items.begin() + (part + 1) * items.size() / parts;
-        const size_t begin = first->is_group ? groups_[first->index].begin : first->index;
-        const size_t end = last[-1].is_group ? groups_[last[-1].index].end : last[-1].index + 1;
-        const Picture::Item item = add({.kind = Picture::Group::Kind::kPart,
-                                        .scope = groups_[group].scope,
-                                        .title = fmt::format("ops {}–{}", begin, end - 1),
-                                        .begin = begin,
-                                        .end = end,
-                                        .items = {first, last}});
+        const size_t first = part * items.size() / parts;
+        const auto some =
+            std::span(items).subspan(first, (part + 1) * items.size() / parts - first);
+        const size_t begin = begin_of(some.front());
+        const size_t end = end_of(some.back());
+        const size_t start = groups_[group].begin;
+        const size_t period = is_loop ? groups_[group].ops() / groups_[group].repeats : 1;
+        std::string title = is_loop ? fmt::format("steps {}–{}", (begin - start) / period,
+                                                  (end - start) / period - 1)
+                                    : fmt::format("ops {}–{}", begin, end - 1);
+        const Picture::Item item =
+            enclose(Kind::kPart, groups_[group].scope, std::move(title), some);
         groups_[group].items.push_back(item);
       }
     }
   }
 
  private:
+  using Items = std::vector<Picture::Item>;
+  using Kind = Picture::Group::Kind;
+  static constexpr size_t kFewestSteps = 4;
+
   Picture::Item add(Picture::Group group) {
     groups_.push_back(std::move(group));
     return {true, static_cast<int>(groups_.size()) - 1};
@@ -96,64 +131,55 @@ class Grouper {
                 .end = call.end});
   }
 
-  bool looks_alike(ValueId a, ValueId b) const {
-    const TensorType& x = graph_[a].type;
-    const TensorType& y = graph_[b].type;
-    return x.sizes == y.sizes && x.dtype == y.dtype && x.device == y.device;
+  size_t begin_of(Picture::Item item) const {
+    return item.is_group ? groups_[item.index].begin : item.index;
+  }
+  size_t end_of(Picture::Item item) const {
+    return item.is_group ? groups_[item.index].end : item.index + 1;
   }
 
-  bool looks_alike(size_t a, size_t b) const {
-    const NodeData& x = graph_.nodes[a];
-    const NodeData& y = graph_.nodes[b];
-    const auto alike = [&](ValueId p, ValueId q) { return looks_alike(p, q); };
-    return x.name() == y.name() && x.site.scope->class_name() == y.site.scope->class_name() &&
-           x.site.scope->activation_checkpointing() == y.site.scope->activation_checkpointing() &&
-           (x.site.placement == Placement::kGuessed) == (y.site.placement == Placement::kGuessed) &&
-           (stages_.empty() || stages_[a] == stages_[b]) &&
-           std::ranges::equal(x.inputs, y.inputs, alike) &&
-           std::ranges::equal(x.outputs, y.outputs, alike) &&
-           changed_attributes(x) == changed_attributes(y);
+  Picture::Item enclose(Kind kind, const Scope* scope, std::string title,
+                        std::span<const Picture::Item> items) {
+    return add({.kind = kind,
+                .scope = scope,
+                .title = std::move(title),
+                .begin = begin_of(items.front()),
+                .end = end_of(items.back()),
+                .items = {items.begin(), items.end()},
+                .repeats = kind == Kind::kRepeats || kind == Kind::kLoop ? items.size() : 0});
   }
 
-  /// Whether the second does what the first does, on weights of its own and on the first's
-  /// results, which nothing else gets.
-  bool repeats(Picture::Item first, Picture::Item second) const {
-    if (!first.is_group || !second.is_group) return false;
-    const Picture::Group& a = groups_[first.index];
-    const Picture::Group& b = groups_[second.index];
-    if (a.ops() != b.ops() || a.scope->class_name() != b.scope->class_name()) return false;
-    const auto made_in = [&](ValueId id, const Picture::Group& group) {
-      const std::optional<NodeId> producer = graph_[id].producer;
-      return producer && index(*producer) >= group.begin && index(*producer) < group.end;
+  Picture::Item add_loop(const Scope* scope, std::span<const Picture::Item> items, size_t period) {
+    Items steps;
+    for (; !items.empty(); items = items.subspan(period))
+      steps.push_back(
+          enclose(Kind::kStep, scope, fmt::format("step {}", steps.size()), items.first(period)));
+    return enclose(Kind::kLoop, scope, "loop", steps);
+  }
+
+  /// How often the `period` items from `first` on occur in a row, wired alike.
+  size_t count_repeats(const Items& items, size_t first, size_t period, Repeats::Kind kind) const {
+    const auto same_shape = [&](Picture::Item a, Picture::Item b) {
+      return a.is_group == b.is_group && end_of(a) - begin_of(a) == end_of(b) - begin_of(b) &&
+             (!a.is_group ||
+              groups_[a.index].scope->class_name() == groups_[b.index].scope->class_name());
     };
-    const auto is_state = [&](ValueId id) {
-      return !graph_[id].producer && graph_[id].role != Role::kInput;
-    };
-    bool chained = false;
-    for (size_t n = a.begin; n < a.end; ++n) {
-      const auto escapes = [&](ValueId id) { return last_read_[index(id)] >= b.end; };
-      if (!looks_alike(n, n + a.ops()) || std::ranges::any_of(graph_.nodes[n].outputs, escapes))
-        return false;
-      for (size_t i = 0; i < graph_.nodes[n].inputs.size(); ++i) {
-        const ValueId x = graph_.nodes[n].inputs[i];
-        const ValueId y = graph_.nodes[n + a.ops()].inputs[i];
-        if (made_in(x, a)) {
-          if (y != proxy_of(graph_, x, NodeId(index(*graph_[x].producer) + a.ops()))) return false;
-        } else if (made_in(y, a)) {
-          chained = true;
-        } else if (x != y && !(is_state(x) && is_state(y))) {
-          return false;
-        }
-      }
+    const size_t length = end_of(items[first + period - 1]) - begin_of(items[first]);
+    std::optional<Repeats::Wiring> usual;
+    size_t count = 1;
+    for (size_t at = first; at + 2 * period <= items.size(); at += period, ++count) {
+      const auto both = std::span(items).subspan(at, 2 * period);
+      if (!std::ranges::equal(both.first(period), both.last(period), same_shape)) break;
+      auto wiring = repeats_.between(begin_of(items[at]), length, kind);
+      if (!wiring || (usual && wiring != usual)) break;
+      usual = std::move(wiring);
     }
-    return chained;
+    return count;
   }
 
   const GraphData& graph_;
   std::vector<Picture::Group>& groups_;
-  std::span<const int> stages_;
-  /// The position of the last node that reads each value.
-  std::vector<size_t> last_read_;
+  Repeats repeats_;
 };
 
 }  // namespace
@@ -162,7 +188,10 @@ Picture::Picture(const GraphData& graph, std::span<const int> stages, bool roll,
     : group_of_node(graph.nodes.size()) {
   Grouper grouper(graph, stages, *this);
   grouper.add_calls();
-  for (size_t call = 0, calls = groups.size(); roll && call < calls; ++call) grouper.roll(call);
+  for (size_t call = 0, calls = groups.size(); roll && call < calls; ++call) {
+    grouper.roll_layers(call);
+    grouper.roll_steps(call);
+  }
   for (size_t group = 0; group < groups.size(); ++group) grouper.split(group, max_items);
   for (std::vector<int> pending{0}; !pending.empty();) {
     const int outer = pending.back();
@@ -188,7 +217,7 @@ bool Picture::is_small(int group) const {
 
 bool Picture::is_closed(int group, int depth) const {
   const Group& g = groups[group];
-  return g.depth >= depth || is_small(g.kind == Group::Kind::kRepeats ? g.items[0].index : group);
+  return g.depth >= depth || is_small(g.repeats > 0 ? g.items[0].index : group);
 }
 
 int Picture::fitting_depth(size_t boxes) const {
@@ -206,7 +235,7 @@ int Picture::fitting_depth(size_t boxes) const {
         is_small(number) ? 1 : std::ranges::count(group.items, false, &Item::is_group);
     for (const Item item : group.items) {
       if (item.is_group) pending.push_back(item.index);
-      if (group.kind == Group::Kind::kRepeats) break;
+      if (group.repeats > 0) break;
     }
   }
   size_t open = levels[0].second;
@@ -243,22 +272,18 @@ std::vector<int> Picture::homes(const GraphData& graph) const {
 
 bool Picture::is_checkpointed(int group) const {
   const Group& g = groups[group];
-  if (g.kind == Group::Kind::kPart || !g.scope->activation_checkpointing()) return false;
+  if (g.kind > Group::Kind::kRepeats || !g.scope->activation_checkpointing()) return false;
   return g.scope->config().activation_checkpointing() || g.parent == kNone ||
          !groups[g.parent].scope->activation_checkpointing();
 }
 
 std::string Picture::kind_text(int group) const {
   const Group& g = groups[group];
-  if (g.kind == Group::Kind::kPart) return "part of " + display_path(*g.scope);
+  if (g.kind > Group::Kind::kRepeats)
+    return (g.kind == Group::Kind::kPart ? "part of " : "in ") + display_path(*g.scope);
   const std::string& name = g.scope->class_name();
   if (is_checkpointed(group)) return name + ", checkpointed";
   return g.scope->config().activation_checkpointing() ? name + ", not checkpointed" : name;
-}
-
-ValueId proxy_of(const GraphData& graph, ValueId value, NodeId node) {
-  const ValueIds& outputs = graph[*graph[value].producer].outputs;
-  return graph[node].outputs[std::ranges::find(outputs, value) - outputs.begin()];
 }
 
 std::vector<std::vector<size_t>> output_positions(const GraphData& graph) {

@@ -19,18 +19,23 @@ struct Picture {
       kCall,
       /// Calls that differ in their weights alone, each feeding the next.
       kRepeats,
+      /// The steps of a loop, and the items of one of those.
+      kLoop,
+      kStep,
       /// Some items of a call that has too many to lay out at once.
       kPart,
     };
 
     Kind kind = Kind::kCall;
-    /// The scope of the call, of the first repeat, or of the call that this group is a part of.
+    /// The scope of the call, of the first repeat, or else of the call that this group lies in.
     const Scope* scope = nullptr;
     std::string title;
     /// The range of the group's nodes.
     size_t begin = 0, end = 0;
     /// The group's items, in program order.
     std::vector<Item> items;
+    /// For repeats and loops, how many there are.
+    size_t repeats = 0;
     int parent = kNone;
     /// How many groups lie around it, and how many of them are calls.
     int level = 0, depth = 0;
@@ -65,8 +70,6 @@ struct Picture {
   std::vector<int> group_of_node;
 };
 
-/// The output of `node` that has the place which `value` has among those of its own producer.
-ValueId proxy_of(const GraphData& graph, ValueId value, NodeId node);
 /// For each value, its places among the graph's outputs.
 std::vector<std::vector<size_t>> output_positions(const GraphData& graph);
 /// The output's name if it has one, else "output 0".

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <sstream>
 
+#include <set>
 #include "blockgraph/lazy/draw/output.h"
 #include "blockgraph/scope/text.h"
 
@@ -16,10 +17,16 @@ constexpr double kSlotHeight = 0.25, kRankGap = 0.25;
 /// of them would take time by the square of their number.
 constexpr size_t kMaxUnforkedRanks = 3;
 
+/// Of more tensors than this with the same two ends, as a loop has one a step, only the first is
+/// drawn.
+constexpr size_t kMaxParallelWires = 8;
+
 /// Where a value goes within one group, as positions among its slots.
 struct Wire {
   std::optional<size_t> producer;
   std::vector<size_t> readers;
+
+  auto operator<=>(const Wire&) const = default;
 };
 
 /// Returns for each value whether it is a weight of one block, and moves the homes of those.
@@ -77,7 +84,12 @@ class Wiring {
     for (const Picture::Item item : picture_.groups[group].items)
       slots.push_back({item.is_group ? Slot::Kind::kGroup : Slot::Kind::kOp, size_t(item.index)});
     std::string edges;
+    std::map<Wire, size_t> parallel;
+    for (const auto& [id, wire] : wires_[group])
+      parallel[wire] += size_t{touches_steps(group, wire)};
+    std::set<Wire> bundles;
     for (const auto& [id, wire] : wires_[group]) {
+      if (parallel[wire] > kMaxParallelWires && !bundles.insert(wire).second) continue;
       const auto add_edge = [&](size_t from, size_t to) {
         const bool flows = graph_[id].producer || graph_[id].role == Role::kInput;
         edges += fmt::format("{}->{}[weight={}];", from, to, flows ? 4 : 1);
@@ -111,6 +123,15 @@ class Wiring {
   }
 
  private:
+  bool touches_steps(int group, const Wire& wire) const {
+    const auto has_steps = [&](size_t slot) {
+      const Picture::Item item = picture_.groups[group].items[slot];
+      return item.is_group && picture_.groups[item.index].kind >= Picture::Group::Kind::kLoop;
+    };
+    return (wire.producer && has_steps(*wire.producer)) ||
+           std::ranges::any_of(wire.readers, has_steps);
+  }
+
   bool is_home(ValueId id, int group) const {
     return local_[index(id)] || homes_[index(id)] == group;
   }

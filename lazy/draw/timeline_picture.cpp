@@ -1,4 +1,4 @@
-// A pipeline's timeline as SVG and as a Chrome trace.
+// A pipeline's timeline as a picture and as a Chrome trace.
 
 #include <algorithm>
 #include <cmath>
@@ -7,6 +7,7 @@
 #include "blockgraph/lazy/draw/json.h"
 #include "blockgraph/lazy/draw/look.h"
 #include "blockgraph/lazy/draw/output.h"
+#include "blockgraph/lazy/draw/surface.h"
 #include "blockgraph/lazy/pipeline/sending_times.h"
 #include "blockgraph/scope/text.h"
 
@@ -21,7 +22,7 @@ struct EventLook {
 constexpr std::array<EventLook, 4> kEventLooks{
     {{"forward", kBlue.box, kBlue.line, kInk},
      {"backward", kBlue.line, "#FFFFFF", "#FFFFFF"},
-     {"recompute", "url(#hatch)", kOrange.line, kInk},
+     {"recompute", Surface::kHatched, kOrange.line, kInk},
      {"transfer", kVermilion.line, kVermilion.line, kInk}}};
 
 const EventLook& look_of(const Timeline::Event& event) {
@@ -77,9 +78,9 @@ std::string timeline_trace(const Timeline& timeline, int stages) {
       {{"otherData", {{"bubble", timeline.bubble()}}}, {"traceEvents", std::move(events)}});
 }
 
-class TimelineSvg {
+class TimelinePicture {
  public:
-  TimelineSvg(const Timeline& timeline, int stages)
+  TimelinePicture(const Timeline& timeline, int stages)
       : timeline_(timeline),
         stages_(stages),
         duration_(std::max(timeline.duration(), 1e-9)),
@@ -91,18 +92,13 @@ class TimelineSvg {
                         12000.0);
   }
 
-  std::string write() {
+  std::string write(std::string_view format) {
     const double bottom = row(stages_);
-    text_ = fmt::format(
-        R"svg(<svg xmlns="http://www.w3.org/2000/svg" width="{0}" height="{1}" viewBox="0 0 {0} {1}" font-family="Helvetica,Arial,sans-serif" font-size="12" fill="{2}">
-<pattern id="hatch" width="5" height="5" patternUnits="userSpaceOnUse" patternTransform="rotate(45)"><rect width="5" height="5" fill="{3}"/><rect width="1.5" height="5" fill="{4}"/></pattern>
-<rect width="100%" height="100%" fill="white"/>
-<text x="12" y="24" font-size="16" font-weight="bold">{5}</text>
-)svg",
-        left_ + width_ + 30, bottom + 24, kInk, kOrange.box, kOrange.line, headline(timeline_));
+    surface_ = (format == "svg" ? Surface::svg : Surface::png)(left_ + width_ + 30, bottom + 24);
+    surface_->text(12, 24, kStart, kInk, headline(timeline_), /*heading=*/true);
     write_legend();
     for (int stage = 0; stage < stages_; ++stage) {
-      add_text(left_ - 8, row(stage) + 18, "end", kInk, row_title(timeline_, stage, stages_));
+      add_text(left_ - 8, row(stage) + 18, kEnd, kInk, row_title(timeline_, stage, stages_));
       add_bar(left_, row(stage), width_, kBar, {"", kGrey.box, "none"}, "idle");
     }
     write_axis(bottom);
@@ -111,10 +107,11 @@ class TimelineSvg {
         if (static_cast<int>(event.kind) == kind) write_event(event);
       }
     }
-    return text_ + "</svg>\n";
+    return surface_->finish();
   }
 
  private:
+  using enum Surface::Anchor;
   static constexpr double kTop = 66, kBar = 28, kPitch = 42;
 
   static double row(int stage) { return kTop + stage * kPitch; }
@@ -124,30 +121,26 @@ class TimelineSvg {
     return timeline_.in_seconds ? duration_text(time) : fmt::format("{:.3g}%", 100 * time);
   }
 
-  void add_text(double x, double y, std::string_view anchor, std::string_view ink,
+  void add_text(double x, double y, Surface::Anchor anchor, std::string_view ink,
                 std::string_view text) {
-    text_ += fmt::format("<text x=\"{:.1f}\" y=\"{}\" text-anchor=\"{}\" fill=\"{}\">{}</text>\n",
-                         x, y, anchor, ink, text);
+    surface_->text(x, y, anchor, ink, text, /*heading=*/false);
   }
 
   void add_bar(double x, double y, double width, double height, const EventLook& look,
                std::string_view tip) {
-    text_ += fmt::format(
-        "<rect x=\"{:.1f}\" y=\"{}\" width=\"{:.1f}\" height=\"{}\" fill=\"{}\" stroke=\"{}\" "
-        "stroke-width=\"0.7\"><title>{}</title></rect>\n",
-        x, y, width, height, look.fill, look.line, tip);
+    surface_->box(x, y, width, height, look.fill, look.line, tip);
   }
 
   void write_legend() {
     double x = 12;
     const auto add = [&](const EventLook& look) {
       add_bar(x, 38, 18, 13, look, look.name);
-      add_text(x + 23, 49, "start", kInk, look.name);
+      add_text(x + 23, 49, kStart, kInk, look.name);
       x += 44 + 6 * static_cast<double>(look.name.size());
     };
     std::ranges::for_each(kEventLooks, add);
     add({"idle", kGrey.box, "none"});
-    add_text(x, 49, "start", kFaintInk, "Numbers are micro-batches.");
+    add_text(x, 49, kStart, kFaintInk, "Numbers are micro-batches.");
   }
 
   void write_axis(double bottom) {
@@ -156,8 +149,8 @@ class TimelineSvg {
     const double step = power * (rough > 5 * power ? 10 : rough > 2 * power ? 5 : 2);
     for (int tick = 0; tick * step <= duration_ * 1.001; ++tick) {
       const double x = column(tick * step);
-      text_ += fmt::format("<path d=\"M{:.1f} {}v6\" stroke=\"{}\"/>\n", x, bottom - 10, kFaintInk);
-      add_text(x, bottom + 10, "middle", kFaintInk, time_text(tick * step));
+      surface_->line(x, bottom - 10, x, bottom - 4, kFaintInk);
+      add_text(x, bottom + 10, kMiddle, kFaintInk, time_text(tick * step));
     }
   }
 
@@ -173,37 +166,35 @@ class TimelineSvg {
     if (event.kind == Timeline::Kind::kTransfer) {
       // The arrow runs from the edge of the sender's bar to that of the receiver's.
       const bool down = event.from < event.stage;
-      text_ +=
-          fmt::format("<path d=\"M{:.1f} {}L{:.1f} {}\" stroke=\"{}\" stroke-width=\"0.8\"/>\n",
-                      column(sent_.of(event)), row(event.from) + (down ? kBar : 0),
-                      column(event.end), y + (down ? 0 : kBar), look.line);
+      surface_->line(column(sent_.of(event)), row(event.from) + (down ? kBar : 0),
+                     column(event.end), y + (down ? 0 : kBar), look.line);
       const double shown = std::max(width, 1.0);
       return add_bar(x + width - shown, y, shown, kBar, look, tip);
     }
     add_bar(x, y, width, kBar, look, tip);
     const std::string number = std::to_string(event.micro_batch);
     if (width >= 7.0 * static_cast<double>(number.size()) + 2)
-      add_text(x + width / 2, y + 16, "middle", look.ink, number);
+      add_text(x + width / 2, y + 16, kMiddle, look.ink, number);
   }
 
   const Timeline& timeline_;
   SendingTimes sent_{timeline_};
   int stages_;
   double duration_, left_, width_ = 0;
-  std::string text_;
+  std::unique_ptr<Surface> surface_;
 };
 
 }  // namespace
 }  // namespace detail
 
 void draw(const Timeline& timeline, const std::filesystem::path& file) {
-  const std::string format = detail::format_of("draw", file, ".svg or .json");
-  if (format != "svg" && format != "json")
-    detail::fail("draw: a timeline is written as .svg or .json, not as .{}.", format);
+  const std::string format = detail::format_of("draw", file, ".svg, .png or .json");
+  if (format != "svg" && format != "png" && format != "json")
+    detail::fail("draw: a timeline is written as .svg, .png or .json, not as .{}.", format);
   const int stages = detail::check_timeline(timeline);
   detail::write_file("draw", file,
-                     format == "svg" ? detail::TimelineSvg(timeline, stages).write()
-                                     : detail::timeline_trace(timeline, stages));
+                     format != "json" ? detail::TimelinePicture(timeline, stages).write(format)
+                                      : detail::timeline_trace(timeline, stages));
 }
 
 }  // namespace blockgraph

@@ -16,17 +16,32 @@ void for_each_guess(const GraphData& graph, c10::function_ref<void(const NodeDat
   }
 }
 
+std::string remedy_for_guess(const Site& site) {
+  constexpr std::string_view kGuard =
+      "that block's method with `blockgraph::ScopeGuard guard(*this);`";
+  if (site.opaque) return fmt::format("Compile the model with -g1, or start {}.", kGuard);
+  if (site.location.line == 0 || !source_line(site.location).empty())
+    return fmt::format("Start {}.", kGuard);
+  return fmt::format(
+      "The name on the calling line may settle this where the program was built, but {} cannot be "
+      "read here. Put it there, or start {}.",
+      site.location.file, kGuard);
+}
+
 template <class Setting>
 void require_agreement(const NodeData& node, std::string_view operation, std::string_view what,
                        Setting setting) {
   const std::vector<LabelPtr>& labels = *node.site.candidates;
   const auto first = std::ranges::adjacent_find(labels, std::not_equal_to(), setting);
   if (first == labels.end()) return;
-  fail(
-      "{}: {} in {} may have run in {} or in {}, which differ in {}. Compile the model with -g1, "
-      "or start that block's method with `blockgraph::ScopeGuard guard(*this);`.",
-      operation, node.name(), where(node.site), display_path(first[0]->path, first[0]->class_name),
-      display_path(first[1]->path, first[1]->class_name), what);
+  fail("{}: {} in {} may have run in {} or in {}, which differ in {}. {}", operation, node.name(),
+       where(node.site), display_path(first[0]->path, first[0]->class_name),
+       display_path(first[1]->path, first[1]->class_name), what, remedy_for_guess(node.site));
+}
+
+bool is_within(std::string_view path, std::string_view block) {
+  return block.empty() ||
+         (path.starts_with(block) && (path.size() == block.size() || path[block.size()] == '.'));
 }
 
 }  // namespace
@@ -83,6 +98,23 @@ void check_guessed_stages(const GraphData& graph, std::span<const int> stages) {
       }
       return by_dataflow != kNone ? by_dataflow : stages[n];
     });
+  }
+}
+
+void check_guessed_border(const GraphData& graph, std::string_view block,
+                          std::string_view operation) {
+  for (const NodeData& node : graph.nodes) {
+    if (!node.site.candidates) continue;
+    const std::string& own = node.site.scope->path();
+    // An op below the block that was guessed would be as far below another.
+    const bool is_below = std::ranges::none_of(
+        *node.site.candidates, [&](const LabelPtr& label) { return label->path == own; });
+    require_agreement(node, operation, fmt::format("whether they are in {}", block),
+                      [&](const LabelPtr& label) {
+                        return is_within(label->path, block)               ? 1
+                               : is_below && is_within(block, label->path) ? 2
+                                                                           : 0;
+                      });
   }
 }
 

@@ -19,6 +19,10 @@ class ConfigWatch {
 void check_guessed_checkpoints(const GraphData& graph);
 void check_guessed_stages(const GraphData& graph, std::span<const int> stages);
 
+/// Throws if a guess leaves open whether an op is in the block at this path.
+void check_guessed_border(const GraphData& graph, std::string_view block,
+                          std::string_view operation);
+
 /// The blocks that some guess may be in and may be outside of.
 ConfigSet blocks_with_unsure_borders(const GraphData& graph);
 

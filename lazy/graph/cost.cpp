@@ -6,6 +6,7 @@
 #include <map>
 #include <unordered_map>
 
+#include <bit>
 #include "blockgraph/lazy/graph/type_checks.h"
 
 namespace blockgraph::detail {
@@ -39,10 +40,50 @@ int64_t packed_convolution(const Operands& x) {
 int64_t product(const Operands& x) { return x.outputs() * last_size(x[0]); }
 int64_t added_product(const Operands& x) { return x.outputs() * last_size(x[1]); }
 int64_t bilinear(const Operands& x) { return x.outputs() * filter_size(x[2]); }
+/// The scores have the broadcast batch of the query and the key, and the result may have a larger
+/// one.
 int64_t attention(const Operands& x) {
-  const int64_t keys = x[1].sizes[x[1].sizes.size() - 2];
-  return rows(x[0]) * keys * (last_size(x[0]) + last_size(x[2]));
+  const auto batch = [](const TensorType& type) {
+    return at::IntArrayRef(type.sizes).slice(0, type.sizes.size() - 2);
+  };
+  const at::IntArrayRef query = batch(x[0]);
+  const at::IntArrayRef key = batch(x[1]);
+  int64_t scores = x[0].sizes[query.size()] * x[1].sizes[key.size()];
+  for (size_t i = 1; i <= std::max(query.size(), key.size()); ++i)
+    scores *= std::max(i <= query.size() ? query[query.size() - i] : 1,
+                       i <= key.size() ? key[key.size() - i] : 1);
+  return scores * last_size(x[0]) + x.outputs() * x[1].sizes[key.size()];
 }
+
+/// A vector at either end counts as a row or a column.
+int64_t matrix_chain(const Operands& x) {
+  const ValueIds& matrices = x.node.arguments[0].values;
+  std::vector<int64_t> sizes{rows(x.graph[matrices[0]].type)};
+  for (const ValueId id : matrices) sizes.push_back(last_size(x.graph[id].type));
+  if (x.graph[matrices.back()].type.sizes.size() == 1) sizes.back() = 1;
+  const size_t count = matrices.size();
+  // The least cost of the matrices from one position to another.
+  std::vector<std::vector<int64_t>> least(count, std::vector<int64_t>(count));
+  for (size_t first = count; first-- > 0;) {
+    for (size_t last = first + 1; last < count; ++last) {
+      int64_t& best = least[first][last] = std::numeric_limits<int64_t>::max();
+      for (size_t cut = first; cut < last; ++cut) {
+        best = std::min(best, least[first][cut] + least[cut + 1][last] +
+                                  sizes[first] * sizes[cut + 1] * sizes[last + 1]);
+      }
+    }
+  }
+  return least.front().back();
+}
+
+/// By repeated squaring.
+int64_t matrix_power(const Operands& x) {
+  const auto power = static_cast<uint64_t>(std::abs(x.constant(1).toInt()));
+  const int products =
+      power < 2 ? 0 : static_cast<int>(std::bit_width(power)) + std::popcount(power) - 2;
+  return products * product(x);
+}
+
 int64_t cell(const Operands& x) { return rows(x[0]) * (x[2].numel() + x[3].numel()); }
 
 /// Every weight matrix meets every step of every sequence once.
@@ -104,12 +145,22 @@ int64_t multiply_adds(const GraphData& graph, const NodeData& node) {
   if (node.has(Fact::kAddedMatrixProduct)) return added_product(operands);
   if (node.has(Fact::kRecurrentLayer)) return recurrent(operands);
   if (node.has(Fact::kRecurrentCell)) return cell(operands);
-  if (node.is("convolution")) return any_convolution(operands);
+  if (node.has(Fact::kAnyConvolution)) return any_convolution(operands);
+  if (node.has(Fact::kMatrixChain)) return matrix_chain(operands);
+  if (node.is("matrix_power") || node.is("linalg_matrix_power")) return matrix_power(operands);
+  if (node.is("addbmm") || node.is("addbmm_")) return operands[1].numel() * last_size(operands[2]);
+  if (node.is("conv_tbc")) return operands.outputs() * rows(operands[1]);
   if (node.is("bilinear")) return bilinear(operands);
   if (node.is("tensordot")) return tensordot(operands);
   if (node.is("einsum")) return einsum(operands);
-  if (node.is("scaled_dot_product_attention")) return attention(operands);
+  if (node.has(Fact::kAttention)) return attention(operands);
   return 0;
+}
+
+bool is_uncounted(const NodeData& node) {
+  const bool custom =
+      node.kind == NodeData::Kind::kOp && !node.is_aten() && !OpFacts(node.name()).is_onednn();
+  return custom || node.has(Fact::kHeavy);
 }
 
 bool only_makes_views(const GraphData& graph, const NodeData& node) {

@@ -74,6 +74,15 @@ enum class Fact : uint8_t {
   kMatrixProduct,
   /// It adds its first argument to the matrix product of the next two.
   kAddedMatrixProduct,
+  /// It is a convolution of either kind, and says which in an argument.
+  kAnyConvolution,
+  /// It multiplies the matrices in a list, in the cheapest order.
+  kMatrixChain,
+  /// Its arguments begin with a query, a key and a value, whose last dimensions are the sequence
+  /// and the features.
+  kAttention,
+  /// It may take as long as a product, and its multiply-adds are not counted.
+  kHeavy,
   kRecurrentLayer,
   kRecurrentCell,
 
@@ -132,17 +141,33 @@ inline constexpr auto kOpFacts = std::to_array<FactRow>({
      "max_pool2d avg_pool2d adaptive_avg_pool2d batch_norm group_norm upsample_nearest2d "
      "upsample_bilinear2d cat"},
 
-    {Fact::kConvolution, "conv1d conv2d conv3d"},
+    {Fact::kConvolution,
+     "conv1d conv2d conv3d cudnn_convolution mkldnn_convolution thnn_conv2d _slow_conv2d_forward"},
     {Fact::kTransposedConvolution, "conv_transpose1d conv_transpose2d conv_transpose3d"},
     {Fact::kPackedConvolution, "mkldnn::_convolution_pointwise mkldnn::_convolution_pointwise_"},
-    {Fact::kProduct, "linear dot inner mkldnn::_linear_pointwise"},
+    {Fact::kProduct,
+     "linear dot vdot inner _int_mm _scaled_mm _weight_int8pack_mm mkldnn::_linear_pointwise"},
     {Fact::kMatrixProduct, "matmul linalg_matmul mm bmm mv"},
     {Fact::kAddedMatrixProduct, "addmm addmm_ addmv baddbmm baddbmm_"},
+    {Fact::kAnyConvolution, "convolution _convolution convolution_overrideable"},
+    {Fact::kMatrixChain, "linalg_multi_dot chain_matmul"},
+    {Fact::kAttention,
+     "scaled_dot_product_attention _scaled_dot_product_attention_math "
+     "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu "
+     "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention"},
+    {Fact::kHeavy,
+     "cdist pdist cov corrcoef stft istft fft_fft fft_ifft fft_rfft fft_irfft fft_fft2 fft_ifft2 "
+     "fft_rfft2 fft_irfft2 fft_fftn fft_ifftn fft_rfftn fft_irfftn inverse linalg_inv linalg_pinv "
+     "linalg_solve linalg_solve_triangular linalg_lstsq linalg_cholesky cholesky_solve linalg_svd "
+     "linalg_svdvals svd linalg_qr linalg_eig linalg_eigh linalg_det linalg_slogdet "
+     "linalg_matrix_exp _sparse_mm _grouped_mm _native_multi_head_attention "
+     "_transformer_encoder_layer_fwd _flash_attention_forward _efficient_attention_forward"},
     {Fact::kRecurrentLayer, "lstm gru rnn_tanh rnn_relu"},
     {Fact::kRecurrentCell, "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell"},
 
     {Fact::kNamed,
-     "_has_compatible_shallow_copy_type _neg_view _to_copy allclose angle bilinear convolution "
+     "_has_compatible_shallow_copy_type _neg_view _to_copy addbmm addbmm_ conv_tbc "
+     "linalg_matrix_power matrix_power allclose angle bilinear convolution "
      "einsum equal "
      "logit mul one_hot repeat_interleave scaled_dot_product_attention set_ set_data sigmoid silu "
      "tanh tensordot zeros mkldnn::_reorder_convolution_weight mkldnn::_reorder_linear_weight"},

@@ -2,6 +2,7 @@
 
 #include "blockgraph/lazy/graph/block_calls.h"
 #include "blockgraph/lazy/graph/compact.h"
+#include "blockgraph/lazy/graph/config_use.h"
 #include "blockgraph/lazy/graph/slice.h"
 #include "blockgraph/scope/text.h"
 
@@ -111,6 +112,7 @@ std::vector<Value> values_of(const Graph& graph, Role role) {
 
 std::vector<Value> outputs_of(const Graph& graph, std::string_view block) {
   const GraphData& data = GraphAccess::data(graph);
+  detail::check_guessed_border(data, block, "outputs_of");
   const std::vector<NodeId> nodes = ids_in(data, block, std::nullopt);
   if (nodes.empty())
     detail::fail(
@@ -150,6 +152,7 @@ void walk(const Graph& graph, const std::function<void(const Graph&, const Node&
 
 Graph extract(const Graph& graph, std::string_view block, int call_number) {
   const GraphData& data = GraphAccess::data(graph);
+  detail::check_guessed_border(data, block, "extract");
   const std::vector<NodeId> nodes = ids_in(data, block, call_number);
   if (nodes.empty())
     detail::fail("extract: no op ran in call {} of a block \"{}\". The summary lists the blocks.",

@@ -24,7 +24,7 @@ BLOCKGRAPH_API std::vector<Node> nodes_of(const Graph& graph, std::string_view o
 /// Returns the values that have this role, in program order.
 BLOCKGRAPH_API std::vector<Value> values_of(const Graph& graph, Role role);
 /// Returns the values that the block makes and that the rest of the graph, or the caller, gets.
-/// Throws if no op ran in the block.
+/// Throws if no op ran in the block, or if it is a guess which ones did.
 BLOCKGRAPH_API std::vector<Value> outputs_of(const Graph& graph, std::string_view block);
 
 /// Counts the nodes of each op.

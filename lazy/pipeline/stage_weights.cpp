@@ -9,6 +9,7 @@
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/run/plan.h"
 #include "blockgraph/lazy/run/replay.h"
+#include "blockgraph/lazy/tensor/storage.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
@@ -35,21 +36,35 @@ StageWeights::StageWeights(const PipelineStep& step) : step_(step) {
       }
     }
   }
+  // Tensors over the same memory each have a gradient, and an optimizer's step on one changes both.
+  std::map<Extent, std::vector<Weight*>> tied;
+  for (Weight& weight : weights_) tied[Extent(weight.tensor)].push_back(&weight);
   bool moved = false;
-  for (const Weight& weight : weights_) moved |= move_home(weight);
+  for (const auto& [extent, group] : tied) {
+    for (Weight* weight : group) {
+      for (const Weight* other : group) {
+        if (other != weight) weight->copies.insert(other->copies.begin(), other->copies.end());
+      }
+    }
+    moved |= move_home(group);
+  }
   if (moved) step.after_moving();
   for (Weight& weight : weights_) prepare(weight);
 }
 
-bool StageWeights::move_home(const Weight& weight) const {
-  const at::Tensor& tensor = weight.tensor;
+bool StageWeights::move_home(std::span<Weight* const> tied) const {
+  const Weight& first = *tied.front();
   const auto home =
-      std::ranges::find_if(weight.copies, [&](auto& c) { return step_.is_local(c.first); });
-  if (home == weight.copies.end() || !(weight.registered || weight.written)) return false;
-  const at::Tensor moved = step_.bring(tensor, home->first);
-  if (moved.is_same(tensor)) return false;
-  if (tensor.requires_grad()) tensor.mutable_grad() = step_.bring(tensor.grad(), home->first);
-  tensor.set_data(moved);
+      std::ranges::find_if(first.copies, [&](auto& c) { return step_.is_local(c.first); });
+  const auto belongs = [](const Weight* weight) { return weight->registered || weight->written; };
+  if (home == first.copies.end() || std::ranges::none_of(tied, belongs)) return false;
+  const at::Tensor moved = step_.bring(first.tensor, home->first);
+  if (moved.is_same(first.tensor)) return false;
+  for (const Weight* weight : tied) {
+    const at::Tensor& tensor = weight->tensor;
+    if (tensor.requires_grad()) tensor.mutable_grad() = step_.bring(tensor.grad(), home->first);
+    tensor.set_data(moved);
+  }
   return true;
 }
 

@@ -37,8 +37,9 @@ class StageWeights {
     std::map<int, at::Tensor> gradients;
   };
 
-  /// Moves the tensor to the device of its first stage here, and returns whether it was elsewhere.
-  bool move_home(const Weight& weight) const;
+  /// Moves tensors that are over the same memory to the device of their first stage here, and
+  /// returns whether they were elsewhere.
+  bool move_home(std::span<Weight* const> tied) const;
   void prepare(Weight& weight);
   bool spans_ranks(const Weight& weight) const;
 

@@ -8,6 +8,7 @@
 
 #include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/graph/cost.h"
+#include "blockgraph/lazy/graph/print.h"
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/run/plan.h"
 #include "blockgraph/lazy/run/saved_tensors.h"
@@ -93,11 +94,44 @@ Footprint observe_footprint(const GraphData& graph, NodeId id, const std::vector
   return footprint;
 }
 
+/// Equal for nodes whose footprints are the same but for their values.
+std::string signature_of(const GraphData& graph, const NodeData& node,
+                         const std::vector<bool>& trained) {
+  std::string text = fmt::format("{} {} {} {}", std::hash<c10::OperatorHandle>()(*node.op),
+                                 static_cast<int>(node.modes.autocast[0]),
+                                 static_cast<int>(node.modes.autocast[1]),
+                                 fmt::join(changed_attributes(node), " "));
+  for (const Argument& argument : node.arguments) {
+    text += '|';
+    for (const ValueId id : argument.values) {
+      if (id == kNoValue) continue;
+      const TensorType& type = graph[id].type;
+      fmt::format_to(std::back_inserter(text), "{} {} {} {} {} {} {};", fmt::join(type.sizes, ","),
+                     fmt::join(type.strides, ","), static_cast<int>(type.dtype),
+                     static_cast<int>(type.device.type()), type.requires_grad,
+                     bool{trained[graph[id].storage]},
+                     std::ranges::find(node.inputs, id) - node.inputs.begin());
+    }
+  }
+  return text;
+}
+
+/// The footprint of `from`, for a node with the same signature.
+Footprint transferred(Footprint footprint, const NodeData& from, const NodeData& to) {
+  for (ValueId& saved : footprint.saved) {
+    size_t position = 0;
+    while (from.operand(position) != saved) ++position;
+    saved = to.operand(position);
+  }
+  return footprint;
+}
+
 }  // namespace
 
 std::vector<Footprint> footprints_of(const GraphData& graph) {
   std::vector<Footprint> footprints(graph.nodes.size());
   const std::vector<bool> trained = written_with_history(graph);
+  std::unordered_map<std::string, uint32_t> observed;
   LazyKernels kernels;
   const ModesGuard modes(graph.modes);
   const Interception interception(kernels);
@@ -109,7 +143,17 @@ std::vector<Footprint> footprints_of(const GraphData& graph) {
       footprints[n].saved = node.arguments[2].values;
     } else if (!only_makes_views(graph, node)) {
       try {
-        footprints[n] = observe_footprint(graph, NodeId{n}, trained);
+        // Layers and the steps of a loop repeat a few signatures. A long list has none worth
+        // keeping.
+        constexpr size_t kMostOperands = 64;
+        const std::string signature = node.inputs.size() <= kMostOperands
+                                          ? signature_of(graph, node, trained)
+                                          : std::to_string(n);
+        const auto known = observed.find(signature);
+        footprints[n] = known != observed.end() ? transferred(footprints[known->second],
+                                                              graph.nodes[known->second], node)
+                                                : observe_footprint(graph, NodeId{n}, trained);
+        observed.try_emplace(signature, n);
       } catch (const std::exception& error) {
         // Measuring fails for an op on a sparse tensor, and for one whose sizes depend on values.
         log(node.reads_values ? LogLevel::kPhases : LogLevel::kWarnings,

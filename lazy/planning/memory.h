@@ -17,6 +17,25 @@ struct MemoryUse {
   std::vector<int64_t> at_node;
 };
 
+/// How memory goes up and down over such a step, and what it holds at its peak.
+struct MemoryHistory {
+  enum class Use : uint8_t { kWeight, kActivation, kGradient, kTemporary };
+  struct Holding {
+    Use use = Use::kTemporary;
+    /// The value that it is, or is the gradient of, or else the first result of the op that keeps
+    /// it.
+    ValueId value = kNoValue;
+    int64_t bytes = 0;
+  };
+
+  /// The most bytes during the forward of each node, and then during its backward, the last node
+  /// first.
+  std::vector<int64_t> bytes;
+  /// The position of the peak among those.
+  size_t peak = 0;
+  std::vector<Holding> at_peak;
+};
+
 /// What checkpointing one region means.
 struct Recomputation {
   /// The memory that it gives up between forward and backward, as values over it.
@@ -34,6 +53,7 @@ class MemoryModel {
 
   /// Predicts the memory of running only `nodes`, which hand on the values that other nodes read.
   MemoryUse simulate(std::span<const NodeId> nodes, std::span<const BlockCall> regions) const;
+  MemoryHistory history(std::span<const NodeId> nodes, std::span<const BlockCall> regions) const;
   /// Predicts what checkpointing these consecutive nodes of a plan does, with no region around or
   /// inside them.
   Recomputation recomputation(std::span<const NodeId> region) const;

@@ -4,6 +4,7 @@
 #include <ranges>
 #include <unordered_map>
 
+#include <unordered_set>
 #include "blockgraph/lazy/graph/cost.h"
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/planning/memory.h"
@@ -27,13 +28,27 @@ class MemoryModel::Simulation {
   MemoryUse run() && {
     forward();
     use_.held = live_ - use_.weights;
+    in_backward_ = true;
     backward();
     return std::move(use_);
   }
 
+  /// `peak` is what `run` has found for the same step.
+  MemoryHistory history(int64_t peak) && {
+    history_.emplace().bytes.resize(2 * nodes_.size());
+    known_peak_ = peak;
+    std::move(*this).run();
+    // A node without a backward leaves the memory as it is.
+    for (size_t i = 1; i < history_->bytes.size(); ++i) {
+      if (history_->bytes[i] == 0) history_->bytes[i] = history_->bytes[i - 1];
+    }
+    return std::move(*history_);
+  }
+
  private:
   /// Counts towards `live_` until its last holder is gone.
-  using Bytes = std::shared_ptr<const int64_t>;
+  using Bytes = std::shared_ptr<const MemoryHistory::Holding>;
+  using enum MemoryHistory::Use;
 
   struct Step {
     /// What the node's backward reads.
@@ -52,15 +67,51 @@ class MemoryModel::Simulation {
     bool recomputed = false;
   };
 
-  Bytes allocate(int64_t bytes) {
+  Bytes allocate(MemoryHistory::Use use, ValueId value, int64_t bytes) {
     live_ += bytes;
-    return {new int64_t(bytes), [this](const int64_t* counted) {
-              live_ -= *counted;
-              delete counted;
+    const auto* made = new MemoryHistory::Holding{use, value, bytes};
+    if (history_) alive_.insert(made);
+    return {made, [this](const MemoryHistory::Holding* holding) {
+              live_ -= holding->bytes;
+              alive_.erase(holding);
+              delete holding;
             }};
   }
 
+  Bytes allocate(ValueId value) {
+    return allocate(is_weight(value) ? kWeight : kActivation, value, model_.storage_bytes(value));
+  }
+
+  Bytes allocate_gradient(ValueId value) {
+    return allocate(kGradient, value, bytes_of(graph_[value].type));
+  }
+
+  ValueId result_at(size_t position) const {
+    const ValueIds& outputs = graph_[nodes_[position]].outputs;
+    return outputs.empty() ? kNoValue : outputs.front();
+  }
+
+  /// What the node at `position` saves besides its operands.
+  Bytes allocate_inner(size_t position) {
+    return allocate(kActivation, result_at(position),
+                    model_.footprints_[index(nodes_[position])].inner_bytes);
+  }
+
+  void note_history(size_t position, int64_t extra) {
+    const size_t moment = in_backward_ ? 2 * nodes_.size() - 1 - position : position;
+    history_->bytes[moment] = std::max(history_->bytes[moment], live_ + extra);
+    if (live_ + extra != known_peak_ || !history_->at_peak.empty()) return;
+    history_->peak = moment;
+    history_->at_peak.push_back({kTemporary, result_at(position), extra});
+    // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): they are sorted below.
+    for (const MemoryHistory::Holding* holding : alive_) history_->at_peak.push_back(*holding);
+    std::ranges::sort(history_->at_peak, {}, [](const MemoryHistory::Holding& h) {
+      return std::tuple(-h.bytes, h.value, h.use);
+    });
+  }
+
   void note_peak(size_t position, int64_t extra = 0) {
+    if (history_) note_history(position, extra);
     use_.at_node[position] = std::max(use_.at_node[position], live_ + extra);
     use_.peak = std::max(use_.peak, live_ + extra);
     use_.working = std::max(use_.working, live_ + extra - use_.weights - use_.gradients);
@@ -126,7 +177,7 @@ class MemoryModel::Simulation {
         if (maker && std::ranges::binary_search(nodes_, *maker)) {
           last_read[storage] = p;
         } else if (!memory.contains(storage)) {
-          lasting_.push_back(memory[storage] = allocate(model_.storage_bytes(value)));
+          lasting_.push_back(memory[storage] = allocate(value));
           if (is_weight(value)) use_.weights += model_.storage_bytes(value);
         }
       }
@@ -141,15 +192,14 @@ class MemoryModel::Simulation {
       const NodeData& node = graph_[nodes_[p]];
       const Footprint& footprint = model_.footprints_[index(nodes_[p])];
       for (const ValueId value : node.outputs) {
-        if (!graph_[value].view_of)
-          memory[graph_[value].storage] = allocate(model_.storage_bytes(value));
+        if (!graph_[value].view_of) memory[graph_[value].storage] = allocate(value);
         if (leaves(value, last_read)) {
           lasting_.push_back(memory_of(value));
           ends_.push_back(value);
         }
       }
       note_peak(p, footprint.inner_bytes);
-      if (innermost_[p] == kNone) steps_[p].saved.push_back(allocate(footprint.inner_bytes));
+      if (innermost_[p] == kNone) steps_[p].saved.push_back(allocate_inner(p));
       for (const ValueId value : footprint.saved) {
         if (maker_of(value, innermost_[p]) == kNone) steps_[p].saved.push_back(memory_of(value));
       }
@@ -179,11 +229,11 @@ class MemoryModel::Simulation {
     std::unordered_map<uint32_t, Bytes> memory;
     for (const auto& [p, value] : frame.claims) {
       if (value == kNoValue) {
-        steps_[p].saved.push_back(allocate(model_.footprints_[index(nodes_[p])].inner_bytes));
+        steps_[p].saved.push_back(allocate_inner(p));
         continue;
       }
       Bytes& bytes = memory[graph_[value].storage];
-      if (!bytes) bytes = allocate(model_.storage_bytes(value));
+      if (!bytes) bytes = allocate(value);
       steps_[p].saved.push_back(bytes);
     }
     note_peak(position);
@@ -201,8 +251,7 @@ class MemoryModel::Simulation {
     std::unordered_map<uint32_t, ValueId> latest;
     for (const ValueId value : ends_) latest[graph_[value].storage] = value;
     for (const auto& [storage, value] : latest) {
-      if (graph_[value].type.requires_grad)
-        gradients[value] = allocate(bytes_of(graph_[value].type));
+      if (graph_[value].type.requires_grad) gradients[value] = allocate_gradient(value);
     }
     size_t next_frame = frames_.size();
     for (size_t p = nodes_.size(); p-- > 0;) {
@@ -225,9 +274,8 @@ class MemoryModel::Simulation {
     std::vector<std::pair<ValueId, Bytes>> made;
     for (const ValueId input : inputs) {
       if (!graph_[input].type.requires_grad) continue;
-      made.emplace_back(input, passes_gradient(node, input)
-                                   ? incoming[0]
-                                   : allocate(bytes_of(graph_[input].type)));
+      made.emplace_back(input,
+                        passes_gradient(node, input) ? incoming[0] : allocate_gradient(input));
       if (!graph_[input].producer && is_weight(input) && !gradients.contains(input))
         use_.gradients += bytes_of(graph_[input].type);
     }
@@ -238,8 +286,8 @@ class MemoryModel::Simulation {
       Bytes& sum = gradients[input];
       // The engine adds in place only to a gradient that nothing else holds.
       if (sum && (sum.use_count() > 1 || !graph_[input].producer)) {
-        note_peak(p, *bytes);
-        bytes = allocate(*bytes);
+        note_peak(p, bytes->bytes);
+        bytes = allocate(kGradient, input, bytes->bytes);
         sum.reset();
       }
       if (!sum) sum = std::move(bytes);
@@ -252,6 +300,11 @@ class MemoryModel::Simulation {
   std::span<const BlockCall> regions_;
   int64_t live_ = 0;
   MemoryUse use_;
+  bool in_backward_ = false;
+  /// These three are kept only for `history`.
+  std::optional<MemoryHistory> history_;
+  int64_t known_peak_ = 0;
+  std::unordered_set<const MemoryHistory::Holding*> alive_;
   std::vector<int> innermost_;
   std::vector<Frame> frames_;
   std::vector<Step> steps_;
@@ -262,6 +315,11 @@ class MemoryModel::Simulation {
 MemoryUse MemoryModel::simulate(std::span<const NodeId> nodes,
                                 std::span<const BlockCall> regions) const {
   return Simulation(*this, nodes, regions).run();
+}
+
+MemoryHistory MemoryModel::history(std::span<const NodeId> nodes,
+                                   std::span<const BlockCall> regions) const {
+  return Simulation(*this, nodes, regions).history(simulate(nodes, regions).peak);
 }
 
 }  // namespace blockgraph::detail

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <unordered_set>
 
+#include <atomic>
 #include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/graph/effects.h"
 #include "blockgraph/lazy/run/random_streams.h"
@@ -18,6 +19,7 @@ namespace {
 
 thread_local OpSink* current_sink = nullptr;
 thread_local LiveSink* live_sink = nullptr;
+std::atomic<bool (*)(const c10::OperatorHandle&, Stack&)> fallback_sink = nullptr;
 /// This points to the effects of the outermost op while it runs, and is otherwise null.
 thread_local Effects* current_effects = nullptr;
 
@@ -79,7 +81,10 @@ void upper_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack
   // A thread that only inherited the keys, through at::launch for one, computes for real.
   if (current_sink == nullptr) {
     const RealOps real;
-    return op.callBoxed(stack);
+    return with_own_stack(op, *stack, [&](Stack& own) {
+      const auto sink = fallback_sink.load();
+      if (sink == nullptr || !sink(op, own)) op.callBoxed(own);
+    });
   }
   with_own_stack(op, *stack, [&](Stack& own) {
     current_effects == nullptr ? current_sink->on_op(op, own) : descend(op, keys, own);
@@ -129,6 +134,8 @@ void LiveInterception::start() {
 }
 
 LiveSink* LiveInterception::current() { return live_sink; }
+
+void set_fallback_sink(bool (*sink)(const c10::OperatorHandle&, Stack&)) { fallback_sink = sink; }
 
 Effects run_lazily(const c10::OperatorHandle& op, Stack& stack) {
   Effects effects;

@@ -69,6 +69,10 @@ class LiveInterception {
   bool was_started_;
 };
 
+/// Sets a function for the ops that come with the upper key while nothing traces. If it returns
+/// true, it has replaced the arguments on the stack with the results.
+void set_fallback_sink(bool (*sink)(const c10::OperatorHandle&, Stack&));
+
 /// Runs `op` on lazy tensors, through autocast and autograd, without telling the sink.
 Effects run_lazily(const c10::OperatorHandle& op, Stack& stack);
 

@@ -3,7 +3,8 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 // The dispatcher has no keys to give out, so blockgraph borrows two that libtorch itself does not
-// use. They are chosen here alone, and are on only for a thread that traces or watches its ops.
+// use. They are chosen here alone, and are on only for a thread that traces or watches its ops, and
+// for deferred tensors.
 namespace blockgraph::detail {
 
 /// This key is above autograd and autocast, and so sees each call as the user wrote it.

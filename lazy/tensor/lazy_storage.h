@@ -55,6 +55,9 @@ at::Tensor lazy_like(const at::Tensor& like, at::Device device);
 
 /// Lets pointers into the lazy `storage` lead to `values`. It stays lazy to every op.
 void open_to_pointers(const at::Storage& storage, const at::Storage& values);
+/// Lets pointers into a poisoned storage lead to its host pages or its values again.
+void reopen_to_pointers(const at::Storage& storage);
+
 /// Makes any access to the data throw `message`.
 void poison(const at::Storage& storage, std::string_view message);
 inline constexpr std::string_view kNoData =

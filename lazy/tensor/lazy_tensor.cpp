@@ -58,6 +58,10 @@ void open_to_pointers(const at::Storage& storage, const at::Storage& values) {
   throws_on_access(impl) = false;
 }
 
+void reopen_to_pointers(const at::Storage& storage) {
+  throws_on_access(*storage.unsafeGetStorageImpl()) = false;
+}
+
 void poison(const at::Storage& storage, std::string_view message) {
   storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
       std::string(message));

@@ -25,6 +25,14 @@ bool same_storage(const at::Tensor& a, const at::Tensor& b) {
   return a.has_storage() && storage_of(a) == storage_of(b);
 }
 
+Extent::Extent(const at::Tensor& tensor) : memory(tensor.unsafeGetTensorImpl()) {
+  if (!tensor.has_storage() || tensor.is_nested() || tensor.numel() == 0) return;
+  memory = storage_of(tensor);
+  layout = {static_cast<int64_t>(tensor.scalar_type()), tensor.storage_offset()};
+  layout.insert(layout.end(), tensor.sizes().begin(), tensor.sizes().end());
+  layout.insert(layout.end(), tensor.strides().begin(), tensor.strides().end());
+}
+
 at::Tensor over_storage(const at::Tensor& like, const at::Storage& storage) {
   TORCH_CHECK(!like.is_quantized(), "a quantized tensor cannot be given other memory.");
   at::Tensor tensor = tensor_over(storage, like.dtype());

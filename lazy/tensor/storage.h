@@ -9,6 +9,16 @@ namespace blockgraph::detail {
 const at::StorageImpl* storage_of(const at::Tensor& tensor);
 bool same_storage(const at::Tensor& a, const at::Tensor& b);
 
+/// Is equal for tensors that are the same elements of the same memory, as after set_data.
+struct Extent {
+  explicit Extent(const at::Tensor& tensor);
+  auto operator<=>(const Extent&) const = default;
+
+  const void* memory = nullptr;
+  /// The dtype, the offset, the sizes and the strides.
+  std::vector<int64_t> layout;
+};
+
 /// A tensor with the dtype, sizes, strides and offset of `like`, over `storage`.
 at::Tensor over_storage(const at::Tensor& like, const at::Storage& storage);
 /// All of `storage` as a vector of bytes.

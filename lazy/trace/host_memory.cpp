@@ -147,6 +147,30 @@ void HostMemory::before_node(Recorder& recorder, const c10::OperatorHandle& op,
   }
 }
 
+bool HostMemory::is_open(const GraphData& graph, ValueId value) {
+  const Watched* memory = find(graph, value);
+  return memory != nullptr && !memory->closed && !memory->borrowed;
+}
+
+void HostMemory::open(const GraphData& graph, ValueId value, const at::Storage& storage,
+                      const at::Storage& contents) {
+  const ValueId base = graph[value].view_of.value_or(value);
+  const size_t bytes = storage.nbytes();
+  if (bytes == 0 || contents.nbytes() != bytes ||
+      std::cmp_not_equal(bytes_of(graph[base].type), bytes))
+    return;
+  // Pointers that have been handed out stay valid.
+  if (const Watched* earlier = find(graph, value);
+      earlier != nullptr && earlier->bytes == bytes && !earlier->borrowed) {
+    reopen_to_pointers(storage);
+    std::memcpy(storage.mutable_data(), contents.data(), bytes);
+  } else {
+    open_to_pointers(storage, contents);
+  }
+  const auto* data = static_cast<const std::byte*>(storage.data());
+  watched_[base] = {.value = base, .data = data, .bytes = bytes, .seen = copy_bytes(data, bytes)};
+}
+
 bool HostMemory::was_written_by_an_op(ValueId value) const {
   const auto found = watched_.find(value);
   return found != watched_.end() && found->second.closed;

@@ -23,6 +23,11 @@ class HostMemory {
   at::Tensor back(const c10::OperatorHandle& op, const at::Tensor& result, ValueId value);
   /// If `original` does not own its memory, follows it and returns a copy.
   at::Tensor borrow(const at::Tensor& original, ValueId value);
+  /// Whether pointers into the memory of `value` lead to its present contents.
+  bool is_open(const GraphData& graph, ValueId value);
+  /// Has pointers into `storage`, which is that of `value`, lead to these `contents` from now on.
+  void open(const GraphData& graph, ValueId value, const at::Storage& storage,
+            const at::Storage& contents);
   bool was_written_by_an_op(ValueId value) const;
 
   /// Records what was written to the memory of `value` since it was last read. `lazy`, if given,

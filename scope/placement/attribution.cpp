@@ -3,6 +3,7 @@
 #include <range/v3/action/unique.hpp>
 
 #include "blockgraph/scope/placement/attributor.h"
+#include "blockgraph/scope/placement/tensorless_calls.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -107,12 +108,15 @@ void Attributor::enter_method(Activation& act, const Group& group) {
     act.methods.pop_back();
     return;
   }
-  const std::vector<Run> runs = cut_into_calls(ops, group.depth, anchors);
-  if (runs.front().blocks.empty() && enter_sequence(act, group, runs)) return;
+  std::vector<Run> cuts = cut_into_calls(ops, group.depth, anchors);
+  if (cuts.front().blocks.empty() && enter_sequence(act, group, cuts)) return;
+  const auto [runs, rivals] = find_tensorless_calls(candidates_, ops, group.depth, anchors,
+                                                    std::move(cuts), tensorless_callees(act, step));
   for (size_t r = 0; r < runs.size(); ++r) {
     const Group run{group.begin + runs[r].begin, group.begin + runs[r].end, group.depth};
-    const Choice choice =
-        runs[r].blocks.empty() ? choose_by_class(act, run) : choose_holder(act, run, runs[r]);
+    const Choice choice = !runs[r].blocks.empty()   ? choose_holder(act, run, runs[r])
+                          : runs[r].fitting.empty() ? choose_by_class(act, run)
+                                                    : choose_next(act, runs[r].fitting);
     if (choice.block == kNone) {  // A module outside the tree: its ops are the caller's.
       walk(act, inside(run));
       continue;
@@ -121,8 +125,9 @@ void Attributor::enter_method(Activation& act, const Group& group) {
     const int call = call_block(act, choice, run.begin);
     if (!choice.vouched) act.unvouched.emplace_back(call, &step);
     activate(call, inside(run), &step);
-    if (anchored) doubt_borders(group, runs, r, choice.block, anchors);
+    if (anchored) doubt_borders(group, runs, r, choice.block);
   }
+  for (const auto& [op, blocks] : rivals) result_.ops[group.begin + op].doubt = doubt_of(blocks);
 }
 
 bool Attributor::enter_sequence(Activation& act, const Group& group, std::span<const Run> runs) {

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <iterator>
 
+#include <set>
 #include "blockgraph/scope/placement/attributor.h"
 
 namespace blockgraph::detail {
@@ -53,6 +54,21 @@ Choice Attributor::choose_holder(Activation& act, const Group& group, const Run&
   });
   const bool in_order = at(act.block).kind == Kind::kSequential;
   return {block, in_order ? nullptr : doubt_of(std::move(blocks))};
+}
+
+std::vector<int> Attributor::tensorless_callees(const Activation& act, const Step& method) const {
+  const auto [entry, is_new] = act.tensorless.try_emplace({method.class_id, method.source.data()});
+  std::vector<int>& blocks = entry->second;
+  if (!is_new) return blocks;
+  blocks = candidates_.spelled_out(act.block, method);
+  if (blocks.empty()) blocks = candidates_.below(act.block, method, false);
+  std::erase_if(blocks, [&](int b) { return at(b).has_tensors; });
+  return blocks;
+}
+
+Choice Attributor::choose_next(const Activation& act, std::span<const int> blocks) {
+  const auto next = std::ranges::upper_bound(blocks, act.last_called);
+  return {next != blocks.end() ? *next : blocks.front()};
 }
 
 Choice Attributor::choose_by_class(Activation& act, const Group& group) {
@@ -141,29 +157,14 @@ Choice Attributor::take_turn(const Activation& act, RoundRobin& round_robin) {
   return {blocks[round_robin.next++ % blocks.size()], round_robin.blocks, round_robin.vouched};
 }
 
-void Attributor::doubt_borders(const Group& group, std::span<const Run> runs, size_t r, int block,
-                               std::span<const std::vector<int>> anchors) {
+void Attributor::doubt_borders(const Group& group, std::span<const Run> runs, size_t r, int block) {
   const Run& run = runs[r];
   const auto mark = [&](size_t begin, size_t end, int other) {
     for (size_t i = begin; i < end; ++i)
       result_.ops[group.begin + i].doubt = doubt_of({block, other});
   };
-  if (r > 0) mark(run.begin, run.sure_begin, runs[r - 1].blocks.front());
+  if (run.begin < run.sure_begin) mark(run.begin, run.sure_begin, runs[r - 1].blocks.front());
   if (run.sure_end < run.end) mark(run.sure_end, run.end, runs[r + 1].blocks.front());
-
-  // A neighbour in the same list with no tensors leaves no anchor by which to cut.
-  const Outline::Block& list = at(at(block).parent);
-  if (list.kind != Kind::kSequential && list.kind != Kind::kContainer) return;
-  const auto is_proxy = [&](int b) {
-    return !at(b).has_tensors && at(b).classes == at(block).classes;
-  };
-  const auto self = std::ranges::lower_bound(list.children, block);
-  size_t first = run.begin;
-  size_t last = run.end;
-  while (anchors[first].empty()) ++first;
-  while (anchors[last - 1].empty()) --last;
-  if (self != list.children.begin() && is_proxy(*(self - 1))) mark(run.begin, first, *(self - 1));
-  if (self + 1 != list.children.end() && is_proxy(*(self + 1))) mark(last, run.end, *(self + 1));
 }
 
 void Attributor::settle_doubts(Activation& act) {
@@ -172,13 +173,17 @@ void Attributor::settle_doubts(Activation& act) {
   }
   // A child that never ran may be there for its parts, which the caller runs itself.
   std::map<std::pair<int, const std::vector<int>*>, Doubt> widened;
+  std::map<int, std::set<uint64_t>> sites;
+  for (const auto& [call, method] : act.unvouched) sites[method->class_id].insert(method->site);
   for (const auto& [call, method] : act.unvouched) {
     Doubt& doubt = result_.calls[call].doubt;
     Doubt& wider = widened[{method->class_id, doubt.get()}];
     if (!wider) {
       std::vector<int> blocks = *doubt;
       // A child that other lines call by its name is less likely than a module outside the tree.
-      if (std::ranges::all_of(blocks, [&](int b) { return act.spelled.contains(b); }))
+      // And of several lines that cannot be read, one may make a module of its own.
+      if (std::ranges::all_of(blocks, [&](int b) { return act.spelled.contains(b); }) ||
+          (method->source.empty() && sites[method->class_id].size() > blocks.size()))
         blocks.push_back(act.block);
       for (const int child : at(act.block).children) {
         if (act.called.contains(child) || at(child).kind == Kind::kContainer) continue;

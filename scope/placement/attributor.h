@@ -42,6 +42,8 @@ struct Activation {
   std::map<std::pair<int, int>, Doubt> windows;
   /// The blocks whose name a calling line has spelled.
   std::unordered_set<int> spelled;
+  /// The blocks without tensors that each call site could call.
+  mutable std::map<std::pair<int, const char*>, std::vector<int>> tensorless;
   /// Calls that only their class placed.
   std::vector<std::pair<int, const Step*>> unvouched;
 };
@@ -89,6 +91,10 @@ class Attributor {
   int count_matches_below(int block, const Step& method, const ObservedOp& op) const;
   /// Several blocks can hold one tensor: tied weights, or the paths of a shared module.
   Choice choose_holder(Activation& act, const Group& group, const Run& run) const;
+  /// The blocks without tensors that the call site of `method` could call.
+  std::vector<int> tensorless_callees(const Activation& act, const Step& method) const;
+  /// The first of `blocks` after the one that was called last, as a loop would come to it.
+  static Choice choose_next(const Activation& act, std::span<const int> blocks);
   Choice choose_by_class(Activation& act, const Group& group);
   /// A module that its caller holds without registering it, found by the tensors that it reads.
   int holder_elsewhere(const Activation& act, const Group& group) const;
@@ -100,8 +106,7 @@ class Attributor {
   RoundRobin make_round_robin(const Activation& act, const Step& method, bool foreign) const;
   static Choice take_turn(const Activation& act, RoundRobin& round_robin);
   /// Marks the ops of an anchored run that the call before or after it could have made.
-  void doubt_borders(const Group& group, std::span<const Run> runs, size_t r, int block,
-                     std::span<const std::vector<int>> anchors);
+  void doubt_borders(const Group& group, std::span<const Run> runs, size_t r, int block);
   /// Revises doubts with what only the whole call shows: which children were seen to run.
   void settle_doubts(Activation& act);
 

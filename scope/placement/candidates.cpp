@@ -25,6 +25,32 @@ bool has_word(std::string_view line, std::string_view word, std::string_view the
   return false;
 }
 
+/// "attndrop" for attn_drop, attnDrop and m_attnDrop.
+std::string without_style(std::string_view name) {
+  if (name.starts_with("m_")) name.remove_prefix(2);
+  std::string plain;
+  for (const char c : name) {
+    if (c != '_') plain += static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  }
+  return plain;
+}
+
+/// As `has_word`, in any style of naming.
+bool has_name(std::string_view line, std::string_view name, std::string_view then) {
+  if (has_word(line, name, then)) return true;
+  const std::string wanted = without_style(name);
+  for (std::string_view rest = line; !rest.empty();) {
+    const size_t length = std::ranges::find_if_not(rest, is_letter) - rest.begin();
+    const std::string_view word = rest.substr(0, length);
+    // A word that begins with a capital is a class, as in nn::ReLU()(x).
+    if (length > 0 && std::isupper(static_cast<unsigned char>(word[0])) == 0 &&
+        without_style(word) == wanted && has_word(line, word, then))
+      return true;
+    rest.remove_prefix(std::max<size_t>(length, 1));
+  }
+  return false;
+}
+
 bool is_number(std::string_view name) { return name.find_first_not_of("0123456789") == name.npos; }
 
 }  // namespace
@@ -69,6 +95,24 @@ std::vector<int> Candidates::below(int parent, const Step& method, bool deep) co
   return found;
 }
 
+bool Candidates::could_run(int block, std::span<const Step> inner) const {
+  const auto [entry, is_new] = could_run_.try_emplace({block, inner.data()});
+  if (!is_new) return entry->second;
+  std::vector<int> running{block};
+  for (const Step& step : inner) {
+    if (step.kind != Step::Kind::kMethod) continue;
+    std::vector<int> next;
+    for (int covered = 0; const int outer : running) {
+      for (int b = std::max(outer, covered); b < outline_.blocks[outer].end; ++b) {
+        if (matches(b, step)) next.push_back(b);
+      }
+      covered = std::max(covered, outline_.blocks[outer].end);
+    }
+    running = std::move(next);
+  }
+  return entry->second = !running.empty();
+}
+
 std::vector<int> Candidates::row_from(int first) const {
   const auto& blocks = outline_.blocks;
   std::vector<int> row{first};
@@ -92,7 +136,7 @@ std::vector<int> Candidates::spelled_out(int parent, const Step& method) const {
       const std::string& name = outline_.blocks[child].name;
       const bool match = matches(child, method);
       // A local variable may have a child's name, but is not called.
-      if (!is_number(name) && !has_word(method.source, name, match ? "(-.[\"" : "")) continue;
+      if (!is_number(name) && !has_name(method.source, name, match ? "(-.[\"" : "")) continue;
       const int spelled = names + int{!is_number(name)};
       // An item of a list is reached by a loop variable, but not so that item's own items.
       if (!is_number(name) || !match) todo.emplace_back(child, spelled);

@@ -3,6 +3,7 @@
 #include <string_view>
 #include <vector>
 
+#include <map>
 #include "blockgraph/scope/placement/outline.h"
 
 namespace blockgraph::detail {
@@ -23,6 +24,8 @@ class Candidates {
   /// match that lies in no other match.
   std::vector<int> below(int parent, const Step& method, bool deep) const;
 
+  /// Whether `block` has blocks, one within the other, of the classes that the `inner` steps show.
+  bool could_run(int block, std::span<const Step> inner) const;
   /// `first` and the siblings right after it that have its class and no tensors, past any Identity.
   std::vector<int> row_from(int first) const;
 
@@ -38,6 +41,7 @@ class Candidates {
  private:
   const Outline& outline_;
   std::vector<bool> named_;
+  mutable std::map<std::pair<int, const Step*>, bool> could_run_;
 };
 
 }  // namespace blockgraph::detail

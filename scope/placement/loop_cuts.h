@@ -16,6 +16,8 @@ struct Run {
   /// The ops outside [sure_begin, sure_end) may belong to the neighbouring run.
   size_t sure_begin = 0;
   size_t sure_end = 0;
+  /// For a run that reads no tensor: the blocks that could have made all its ops, if that is known.
+  std::vector<int> fitting;
 };
 
 /// Splits ops that share their steps up to and including `depth` into calls: a call in a loop

@@ -12,6 +12,9 @@
 #include <memory>
 #include <system_error>
 
+#include <csignal>
+#include <thread>
+#include <utility>
 #include "blockgraph/scope/platform/system.h"
 
 namespace blockgraph::detail {
@@ -56,7 +59,8 @@ class StreamFile {
 
 }  // namespace
 
-ProgramResult run_program(std::vector<std::string> arguments, std::string_view input) {
+ProgramResult run_program(std::vector<std::string> arguments, std::string_view input,
+                          std::chrono::milliseconds limit) {
   const StreamFile given(input);
   const StreamFile output;
   const StreamFile errors;
@@ -74,9 +78,15 @@ ProgramResult run_program(std::vector<std::string> arguments, std::string_view i
           posix_spawnp(&child, pointers[0], &actions, nullptr, pointers.data(), environ))
     throw std::system_error(error, std::generic_category());
   int status = 0;
-  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
+  const auto start = std::chrono::steady_clock::now();
+  bool timed_out = false;
+  while (waitpid(child, &status, WNOHANG) == 0) {
+    const auto taken = std::chrono::steady_clock::now() - start;
+    if (taken > limit && !std::exchange(timed_out, true)) kill(child, SIGKILL);
+    std::this_thread::sleep_for(
+        std::min<std::chrono::nanoseconds>(taken / 16, std::chrono::milliseconds(20)));
   }
-  return {status == 0, output.contents(), errors.contents()};
+  return {status == 0, output.contents(), errors.contents(), timed_out};
 }
 
 }  // namespace blockgraph::detail

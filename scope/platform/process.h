@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -9,10 +10,13 @@ namespace blockgraph::detail {
 struct ProgramResult {
   bool succeeded = false;
   std::string output, errors;
+  bool timed_out = false;
 };
 
 /// Runs the program that `arguments` begins with, found on PATH and with no shell, on `input`.
-/// Throws a std::system_error if it cannot be started. It needs POSIX alone.
-ProgramResult run_program(std::vector<std::string> arguments, std::string_view input);
+/// It is killed once it has run for `limit`. Throws a std::system_error if it cannot be started.
+/// It needs POSIX alone.
+ProgramResult run_program(std::vector<std::string> arguments, std::string_view input,
+                          std::chrono::milliseconds limit);
 
 }  // namespace blockgraph::detail

@@ -86,4 +86,59 @@ TEST(Summary, CountsProductsOfEveryForm) {
             7 * 2 * 3 * 5 * (3 + 5));
 }
 
+// But for the last two, which it does not count, the figures are half those of PyTorch 2.11's
+// FlopCounterMode.
+TEST(Summary, CountsAsPyTorchDoes) {
+  using torch::ones;
+  const auto count = [](const std::function<Tensor()>& work) {
+    return multiply_adds([&](const Tensor& /*x*/) { return work(); }, {1});
+  };
+  EXPECT_EQ(count([] {
+              return torch::scaled_dot_product_attention(ones({1, 2, 4, 16}), ones({8, 2, 6, 16}),
+                                                         ones({8, 2, 6, 16}));
+            }),
+            12288);
+  EXPECT_EQ(count([] {
+              return torch::scaled_dot_product_attention(ones({2, 8, 4, 16}), ones({2, 2, 6, 16}),
+                                                         ones({2, 2, 6, 8}), {}, 0, false, {},
+                                                         true);
+            }),
+            9216);
+  EXPECT_EQ(count([] { return ones({3, 1, 4, 5}).matmul(ones({2, 5, 6})); }), 720);
+  EXPECT_EQ(
+      count([] {
+        return torch::linalg_multi_dot({ones({10, 3}), ones({3, 20}), ones({20, 2}), ones(2)});
+      }),
+      130);
+  EXPECT_EQ(count([] { return torch::linalg_matrix_power(ones({4, 4}), 11); }), 320);
+  EXPECT_EQ(count([] { return torch::baddbmm(ones(1), ones({2, 3, 4}), ones({2, 4, 5})); }), 120);
+  EXPECT_EQ(count([] {
+              return torch::conv_transpose2d(ones({2, 4, 5, 5}), ones({4, 3, 3, 3}), {}, 2, 0, 0,
+                                             2);
+            }),
+            5400);
+  EXPECT_EQ(count([] {
+              return torch::conv3d(ones({2, 4, 5, 5, 5}), ones({6, 2, 3, 3, 3}), {}, 1,
+                                   at::IntArrayRef{0}, 1, 2);
+            }),
+            17496);
+  EXPECT_EQ(count([] { return torch::addbmm(ones(1), ones({2, 3, 4}), ones({2, 4, 5})); }), 120);
+  EXPECT_EQ(count([] { return torch::conv_tbc(ones({7, 2, 4}), ones({3, 4, 5}), ones(5)); }),
+            5 * 2 * 5 * 3 * 4);
+}
+
+TEST(Summary, NamesHeavyOpsThatItCannotCount) {
+  const auto net = support::wrap_lambda(
+      [](const Tensor& x) { return torch::fft::rfft(torch::cdist(x, x)).abs(); });
+  EXPECT_THAT(c10::str(net.trace(torch::ones({3, 3})).summary()),
+              HasSubstr("Not among the multiply-adds: aten::cdist ×1, aten::fft_rfft ×1"));
+}
+
+TEST(Summary, AnIdentityInASequentialHasItsShapes) {
+  const auto net = bg::wrap(nn::Sequential(nn::Linear(2, 3), nn::Identity(), nn::Linear(3, 4)));
+  const bg::SummaryRow row = net.trace(torch::ones({5, 2})).summary().rows.at(2);
+  EXPECT_EQ(row.calls, 1);
+  EXPECT_THAT(row.outputs.at(0).sizes, ElementsAre(5, 3));
+}
+
 }  // namespace summary_test

@@ -86,6 +86,13 @@ Tiles::Layout Tiles::fit(int64_t tiles, int64_t rows, int64_t columns, Room room
       const int64_t spare = (room.height / layout.pieces - kTileGap) / layout.rows;
       layout.cell_height = std::max(layout.cell_height, std::min<int64_t>(spare, 4));
     }
+    // A tall one, such as many tokens by a few features, is widened into the room beside it.
+    if (rows >= 3 * columns && tiles <= layout.across) {
+      const int64_t spare =
+          std::min((room.width + kTileGap) / tiles - kTileGap, layout.rows * layout.cell_height);
+      layout.columns = std::clamp(spare, layout.columns, columns);
+      layout.cell_width = std::clamp(spare / layout.columns, zoom, kLargestCell);
+    }
     return layout;
   };
   for (int64_t zoom = kLargestCell; zoom > 1; --zoom) {

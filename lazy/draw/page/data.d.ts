@@ -33,7 +33,7 @@ interface Tensor {
   base?: number;
 }
 
-/** A call of a block, a run of equal calls, or a part of a long call. */
+/** A call of a block, a run of equal calls, a loop or its step, or a part of one of those. */
 interface Group {
   title: string;
   kind: TextId;
@@ -44,7 +44,9 @@ interface Group {
   repeats?: number;
   open?: true;
   checkpointed?: true;
+  /** These two are set for a call. */
   config?: TextId;
+  path?: TextId;
 }
 
 interface Sketch {
@@ -58,7 +60,19 @@ interface Tints {
   ground: string;
 }
 
+/** Memory over a training step. Its moments are each op's forward and then its backward, in reverse. */
+interface MemoryCurve {
+  /** The most bytes in each of some equal parts of the step. */
+  points: number[];
+  /** The moment of the peak. */
+  peak: number;
+  /** The bytes there in weights, activations, gradients and temporaries, which are the four uses. */
+  byUse: number[];
+  largest: [use: number, tensor: number, bytes: number][];
+}
+
 interface PageData {
+  memory: MemoryCurve[];
   texts: string[];
   ops: Op[];
   tensors: Tensor[];

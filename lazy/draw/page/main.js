@@ -18,8 +18,19 @@ function select(thing) {
   showDetails(thing);
 }
 
+/** The table and the memory are filled in when they are first shown. @param {string} view */
+function showView(view) {
+  for (const tab of byId("views").children)
+    tab.setAttribute("aria-selected", String(tab.getAttribute("data-view") === view));
+  for (const [name, fill] of Object.entries({ table: showTable, memory: showMemory })) {
+    byId(name).hidden = name !== view;
+    if (name === view && !byId(name).hasChildNodes()) fill();
+  }
+}
+
 /** Opens the groups around it, and brings it into view. @param {Thing} thing */
 function reveal(thing) {
+  showView("graph");
   for (let group = homeOf(thing); group >= 0; group = groups[group].parent) opened.add(group);
   selected = thing;
   redraw();
@@ -122,6 +133,7 @@ byId("close-all").addEventListener("click", () => {
   opened.add(0);
   reveal(ROOT);
 });
+byId("views").addEventListener("click", (event) => showView(dataAt(event, "view") ?? "graph"));
 followPointer();
 offerSearch(reveal);
 redraw();

@@ -191,8 +191,8 @@ TEST(Deferred, TakesRealTensorsFromOutsideAsTheyWere) {
 
 TEST(Deferred, AFailedConstructionLeavesTheThreadUsable) {
   EXPECT_THROW(bg::defer([] { return nn::Linear(-1, 2); }), c10::Error);
-  EXPECT_TRUE(refuses([] { bg::defer([] { return *torch::rand(2).data_ptr<float>(); }); },
-                      {"data pointer"}));
+  EXPECT_TRUE(refuses([] { bg::defer([] { return *torch::rand(100000).data_ptr<float>(); }); },
+                      {"(deferred_test.cpp:", "data pointer"}));
   EXPECT_FALSE(bg::is_lazy_mode() || bg::is_lazy(torch::ones(1)));
 }
 

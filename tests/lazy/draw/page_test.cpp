@@ -260,4 +260,36 @@ TEST_F(Page, The70BModelIsSmallAndSearchable) {
   EXPECT_THAT(labels(), Contains("model.layers.79.mlp.up_proj"));
 }
 
+TEST_F(Page, HasATableThatSortsAndLeadsToTheGraph) {
+  const nn::Sequential model({{"small", nn::Linear(2, 3)}, {"<large>", nn::Linear(3, 50)}});
+  open(graph_of(bg::wrap(model)));
+  browser->click(one("[data-view=table]"));
+  EXPECT_EQ(texts("#table td:first-child"), (Texts{"Sequential", "small", "<large>"}));
+  const std::string heading =
+      all("#table th button") + ".find((e) => e.textContent.startsWith('Parameters'))";
+  browser->click(heading);
+  EXPECT_EQ(texts("#table td:nth-child(5)"), (Texts{"209", "200", "9"}));
+  browser->click(heading);
+  browser->click(one("#table .link"));
+  EXPECT_EQ(texts("#details h2"), Texts{"small"});
+  EXPECT_THAT(texts("#table:not([hidden])"), IsEmpty());
+}
+
+TEST_F(Page, ShowsTheSummarysPeakWithAndWithoutCheckpointing) {
+  const auto net = layers({"a", "b", "c", "d"});
+  const auto traced = net.trace(bg::lazy_tensor({100000, 2}));
+  const auto peak = [&] { return traced.summary().peak_training_bytes; };
+  std::vector<int64_t> peaks{peak()};
+  net["a"].config().activation_checkpointing(true);
+  peaks.push_back(peak());
+  open(traced.graph());
+  browser->click(one("[data-view=memory]"));
+  EXPECT_THAT(texts("#peaks h2"), testing::ElementsAre(HasSubstr("Without checkpointing"),
+                                                       HasSubstr("With checkpointing")));
+  EXPECT_THAT(texts("#peaks .link"), Contains(HasSubstr("result of relu")));
+  const std::string curves = "JSON.parse(document.getElementById('data').textContent).memory";
+  EXPECT_EQ(browser->evaluate(curves + ".map((c) => Math.max(...c.points))"), peaks);
+  EXPECT_EQ(browser->evaluate(curves + ".map((c) => c.byUse.reduce((a, b) => a + b))"), peaks);
+}
+
 }  // namespace page_test

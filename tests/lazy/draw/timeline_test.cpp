@@ -103,7 +103,7 @@ TEST(Timeline, IsWrittenAsSvgAndAsAChromeTrace) {
   EXPECT_EQ(std::tuple(backward["name"], backward["tid"], backward["ts"], backward["dur"]),
             std::tuple("backward 0", 2, 2e6, 2e6));
 
-  EXPECT_TRUE(refuses([&] { bg::draw(timeline, scratch / "a.png"); }, {".svg or .json"}));
+  EXPECT_TRUE(refuses([&] { bg::draw(timeline, scratch / "a.gif"); }, {".svg, .png or .json"}));
   EXPECT_TRUE(refuses([&] { bg::draw(bg::Timeline(), scratch / "b.svg"); }, {"no events"}));
   timeline.events[0].end = NAN;
   EXPECT_TRUE(refuses([&] { bg::draw(timeline, scratch / "b.svg"); }, {"forward 0 on stage 0"}));

@@ -434,4 +434,10 @@ TEST_F(DrawActivations, AFailureNamesItsCauseAndLeavesNoFile) {
   EXPECT_TRUE(fs::is_empty(scratch.path()));
 }
 
+TEST_F(DrawActivations, ATallTensorIsNoSliver) {
+  const Tensor pixels =
+      draw(wrap_lambda([](const Tensor& input) { return input * 0; }), torch::rand({1, 2000, 8}));
+  EXPECT_GT((pixels.sum(2) == 0).sum(1).max().item<int64_t>(), 150);
+}
+
 }  // namespace draw_activations_test

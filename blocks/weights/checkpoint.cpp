@@ -7,9 +7,11 @@
 #include <set>
 #include <system_error>
 
+#include "blockgraph/blocks/weights/file_kinds.h"
 #include "blockgraph/blocks/weights/safetensors.h"
 #include "blockgraph/blocks/weights/safetensors_files.h"
 #include "blockgraph/blocks/weights/safetensors_format.h"
+#include "blockgraph/blocks/weights/torch_archive.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -21,35 +23,55 @@ fs::path file_or_index(const fs::path& file) {
   return is_absent(file) && !is_absent(index_of(file)) ? index_of(file) : file;
 }
 
-/// The file or index of the one checkpoint that `folder` stands for.
-fs::path find_checkpoint(const fs::path& folder) {
-  if (fs::path usual = file_or_index(folder / "model.safetensors"); !is_absent(usual)) return usual;
-
+/// The file or index of the one checkpoint in `folder` whose name `is_wanted`, if there is one.
+std::optional<fs::path> find_among(const fs::path& folder, bool (*is_wanted)(const fs::path&)) {
   std::set<std::string> found, shards;
   for (const std::string& name : names_in(folder)) {
     if (name.starts_with('.')) continue;
     if (is_index(name)) {
-      // Indexes of other formats, such as pytorch_model.bin.index.json, often lie alongside.
-      const fs::path file = name.substr(0, name.size() - kIndexSuffix.size());
-      if (file.has_extension() && file.extension() != ".safetensors") continue;
-      if (!is_absent(folder / file) && file.has_extension()) continue;
+      const fs::path file = name.substr(0, name.rfind(".index."));
+      if (file.has_extension() && (!is_wanted(file) || !is_absent(folder / file))) continue;
       found.insert(name);
       for (const auto& [key, shard] : read_index(folder / name)) shards.insert(shard);
-    } else if (name.ends_with(".safetensors")) {
+    } else if (is_wanted(name)) {
       (unsharded_name(name) ? shards : found).insert(name);
     }
   }
   std::erase_if(found, [&](const std::string& name) { return shards.contains(name); });
-
   if (found.size() > 1) {
     refuse(folder, fmt::format("the folder holds several checkpoints ({}). Name one of them.",
                                fmt::join(found, ", ")));
   }
-  if (found.empty()) {
-    refuse(folder, shards.empty() ? "the folder holds no .safetensors file."
-                                  : "the folder holds shards, but not their .index.json.");
-  }
-  return folder / *found.begin();
+  if (found.empty() && !shards.empty())
+    refuse(folder, "the folder holds shards, but not their .index.json.");
+  return found.empty() ? std::nullopt : std::optional(folder / *found.begin());
+}
+
+/// The file or index that `folder` stands for. Safetensors come first, and then the usual name.
+fs::path find_checkpoint(const fs::path& folder) {
+  const auto is_safetensors = [](const fs::path& name) {
+    return name.extension() == ".safetensors";
+  };
+  if (fs::path usual = file_or_index(folder / "model.safetensors"); !is_absent(usual)) return usual;
+  if (auto found = find_among(folder, is_safetensors)) return *found;
+  if (fs::path usual = file_or_index(folder / "pytorch_model.bin"); !is_absent(usual)) return usual;
+  if (auto found = find_among(folder, has_torch_extension)) return *found;
+  std::vector<std::string> others = names_in(folder);
+  std::erase_if(others, std::not_fn(has_foreign_extension));
+  if (others.empty()) refuse(folder, "the folder holds no .safetensors, .pt, .pth or .bin file.");
+  refuse(folder, fmt::format("the folder holds {:.300}, but only safetensors and the files of "
+                             "torch.save can be loaded.",
+                             fmt::to_string(fmt::join(others, ", "))));
+}
+
+void refuse_dangling_link(const fs::path& file) {
+  std::error_code error;
+  if (!is_absent(file) || !fs::is_symlink(file, error)) return;
+  refuse(file,
+         fmt::format(
+             "this is a link to {}, which does not exist. Copy a folder of Hugging Face's cache "
+             "with `cp -L`.",
+             fs::read_symlink(file, error).string()));
 }
 
 }  // namespace
@@ -68,17 +90,23 @@ Checkpoint::Checkpoint(const fs::path& path) {
 }
 
 std::vector<StoredTensor> Checkpoint::open(const fs::path& file) {
+  refuse_dangling_link(file);
   const auto& opened = files_[file] =
       std::make_shared<const File>(kFormatName, file, File::Mode::kRead);
-  return read_header(*opened);
+  if (!is_zip(*opened)) return read_header(*opened);
+  const auto& archive = archives_[file] = std::make_shared<const TorchArchive>(opened);
+  state_dicts_ = archive->state_dicts();
+  return archive->tensors();
 }
 
 void Checkpoint::open_shards(const fs::path& index) {
+  refuse_dangling_link(index);
   std::map<std::string, std::set<std::string>> keys_by_shard;
   for (const auto& [key, shard] : read_index(index)) keys_by_shard[shard].insert(key);
 
   for (auto& [shard, keys] : keys_by_shard) {
     const fs::path file = index.parent_path() / shard;
+    refuse_dangling_link(file);
     if (is_absent(file)) refuse(index, fmt::format("the shard {} is missing.", quote(shard)));
     // What a shard holds beyond the index's list is no part of the checkpoint.
     for (StoredTensor& tensor : open(file)) {
@@ -92,9 +120,12 @@ void Checkpoint::open_shards(const fs::path& index) {
 }
 
 at::Tensor Checkpoint::read(const StoredTensor& stored) const {
-  at::Tensor tensor = at::empty(stored.sizes, at::TensorOptions(at::kCPU).dtype(stored.dtype));
+  const auto archive = archives_.find(stored.file);
+  at::Tensor tensor = archive != archives_.end() ? archive->second->read(stored)
+                                                 : at::empty(stored.sizes, stored.dtype);
   const std::span bytes(static_cast<uint8_t*>(tensor.mutable_data_ptr()), tensor.nbytes());
-  files_.at(stored.file)->read(stored.offset, bytes.data(), std::ssize(bytes));
+  if (archive == archives_.end())
+    files_.at(stored.file)->read(stored.offset, bytes.data(), std::ssize(bytes));
   // Loading a bool from any byte but 0 or 1 is undefined behaviour.
   if (stored.dtype == at::kBool) {
     for (uint8_t& byte : bytes) byte = std::min<uint8_t>(byte, 1);

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+namespace blockgraph::detail {
+
+/// The sizes of some tensors, by their keys.
+using ShapesByKey = std::map<std::string, std::vector<int64_t>>;
+
+/// Replaces some whole parts of a key, which each end in a dot.
+struct Renaming {
+  std::string from, to;
+  /// Whether `from` is at the start of the key. It may then be empty.
+  bool at_start = false;
+  /// The number of keys that it makes fit.
+  size_t keys = 0;
+};
+
+/// A few renamings that turn `unexpected` keys into `missing` ones of the same shape, the most
+/// useful first. None changes an index, and none is one of several that fit equally well.
+std::vector<Renaming> find_renamings(ShapesByKey unexpected, ShapesByKey missing);
+
+}  // namespace blockgraph::detail
