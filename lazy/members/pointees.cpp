@@ -41,7 +41,7 @@ class Pointees::Search {
       if (region.follow) scan(std::bit_cast<Word>(region.words.data()), region.words, false);
     }
     for (size_t next = 0, start = 0; next < found_.blocks_.size(); ++next) {
-      const Extent block = found_.blocks_[next];
+      const MemoryRange block = found_.blocks_[next];
       const auto view = std::span(found_.words_).subspan(start, block.bytes / sizeof(Word));
       start += view.size();
       owner_ = found_.owners_[next];

@@ -31,7 +31,7 @@ class Pointees {
 
  private:
   class Search;
-  std::vector<Extent> blocks_;
+  std::vector<MemoryRange> blocks_;
   std::vector<int> owners_;
   /// For each block, the control block of the shared_ptr that owns it, or 0.
   std::vector<Word> controls_;

@@ -57,11 +57,11 @@ bool read_through_kernel(Word address, std::span<Word> into) {
   return read_own_memory({&from, 1}, into) == std::ssize(std::as_bytes(into));
 }
 
-void read_extents(std::span<const Extent> extents, std::span<Word> into) {
+void read_extents(std::span<const MemoryRange> extents, std::span<Word> into) {
   while (!extents.empty()) {
     std::vector<iovec> batch;
     size_t words = 0;
-    for (const Extent& extent : extents.first(std::min<size_t>(extents.size(), IOV_MAX))) {
+    for (const MemoryRange& extent : extents.first(std::min<size_t>(extents.size(), IOV_MAX))) {
       batch.push_back({std::bit_cast<void*>(extent.address), extent.bytes});
       words += extent.bytes / sizeof(Word);
     }

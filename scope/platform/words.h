@@ -25,13 +25,13 @@ std::optional<Word> word_at(Word address);
 using Head = std::array<Word, 3>;
 std::optional<Head> head_at(Word address);
 
-struct Extent {
+struct MemoryRange {
   Word address = 0;
   size_t bytes = 0;
 };
 /// Copies the extents, each a whole number of words, one after the other into `into`. It stops at
 /// the first that cannot be read, and reads nothing on a system other than Linux.
-void read_extents(std::span<const Extent> extents, std::span<Word> into);
+void read_extents(std::span<const MemoryRange> extents, std::span<Word> into);
 
 /// While one lives, this thread's `try_read` asks the kernel once for a page, and answers from that
 /// copy. The copy is disguised, so that no stale pointer finds the image of a live object in it. An

@@ -17,6 +17,10 @@ fs::path sample(const std::string& name) {
 std::string bytes_of(const fs::path& file) { return c10::str(std::ifstream(file).rdbuf()); }
 nn::Sequential make() { return nn::Sequential(nn::Linear(2, 3), nn::BatchNorm1d(3)); }
 
+void load(const fs::path& source, const bg::LoadOptions& options = {}) {
+  bg::load_weights(bg::wrap(make()), source, options);
+}
+
 testing::AssertionResult loads(const fs::path& source, const bg::LoadOptions& options = {},
                                int offset = 0) {
   for (const auto& net : {bg::wrap(make()), bg::wrap(bg::defer(make))}) {
@@ -60,10 +64,10 @@ TEST(PyTorchFiles, ArchivesFromCppLoad) {
 }
 
 TEST(PyTorchFiles, SeveralStateDictsTakeAPrefix) {
-  EXPECT_TRUE(refuses([] { loads(sample("two.pt")); },
+  EXPECT_TRUE(refuses([] { load(sample("two.pt")); },
                       {"several state dicts", R"(prefix to "model." or "ema.")"}));
   EXPECT_TRUE(loads(sample("two.pt"), {.prefix = "ema."}, 10));
-  EXPECT_TRUE(refuses([] { loads(sample("two.pt"), {.prefix = "emu."}); }, {"no key", "emu."}));
+  EXPECT_TRUE(refuses([] { load(sample("two.pt"), {.prefix = "emu."}); }, {"no key", "emu."}));
   const auto without_wrapper = [](const std::string& key) {
     return bg::KeyMapping{key.substr(key.find('.') + 1)};
   };
@@ -71,11 +75,11 @@ TEST(PyTorchFiles, SeveralStateDictsTakeAPrefix) {
 }
 
 TEST(PyTorchFiles, WhatOnlyPythonCanOpenIsRefusedWithItsLine) {
-  EXPECT_TRUE(refuses([] { loads(sample("whole.pt")); },
+  EXPECT_TRUE(refuses([] { load(sample("whole.pt")); },
                       {"whole pickled model", R"(["model"].state_dict())"}));
-  EXPECT_TRUE(refuses([] { loads(sample("legacy.pth")); },
+  EXPECT_TRUE(refuses([] { load(sample("legacy.pth")); },
                       {"before PyTorch 1.6", "torch.save(torch.load("}));
-  EXPECT_TRUE(refuses([] { loads(sample("sparse.pt")); }, {"0.weight (it is sparse"}));
+  EXPECT_TRUE(refuses([] { load(sample("sparse.pt")); }, {"0.weight (it is sparse"}));
   bg::load_weights(bg::wrap(make())["1"], sample("sparse.pt"));
 }
 
@@ -109,12 +113,12 @@ TEST(OtherFiles, AreNamedForWhatTheyAre) {
       {"model.onnx", "\x08\x07\x12\x07pytorch", "ONNX"}};
   for (const auto& [name, bytes, word] : cases) {
     std::ofstream(scratch / name) << bytes;
-    EXPECT_TRUE(refuses([&] { loads(scratch / name); }, {name + ": this", word}));
+    EXPECT_TRUE(refuses([&] { load(scratch / name); }, {name + ": this", word}));
   }
   fs::remove(scratch / "model.safetensors");
-  EXPECT_TRUE(refuses([&] { loads(scratch.path()); }, {"holds model.gguf, model.onnx"}));
+  EXPECT_TRUE(refuses([&] { load(scratch.path()); }, {"holds model.gguf, model.onnx"}));
   fs::create_symlink("../../blobs/1234", scratch / "link.safetensors");
-  EXPECT_TRUE(refuses([&] { loads(scratch.path()); }, {"link to ../../blobs/1234"}));
+  EXPECT_TRUE(refuses([&] { load(scratch.path()); }, {"link to ../../blobs/1234"}));
 }
 
 TEST(OtherFiles, AnIndexMayNameAVariant) {

@@ -16,7 +16,7 @@ struct Made {
 };
 
 struct Wave : nn::Module {
-  Tensor forward(const Tensor& x) const { return x.sin(); }
+  Tensor forward(const Tensor& x) { return x.sin(); }
 };
 
 /// Only some of these have a tensor.
@@ -24,7 +24,7 @@ struct Gain : nn::Module {
   explicit Gain(bool trained) {
     if (trained) gain = register_parameter("gain", torch::ones(2));
   }
-  Tensor forward(const Tensor& x) const {
+  Tensor forward(const Tensor& x) {
     Tensor y = x.cos();
     if (gain.defined()) y = y * gain;
     return y.neg();
@@ -226,9 +226,9 @@ TEST(GeneratedPlacement, ALoopOverSequentialsIsToldApartByTheirClasses) {
   const auto all = std::make_shared<Loop>();
   Truth truth;
   for (size_t i = 0; i < 9; ++i) {
-    const nn::Sequential part = i % 3 < 2 ? nn::Sequential(nn::Linear(2, 2), nn::ReLU())
-                                : i < 6   ? nn::Sequential(nn::Tanh())
-                                          : nn::Sequential(Wave());
+    nn::Sequential part = i % 3 < 2 ? nn::Sequential(nn::Linear(2, 2), nn::ReLU())
+                          : i < 6   ? nn::Sequential(nn::Tanh())
+                                    : nn::Sequential(Wave());
     if (part->size() == 2) truth.insert(truth.end(), 2, part[0].get());
     truth.push_back(part[part->size() - 1].get());
     all->parts.push_back(all->register_module("layer_" + std::to_string(i), part));
@@ -243,11 +243,11 @@ TEST(GeneratedPlacement, ALoopOverSequentialsIsToldApartByTheirClasses) {
 
 struct Helped : nn::Module {
   static Tensor mask_for(const Tensor& x) { return x > 0; }
-  Tensor forward(const Tensor& x) const { return x.sin(); }
+  Tensor forward(const Tensor& x) { return x.sin(); }
 };
 
 struct Helping : nn::Module {
-  Tensor forward(const Tensor& x) const {
+  Tensor forward(const Tensor& x) {
     const Tensor mask = Helped::mask_for(x);
     return child->forward(x) * mask;
   }
