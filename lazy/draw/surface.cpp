@@ -44,8 +44,8 @@ class SvgSurface : public Surface {
   std::string text_;
 };
 
-/// Writes the drawing operations of Graphviz's xdot format, whose y goes up, as the background of a
-/// graph that has one invisible node.
+/// Writes shapes as the background of a graph, in Graphviz's xdot format, whose y goes up. Each text
+/// is a node, since Graphviz 14 crashes on text in a background.
 class PngSurface : public Surface {
  public:
   PngSurface(double width, double height) : width_(width), height_(height) {}
@@ -65,22 +65,28 @@ class PngSurface : public Surface {
 
   void text(double x, double y, Anchor anchor, std::string_view ink, std::string_view words,
             bool heading) override {
-    operations_ += fmt::format("F {} {} c {} T {:.1f} {} {} 0 {} ", heading ? 16 : 11,
-                               counted(heading ? "Helvetica-Bold" : "Helvetica"), counted(ink), x,
-                               height_ - y, static_cast<int>(anchor), counted(words));
+    // The text is aligned within a node ten inches wide, whose middle is given.
+    constexpr double kHalfWidth = 360;
+    constexpr std::array kLineEnds{"\\l", "", "\\r"};
+    const int side = static_cast<int>(anchor);
+    nodes_ += fmt::format(
+        "text{} [pos=\"{:.1f},{}\" fontname=\"{}\" fontsize={} fontcolor=\"{}\" label=\"{}{}\"]\n",
+        nodes_.size(), x - side * kHalfWidth, height_ - y + 4,
+        heading ? "Helvetica-Bold" : "Helvetica", heading ? 15 : 10, ink, words,
+        kLineEnds.at(side + 1));
   }
 
   std::string finish() override {
-    constexpr double kPointsPerInch = 72;
     // Graphviz reads no longer a string than this, but joins several.
     constexpr size_t kLongestString = 8000;
     std::string strings = "\"\"";
     for (size_t at = 0; at < operations_.size(); at += kLongestString)
       strings += fmt::format(" + \"{}\"", operations_.substr(at, kLongestString));
     return run_dot("draw", "png",
-                   fmt::format("digraph {{ dpi=108 pad=0 _background={}; sheet [style=invis "
-                               "shape=box fixedsize=true width={} height={}] }}",
-                               strings, width_ / kPointsPerInch, height_ / kPointsPerInch));
+                   fmt::format("digraph {{ layout=nop2 notranslate=true dpi=108 pad=0 "
+                               "viewport=\"{},{},1,{},{}\" _background={}\nnode [shape=box "
+                               "penwidth=0 margin=0 fixedsize=true width=10]\n{}}}",
+                               width_, height_, width_ / 2, height_ / 2, strings, nodes_));
   }
 
  private:
@@ -89,7 +95,7 @@ class PngSurface : public Surface {
   }
 
   double width_, height_;
-  std::string operations_;
+  std::string operations_, nodes_;
 };
 
 }  // namespace

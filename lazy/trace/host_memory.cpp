@@ -117,7 +117,7 @@ bool HostMemory::follow_overwrite(Recorder& recorder, const c10::OperatorHandle&
   }
   // Forward may hold a pointer from before the op, and go on writing through it.
   const RealOps real;
-  at::from_blob(lazy_state(self)->host.get(), {self.numel()}, self.scalar_type())
+  at::from_blob(self.storage().mutable_data(), {self.numel()}, self.scalar_type())
       .fill_(arguments.size() > 1 ? arguments[1].toScalar() : 0);
   memory->seen = copy_bytes(memory->data, memory->bytes);
   memory->uninitialised = false;

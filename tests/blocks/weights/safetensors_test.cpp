@@ -176,8 +176,8 @@ TEST_F(Safetensors, AnIndexIsCheckedAgainstItsShards) {
 }
 
 TEST_F(Safetensors, AFolderStandsForItsOneCheckpoint) {
-  put(folder / "pytorch_model.bin.index.json", "{}");
-  expect_refused(folder, "no .safetensors file");
+  put(folder / "config.json", "{}");
+  expect_refused(folder, "config.json");
   for (const int64_t limit : {0, 32}) {
     write_checkpoint(folder / "one.safetensors", filled(1), limit, {});
     expect_holds(Checkpoint(folder), filled(1));

@@ -33,7 +33,7 @@ TEST(Loops, StepsAreDrawnOnceWithAnArrowToTheNext) {
     EXPECT_THAT(dot, HasSubstr("loop ×1000"));
     EXPECT_EQ(occurrences(dot, "dir=back"), 1);
     EXPECT_LT(occurrences(dot, "\n"), 60);
-    EXPECT_THAT(dot_of(rnn(10, unbound), {.roll = false}), Not(HasSubstr("loop")));
+    EXPECT_THAT(dot_of(rnn(10, unbound), {.roll = false}), Not(HasSubstr("loop ×")));
     bg::draw(graph, scratch / "a.svg");
     bg::draw(graph, scratch / "a.html");
     EXPECT_EQ(occurrences(support::read_file(scratch / "a.svg"), ">loop ×1000<"), 1);

@@ -104,7 +104,7 @@ TEST(Profile, EmphasisesThreePercentilesInSteps) {
     return x;
   });
   const bg::Graph graph = net.trace(torch::ones(2)).graph();
-  const std::string dot = dot_of(graph, {.profile = rising_profile(graph)});
+  const std::string dot = dot_of(graph, {.roll = false, .profile = rising_profile(graph)});
   // Each is in the legend once more.
   EXPECT_EQ(occurrences(dot, "#FDE3B4"), 20 + 1);
   EXPECT_EQ(occurrences(dot, "#FBB669"), 5 + 1);

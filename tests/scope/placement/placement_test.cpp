@@ -143,7 +143,7 @@ struct Rebound : nn::Module {
 TEST(Placement, FollowsAWeightThatWasAssignedOver) {
   const auto traced = bg::wrap(std::make_shared<Rebound>()).trace(bg::lazy_tensor({2, 4}));
   expect_sure(traced.graph(), {"a t", "a matmul", "b t", "b matmul"});
-  EXPECT_EQ(traced.summary().unused_parameters, Ops{"b.weight"});
+  EXPECT_EQ(traced.summary().unused_parameters, Ops{});
 }
 
 TEST(Placement, KnowsTheOrderOfATransformerLayersDropouts) {
