@@ -17,6 +17,7 @@ folders += {
     'attribution_opaque.cpp',
     'candidates.cpp',
     'loop_cuts.cpp',
+    'open_stretches.cpp',
     'tensorless_calls.cpp',
   ],
   'scope': [

@@ -3,6 +3,7 @@
 #include <range/v3/action/unique.hpp>
 
 #include "blockgraph/scope/placement/attributor.h"
+#include "blockgraph/scope/placement/open_stretches.h"
 #include "blockgraph/scope/placement/tensorless_calls.h"
 
 namespace blockgraph::detail {
@@ -39,6 +40,7 @@ Attributor::Attributor(const Outline& outline, std::span<const ObservedOp> ops)
 
 Attribution Attributor::run() && {
   activate(0, {0, ops_.size(), 0}, nullptr);
+  doubt_open_stretches(outline_, candidates_, ops_, result_);
   return std::move(result_);
 }
 

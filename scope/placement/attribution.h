@@ -11,6 +11,8 @@ namespace blockgraph::detail {
 /// The blocks between which the evidence does not decide. Null, or fewer than two: no doubt.
 using Doubt = std::shared_ptr<std::vector<int>>;
 
+Doubt doubt_of(std::vector<int> blocks);
+
 struct Attribution {
   struct Call {
     /// Precedes this call; kNone for the root's, which is the first.

@@ -54,8 +54,6 @@ struct Choice {
   bool vouched = true;
 };
 
-Doubt doubt_of(std::vector<int> blocks);
-
 /// The state of one `attribute`.
 class Attributor {
  public:

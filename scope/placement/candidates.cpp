@@ -137,6 +137,11 @@ std::vector<int> Candidates::spelled_out(int parent, const Step& method) const {
       const bool match = matches(child, method);
       // A local variable may have a child's name, but is not called.
       if (!is_number(name) && !has_name(method.source, name, match ? "(-.[\"" : "")) continue;
+      // One word does not spell two levels, as "body" would in body.0.body.
+      bool spent = false;
+      for (int b = block; b != parent; b = outline_.blocks[b].parent)
+        spent |= !is_number(name) && outline_.blocks[b].name == name;
+      if (spent && method.source.find(name) == method.source.rfind(name)) continue;
       const int spelled = names + int{!is_number(name)};
       // An item of a list is reached by a loop variable, but not so that item's own items.
       if (!is_number(name) || !match) todo.emplace_back(child, spelled);

@@ -177,7 +177,7 @@ TEST_F(Safetensors, AnIndexIsCheckedAgainstItsShards) {
 
 TEST_F(Safetensors, AFolderStandsForItsOneCheckpoint) {
   put(folder / "config.json", "{}");
-  expect_refused(folder, "config.json");
+  expect_refused(folder, "no .safetensors, .pt, .pth or .bin file");
   for (const int64_t limit : {0, 32}) {
     write_checkpoint(folder / "one.safetensors", filled(1), limit, {});
     expect_holds(Checkpoint(folder), filled(1));
