@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 #include <ostream>
-
 #include <set>
+
 #include "blockgraph/blocks/trace.h"
 #include "blockgraph/blocks/traced.h"
 #include "blockgraph/lazy/draw/profile_match.h"

@@ -1,11 +1,11 @@
 #pragma once
 
 #include <iosfwd>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include <map>
 #include "blockgraph/lazy/graph/tensor_type.h"
 
 namespace blockgraph {

@@ -2,11 +2,11 @@
 
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include <map>
 #include "blockgraph/blocks/part.h"
 
 namespace blockgraph {

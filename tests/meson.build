@@ -219,7 +219,8 @@ test(
 
 # `./dev bench` builds these, with optimisation, and `./dev lint` checks that they compile.
 benchmarks = {}
-foreach name : ['bench', 'inference', 'live', 'training']
+every_benchmark = []
+foreach name : ['bench', 'inference', 'live', 'pictures', 'training']
   benchmarks += {
     name: executable(
       name == 'bench' ? 'benchmarks' : name + '_benchmarks',
@@ -230,7 +231,9 @@ foreach name : ['bench', 'inference', 'live', 'training']
       dependencies: [blockgraph_dep, examples_dep, json],
     ),
   }
+  every_benchmark += benchmarks[name]
 endforeach
-benchmark('bench', benchmarks['bench'], timeout: 1200)
-benchmark('live', benchmarks['live'], timeout: 1200)
-alias_target('all_benchmarks', benchmarks['bench'], benchmarks['inference'], benchmarks['live'], benchmarks['training'])
+foreach name : ['bench', 'live', 'pictures']
+  benchmark(name, benchmarks[name], timeout: 1200)
+endforeach
+alias_target('all_benchmarks', every_benchmark)

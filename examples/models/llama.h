@@ -32,6 +32,16 @@ inline LlamaConfig llama_70b() {
   return {.width = 8192, .mlp_width = 28672, .layers = 80, .heads = 64, .kv_heads = 8};
 }
 
+/// 405,853,388,800 parameters.
+inline LlamaConfig llama_405b() {
+  return {.vocabulary = 128256,
+          .width = 16384,
+          .mlp_width = 53248,
+          .layers = 126,
+          .heads = 128,
+          .kv_heads = 8};
+}
+
 inline nn::Linear llama_linear(int64_t in, int64_t out) {
   return nn::Linear(nn::LinearOptions(in, out).bias(false));
 }

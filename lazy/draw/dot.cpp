@@ -13,6 +13,9 @@ namespace {
 
 /// The most boxes that are easy to take in. Tensors are not counted, and about double the number.
 constexpr size_t kEasyBoxes = 120;
+/// A tensor with more readers has an arrow to the first, and the others name it. Long arrows side
+/// by side cannot be followed, and take Graphviz minutes.
+constexpr size_t kMostArrows = 12;
 
 class NestedDot {
  public:
@@ -68,6 +71,8 @@ class NestedDot {
     int home = 0;
     /// The number of ops, including those of the repeats that the box stands for.
     size_t ops = 0;
+    /// The tensors that it reads without an arrow.
+    std::vector<std::string> named;
   };
   struct Tensor {
     int home = kNone;
@@ -229,7 +234,7 @@ class NestedDot {
   }
 
   void write_box(size_t box, Coloring& coloring) {
-    const auto [item, home, ops] = boxes_[box];
+    const auto& [item, home, ops, named] = boxes_[box];
     const size_t begin = item.is_group ? picture_.groups[item.index].begin : item.index;
     const size_t end = item.is_group ? picture_.groups[item.index].end : begin + 1;
     const int stage = stage_of(begin, end);
@@ -255,10 +260,13 @@ class NestedDot {
     const Tints tints = coloring.of(costs_[box], stage);
     std::string cost = figures_.text(costs_[box]);
     if (!cost.empty() && ops > end - begin) cost += fmt::format(" for all {}", ops / (end - begin));
-    text_ += fmt::format("b{} [{} {} {} penwidth={}];\n", box,
-                         dot_label(title, std::array{shorten(note, 60), cost}, item.is_group),
-                         dot_tooltip(tooltip), dot_op_style(tints.box, tints.line, guessed),
-                         item.is_group && picture_.is_checkpointed(item.index) ? 2.5 : 1);
+    const std::string reads =
+        named.empty() ? "" : fmt::format("also reads {}", fmt::join(named, ", "));
+    text_ +=
+        fmt::format("b{} [{} {} {} penwidth={}];\n", box,
+                    dot_label(title, std::array{shorten(note, 60), reads, cost}, item.is_group),
+                    dot_tooltip(tooltip), dot_op_style(tints.box, tints.line, guessed),
+                    item.is_group && picture_.is_checkpointed(item.index) ? 2.5 : 1);
   }
 
   void write_tensor(ValueId id) {
@@ -278,7 +286,10 @@ class NestedDot {
         role == Role::kActivation ? "tensor" : std::string(role_name(role)),
         dot_tensor_style(role)};
     const std::string title = tensor_title(graph_, value, tensor.outputs);
-    std::array<std::string, 2> notes{type_text(value.type)};
+    std::array<std::string, 3> notes{type_text(value.type)};
+    const bool by_name = tensor.readers.size() > kMostArrows;
+    const std::string name = title.empty() ? fmt::format("%{}", index(id)) : title;
+    if (by_name) notes[2] = fmt::format("{}: {} boxes read it", name, tensor.readers.size());
     if (value.producer && figures_.is_timed())
       notes[1] = figures_.ready[index(*graph_[tensor.latest].producer)].text();
     text_ += fmt::format(
@@ -300,9 +311,14 @@ class NestedDot {
                !tensor.critical_readers.empty() ||
                    (ready != nullptr && ready->critical && !ready->next));
     }
-    for (const size_t reader : tensor.readers)
-      add_edge(fmt::format("v{} -> b{}", index(id), reader),
-               tensor.critical_readers.contains(reader));
+    for (const size_t reader : tensor.readers) {
+      const bool critical = tensor.critical_readers.contains(reader);
+      if (by_name && !critical && reader != *tensor.readers.begin()) {
+        boxes_[reader].named.push_back(name);
+      } else {
+        add_edge(fmt::format("v{} -> b{}", index(id), reader), critical);
+      }
+    }
     for (const size_t reader : tensor.next_readers) {
       edges_ +=
           fmt::format("b{} -> v{} [dir=back style=dashed constraint=false];\n", reader, index(id));

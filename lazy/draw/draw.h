@@ -1,10 +1,10 @@
 #pragma once
 
+#include <chrono>
 #include <filesystem>
 #include <iosfwd>
 #include <optional>
 
-#include <chrono>
 #include "blockgraph/lazy/draw/profile.h"
 #include "blockgraph/lazy/pipeline/timeline.h"
 

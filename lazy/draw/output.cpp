@@ -1,9 +1,9 @@
 #include "blockgraph/lazy/draw/output.h"
 
 #include <algorithm>
+#include <atomic>
 #include <fstream>
 
-#include <atomic>
 #include "blockgraph/lazy/draw/draw.h"
 #include "blockgraph/scope/platform/files.h"
 #include "blockgraph/scope/platform/process.h"

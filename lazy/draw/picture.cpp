@@ -1,8 +1,8 @@
 #include "blockgraph/lazy/draw/picture.h"
 
 #include <algorithm>
-
 #include <map>
+
 #include "blockgraph/lazy/draw/repeats.h"
 #include "blockgraph/lazy/graph/block_calls.h"
 #include "blockgraph/lazy/graph/print.h"

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 #include <sstream>
 
-#include <set>
 #include "blockgraph/lazy/draw/output.h"
 #include "blockgraph/scope/text.h"
 

@@ -44,8 +44,8 @@ class SvgSurface : public Surface {
   std::string text_;
 };
 
-/// Writes shapes as the background of a graph, in Graphviz's xdot format, whose y goes up. Each text
-/// is a node, since Graphviz 14 crashes on text in a background.
+/// Writes shapes as the background of a graph, in Graphviz's xdot format, whose y goes up. Each
+/// text is a node, since Graphviz 14 crashes on text in a background.
 class PngSurface : public Surface {
  public:
   PngSurface(double width, double height) : width_(width), height_(height) {}

@@ -3,10 +3,10 @@
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
+#include <bit>
 #include <map>
 #include <unordered_map>
 
-#include <bit>
 #include "blockgraph/lazy/graph/type_checks.h"
 
 namespace blockgraph::detail {

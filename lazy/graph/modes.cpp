@@ -1,6 +1,7 @@
 #include "blockgraph/lazy/graph/modes.h"
 
 #include <ATen/autocast_mode.h>
+
 #include "blockgraph/lazy/graph/devices.h"
 
 namespace blockgraph::detail {

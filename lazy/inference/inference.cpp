@@ -3,8 +3,8 @@
 #include <ATen/CPUGeneratorImpl.h>
 
 #include <map>
-
 #include <unordered_set>
+
 #include "blockgraph/lazy/graph/devices.h"
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/inference/inference_steps.h"

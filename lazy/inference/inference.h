@@ -1,8 +1,8 @@
 #pragma once
 
+#include <map>
 #include <mutex>
 
-#include <map>
 #include "blockgraph/lazy/run/replay.h"
 
 namespace blockgraph::detail {

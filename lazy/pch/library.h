@@ -6,11 +6,11 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 #include <torch/nn/module.h>
-#include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include <filesystem>
 #include <map>
 #include <range/v3/range/conversion.hpp>
 #include <range/v3/view/transform.hpp>
 #include <span>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <unordered_set>

@@ -3,15 +3,15 @@
 #include <ATen/Parallel.h>
 #include <ATen/ThreadLocalState.h>
 #include <ATen/autocast_mode.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/StreamGuard.h>
 #include <c10/util/ScopeExit.h>
+#include <c10/util/hash.h>
 
 #include <algorithm>
 #include <condition_variable>
 #include <latch>
 
-#include <c10/core/DeviceGuard.h>
-#include <c10/core/StreamGuard.h>
-#include <c10/util/hash.h>
 #include "blockgraph/lazy/graph/devices.h"
 #include "blockgraph/lazy/pipeline/stage_run.h"
 #include "blockgraph/scope/logger.h"

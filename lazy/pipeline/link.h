@@ -1,11 +1,11 @@
 #pragma once
 
+#include <deque>
+#include <functional>
 #include <map>
 #include <string>
 #include <unordered_map>
 
-#include <deque>
-#include <functional>
 #include "blockgraph/lazy/graph/tensor_type.h"
 #include "blockgraph/lazy/pipeline/options.h"
 #include "blockgraph/scope/error.h"

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "blockgraph/lazy/run/saved_tensors.h"
 #include "blockgraph/lazy/tensor/history.h"
 #include "blockgraph/lazy/tensor/storage.h"
-#include "blockgraph/lazy/run/saved_tensors.h"
 
 namespace blockgraph::detail {
 namespace {

@@ -1,13 +1,13 @@
 #include "blockgraph/lazy/pipeline/stage_run.h"
 
+#include <c10/core/AutogradState.h>
+#include <c10/util/ScopeExit.h>
 #include <c10/util/hash.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
 
 #include <algorithm>
 
-#include <c10/core/AutogradState.h>
-#include <c10/util/ScopeExit.h>
 #include "blockgraph/lazy/pipeline/saved_state.h"
 #include "blockgraph/lazy/run/random_streams.h"
 #include "blockgraph/lazy/tensor/history.h"

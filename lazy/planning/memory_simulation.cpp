@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <ranges>
 #include <unordered_map>
-
 #include <unordered_set>
+
 #include "blockgraph/lazy/graph/cost.h"
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/planning/memory.h"

@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 
 #include <mutex>
+
 #include "blockgraph/lazy/graph/devices.h"
 
 namespace blockgraph::detail {

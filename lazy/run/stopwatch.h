@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+
 #include "blockgraph/lazy/graph/devices.h"
 
 namespace blockgraph::detail {

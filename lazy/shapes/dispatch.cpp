@@ -3,10 +3,10 @@
 #include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
 
+#include <atomic>
 #include <mutex>
 #include <unordered_set>
 
-#include <atomic>
 #include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/graph/effects.h"
 #include "blockgraph/lazy/run/random_streams.h"

@@ -1,4 +1,5 @@
 #include "blockgraph/lazy/tensor/storage.h"
+
 #include "blockgraph/lazy/graph/type_checks.h"
 
 namespace blockgraph::detail {

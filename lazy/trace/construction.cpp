@@ -1,11 +1,11 @@
 #include "blockgraph/lazy/trace/construction.h"
 
+#include <ATen/ops/empty.h>
 #include <c10/util/ScopeExit.h>
 
+#include <cstring>
 #include <list>
 
-#include <ATen/ops/empty.h>
-#include <cstring>
 #include "blockgraph/lazy/defer/conversion.h"
 #include "blockgraph/lazy/defer/recipe.h"
 #include "blockgraph/lazy/graph/arguments.h"

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <iterator>
-
 #include <set>
+
 #include "blockgraph/scope/placement/attributor.h"
 
 namespace blockgraph::detail {

@@ -1,9 +1,9 @@
 #pragma once
 
+#include <map>
 #include <string_view>
 #include <vector>
 
-#include <map>
 #include "blockgraph/scope/placement/outline.h"
 
 namespace blockgraph::detail {

@@ -8,13 +8,13 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <csignal>
 #include <cstdio>
 #include <memory>
 #include <system_error>
-
-#include <csignal>
 #include <thread>
 #include <utility>
+
 #include "blockgraph/scope/platform/system.h"
 
 namespace blockgraph::detail {

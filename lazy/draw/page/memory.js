@@ -16,7 +16,9 @@ function memoryChart(curves) {
   const rule = { stroke: "#d9dee4", fill: "none" };
   const axes = [0, 0.25, 0.5, 0.75, 1].flatMap((share) => [
     svg("path", { ...rule, d: `M${left} ${level(share * most)}h${width}` }),
-    svg("text", { x: left - 6, y: level(share * most) + 4, style: "text-anchor: end" }, [bytesText(share * most)]),
+    svg("text", { x: left - 6, y: level(share * most) + 4, style: "text-anchor: end" }, [
+      bytesText(share * most),
+    ]),
   ]);
   const phases = ["forward", "backward"].map((phase, i) =>
     svg("text", { x: left + (width * (2 * i + 1)) / 4, y: top + height + 18 }, [phase]),
@@ -29,7 +31,12 @@ function memoryChart(curves) {
     const y = level(peakOf(curve));
     const anchor = x > left + width / 2 ? "end" : "start";
     return [
-      svg("path", { d: `M${left} ${level(0)}${outline}V${level(0)}`, stroke: line, fill: box, "fill-opacity": 0.75 }),
+      svg("path", {
+        d: `M${left} ${level(0)}${outline}V${level(0)}`,
+        stroke: line,
+        fill: box,
+        "fill-opacity": 0.75,
+      }),
       svg("circle", { cx: x, cy: y, r: 4, fill: line }),
       svg("text", { class: "bold", x, y: y - 9, style: `text-anchor: ${anchor}` }, [
         `${CURVE_TITLES[i]}: ${bytesText(peakOf(curve))}`,
@@ -52,10 +59,15 @@ function peakDetails(curve, position) {
   const op = { kind: OP, id: backward ? 2 * ops.length - 1 - curve.peak : curve.peak };
   /** @param {string | Element} name @param {string} use @param {number} bytes */
   const row = (name, use, bytes) =>
-    html("tr", {}, [html("td", {}, [name]), html("td", {}, [use]), html("td", { class: "number" }, [bytesText(bytes)])]);
+    html("tr", {}, [
+      html("td", {}, [name]),
+      html("td", {}, [use]),
+      html("td", { class: "number" }, [bytesText(bytes)]),
+    ]);
   const largest = curve.largest.map(([use, id, bytes]) => {
     const link = linkTo({ kind: TENSOR, id });
-    if (producers[id] >= 0) link.append(" ", html("small", {}, [subtitleOf({ kind: OP, id: producers[id] })]));
+    if (producers[id] >= 0)
+      link.append(" ", html("small", {}, [subtitleOf({ kind: OP, id: producers[id] })]));
     return row(link, USES[use], bytes);
   });
   return html("div", {}, [
@@ -63,7 +75,11 @@ function peakDetails(curve, position) {
     `The peak is in the ${backward ? "backward" : "forward"} of`,
     linkTo(op),
     html("h3", {}, ["Alive there"]),
-    html("table", {}, curve.byUse.map((bytes, use) => row(USES[use], "", bytes))),
+    html(
+      "table",
+      {},
+      curve.byUse.map((bytes, use) => row(USES[use], "", bytes)),
+    ),
     html("h3", {}, ["The largest tensors"]),
     html("table", {}, largest),
   ]);

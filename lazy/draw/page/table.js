@@ -85,7 +85,13 @@ function showTable(rows = blockRows(), sorted = undefined, descending = false) {
     const marks = { class: text ? "number" : "", "aria-sort": column === sorted ? order : "none" };
     return html("th", marks, [button]);
   });
-  const lines = rows.slice(0, MAX_ROWS).map((row) => html("tr", {}, columns.map((column) => cellOf(row, column))));
+  const lines = rows.slice(0, MAX_ROWS).map((row) =>
+    html(
+      "tr",
+      {},
+      columns.map((column) => cellOf(row, column)),
+    ),
+  );
   const rest = rows.length - lines.length;
   byId("table").replaceChildren(
     html("table", {}, [html("thead", {}, [html("tr", {}, headings)]), html("tbody", {}, lines)]),

@@ -226,7 +226,8 @@ TEST(Draw, RefusesMoreBoxesThanGraphvizCanLayOut) {
     return x;
   });
   const bg::Graph graph = net.trace(torch::ones(2)).graph();
-  EXPECT_TRUE(refuses([&] { bg::draw(graph, scratch / "a.svg", {.roll = false}); }, {"6001 boxes", ".html"}));
+  EXPECT_TRUE(refuses([&] { bg::draw(graph, scratch / "a.svg", {.roll = false}); },
+                      {"6001 boxes", ".html"}));
   bg::draw(graph, scratch / "a.dot", {.roll = false});
   EXPECT_EQ(occurrences(read_file(scratch / "a.dot"), ">neg<"), 3000);
 }

@@ -75,9 +75,21 @@ TEST(Loops, RollingHidesNoDifferenceInWiring) {
   EXPECT_NE(arrows_back(picture(2)), arrows_back(picture(3)));
 }
 
+TEST(Loops, TheManyReadersOfOneTensorNameIt) {
+  const auto net = support::wrap_lambda([](const Tensor& x) {
+    Tensor y = x;
+    for (int i = 0; i < 20; ++i) y = y * x;
+    return y;
+  });
+  const std::string dot = dot_of(net.trace(torch::ones(2)).graph(), {.roll = false});
+  EXPECT_THAT(dot, HasSubstr("argument 0: 20 boxes read it"));
+  EXPECT_EQ(occurrences(dot, "also reads argument 0"), 19);
+  EXPECT_EQ(occurrences(dot, "v0 -> "), 1);
+}
+
 TEST(Graphviz, IsStoppedAfterTheTimeout) {
   const support::Scratch scratch;
-  const bg::Graph graph = rnn(300, false);
+  const bg::Graph graph = rnn(400, true);
   bg::set_graphviz_timeout(std::chrono::milliseconds(100));
   EXPECT_TRUE(refuses([&] { bg::draw(graph, scratch / "a.svg", {.roll = false}); },
                       {"stopped after 0.1 s", ".html", "set_graphviz_timeout"}));

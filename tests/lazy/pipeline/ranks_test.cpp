@@ -1,6 +1,7 @@
+#include "support/ranks.h"
+
 #include <thread>
 
-#include "support/ranks.h"
 #include "support/training.h"
 
 namespace ranks_test {
