@@ -72,7 +72,7 @@ Constant store_constant(std::string name, T value) {
 template <class T>
 Constant make_constant(std::string name, const T& value) {
   if constexpr (std::same_as<T, std::nullopt_t> || std::same_as<T, std::nullptr_t>) {
-    return store_constant(name + ".has_value()", false);
+    return store_constant(std::move(name) + ".has_value()", false);
   } else if constexpr (!Comparable<T>) {
     if constexpr (PointerLike<T> && requires { value == nullptr; }) {
       if (value == nullptr) return make_constant(std::move(name), nullptr);

@@ -54,8 +54,8 @@ Graph PipelinePlans::with_skipped_stages(const Graph& graph) const {
   }
   GraphData floored = data;
   for (const auto& [stage, module] : skipped)
-    floored.stage_floors.push_back(
-        {place_of_skipped(tree_.modules.outline, blocks, module), stage});
+    floored.stage_floors.emplace_back(place_of_skipped(tree_.modules.outline, blocks, module),
+                                      stage);
   // The first stage needs no block to set it. It is skipped if the model's first tensors are.
   const auto is_read = [&](const BlockData& tensor) {
     return std::ranges::any_of(

@@ -15,7 +15,7 @@ class PipelinePlans {
       : tree_(tree), devices_(std::move(devices)) {}
 
   /// An earlier plan if its graph does the same as `graph`, and otherwise a new one.
-  std::shared_ptr<const StagedGraph> plan(const Graph& graph);
+  std::shared_ptr<const StagedGraph> plan(const Graph& traced);
   /// `staged` with more outputs: each is one that it has already, on a given stage.
   std::shared_ptr<const StagedGraph> with_deliveries(const StagedGraph& staged,
                                                      std::span<const Delivery> deliveries) const;

@@ -135,7 +135,8 @@ TraceCache::TraceCache(const Block& root, const Invocation& call, bool watch_gra
     trace =
         std::make_shared<Trace>(root, call, TraceOptions{{.computes_all = true}, watch_gradients});
   }
-  state_.reset(new State{root, watch_gradients, {call.types, trace, {trace, &trace->runner()}}});
+  state_ = std::make_unique<State>(root, watch_gradients,
+                                   State::Entry{call.types, trace, {trace, &trace->runner()}});
 }
 
 TraceCache::TraceCache(const TraceCache& other, std::function<Graph(const Graph&)> rewrite)

@@ -114,7 +114,7 @@ class Matcher {
   /// The prefix of the one state dict in the file that is for this model.
   std::string choose_prefix(const std::filesystem::path& source) const {
     constexpr size_t kMostDicts = 64;
-    const std::string outermost = past_wrappers("");
+    std::string outermost = past_wrappers("");
     if (checkpoint_.state_dicts().empty() || names_a_tensor(outermost)) return outermost;
     std::vector<std::string> all, fitting;
     for (const std::string& dict : checkpoint_.state_dicts() | ranges::views::take(kMostDicts)) {
@@ -146,7 +146,16 @@ class Matcher {
     if (const auto [earlier, is_new] = keys_.try_emplace(*block, key); !is_new)
       fail("load_weights: map_key sends both {} and {} to {}.", earlier->second, key,
            mapping->path);
-    if (entry->second) return result_.loads[*entry->second].tied.push_back(weight);
+    if (entry->second) {
+      // Of a tied weight's keys, those inside the part count before the others.
+      Load& load = result_.loads[*entry->second];
+      const int top = Tree::index_of(PartAccess::block(part_));
+      const auto is_inside = [&](int b) { return top <= b && b < tree_.blocks[top].end; };
+      const bool inside = is_inside(*block);
+      if (inside == is_inside(load.source.block)) return load.tied.push_back(weight);
+      if (inside) load = {.source = weight, .target = load.target};
+      return;
+    }
     entry->second = result_.loads.size();
     result_.loads.push_back(
         {.source = weight, .target = tree_.blocks[ties_.live(*block)].tensor()});

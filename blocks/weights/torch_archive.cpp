@@ -70,7 +70,8 @@ bool has_entry(const Object& dict, std::string_view key) {
 }
 
 /// The tensor in a Parameter, or the list or dict to which libtorch has added its type.
-const Object& unwrapped(const Object& object) {
+const Object& unwrapped(const Object* wrapper) {
+  const Object& object = *wrapper;
   const bool wraps = object.text.starts_with("torch._utils._rebuild_parameter") ||
                      object.text == "torch.jit._pickle.restore_type_tag" ||
                      object.text == "torch.jit._pickle.build_tensorlist";
@@ -108,7 +109,7 @@ class TorchArchive::Walk {
   /// `subscripts` is the way to the object in Python, such as ["model"].
   void visit(const Object& given, const std::string& key, const std::string& subscripts,
              int depth) {
-    const Object& object = unwrapped(given);
+    const Object& object = unwrapped(&given);
     key_bytes_ += key.size() + sizeof(Object);
     if (depth > kMaxDepth || key_bytes_ > kMaxKeyBytes)
       refuse(archive_.path_,
@@ -140,7 +141,7 @@ class TorchArchive::Walk {
     }
     const auto names_tensor = [](const auto& entry) {
       return entry.first->kind == Kind::kText &&
-             (is_tensor(unwrapped(*entry.second)) || entry.first->text.ends_with("_extra_state"));
+             (is_tensor(unwrapped(entry.second)) || entry.first->text.ends_with("_extra_state"));
     };
     if (depth > 0 && !object.entries.empty() && std::ranges::all_of(object.entries, names_tensor))
       archive_.state_dicts_.push_back(key + '.');
@@ -171,7 +172,7 @@ class TorchArchive::Walk {
     View view;
     const bool plain = (has_dtype || call.text == "torch._utils._rebuild_tensor_v2") &&
                        arguments.size() >= count &&
-                       (arguments.size() == count || unwrapped(*arguments[count]).entries.empty());
+                       (arguments.size() == count || unwrapped(arguments[count]).entries.empty());
     if (plain) {
       const Object& storage = *arguments[0];
       require(storage.kind == Kind::kPersistent && storage.items[0]->items.size() > 2, key,

@@ -79,8 +79,8 @@ int64_t matrix_chain(const Operands& x) {
 /// By repeated squaring.
 int64_t matrix_power(const Operands& x) {
   const auto power = static_cast<uint64_t>(std::abs(x.constant(1).toInt()));
-  const int products =
-      power < 2 ? 0 : static_cast<int>(std::bit_width(power)) + std::popcount(power) - 2;
+  const int64_t products =
+      power < 2 ? 0 : static_cast<int64_t>(std::bit_width(power)) + std::popcount(power) - 2;
   return products * product(x);
 }
 

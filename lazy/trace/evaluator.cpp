@@ -129,7 +129,7 @@ void Evaluator::bring_to_traced_device(ValueId source) {
 
 at::Tensor Evaluator::fetch(ValueId value) const {
   const auto known = known_.find(value);
-  const at::Tensor tensor = known != known_.end() ? known->second.tensor : examples_(value);
+  at::Tensor tensor = known != known_.end() ? known->second.tensor : examples_(value);
   if (!has_lazy_form(tensor)) return tensor;
   const at::Storage& copy = memories_[graph_[value].storage].copy;
   return with_grad_like(over_storage(tensor, copy ? copy : tensor.storage()),

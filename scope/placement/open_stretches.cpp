@@ -22,7 +22,7 @@ class Fitter {
   Fitter(const Outline& outline, const Candidates& candidates)
       : outline_(outline), candidates_(candidates) {}
 
-  /// Either op is null at an end of the trace. Unless `after` reads a tensor `again`, the stretch
+  /// Either op is null at an end of the trace. Unless a block may be called `again`, the stretch
   /// stays within the innermost block that holds the tensors of both.
   void begin_stretch(const ObservedOp* before, const ObservedOp* after, bool again) {
     before_ = holders(before);
@@ -30,9 +30,7 @@ class Fitter {
     fits_.clear();
     within_ = 0;
     const auto owner = [](const ObservedOp* op) { return op->owners.front().front(); };
-    if (again || before == nullptr || after == nullptr || before->owners.front().size() > 1 ||
-        after->owners.front().size() > 1)
-      return;
+    if (again || before == nullptr || after == nullptr) return;
     for (within_ = owner(before); !outline_.contains(within_, owner(after));)
       within_ = at(within_).parent;
   }
@@ -48,8 +46,8 @@ class Fitter {
       if (step.kind != Step::Kind::kMethod) continue;
       // A method is a block's own helper unless that block is already running it.
       bool recurs = false;
-      for (size_t outer = depth; outer-- > 0 && steps[outer].class_id == step.class_id;)
-        recurs |= steps[outer].function == step.function;
+      for (size_t outer = depth; outer > 0 && steps[outer - 1].class_id == step.class_id; --outer)
+        recurs |= steps[outer - 1].function == step.function;
       std::vector<int> next;
       for (const int block : running) {
         if (candidates_.is_temporary(step) || (!recurs && candidates_.matches(block, step)))
@@ -88,7 +86,7 @@ class Fitter {
   void add_children(int parent, std::vector<int>& blocks) {
     const std::vector<int>& all = at(parent).children;
     const bool ordered = at(parent).kind == Kind::kSequential && at(parent).has_tensors;
-    const auto add_row = [&](auto child, auto end) {
+    const auto add_row = [&](auto child, const auto& end) {
       for (; child != end && !at(*child).has_tensors; ++child) blocks.push_back(*child);
     };
     for (const std::vector<int>* holding : {&before_, &after_}) {
@@ -155,23 +153,34 @@ class Checker {
   Checker(const Outline& outline, const Candidates& candidates, std::span<const ObservedOp> ops,
           Attribution& attribution)
       : outline_(outline), ops_(ops), attribution_(attribution), fitter_(outline, candidates) {
-    for (int b = 0; b < std::ssize(outline.blocks); ++b) any_bare_item_ |= is_in_bare_item(b);
+    for (int b = 0; b < std::ssize(outline.blocks); ++b) {
+      any_bare_item_ |= is_in_bare_item(b);
+      any_sequential_ |= at(b).kind == Kind::kSequential;
+    }
   }
 
   /// The op at `end`, if there is one, reads a block's tensor, and so does the one before `begin`.
   void check(size_t begin, size_t end) {
     const ObservedOp* after = end < ops_.size() ? &ops_[end] : nullptr;
+    const ObservedOp* before = begin > 0 ? &ops_[begin - 1] : nullptr;
     bool again = false;
-    if (after != nullptr && is_opaque(end)) {
+    if (after != nullptr) {
       for (const auto owners : after->owners) again |= !read_.insert(owners.data()).second;
       doubt_unseen_owner(end);
     }
-    if (begin == end || (!any_bare_item_ && !is_opaque(begin))) return;
-    fitter_.begin_stretch(begin > 0 ? &ops_[begin - 1] : nullptr, after, again);
+    const auto is_shared = [](const ObservedOp* op) {
+      return op != nullptr && op->owners.front().size() > 1;
+    };
+    const bool shared_tensor = is_shared(before) || is_shared(after);
+    if (begin == end ||
+        (!any_bare_item_ && !any_sequential_ && !shared_tensor && !is_opaque(begin)))
+      return;
+    fitter_.begin_stretch(before, after, again || shared_tensor);
     calls_.clear();
     for (size_t op = begin; op < end; ++op) calls_[chosen(op)].insert(attribution_.ops[op].call);
     bool open = false;
-    for (size_t op = begin; op < end && !open; ++op) open = !is_certain(op) && is_open(op, again);
+    for (size_t op = begin; op < end && !open; ++op)
+      open = !is_certain(op) && (shared_tensor || is_open(op, again));
 
     std::map<std::tuple<const Step*, int, const void*>, Doubt> shared;
     for (size_t op = begin; op < end && open; ++op) {
@@ -207,22 +216,25 @@ class Checker {
   /// Whether neither the code nor counting can have told apart the blocks that fit `op`.
   bool is_open(size_t op, bool again) {
     const Outline::Block& block = at(chosen(op));
-    if (is_opaque(op)) {
-      const auto is_several = [](const Doubt& doubt) { return doubt && doubt->size() > 1; };
-      const Attribution::Op& placed = attribution_.ops[op];
-      if (again || is_several(placed.doubt) || is_several(attribution_.calls[placed.call].doubt) ||
-          !all_fits(op, [&](int b) { return at(b).classes == block.classes; }))
-        return true;
-    }
-    if (all_fits(op, [&](int b) { return !is_in_bare_item(b); })) return false;
     if (!std::ranges::binary_search(fitter_.fit(ops_[op].steps), chosen(op))) return true;
+    const auto is_several = [](const Doubt& doubt) { return doubt && doubt->size() > 1; };
+    const Attribution::Op& placed = attribution_.ops[op];
+    const bool doubted =
+        is_several(placed.doubt) || is_several(attribution_.calls[placed.call].doubt);
+    const bool regular = !again && !doubted;
+    if (is_opaque(op) &&
+        (!regular || !all_fits(op, [&](int b) { return at(b).classes == block.classes; })))
+      return true;
+    if (all_fits(op, [&](int b) { return !is_in_bare_item(b); }))
+      return any_bare_item_ && (is_opaque(op) || (again && doubted));
     if (ops_[op].steps.back().opaque) return true;
     const auto had_to_run_and_ran_once = [&](int b) {
       const Outline::Block& parent = at(at(b).parent);
       return parent.kind == Kind::kSequential && parent.has_tensors && calls_[b].size() == 1;
     };
-    return !all_fits(op, [&](int b) { return at(b).parent == block.parent; }) &&
-           !all_fits(op, [&](int b) { return b != 0 && had_to_run_and_ran_once(b); });
+    return !all_fits(op, [&](int b) {
+      return at(b).parent == block.parent && !at(b).has_tensors;
+    }) && !all_fits(op, [&](int b) { return b != 0 && had_to_run_and_ran_once(b); });
   }
 
   Doubt widened(size_t op, std::vector<int> blocks) const {
@@ -246,7 +258,7 @@ class Checker {
   std::span<const ObservedOp> ops_;
   Attribution& attribution_;
   Fitter fitter_;
-  bool any_bare_item_ = false;
+  bool any_bare_item_ = false, any_sequential_ = false;
   /// The owners of the tensors that were read so far.
   std::unordered_set<const int*> read_;
   /// The calls of each block in this stretch.

@@ -51,7 +51,7 @@ void lay_out(const at::Tensor& tensor, at::IntArrayRef sizes, at::IntArrayRef st
 const at::Tensor& resize_on(const at::Tensor& tensor, at::IntArrayRef sizes,
                             std::optional<at::MemoryFormat> /*format*/) {
   lay_out(tensor, sizes, c10::contiguous_strides(sizes));
-  return tensor;
+  return tensor;  // NOLINT(bugprone-return-const-ref-from-parameter): the op's signature.
 }
 
 void order_after(c10::Stream later, c10::Stream earlier) {

@@ -56,7 +56,7 @@ TEST(Live, RandomNumbersFromCppTakeEagersBranches) {
 
 struct Routing : Layer {
   Tensor forward(const Tensor& x) {
-    const Tensor y = torch::dropout(fc(x).tanh(), 0.3, true);
+    Tensor y = torch::dropout(fc(x).tanh(), 0.3, true);
     if (y.isinf().any().item<bool>() || torch::rand({1}).item<float>() < 0.4) return y;
     const Tensor rows = (y.sum(1) > 0).nonzero().squeeze(1);
     return y.clone().index_add_(0, rows, fc(y.index_select(0, rows)).sin()) +

@@ -299,10 +299,10 @@ TEST(Checkpoint, AGuessIsRefusedOnlyWhereItMatters) {
   net["two"].config().activation_checkpointing(false);
   EXPECT_NO_THROW(net(x).sum().backward());
   EXPECT_TRUE(refuses([&] { support::replayed(net, x); },
-                      {"checkpoint_test.cpp:", "one or in two", "-g1", "ScopeGuard"}));
+                      {"checkpoint_test.cpp:", "one or in two", "ScopeGuard"}));
   net["two"].config().activation_checkpointing(std::nullopt).stage_id(1);
   const auto pipeline = net.pipeline(support::kForward, {.micro_batches = 1});
-  EXPECT_TRUE(refuses([&] { pipeline.forward(x); }, {"differ in stage", "-g1"}));
+  EXPECT_TRUE(refuses([&] { pipeline.forward(x); }, {"differ in stage", "ScopeGuard"}));
 }
 
 }  // namespace checkpoint_test

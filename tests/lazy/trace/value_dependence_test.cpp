@@ -147,6 +147,7 @@ TEST(ValueDependence, ReadsAfterDrawsGetEagersNumbersAndAMissChangesNothing) {
     EXPECT_TRUE(same_bits(traced(input.clone()), expected));
     EXPECT_TRUE(same_bits(support::state_of(*model), after));
 
+    // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the call could replace it.
     const auto history = input.grad_fn();
     EXPECT_TRUE(
         refuses([&] { traced(input); }, {"Dropping (value_dependence_test.cpp:", "net(...)"}));

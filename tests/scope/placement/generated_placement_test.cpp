@@ -97,7 +97,7 @@ class Generator {
   }
 
   template <class Module>
-  static Made with_ops(std::shared_ptr<Module> module, size_t ops) {
+  static Made with_ops(const std::shared_ptr<Module>& module, size_t ops) {
     return {nn::AnyModule(module), Truth(ops, module.get())};
   }
 
@@ -163,7 +163,7 @@ class Generator {
     for (size_t count = 2 + pick(4); count > 0; --count) {
       const auto [part, truth] = sequence(depth);
       all->order.push_back(truths.size());
-      all->parts.push_back(all->register_module("layer_" + std::to_string(truths.size()), part));
+      all->parts.emplace_back(all->register_module("layer_" + std::to_string(truths.size()), part));
       truths.push_back(truth);
     }
     if (pick(4) == 0) std::swap(all->order[0], all->order[pick(truths.size())]);
@@ -231,7 +231,7 @@ TEST(GeneratedPlacement, ALoopOverSequentialsIsToldApartByTheirClasses) {
                                     : nn::Sequential(Wave());
     if (part->size() == 2) truth.insert(truth.end(), 2, part[0].get());
     truth.push_back(part[part->size() - 1].get());
-    all->parts.push_back(all->register_module("layer_" + std::to_string(i), part));
+    all->parts.emplace_back(all->register_module("layer_" + std::to_string(i), part));
     all->order.push_back(i);
   }
   Tally tally;
