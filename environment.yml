@@ -16,6 +16,7 @@ dependencies:
   - cpptrace=1.0.4
   - nlohmann_json=3.12
   - libpng=1.6
+  - libhwy=1.4
   - zlib=1.3
   - gtest=1.18
   - jemalloc=5.3

@@ -225,14 +225,13 @@ std::optional<Mismatch> Trace::check_details(const Invocation& call) const {
 }
 
 Outcome Trace::replay(const Invocation& call, const Runner& runner) const {
-  std::vector<at::Tensor> outputs = runner(call.arguments.tensors);
+  return settle(runner(call.arguments.tensors));
+}
+
+Outcome Trace::settle(std::vector<at::Tensor> outputs) const {
   for (const auto& [member, output] : capture_.assignments)
     *member = output ? outputs[*output] : at::Tensor();
   for (const Survivor& survivor : capture_.survivors) fill(survivor, outputs[survivor.output]);
-  return outcome_of(std::move(outputs));
-}
-
-Outcome Trace::outcome_of(std::vector<at::Tensor> outputs) const {
   Outcome outcome = recording_.shape;
   outcome.extras.assign(outputs.begin() + std::ssize(data_.outputs), outputs.end());
   outcome.tensors = std::move(outputs);

@@ -54,8 +54,9 @@ class Trace {
   /// For a call that passed `check`, or for the traced one if that counts as a call. `runner` may
   /// be of an edited graph.
   Outcome replay(const Invocation& call, const Runner& runner) const;
-  /// From the outputs of the graph, and any more that an edit added.
-  Outcome outcome_of(std::vector<at::Tensor> outputs) const;
+  /// Gives members and survivors their tensors among the outputs of the graph, which may have more
+  /// that an edit added.
+  Outcome settle(std::vector<at::Tensor> outputs) const;
 
  private:
   Recording record_call(const Invocation& call, TraceOptions options);

@@ -7,8 +7,8 @@
 #include <mutex>
 
 #include "blockgraph/blocks/live_runner.h"
+#include "blockgraph/blocks/optimized_trace.h"
 #include "blockgraph/blocks/trace.h"
-#include "blockgraph/lazy/inference/inference.h"
 #include "blockgraph/lazy/live/live_call.h"
 #include "blockgraph/lazy/live/verify.h"
 #include "blockgraph/scope/logger.h"
@@ -48,7 +48,7 @@ struct TraceCache::State {
   /// The trace that the user asked for.
   Entry requested;
   std::vector<std::function<Graph(const Graph&)>> rewrites;
-  std::shared_ptr<const Inference> inference;
+  std::shared_ptr<const OptimizedTrace> inference;
   LiveRunner live{root};
   std::mutex mutex;
   /// The edited graphs of calls with other strides or modes, the most recently used first.
@@ -152,19 +152,9 @@ TraceCache::TraceCache(const TraceCache& other, std::function<Graph(const Graph&
 
 TraceCache::TraceCache(const TraceCache& other, ForInference /*tag*/)
     : state_(new State{other.root(), false, other.state_->requested}) {
-  const Trace& trace = other.requested();
   if (other.state_->inference) fail("optimize_for_inference: this trace is optimized already.");
-  if (const auto reason = trace.why_single_use())
-    fail("optimize_for_inference: {}, so no one graph stands for every call.", *reason);
-  if (!trace.recording().capture.assignments.empty())
-    log(LogLevel::kWarnings,
-        "optimize_for_inference: the members that forward assigns stay as they are");
-  if (const auto module = allow_tolerable(trace.check_model()))
-    fail("optimize_for_inference: a member of {} has changed since the trace. Trace again.",
-         *module);
-  if (const auto draw = trace.draw_in_training())
-    refuse_training(GraphAccess::data(trace.graph()), *draw);
-  state_->inference = std::make_shared<Inference>(other.graph());
+  state_->inference = std::make_shared<OptimizedTrace>(root(), requested(), other.graph(),
+                                                       !other.state_->rewrites.empty());
   state_->requested.runner = std::make_shared<Runner>(state_->inference->graph());
 }
 
@@ -180,14 +170,7 @@ Outcome TraceCache::call(const Invocation& call) {
     require_function(call, "replay");
     return call.run(call.arguments.tensors);
   }
-  if (state_->inference) {
-    if (const auto mismatch = requested().check_arguments(call.arguments)) {
-      fail("replay: {}. Trace this call too, and optimize that trace.", mismatch->cause);
-    }
-    requested().require_written_state();
-    runner().check_call(call.arguments.tensors);
-    return requested().outcome_of((*state_->inference)(call.arguments.tensors));
-  }
+  if (state_->inference) return state_->inference->call(call, runner());
   if (auto outcome = state_->try_replay(call)) return std::move(*outcome);
   require_function(call, "replay");
   if (!state_->rewrites.empty()) return state_->run_edited(call);

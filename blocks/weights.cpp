@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "blockgraph/blocks/loading.h"
 #include "blockgraph/blocks/part_access.h"
 #include "blockgraph/blocks/recurrent_weights.h"
 #include "blockgraph/blocks/ties.h"
@@ -86,6 +87,11 @@ void add_unregistered_tensors(const Part& part, std::vector<at::Tensor>& tensors
 
 LoadReport load_weights(const Part& part, const std::filesystem::path& source,
                         const LoadOptions& options) {
+  return detail::load_into(part, source, options, nullptr);
+}
+
+LoadReport detail::load_into(const Part& part, const std::filesystem::path& source,
+                             const LoadOptions& options, const KeepData& keep) {
   if (is_lazy_mode())
     detail::fail("load_weights: this thread is tracing or deferring. Call it afterwards.");
   const detail::Checkpoint checkpoint(source);
@@ -97,7 +103,7 @@ LoadReport load_weights(const Part& part, const std::filesystem::path& source,
   for (const Load& load : matching.loads) progress.bytes_total += load.source.stored->bytes;
   detail::log(LogLevel::kPhases, "loading {} from {}", detail::byte_size(progress.bytes_total),
               source.string());
-  std::vector<at::Tensor> computed = matching.replaced;
+  std::vector<at::Tensor> computed = keep ? std::vector<at::Tensor>() : matching.replaced;
   std::vector<at::Tensor> all_data;
   for (const Load& load : matching.loads) {
     at::Tensor& data = all_data.emplace_back(read(checkpoint, load.source));
@@ -105,6 +111,7 @@ LoadReport load_weights(const Part& part, const std::filesystem::path& source,
     require_room(load, data);
     if (detail::can_adopt_data(load.target)) {
       data = conform(data, load.target, options.device.value_or(load.target.device()));
+      if (keep && keep(load.target, data)) data.reset();
     } else if (is_lazy(load.target)) {
       computed.push_back(load.target);
     }
@@ -117,6 +124,7 @@ LoadReport load_weights(const Part& part, const std::filesystem::path& source,
   detail::fill_deferred(computed, nullptr, options.device);
   for (size_t i = 0; const Load& load : matching.loads) {
     const at::Tensor data = std::move(all_data[i++]);
+    if (!data.defined()) continue;
     if (detail::can_adopt_data(load.target)) {
       detail::adopt_data(load.target, data);
     } else {

@@ -107,10 +107,22 @@ folders += {
     'rewriting.cpp',
     'simplify.cpp',
   ],
+  'lazy/kernels': [
+    'kernels.cpp',
+    'tasks.cpp',
+    'winograd_weights.cpp',
+  ],
   'lazy/inference': [
+    'arena.cpp',
+    'engine.cpp',
+    'folds.cpp',
     'freeze.cpp',
     'inference.cpp',
-    'onednn.cpp',
+    'layer_op_rules.cpp',
+    'op_rules.cpp',
+    'pending.cpp',
+    'step_op_rules.cpp',
+    'weight_store.cpp',
   ],
   'lazy/pipeline': [
     'connect.cpp',

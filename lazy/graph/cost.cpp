@@ -34,9 +34,6 @@ int64_t transposed(const Operands& x) { return x[0].numel() * filter_size(x[1]);
 int64_t any_convolution(const Operands& x) {
   return x.constant(6).toBool() ? transposed(x) : convolution_cost(x);
 }
-int64_t packed_convolution(const Operands& x) {
-  return x.outputs() * filter_size(x[*x.node.op->schema().argumentIndexWithName("W")]);
-}
 int64_t product(const Operands& x) { return x.outputs() * last_size(x[0]); }
 int64_t added_product(const Operands& x) { return x.outputs() * last_size(x[1]); }
 int64_t bilinear(const Operands& x) { return x.outputs() * filter_size(x[2]); }
@@ -140,7 +137,6 @@ int64_t multiply_adds(const GraphData& graph, const NodeData& node) {
   const Operands operands{graph, node};
   if (node.has(Fact::kConvolution)) return convolution_cost(operands);
   if (node.has(Fact::kTransposedConvolution)) return transposed(operands);
-  if (node.has(Fact::kPackedConvolution)) return packed_convolution(operands);
   if (node.has(Fact::kProduct) || node.has(Fact::kMatrixProduct)) return product(operands);
   if (node.has(Fact::kAddedMatrixProduct)) return added_product(operands);
   if (node.has(Fact::kRecurrentLayer)) return recurrent(operands);
@@ -158,8 +154,7 @@ int64_t multiply_adds(const GraphData& graph, const NodeData& node) {
 }
 
 bool is_uncounted(const NodeData& node) {
-  const bool custom =
-      node.kind == NodeData::Kind::kOp && !node.is_aten() && !OpFacts(node.name()).is_onednn();
+  const bool custom = node.kind == NodeData::Kind::kOp && !node.is_aten();
   return custom || node.has(Fact::kHeavy);
 }
 

@@ -44,8 +44,6 @@ bool OpFacts::has(Fact fact) const {
 }
 
 // A custom Function's node is named by its class, which has no namespace to tell it from aten's.
-bool OpFacts::is(KnownOp op) const {
-  return short_op(name_) == op.name() && (is_aten() || is_onednn());
-}
+bool OpFacts::is(KnownOp op) const { return short_op(name_) == op.name() && is_aten(); }
 
 }  // namespace blockgraph::detail

@@ -59,15 +59,11 @@ enum class Fact : uint8_t {
   kConcatenates,
   /// It may return its argument, and never returns other values of the same type as a view.
   kMayReturnInput,
-  /// It is not elementwise, but is as fast with the channels last, and keeps them there.
-  kKeepsChannelsLast,
 
   /// Its arguments begin with an input and a weight of [out channels, in channels, ...].
   kConvolution,
   /// Its arguments begin with an input and a weight of [in channels, out channels, ...].
   kTransposedConvolution,
-  /// It is oneDNN's convolution on a packed weight.
-  kPackedConvolution,
   /// It sums over the last dimension of its first argument, against a weight or a vector.
   kProduct,
   /// It is the matrix product of its two arguments.
@@ -137,16 +133,11 @@ inline constexpr auto kOpFacts = std::to_array<FactRow>({
     {Fact::kMayReturnInput,
      "dropout dropout_ feature_dropout feature_dropout_ alpha_dropout alpha_dropout_ "
      "feature_alpha_dropout feature_alpha_dropout_ contiguous to view reshape detach"},
-    {Fact::kKeepsChannelsLast,
-     "max_pool2d avg_pool2d adaptive_avg_pool2d batch_norm group_norm upsample_nearest2d "
-     "upsample_bilinear2d cat"},
 
     {Fact::kConvolution,
      "conv1d conv2d conv3d cudnn_convolution mkldnn_convolution thnn_conv2d _slow_conv2d_forward"},
     {Fact::kTransposedConvolution, "conv_transpose1d conv_transpose2d conv_transpose3d"},
-    {Fact::kPackedConvolution, "mkldnn::_convolution_pointwise mkldnn::_convolution_pointwise_"},
-    {Fact::kProduct,
-     "linear dot vdot inner _int_mm _scaled_mm _weight_int8pack_mm mkldnn::_linear_pointwise"},
+    {Fact::kProduct, "linear dot vdot inner _int_mm _scaled_mm _weight_int8pack_mm"},
     {Fact::kMatrixProduct, "matmul linalg_matmul mm bmm mv"},
     {Fact::kAddedMatrixProduct, "addmm addmm_ addmv baddbmm baddbmm_"},
     {Fact::kAnyConvolution, "convolution _convolution convolution_overrideable"},
@@ -166,11 +157,12 @@ inline constexpr auto kOpFacts = std::to_array<FactRow>({
     {Fact::kRecurrentCell, "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell"},
 
     {Fact::kNamed,
-     "_has_compatible_shallow_copy_type _neg_view _to_copy addbmm addbmm_ conv_tbc "
-     "linalg_matrix_power matrix_power allclose angle bilinear convolution "
-     "einsum equal "
-     "logit mul one_hot repeat_interleave scaled_dot_product_attention set_ set_data sigmoid silu "
-     "tanh tensordot zeros mkldnn::_reorder_convolution_weight mkldnn::_reorder_linear_weight"},
+     "_has_compatible_shallow_copy_type _neg_view _to_copy addbmm addbmm_ allclose angle "
+     "batch_norm "
+     "bilinear conv_tbc convolution einsum embedding equal gelu_ hardswish_ hardtanh_ layer_norm "
+     "leaky_relu_ linalg_matrix_power logit matrix_power max_pool2d mean mul mul_ neg one_hot pow "
+     "relu relu_ relu6 relu6_ repeat_interleave rsqrt scaled_dot_product_attention set_ set_data "
+     "sigmoid sigmoid_ silu silu_ tanh tanh_ tensordot zeros"},
 });
 
 /// Calls `visit` with each name of `row`.
@@ -221,7 +213,6 @@ class OpFacts {
   bool is(KnownOp op) const;
   /// Whether it is one of libtorch's own, and so no custom op.
   bool is_aten() const { return name_.starts_with("aten::"); }
-  bool is_onednn() const { return name_.starts_with("mkldnn::"); }
 
  private:
   std::string_view name_;

@@ -46,26 +46,13 @@ void refuse_training(const GraphData& graph, NodeId node) {
        graph.describe(node));
 }
 
-Graph freeze(const Graph& graph) {
+Graph freeze(const Graph& graph, IsHeld is_held) {
   Runner(graph).require_data({});
   GraphData data = GraphAccess::data(graph);
   data.modes.grad = data.modes.inference = false;
   data.rewired = true;
-  for (uint32_t n = 0; n < data.nodes.size(); ++n) {
-    if (!data.nodes[n].writes.empty() && data.nodes[n].has(Fact::kUpdatesStatistics))
-      refuse_training(data, NodeId{n});
-    for (const ValueId input : data.nodes[n].inputs) {
-      if (data[input].source.member == nullptr) continue;
-      fail(
-          "optimize_for_inference: {} reads a member that forward then replaces. Keep that state "
-          "in a buffer that it changes in place.",
-          where(data.nodes[n].site));
-    }
-    data.nodes[n].modes.grad = data.nodes[n].modes.inference = false;
-  }
+  for (NodeData& node : data.nodes) node.modes.grad = node.modes.inference = false;
   for (ValueData& value : data.values) {
-    if (value.source.member != nullptr)
-      fail("optimize_for_inference: forward returns a member and replaces it. Pass that state in.");
     value.type.requires_grad = false;
     value.hooks.clear();
   }
@@ -81,8 +68,16 @@ Graph freeze(const Graph& graph) {
     draft.erase(id);
   }
   data = GraphAccess::data(editor.finish().graph);
-  for (ValueData& value : data.values) {
-    if (value.producer || value.role == Role::kInput || value.source.temporary ||
+  std::unordered_set<ValueId> statistics;
+  for (const NodeData& node : data.nodes) {
+    if (node.has(Fact::kUpdatesStatistics))
+      statistics.insert(node.inputs.begin() + 1, node.inputs.end());
+  }
+  for (uint32_t v = 0; ValueData& value : data.values) {
+    const bool is_weight = statistics.contains(ValueId{v++}) || value.role == Role::kParameter;
+    const bool is_state =
+        !is_weight && (value.role == Role::kBuffer || is_held(value.source.get()));
+    if (is_state || value.producer || value.role == Role::kInput || value.source.temporary ||
         !data.writers[value.storage].empty())
       continue;
     const at::Tensor tensor = value.source.get();
@@ -109,44 +104,6 @@ void purify(Draft& draft) {
         difference(draft[*input].type, draft[output].type))
       continue;
     draft.rewire(output, *input);
-    draft.erase(id);
-  }
-}
-
-void fold_batch_norms(Draft& draft) {
-  for (const NodeId id : draft.refresh()) {
-    if (!draft[id].has(Fact::kConvolution)) continue;
-    NodeData convolution = draft[id];
-    const auto next = sole_reader(draft, convolution.outputs[0]);
-    if (!next || !draft[*next].is("batch_norm") || convolution.modes.any_autocast()) continue;
-    const NodeData norm = draft[*next];
-    const auto is_literal = [&](ValueId value) { return literal_of(draft, value).defined(); };
-    const at::Tensor weight = literal_of(draft, convolution.inputs[1]);
-    if (norm.arguments[5].constant.toBool() || norm.inputs[0] != convolution.outputs[0] ||
-        !std::all_of(norm.inputs.begin() + 1, norm.inputs.end(), is_literal) ||
-        !std::all_of(convolution.inputs.begin() + 1, convolution.inputs.end(), is_literal) ||
-        weight.dim() != std::ssize(draft[convolution.outputs[0]].type.sizes)) {
-      continue;
-    }
-    const auto get = [&](const NodeData& node, size_t position, double absent) {
-      const at::Tensor tensor = literal_of(draft, tensor_argument(node, position));
-      return tensor.defined()
-                 ? tensor.to(at::kDouble)
-                 : at::full({weight.size(0)}, absent, weight.options().dtype(at::kDouble));
-    };
-    const at::Tensor scale =
-        get(norm, 1, 1) / (get(norm, 4, 1) + norm.arguments[7].constant.toDouble()).sqrt();
-    const at::Tensor bias = (get(convolution, 2, 0) - get(norm, 3, 0)) * scale + get(norm, 2, 0);
-    const at::Tensor scaled =
-        at::empty_like(weight).copy_((weight.transpose(0, -1) * scale).transpose(0, -1));
-    const ValueData before = draft[convolution.inputs[1]];
-    convolution.arguments[1].values = {draft.add_constant(scaled, before.name, before.role)};
-    convolution.arguments[2] = {.kind = Argument::Kind::kTensor,
-                                .values = {draft.add_constant(bias.to(weight.dtype()))}};
-    Draft::Batch batch = draft.begin_batch(id);
-    draft.rewire(norm.outputs[0], draft.emit(batch, std::move(convolution),
-                                             TensorType(draft[norm.outputs[0]].type)));
-    draft.erase(*next);
     draft.erase(id);
   }
 }

@@ -1,15 +1,13 @@
 #include "blockgraph/lazy/inference/inference.h"
 
-#include <ATen/CPUGeneratorImpl.h>
-
 #include <map>
 #include <unordered_set>
 
 #include "blockgraph/lazy/graph/devices.h"
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/inference/inference_steps.h"
+#include "blockgraph/lazy/inference/op_rules.h"
 #include "blockgraph/lazy/run/runner.h"
-#include "blockgraph/lazy/run/stopwatch.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/tensor/storage.h"
 #include "blockgraph/scope/logger.h"
@@ -17,32 +15,6 @@
 
 namespace blockgraph::detail {
 namespace {
-
-Graph finish_in_place(GraphEditor& editor) {
-  eliminate_dead_code(editor);
-  rewrite_in_place(editor);
-  return editor.finish().graph;
-}
-
-/// Times two whole graphs and returns the faster, since a layout pays for its conversions only over
-/// many ops.
-Graph faster_of(const Graph& packed, const Graph& plain) {
-  const GraphData& data = GraphAccess::data(packed);
-  std::vector<at::Tensor> inputs;
-  for (const ValueId input : data.inputs) inputs.push_back(sample_of(data[input].type));
-  const Replay first(data);
-  const Replay second(GraphAccess::data(plain));
-  const std::array<std::function<void()>, 2> actions{[&] { first.rehearse(inputs, {}); },
-                                                     [&] { second.rehearse(inputs, {}); }};
-  try {
-    const std::vector<double> times = time_each(actions);
-    log(LogLevel::kPhases, "with packed convolutions it is {:.2f} times as fast",
-        times[1] / times[0]);
-    return times[0] < times[1] ? packed : plain;
-  } catch (const Error&) {  // The graph reads or checks values, and made-up ones do not pass.
-    return packed;
-  }
-}
 
 /// Gives the graph memory of its own for the literals that still lie in the model's.
 Graph take_snapshot(const Graph& optimized, const Graph& traced) {
@@ -66,29 +38,22 @@ Graph take_snapshot(const Graph& optimized, const Graph& traced) {
   return GraphAccess::make(std::move(data));
 }
 
-Graph optimize(const Graph& traced) {
-  Graph graph = freeze(traced);
-  const ModesGuard modes(GraphAccess::data(graph).modes);
+Graph optimize(const Graph& traced, IsHeld is_held) {
+  const Graph frozen = freeze(traced, is_held);
+  const ModesGuard modes(GraphAccess::data(frozen).modes);
+  GraphEditor editor(frozen);
+  Draft& draft = Draft::of(editor);
+  purify(draft);
+  eliminate_dead_code(editor);
+  eliminate_common_subexpressions(editor);
+  fold_constants(editor);
   {
-    GraphEditor editor(graph);
-    Draft& draft = Draft::of(editor);
-    purify(draft);
-    eliminate_dead_code(editor);
-    eliminate_common_subexpressions(editor);
-    fold_constants(editor);
-    {
-      const ModesGuard exact({.grad = false});
-      fold_batch_norms(draft);
-      if (has_onednn()) pack_linears(draft);
-    }
-    graph = editor.finish().graph;
+    const ModesGuard exact({.grad = false});
+    fold_into_layers(draft);
   }
-  GraphEditor plain(graph);
-  GraphEditor packed(graph);
-  const bool convolves = has_onednn() && pack_convolutions(Draft::of(packed));
-  graph = convolves ? faster_of(finish_in_place(packed), finish_in_place(plain))
-                    : finish_in_place(plain);
-  return take_snapshot(graph, traced);
+  eliminate_dead_code(editor);
+  rewrite_in_place(editor);
+  return take_snapshot(editor.finish().graph, traced);
 }
 
 /// The variant with an `out` argument, if that has a kernel of its own and does not merely copy.
@@ -112,38 +77,14 @@ std::optional<c10::OperatorHandle> out_variant(const GraphData& graph, const Nod
 
 }  // namespace
 
-std::vector<double> time_each(std::span<const std::function<void()>> actions) {
-  constexpr int kLeastRounds = 3;
-  constexpr int kMostRounds = 50;
-  constexpr double kEnoughSeconds = 0.02;
-  const Stopwatch all;
-  std::vector<double> best(actions.size(), std::numeric_limits<double>::infinity());
-  for (int round = 0;
-       round < kLeastRounds || (round < kMostRounds && all.seconds() < kEnoughSeconds); ++round) {
-    for (size_t i = 0; i < actions.size(); ++i) {
-      const Stopwatch one;
-      actions[i]();
-      best[i] = std::min(best[i], one.seconds());
-    }
-  }
-  return best;
-}
-
-at::Tensor sample_of(const TensorType& type) {
-  const auto count = extent_of(type) / static_cast<int64_t>(c10::elementSize(type.dtype));
-  const at::Tensor data = at::isFloatingType(type.dtype)
-                              ? at::rand({count}, at::detail::createCPUGenerator())
-                              : at::zeros({count});
-  return data.to(type.device, type.dtype).as_strided(type.sizes, type.strides);
-}
-
-Inference::Inference(const Graph& traced)
-    : graph_(optimize(traced)), planned_(GraphAccess::data(graph_)) {
+Inference::Inference(const Graph& traced, IsHeld is_held)
+    : graph_(optimize(traced, is_held)), planned_(GraphAccess::data(graph_)) {
   plan_buffers();
   replay_.emplace(planned_);
   // Calls may come on other streams than the one that computes the folded weights.
   std::unordered_set<at::Device> devices;
   for (const ValueData& value : planned_.values) {
+    if (value.source.literal) engine_.weights.add(value.source.kept, at::kFloat);
     if (devices.insert(value.type.device).second) synchronize(value.type.device);
   }
 }
@@ -151,15 +92,27 @@ Inference::Inference(const Graph& traced)
 void Inference::plan_buffers() {
   GraphData& graph = planned_;
   std::vector<bool> unfit = returned_storages(graph);
+  std::vector<bool> of_engine(graph.writers.size());
   std::vector<size_t> last_use(graph.writers.size());
   for (size_t n = 0; n < graph.nodes.size(); ++n) {
     const NodeData& node = graph.nodes[n];
-    for (const ValueId value : node.outputs) last_use[graph[value].storage] = n;
+    // The engine has memory of its own for its products, and for the ops that it fuses with them.
+    const bool is_product = std::ranges::any_of(
+        layer_rules(), [&](const NamedRule& layer) { return node.is(layer.op); });
+    const bool fused =
+        node.op && rule_for(*node.op) && std::ranges::any_of(node.inputs, [&](ValueId id) {
+          const ValueData& input = graph[id];
+          return of_engine[input.storage] ||
+                 (is_product && input.source.literal && is_plain(input.source.kept));
+        });
+    for (const ValueId value : node.outputs) {
+      last_use[graph[value].storage] = n;
+      if (fused) unfit[graph[value].storage] = of_engine[graph[value].storage] = true;
+    }
     for (const ValueId value : node.inputs) {
       last_use[graph[value].storage] = n;
       // A buffer's tensor has to keep its shape, and a custom op might keep what it is given.
-      const bool known = node.is_aten() || OpFacts(node.name()).is_onednn();
-      if (!known || reshapes_in_place(node)) unfit[graph[value].storage] = true;
+      if (!node.is_aten() || reshapes_in_place(node)) unfit[graph[value].storage] = true;
     }
   }
   std::map<at::DeviceIndex, std::multimap<int64_t, size_t>> free;
@@ -230,7 +183,8 @@ std::vector<at::Tensor> Inference::operator()(std::span<const at::Tensor> inputs
   Streams current = streams();
   std::vector<at::Tensor> buffers = take_buffers(current);
   all.insert(all.end(), buffers.begin(), buffers.end());
-  std::vector<at::Tensor> outputs = (*replay_)(all);
+  std::vector<at::Tensor> outputs;
+  engine_.run([&] { outputs = (*replay_)(all); });
   const std::scoped_lock lock(mutex_);
   idle_.emplace(std::move(current), std::move(buffers));
   return outputs;

@@ -3,15 +3,19 @@
 #include <map>
 #include <mutex>
 
+#include "blockgraph/lazy/inference/engine.h"
 #include "blockgraph/lazy/run/replay.h"
 
 namespace blockgraph::detail {
+
+/// Says whether a member of the model holds a tensor.
+using IsHeld = c10::function_ref<bool(const at::Tensor&)>;
 
 /// A graph that is optimized for inference, with the buffers that its ops write to. Safe to call
 /// from several threads, each of which gets buffers of its own.
 class Inference {
  public:
-  explicit Inference(const Graph& traced);
+  Inference(const Graph& traced, IsHeld is_held);
 
   /// Returns the optimized graph as it is before its buffers are planned.
   const Graph& graph() const { return graph_; }
@@ -35,6 +39,7 @@ class Inference {
   std::vector<std::pair<int64_t, at::Device>> buffers_;
   std::vector<Placement> placements_;
   std::optional<Replay> replay_;
+  mutable Engine engine_;
   mutable std::mutex mutex_;
   /// A device may still be using the buffers of a call that has returned, so they stay with its
   /// streams.

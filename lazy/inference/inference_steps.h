@@ -1,28 +1,19 @@
 #pragma once
 
+#include "blockgraph/lazy/inference/inference.h"
 #include "blockgraph/lazy/passes/rewriting.h"
 
 // The rewrites of optimize_for_inference, in their order. All are for a graph without grad.
 namespace blockgraph::detail {
 
-/// Without grad, and with the tensors that it only reads as literals over the model's own memory.
-Graph freeze(const Graph& graph);
+/// Without grad, and with its weights as literals over the model's own memory. Other state stays
+/// the model's, since another entry point may write to it.
+Graph freeze(const Graph& graph, IsHeld is_held);
 /// Removes what returns its input, and lets ops in place return new tensors where that changes
 /// nothing, so that patterns are free of writes.
 void purify(Draft& draft);
-void fold_batch_norms(Draft& draft);
-
-bool has_onednn();
-/// Each product with a constant matrix, with its bias and what follows, where that is faster.
-void pack_linears(Draft& draft);
-/// Every 2-D convolution likewise, with the channels last for as long as the ops after it allow.
-/// Returns whether there was one.
-bool pack_convolutions(Draft& draft);
-
-/// The best time of a few runs of each, in turns.
-std::vector<double> time_each(std::span<const std::function<void()>> actions);
-/// Random for floating point, and else zeros, which are valid as indices.
-at::Tensor sample_of(const TensorType& type);
+/// Folds batch norms, and constant scales and shifts, into the layers before them.
+void fold_into_layers(Draft& draft);
 
 /// The literal that `value` is, or an undefined tensor.
 inline at::Tensor literal_of(const Draft& draft, ValueId value) {

@@ -19,8 +19,6 @@ std::vector<InPlaceForm> forms_of(const NodeData& node) {
     return {};
   }
   const c10::OperatorName& name = node.op->operator_name();
-  if (node.is("mkldnn::_convolution_pointwise") && name.overload_name == "binary")
-    return {{KnownOp("mkldnn::_convolution_pointwise_").handle("binary"), 1}};
   const auto op = is_elementwise(*node.op) ? find_variant(*node.op, name.name + "_") : std::nullopt;
   if (!op || node.arguments[0].kind != Argument::Kind::kTensor) return {};
   const bool commutes =

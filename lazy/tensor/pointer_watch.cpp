@@ -21,10 +21,10 @@ bool has_mark(Impl& impl) {
 }
 
 template <class Impl>
-bool set_mark(Impl& impl) {
+bool set_mark(Impl& impl, [[maybe_unused]] void (*before)(at::StorageImpl*)) {
   if (has_mark(impl)) return false;
   if constexpr (HasMaterializer<Impl>) {
-    impl.set_materializer([](at::StorageImpl* /*storage*/) {});
+    impl.set_materializer(before != nullptr ? before : [](at::StorageImpl* /*storage*/) {});
     return true;
   } else {
     return static_cast<bool>(c10::impl::cow::lazy_clone_storage(impl));
@@ -33,9 +33,11 @@ bool set_mark(Impl& impl) {
 
 }  // namespace
 
-bool watch_pointers(const at::Storage& storage) {
-  return storage.allocator() != nullptr && set_mark(*storage.unsafeGetStorageImpl());
+bool watch_pointers(const at::Storage& storage, void (*before)(at::StorageImpl*)) {
+  return storage.allocator() != nullptr && set_mark(*storage.unsafeGetStorageImpl(), before);
 }
+
+bool tells_of_pointers() { return HasMaterializer<at::StorageImpl>; }
 
 bool is_watched(const at::Storage& storage) { return has_mark(*storage.unsafeGetStorageImpl()); }
 

@@ -27,6 +27,7 @@ requirements:
     - cpptrace 1.0.4.*
     - nlohmann_json 3.12.*
     - libpng 1.6.*
+    - libhwy 1.4.*
     - zlib 1.3.*
   run:
     - graphviz

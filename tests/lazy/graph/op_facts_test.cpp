@@ -19,8 +19,7 @@ TEST(OpFacts, EveryNameIsInTheDispatcher) {
     for_each_name(row, [&](std::string_view name) {
       const std::string qualified = qualified_op(name);
       EXPECT_TRUE(OpFacts(qualified).has(row.fact)) << name;
-      EXPECT_TRUE(names.contains(qualified) || (OpFacts(qualified).is_onednn() && !at::hasMKLDNN()))
-          << name;
+      EXPECT_TRUE(names.contains(qualified)) << name;
     });
   }
 }

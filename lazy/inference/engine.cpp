@@ -1,0 +1,129 @@
+#include "blockgraph/lazy/inference/engine.h"
+
+#include <ATen/autocast_mode.h>
+
+#include "blockgraph/lazy/inference/op_rules.h"
+#include "blockgraph/lazy/shapes/dispatch.h"
+#include "blockgraph/lazy/tensor/dispatch_keys.h"
+#include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/scope/logger.h"
+
+namespace blockgraph::detail {
+namespace {
+
+thread_local Engine::Call* innermost_call = nullptr;
+
+/// Whether the op can only return views of its arguments, and so needs no data.
+bool only_views(const c10::OperatorHandle& op) {
+  const c10::FunctionSchema& schema = op.schema();
+  const OpFacts facts = facts_of(op);
+  return !schema.is_mutable() && !schema.returns().empty() &&
+         schema.returns()[0].alias_info() != nullptr && !facts.has(Fact::kMayReturnInput) &&
+         !facts.has(Fact::kReshapes);
+}
+
+}  // namespace
+
+Engine::Engine()
+    : weights([](at::StorageImpl* /*weight*/) {
+        for (const Call* call = innermost_call; call != nullptr; call = call->outer_)
+          call->pending_->compute_all();
+      }) {}
+
+void Engine::note(const std::string& reason) {
+  const std::scoped_lock lock(mutex_);
+  if (noted_.insert(reason).second) log(LogLevel::kPhases, "optimize_for_inference: {}", reason);
+}
+
+void Engine::run(c10::function_ref<void()> body) {
+  struct Sink : LiveSink {
+    explicit Sink(Engine& engine) : call(engine) {}
+    void on_op(const c10::OperatorHandle& op, Stack& stack,
+               c10::function_ref<void()> /*descend*/) override {
+      call.on_op(op, stack);
+    }
+    Call call;
+  } sink(*this);
+  const LiveInterception interception(sink);
+  LiveInterception::start();
+  body();
+  sink.call.finish();
+}
+
+Engine::Call::Call(Engine& engine) : engine_(engine), outer_(innermost_call) {
+  if (const std::scoped_lock lock(engine.mutex_); !engine.idle_arenas_.empty()) {
+    arena_ = std::move(engine.idle_arenas_.back());
+    engine.idle_arenas_.pop_back();
+  }
+  if (!arena_) arena_ = std::make_shared<Arena>();
+  arena_->begin_call();
+  pending_ = std::make_shared<PendingTensors>(arena_);
+  innermost_call = this;
+}
+
+Engine::Call::~Call() {
+  // After an exception, members may hold pending tensors, whose weights must not change first.
+  try {
+    finish();
+  } catch (const std::exception& error) {
+    log(LogLevel::kWarnings, "optimize_for_inference: a result is still to be computed: {}",
+        error.what());
+  }
+  innermost_call = outer_;
+  const std::scoped_lock lock(engine_.mutex_);
+  engine_.idle_arenas_.push_back(std::move(arena_));
+}
+
+void Engine::Call::finish() { pending_->expose_all(); }
+
+bool Engine::Call::prepare(const c10::OperatorHandle& op, Stack& stack) {
+  for_each_tensor(stack, &PendingTensors::expose);
+  const WeightStore& store = engine_.weights;
+  if (!store.holds_any() || op.schema().is_mutable()) return true;
+  bool any_held = false;
+  for_each_tensor(stack,
+                  [&](const at::Tensor& tensor) { any_held |= store.held(tensor) != nullptr; });
+  if (!any_held || only_views(op)) return true;
+  if (facts_of(op).is("embedding")) {
+    const at::Tensor& table = stack[0].toTensor();
+    const SmallMatrix* matrix = store.held(table);
+    if (matrix != nullptr && table.sizes() == matrix->values.sizes() && table.is_contiguous()) {
+      stack = {matrix->rows(stack[1].toTensor())};
+      return false;
+    }
+  }
+  engine_.note(fmt::format(
+      "{} reads a matrix that is stored smaller, and widens it on each call. Name its block in "
+      "full_precision.",
+      op.operator_name().name));
+  for (c10::IValue& argument : stack) {
+    replace_tensors(argument, [&](const at::Tensor& tensor) {
+      const SmallMatrix* matrix = store.held(tensor);
+      return matrix != nullptr ? over_storage(tensor, matrix->rows().storage()) : tensor;
+    });
+  }
+  return true;
+}
+
+void Engine::Call::on_op(const c10::OperatorHandle& op, Stack& stack) {
+  const RealOps real;
+  if (const OpRule rule = rule_for(op)) {
+    OpContext context{*pending_, engine_.weights, op, stack};
+    if (at::GradMode::is_enabled() || at::autocast::is_autocast_enabled(at::kCPU)) {
+      context.obstacle = "gradients or autocast are enabled";
+    } else {
+      const std::scoped_lock lock(pending_->mutex);
+      if (at::Tensor result = rule(context); result.defined()) {
+        stack.clear();
+        stack.emplace_back(std::move(result));
+        return;
+      }
+    }
+    if (!context.obstacle.empty() && logs(LogLevel::kPhases))
+      engine_.note(
+          fmt::format("{} runs in libtorch, since {}.", op.operator_name().name, context.obstacle));
+  }
+  if (prepare(op, stack)) op.callBoxed(stack);
+}
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <set>
+
+#include "blockgraph/lazy/graph/arguments.h"
+#include "blockgraph/lazy/inference/weight_store.h"
+
+namespace blockgraph::detail {
+
+/// Runs the ops of inference with blockgraph's kernels where it has them, and with libtorch's
+/// elsewhere. It knows no shapes in advance. Safe to use from several threads.
+class Engine {
+ public:
+  Engine();
+
+  /// One call, on one thread. The tensors that its ops return may be pending until it has finished.
+  class Call {
+   public:
+    explicit Call(Engine& engine);
+    Call(const Call&) = delete;
+    Call& operator=(const Call&) = delete;
+    ~Call();
+
+    /// Replaces the arguments on `stack` with the results.
+    void on_op(const c10::OperatorHandle& op, Stack& stack);
+    void finish();
+
+   private:
+    friend Engine;
+    /// Gives libtorch's kernel ordinary tensors. Returns false if it has run the op itself.
+    bool prepare(const c10::OperatorHandle& op, Stack& stack);
+
+    Engine& engine_;
+    std::shared_ptr<Arena> arena_;
+    std::shared_ptr<PendingTensors> pending_;
+    Call* outer_;
+  };
+
+  /// Runs `body` as a call that sees all of this thread's ops.
+  void run(c10::function_ref<void()> body);
+
+  WeightStore weights;
+
+ private:
+  /// Logs each `reason` once.
+  void note(const std::string& reason);
+
+  std::mutex mutex_;
+  std::vector<std::shared_ptr<Arena>> idle_arenas_;
+  std::set<std::string> noted_;
+};
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,135 @@
+// The elementwise steps. Like each -inl.h file here, kernels.cpp includes this once for each
+// instruction set.
+
+HWY_BEFORE_NAMESPACE();
+namespace blockgraph::detail::kernels::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+using Floats = hn::ScalableTag<float>;
+using Vector = hn::Vec<Floats>;
+inline constexpr Floats kFloats;
+inline constexpr auto kLanes = static_cast<int64_t>(hn::MaxLanes(kFloats));
+
+HWY_INLINE Vector all(float value) { return hn::Set(kFloats, value); }
+HWY_INLINE Vector load(const float* from) { return hn::LoadU(kFloats, from); }
+HWY_INLINE void store(Vector value, float* to) { hn::StoreU(value, kFloats, to); }
+
+/// Overflows to infinity as std::exp does. NaN gives any number.
+HWY_INLINE Vector exponential(Vector x) { return hn::Exp(kFloats, hn::Min(x, all(100))); }
+HWY_INLINE Vector keep_nan(Vector x, Vector y) { return hn::IfThenElse(hn::IsNaN(x), x, y); }
+HWY_INLINE Vector times_sigmoid(Vector x, Vector of) {
+  return x / (all(1) + exponential(hn::Neg(of)));
+}
+HWY_INLINE Vector clamp(Vector x, float low, float high) {
+  return hn::IfThenElse(x < all(low), all(low), hn::IfThenElse(x > all(high), all(high), x));
+}
+
+/// Uses formula 7.1.26 of Abramowitz and Stegun for the error function, which is within 1.5e-7.
+HWY_INLINE Vector gelu(Vector x) {
+  const Vector z = hn::Abs(x) * all(0.70710678F);
+  const Vector t = all(1) / hn::MulAdd(z, all(0.3275911F), all(1));
+  Vector sum = hn::MulAdd(t, all(1.061405429F / 2), all(-1.453152027F / 2));
+  sum = hn::MulAdd(t, sum, all(1.421413741F / 2));
+  sum = hn::MulAdd(t, sum, all(-0.284496736F / 2));
+  sum = hn::MulAdd(t, sum, all(0.254829592F / 2));
+  // The exponent stops before denormal numbers, which are slow.
+  const Vector tail = sum * t * hn::Exp(kFloats, hn::Max(hn::Neg(z * z), all(-60)));
+  return x * hn::IfThenElse(x < all(0), tail, all(1) - tail);
+}
+
+/// y[i] = function(x[i], operands[i]...), where `y` may be `x`.
+template <class Function, class... Operands>
+HWY_INLINE void map(const float* x, int64_t count, float* y, const Function& function,
+                    const Operands*... operands) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes)
+    store(function(load(x + i), load(operands + i)...), y + i);
+  if (const auto rest = static_cast<size_t>(count - i); rest > 0) {
+    hn::StoreN(function(hn::LoadN(kFloats, x + i, rest), hn::LoadN(kFloats, operands + i, rest)...),
+               kFloats, y + i, rest);
+  }
+}
+
+/// Applies a step to elements `at` to `at + count` of the whole result. They lie in one plane or,
+/// if planes have one element, in one row of channels.
+inline void run_step(const Step& step, const Epilogue& epilogue, int64_t at, int64_t channel,
+                     const float* x, int64_t count, float* y) {
+  using Kind = Step::Kind;
+  const auto each = [&](const auto& function, const auto*... operands)
+                        HWY_ATTR { map(x, count, y, function, operands...); };
+  const auto affine = [&](float a, float b) HWY_ATTR {
+    each([=](Vector v) HWY_ATTR { return hn::MulAdd(v, all(a), all(b)); });
+  };
+  const auto add = [](Vector v, Vector w) HWY_ATTR { return v + w; };
+  const auto multiply = [](Vector v, Vector w) HWY_ATTR { return v * w; };
+  const bool in_plane = epilogue.plane > 1;
+  const float a = step.a;
+  const float b = step.b;
+  switch (step.kind) {
+    case Kind::kScaleChannels:
+      return in_plane ? affine(step.operand[channel], -0.0F)
+                      : each(multiply, step.operand + channel);
+    case Kind::kShiftChannels:
+      return in_plane ? affine(1, step.operand[channel]) : each(add, step.operand + channel);
+    case Kind::kNormalize: {
+      const float* scale = step.operand + channel;
+      const float* shift = scale + epilogue.channels;
+      if (in_plane) return affine(*scale, *shift);
+      return each([](Vector v, Vector s, Vector t) HWY_ATTR { return hn::MulAdd(v, s, t); }, scale,
+                  shift);
+    }
+    case Kind::kAdd:
+      return each(add, step.operand + at);
+    case Kind::kMultiply:
+      return each(multiply, step.operand + at);
+    case Kind::kAffine:
+      return affine(a, b);
+    case Kind::kClamp:
+      return each([=](Vector v) HWY_ATTR { return clamp(v, a, b); });
+    case Kind::kLeakyRelu:
+      return each([=](Vector v) HWY_ATTR { return hn::IfThenElse(v > all(0), v, v * all(a)); });
+    case Kind::kGelu:
+      return each([](Vector v) HWY_ATTR { return gelu(v); });
+    case Kind::kGeluTanh:
+      return each([](Vector v) HWY_ATTR {
+        constexpr float kTwiceBeta = 1.5957691216F;
+        return times_sigmoid(v,
+                             v * hn::MulAdd(v * v, all(0.044715F * kTwiceBeta), all(kTwiceBeta)));
+      });
+    case Kind::kSilu:
+      return each([](Vector v) HWY_ATTR { return times_sigmoid(v, v); });
+    case Kind::kSigmoid:
+      return each([](Vector v) HWY_ATTR { return keep_nan(v, times_sigmoid(all(1), v)); });
+    case Kind::kTanh:
+      return each([](Vector v) HWY_ATTR { return keep_nan(v, hn::Tanh(kFloats, v)); });
+    case Kind::kHardswish:
+      return each([](Vector v) HWY_ATTR { return v * clamp(v + all(3), 0, 6) / all(6); });
+  }
+}
+
+/// Writes `x`, after all steps, to the elements from `at` on of the whole result `y`. The first of
+/// those is in `channel`.
+inline void finish(const Epilogue& epilogue, int64_t at, int64_t channel, const float* x,
+                   int64_t count, float* y) {
+  if (epilogue.steps.empty() && x != y + at) std::copy_n(x, count, y + at);
+  for (const Step& step : epilogue.steps) {
+    run_step(step, epilogue, at, channel, x, count, y + at);
+    x = y + at;
+  }
+}
+
+inline void apply_all(const Epilogue& epilogue, const float* x, int64_t count, float* y) {
+  constexpr int64_t kPiece = 4096;
+  const int64_t line = epilogue.plane > 1 ? epilogue.plane : epilogue.channels;
+  run_tasks(ceil_div(count, kPiece), threads_for(count), [&](int64_t piece) {
+    const int64_t end = std::min(count, (piece + 1) * kPiece);
+    for (int64_t at = piece * kPiece; at < end;) {
+      const int64_t length = std::min(end - at, line - at % line);
+      finish(epilogue, at, at / epilogue.plane % epilogue.channels, x + at, length, y);
+      at += length;
+    }
+  });
+}
+
+}  // namespace blockgraph::detail::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

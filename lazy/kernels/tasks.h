@@ -1,0 +1,29 @@
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <cstdint>
+
+namespace blockgraph::detail::kernels {
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+/// How many of libtorch's threads are worth waking for this many multiply-adds.
+int64_t threads_for(int64_t multiply_adds);
+/// Runs tasks 0 to count - 1 on up to that many threads.
+void run_tasks(int64_t count, int64_t threads, c10::function_ref<void(int64_t)> task);
+
+/// Cuts a result into chunks of its columns and, where those would leave threads idle, its rows.
+struct Partition {
+  /// A part's first row is a multiple of `row_step`.
+  Partition(int64_t chunks, int64_t rows, int64_t row_step, int64_t multiply_adds);
+  void run(c10::function_ref<void(int64_t chunk, int64_t begin, int64_t end)> task) const;
+
+  int64_t chunks, rows, row_step, threads, parts;
+};
+
+/// Aligned memory of this thread, which is valid until it asks again.
+float* scratch(int64_t floats);
+
+}  // namespace blockgraph::detail::kernels
