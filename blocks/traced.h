@@ -150,9 +150,8 @@ class Traced : public TracedGraph {
 };
 
 /// Returns a faster function for the traced shapes, without gradients, on a snapshot of the
-/// weights. It folds batch norms, fuses activations and residual adds, packs weights and reuses
-/// buffers, wherever a short timing finds that faster. Results differ from eager's by rounding.
-/// Throws for a trace that trains.
+/// parameters. It folds constants and batch norms, and runs on the kernels of the overload for a
+/// Net. Results differ from eager's by rounding. Throws for a trace that trains.
 template <class Result>
 Traced<Result> optimize_for_inference(const Traced<Result>& traced) {
   return {std::make_shared<detail::TraceCache>(*traced.cache_, detail::TraceCache::ForInference()),

@@ -114,6 +114,7 @@ folders += {
   ],
   'lazy/inference': [
     'arena.cpp',
+    'attention_op_rule.cpp',
     'engine.cpp',
     'folds.cpp',
     'freeze.cpp',

@@ -55,6 +55,7 @@ suites = {
     ['lazy/trace/value_dependence_test', 'lazy/pipeline/pipeline_state_test'],
   ],
   'state': [['lazy/members/ordinary_state_test']],
+  'serving': [['lazy/inference/serving_test', 'lazy/kernels/fusion_test']],
   'graph': [['lazy/passes/toolkit_test', 'lazy/passes/passes_test', 'lazy/inference/inference_test']],
   'draw': [
     [
@@ -103,7 +104,7 @@ foreach name, units : suites
 endforeach
 
 example_sources = {}
-foreach name : ['demo', 'inspect', 'llama', 'moe', 'own_pass', 'pictures', 'pretrained', 'train']
+foreach name : ['demo', 'embed', 'generate', 'inspect', 'llama', 'moe', 'own_pass', 'pictures', 'pretrained', 'train']
   example_sources += {name: files('../examples' / name + '.cpp')}
   compiled += example_sources[name]
 endforeach

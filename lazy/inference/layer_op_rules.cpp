@@ -85,7 +85,7 @@ std::optional<kernels::Windows> windows_of(const at::Tensor& input, at::IntArray
     const kernels::Slide slide{input.sizes()[dim + 2], kernel[dim], for_dimension(stride, dim),
                                for_dimension(padding, dim), for_dimension(dilation, dim)};
     if (std::min({slide.kernel, slide.stride, slide.padding + 1, slide.dilation}) < 1 ||
-        std::max({slide.kernel, slide.padding, slide.dilation}) > kMost ||
+        std::max({slide.kernel, slide.input, slide.padding, slide.dilation}) > kMost / 4 ||
         slide.input + 2 * slide.padding <= slide.dilation * (slide.kernel - 1))
       return std::nullopt;
     slides[dim] = slide;

@@ -18,6 +18,7 @@ OpRule rule_for(const c10::OperatorHandle& op) {
       for (const auto& [name, overload, rule] : table)
         (*all)[&name.handle(overload).schema()] = rule;
     }
+    (*all)[&KnownOp("scaled_dot_product_attention").handle().schema()] = attention_rule;
     return all;
   }();
   const auto found = rules->find(&op.schema());

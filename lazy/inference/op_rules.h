@@ -33,6 +33,7 @@ struct NamedRule {
   const char* overload;
   OpRule rule;
 };
+at::Tensor attention_rule(OpContext& c);
 /// Linear layers, convolutions and pooling.
 std::span<const NamedRule> layer_rules();
 /// The elementwise ops that can follow those in one kernel.

@@ -8,14 +8,20 @@
 #include <ranges>
 
 namespace blockgraph::detail {
+namespace {
+
+at::Storage storage_for(at::IntArrayRef sizes, at::DataPtr memory) {
+  return {at::Storage::use_byte_size_t(), c10::multiply_integers(sizes) * sizeof(float),
+          std::move(memory), c10::GetCPUAllocator(), /*resizable=*/true};
+}
+
+}  // namespace
 
 /// libtorch calls one of these virtual functions before it hands out a tensor's data or storage.
 class PendingImpl final : public at::TensorImpl {
  public:
   PendingImpl(std::shared_ptr<PendingTensors> all, PendingValue::Ptr pending)
-      : TensorImpl(at::Storage(at::Storage::use_byte_size_t(), pending->numel() * sizeof(float),
-                               at::DataPtr(nullptr, at::kCPU), c10::GetCPUAllocator(),
-                               /*resizable=*/true),
+      : TensorImpl(storage_for(pending->sizes, at::DataPtr(nullptr, at::kCPU)),
                    c10::DispatchKeySet(c10::DispatchKey::CPU), caffe2::TypeMeta::Make<float>()),
         owner(std::move(all)),
         value(std::move(pending)) {
@@ -116,6 +122,14 @@ at::Tensor PendingTensors::add(PendingValue::Ptr value) {
   auto impl = c10::make_intrusive<PendingImpl>(shared_from_this(), std::move(value));
   note(impl);
   return at::Tensor(std::move(impl));
+}
+
+at::Tensor PendingTensors::empty(at::IntArrayRef sizes) {
+  auto tensor = at::detail::make_tensor<at::TensorImpl>(
+      storage_for(sizes, arena_->take(c10::multiply_integers(sizes) * sizeof(float))),
+      c10::DispatchKeySet(c10::DispatchKey::CPU), caffe2::TypeMeta::Make<float>());
+  tensor.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
+  return tensor;
 }
 
 void PendingTensors::replace(const at::Tensor& tensor, PendingValue::Ptr value) {

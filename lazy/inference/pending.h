@@ -63,6 +63,8 @@ class PendingTensors : public std::enable_shared_from_this<PendingTensors> {
   /// caller will compute its readers `at_once`.
   PendingValue::Ptr read(const at::Tensor& tensor, bool at_once);
   at::Tensor add(PendingValue::Ptr value);
+  /// An ordinary tensor in the arena.
+  at::Tensor empty(at::IntArrayRef sizes);
   /// Has a pending tensor stand for another value, as after an op in place.
   void replace(const at::Tensor& tensor, PendingValue::Ptr value);
 

@@ -24,6 +24,7 @@
 #include "blockgraph/lazy/kernels/steps-inl.h"
 #include "blockgraph/lazy/kernels/product-inl.h"
 #include "blockgraph/lazy/kernels/linear-inl.h"
+#include "blockgraph/lazy/kernels/attention-inl.h"
 #include "blockgraph/lazy/kernels/windows-inl.h"
 #include "blockgraph/lazy/kernels/winograd-inl.h"
 // clang-format on
@@ -36,6 +37,11 @@ HWY_EXPORT(linear_all);
 HWY_EXPORT(convolve_all);
 HWY_EXPORT(max_pool_all);
 HWY_EXPORT(winograd_all);
+HWY_EXPORT(attend_all);
+
+bool attend(const Attention& attention, float* y) {
+  return HWY_DYNAMIC_DISPATCH(attend_all)(attention, y);
+}
 
 void apply(const Epilogue& epilogue, const float* x, int64_t count, float* y) {
   HWY_DYNAMIC_DISPATCH(apply_all)(epilogue, x, count, y);

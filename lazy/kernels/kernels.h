@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -48,6 +49,8 @@ struct Step {
   Kind kind = Kind::kAffine;
   const float* operand = nullptr;
   float a = 0, b = 0;
+
+  bool is_positional() const { return kind == Kind::kAdd || kind == Kind::kMultiply; }
 };
 
 /// Steps in their order, for results in which element i has the channel i / plane % channels.
@@ -74,11 +77,31 @@ struct Windows {
   int64_t output_plane() const { return down.output() * across.output(); }
 };
 
+struct Attention {
+  /// It has the dimensions [batch, heads, queries or keys, width], or for the mask [..., keys].
+  struct Operand {
+    const float* data = nullptr;
+    std::array<int64_t, 4> strides{};
+  };
+
+  int64_t batch = 0, heads = 0, queries = 0, keys = 0, width = 0;
+  /// How many heads share their keys and values.
+  int64_t group = 1;
+  float scale = 1;
+  bool causal = false;
+  /// The mask is added to the scores, and may have no data. The others' last stride is 1.
+  Operand query, key, value, mask;
+};
+
+/// Writes [batch, queries, heads, width]. Returns false if a result is not finite, as for a query
+/// that may see no key.
+bool attend(const Attention& attention, float* y);
 /// `y` may be `x`.
 void apply(const Epilogue& epilogue, const float* x, int64_t count, float* y);
 /// y = x * transpose(weights), for `rows` rows of x.
 void linear(const Matrix& weights, const float* x, int64_t rows, const Epilogue& epilogue,
             float* y);
+/// The weights have to be floats.
 void convolve(const Matrix& weights, const Windows& windows, const float* x,
               const Epilogue& epilogue, float* y);
 void max_pool(const Windows& windows, const float* x, const Epilogue& epilogue, float* y);

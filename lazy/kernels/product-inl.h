@@ -10,26 +10,30 @@ inline constexpr int64_t kPanel = 2 * kLanes;
 /// The rows of weights that go over one piece of the activations while it is in the L2 cache.
 inline constexpr int64_t kBlockRows = 48;
 /// The most columns of weights in that piece, so that a tile's rows stay in the L1 cache.
-inline constexpr int64_t kDepth = 384;
+inline constexpr int64_t kDepth = 512;
 inline constexpr int64_t kLine = 64 / sizeof(float);
 
-/// A matrix of `depth` rows, stored as one row-major panel of kPanel columns after another.
+/// A matrix of `depth` rows, stored as one row-major panel of kPanel columns after another. A row
+/// more for each keeps the panels out of each other's sets in the cache.
 struct Panels {
   float* data;
   int64_t depth, columns;
 
   float* at(int64_t row, int64_t column) const {
-    return data + (column / kPanel * depth + row) * kPanel + column % kPanel;
+    return data + (column / kPanel * (depth + 1) + row) * kPanel + column % kPanel;
   }
-  static int64_t size(int64_t depth, int64_t columns) { return depth * round_up(columns, kPanel); }
+  static int64_t size(int64_t depth, int64_t columns) {
+    return (depth + 1) * round_up(columns, kPanel);
+  }
 };
 
 using TileRows = std::array<const float*, kTileRows>;
 
-/// Meanwhile it prefetches the weights that lie `ahead` of these.
+/// Meanwhile it prefetches as much of the `next` rows.
 template <int kVectors>
 HWY_NOINLINE void multiply_tile(const TileRows& from, const float* panel, int64_t depth,
-                                int64_t ahead, bool accumulate, float* tile, int64_t stride) {
+                                const TileRows& next, bool accumulate, float* tile,
+                                int64_t stride) {
   const TileRows rows = from;
   Vector sums[kTileRows][kVectors];
   HWY_UNROLL(6)
@@ -40,7 +44,7 @@ HWY_NOINLINE void multiply_tile(const TileRows& from, const float* panel, int64_
   }
   for (int64_t line = 0; line < depth; line += kLine) {
     HWY_UNROLL(6)
-    for (int r = 0; r < kTileRows; ++r) hwy::Prefetch(rows[r] + line + ahead);
+    for (int r = 0; r < kTileRows; ++r) hwy::Prefetch(next[r] + line);
     const int64_t end = std::min(depth, line + kLine);
     for (int64_t k = line; k < end; ++k, panel += kPanel) {
       HWY_UNROLL(6)
@@ -104,9 +108,11 @@ inline const float* floats_of(const Matrix& matrix, int64_t row, int64_t begin, 
 }
 
 /// Multiplies rows `begin` to `end` of the weights by `x`. The rows of `block` are `stride` apart,
-/// and it needs room for whole tiles.
-inline void multiply_block(const Matrix& weights, int64_t begin, int64_t end, const Panels& x,
-                           float* block, int64_t stride) {
+/// and it needs room for whole tiles. `before_end(row, column)` is called ahead of the last work on
+/// each tile.
+template <class BeforeEnd>
+HWY_INLINE void multiply_block(const Matrix& weights, int64_t begin, int64_t end, const Panels& x,
+                               float* block, int64_t stride, const BeforeEnd& before_end) {
   HWY_ALIGN float room[kTileRows][kDepth];
   const int64_t piece = round_up(ceil_div(x.depth, ceil_div(x.depth, kDepth)), kLine);
   for (int64_t k = 0; k < x.depth; k += piece) {
@@ -119,10 +125,16 @@ inline void multiply_block(const Matrix& weights, int64_t begin, int64_t end, co
       if (row + kTileRows >= end)
         ahead = k + piece < x.depth ? piece - (row - begin) * weights.columns : ahead - k;
       if (weights.element != Matrix::Element::kFloat) ahead = 0;
-      for (int64_t column = 0; column < x.columns; column += kPanel) {
+      // The panels share out the fetching of the next rows, so that memory is never in a hurry.
+      const int64_t share = ceil_div(kTileRows, ceil_div(x.columns, kPanel));
+      for (int64_t column = 0, fetched = 0; column < x.columns; column += kPanel) {
+        TileRows next = rows;
+        for (const int64_t until = std::min(fetched + share, kTileRows); fetched < until; ++fetched)
+          next[fetched] += ahead;
+        if (k + piece >= x.depth) before_end(row, column);
         const auto multiply = x.columns - column > kLanes ? multiply_tile<2> : multiply_tile<1>;
-        multiply(rows, x.at(k, column), depth, ahead, k > 0,
-                 block + (row - begin) * stride + column, stride);
+        multiply(rows, x.at(k, column), depth, next, k > 0, block + (row - begin) * stride + column,
+                 stride);
       }
     }
   }

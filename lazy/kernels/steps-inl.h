@@ -8,14 +8,28 @@ namespace hn = hwy::HWY_NAMESPACE;
 using Floats = hn::ScalableTag<float>;
 using Vector = hn::Vec<Floats>;
 inline constexpr Floats kFloats;
+inline constexpr hn::RebindToSigned<Floats> kIndices;
 inline constexpr auto kLanes = static_cast<int64_t>(hn::MaxLanes(kFloats));
 
 HWY_INLINE Vector all(float value) { return hn::Set(kFloats, value); }
 HWY_INLINE Vector load(const float* from) { return hn::LoadU(kFloats, from); }
 HWY_INLINE void store(Vector value, float* to) { hn::StoreU(value, kFloats, to); }
 
-/// Overflows to infinity as std::exp does. NaN gives any number.
-HWY_INLINE Vector exponential(Vector x) { return hn::Exp(kFloats, hn::Min(x, all(100))); }
+/// e^x to about 2e-7. It overflows to infinity, and stops at e^-60, short of the denormal numbers,
+/// which are slow. NaN gives any number.
+HWY_INLINE Vector exponential(Vector x) {
+  // Adding this rounds to an integer, which the low bits then hold with the exponent's bias.
+  constexpr float kRounder = 12582912.0F + 127;
+  x = hn::Min(hn::Max(x, all(-60)), all(88.8F));
+  const Vector biased = hn::MulAdd(x, all(1.44269504F), all(kRounder));
+  const Vector n = biased - all(kRounder);
+  const Vector r = hn::NegMulAdd(n, all(1.42860677e-6F), hn::NegMulAdd(n, all(0.693145752F), x));
+  Vector sum = hn::MulAdd(r, all(1.0F / 720), all(1.0F / 120));
+  HWY_UNROLL(5)
+  for (const float term : {1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F})
+    sum = hn::MulAdd(r, sum, all(term));
+  return sum * hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kIndices, biased)));
+}
 HWY_INLINE Vector keep_nan(Vector x, Vector y) { return hn::IfThenElse(hn::IsNaN(x), x, y); }
 HWY_INLINE Vector times_sigmoid(Vector x, Vector of) {
   return x / (all(1) + exponential(hn::Neg(of)));
@@ -32,8 +46,7 @@ HWY_INLINE Vector gelu(Vector x) {
   sum = hn::MulAdd(t, sum, all(1.421413741F / 2));
   sum = hn::MulAdd(t, sum, all(-0.284496736F / 2));
   sum = hn::MulAdd(t, sum, all(0.254829592F / 2));
-  // The exponent stops before denormal numbers, which are slow.
-  const Vector tail = sum * t * hn::Exp(kFloats, hn::Max(hn::Neg(z * z), all(-60)));
+  const Vector tail = hn::IfThenElseZero(z < all(7), sum * t * exponential(hn::Neg(z * z)));
   return x * hn::IfThenElse(x < all(0), tail, all(1) - tail);
 }
 
@@ -115,6 +128,14 @@ inline void finish(const Epilogue& epilogue, int64_t at, int64_t channel, const 
   for (const Step& step : epilogue.steps) {
     run_step(step, epilogue, at, channel, x, count, y + at);
     x = y + at;
+  }
+}
+
+/// Asks for the cache line of the result's element `at`, and for those that its steps will read.
+HWY_INLINE void prefetch_result(const Epilogue& epilogue, int64_t at, const float* y) {
+  hwy::Prefetch(y + at);
+  for (const Step& step : epilogue.steps) {
+    if (step.is_positional()) hwy::Prefetch(step.operand + at);
   }
 }
 

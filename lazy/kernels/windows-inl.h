@@ -3,24 +3,32 @@
 HWY_BEFORE_NAMESPACE();
 namespace blockgraph::detail::kernels::HWY_NAMESPACE {
 
-inline constexpr hn::RebindToSigned<Floats> kIndices;
-
 /// For each place in the window, the offsets in an input plane that it has for `width` outputs from
 /// `first` on. An offset is -1 in the padding and past the last output.
 inline std::vector<int32_t> window_offsets(const Windows& windows, int64_t first, int64_t width) {
   const auto& [batch, channels, down, across] = windows;
   const int64_t count = std::min(width, windows.output_plane() - first);
   const int64_t columns = across.output();
-  std::vector<int32_t> offsets(down.kernel * across.kernel * width, -1);
+  // The rows of the windows' corners, and then their columns.
+  std::vector<int32_t> corners(2 * width, std::numeric_limits<int32_t>::min());
+  for (int64_t i = 0, row = first / columns, column = first % columns; i < count; ++i) {
+    corners[i] = static_cast<int32_t>(row * down.stride - down.padding);
+    corners[width + i] = static_cast<int32_t>(column * across.stride - across.padding);
+    if (++column == columns) column = 0, ++row;
+  }
+  const auto index = [](int64_t value)
+                         HWY_ATTR { return hn::Set(kIndices, static_cast<int32_t>(value)); };
+  std::vector<int32_t> offsets(down.kernel * across.kernel * width);
   for (int64_t place = 0; place < down.kernel * across.kernel; ++place) {
-    const int64_t top = place / across.kernel * down.dilation - down.padding;
-    const int64_t left = place % across.kernel * across.dilation - across.padding;
-    for (int64_t i = 0, row = first / columns, column = first % columns; i < count; ++i) {
-      const int64_t y = top + row * down.stride;
-      const int64_t x = left + column * across.stride;
-      if (y >= 0 && y < down.input && x >= 0 && x < across.input)
-        offsets[place * width + i] = static_cast<int32_t>(y * across.input + x);
-      if (++column == columns) column = 0, ++row;
+    const auto top = index(place / across.kernel * down.dilation);
+    const auto left = index(place % across.kernel * across.dilation);
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const auto y = hn::LoadU(kIndices, &corners[i]) + top;
+      const auto x = hn::LoadU(kIndices, &corners[width + i]) + left;
+      const auto inside = hn::And(hn::Min(x, y) >= index(0),
+                                  hn::And(y < index(down.input), x < index(across.input)));
+      hn::StoreU(hn::IfThenElse(inside, y * index(across.input) + x, index(-1)), kIndices,
+                 &offsets[place * width + i]);
     }
   }
   return offsets;
@@ -65,27 +73,59 @@ inline void pack_windows(const Windows& windows, const float* image, int64_t fir
   }
 }
 
+inline float dot(const float* a, const float* b, int64_t count) {
+  Vector sums[4] = {all(0), all(0), all(0), all(0)};
+  int64_t i = 0;
+  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+    HWY_UNROLL(4)
+    for (int v = 0; v < 4; ++v)
+      sums[v] = hn::MulAdd(load(a + i + v * kLanes), load(b + i + v * kLanes), sums[v]);
+  }
+  float sum = hn::ReduceSum(kFloats, (sums[0] + sums[1]) + (sums[2] + sums[3]));
+  for (; i < count; ++i) sum += a[i] * b[i];
+  return sum;
+}
+
 inline void convolve_all(const Matrix& weights, const Windows& windows, const float* x,
                          const Epilogue& epilogue, float* y) {
-  constexpr int64_t kMostOutputs = 208;
+  constexpr int64_t kPackedFloats = 1 << 16;
   const int64_t plane = windows.output_plane();
-  const int64_t width = chunk_width(plane, kMostOutputs);
+  const int64_t width =
+      chunk_width(plane, std::clamp<int64_t>(kPackedFloats / weights.columns, 112, 800));
+  // A single piece of activations stays in the cache anyway, and then the results should too.
+  const int64_t height = weights.columns <= kDepth ? kTileRows : kBlockRows;
   const int64_t chunks = ceil_div(plane, width);
   const Partition partition(windows.batch * chunks, weights.rows, kTileRows,
                             windows.batch * plane * weights.rows * weights.columns);
-  partition.run([&](int64_t chunk, int64_t begin, int64_t end) {
+  partition.run([&](int64_t chunk, int64_t begin, int64_t end) HWY_ATTR {
     const int64_t image = chunk / chunks;
     const int64_t first = chunk % chunks * width;
-    float* block = scratch(kBlockRows * width + Panels::size(weights.columns, width));
-    const Panels panels{block + kBlockRows * width, weights.columns,
-                        std::min(width, plane - first)};
+    const int64_t count = std::min(width, plane - first);
+    const int64_t packed = Panels::size(weights.columns, width);
+    float* block = scratch(height * width + packed + weights.columns);
+    Panels panels{block + height * width, weights.columns, count};
     pack_windows(windows, x + image * windows.channels * windows.input_plane(), first, panels);
-    for (int64_t row = begin; row < end; row += kBlockRows) {
-      const int64_t last = std::min(row + kBlockRows, end);
-      multiply_block(weights, row, last, panels, block, width);
+    // One output past the whole vectors, as in a plane of 7x7, is cheaper as dot products.
+    float* odd = count % kLanes == 1 && count > 1 ? panels.data + packed : nullptr;
+    if (odd != nullptr) {
+      --panels.columns;
+      for (int64_t k = 0; k < weights.columns; ++k) odd[k] = *panels.at(k, count - 1);
+    }
+    for (int64_t row = begin; row < end; row += height) {
+      const int64_t last = std::min(row + height, end);
+      multiply_block(
+          weights, row, last, panels, block, width, [&](int64_t r, int64_t column) HWY_ATTR {
+            for (int64_t channel = r; channel < r + kTileRows; ++channel)
+              prefetch_result(epilogue, (image * weights.rows + channel) * plane + first + column,
+                              y);
+          });
       for (int64_t channel = row; channel < last; ++channel) {
+        if (odd != nullptr)
+          block[(channel - row) * width + count - 1] =
+              dot(static_cast<const float*>(weights.data) + channel * weights.columns, odd,
+                  weights.columns);
         finish(epilogue, (image * weights.rows + channel) * plane + first, channel,
-               block + (channel - row) * width, panels.columns, y);
+               block + (channel - row) * width, count, y);
       }
     }
   });

@@ -81,7 +81,8 @@ class TileBand {
     const int64_t depth = windows_.channels;
     for (int64_t e = 0; e < 36; ++e) {
       multiply_block({transformed + e * kWinogradRows * depth, count, depth}, 0, count, inputs(e),
-                     products_ + e * products_stride_, width_);
+                     products_ + e * products_stride_, width_,
+                     [](int64_t /*row*/, int64_t /*column*/) {});
     }
   }
 

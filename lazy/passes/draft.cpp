@@ -33,20 +33,6 @@ std::vector<std::optional<uint32_t>> aliases_of(const GraphData& graph, const No
   return aliases;
 }
 
-NodeData make_node(const c10::OperatorHandle& op, const NodeData& like,
-                   const std::vector<Operand>& operands) {
-  NodeData node{.op = op, .modes = like.modes};
-  for (const Operand& operand : operands) {
-    Argument& argument = node.arguments.emplace_back();
-    if (const auto* constant = std::get_if<c10::IValue>(&operand)) {
-      argument.constant = *constant;
-    } else if (std::get<ValueId>(operand) != kNoValue) {
-      argument = {.kind = Argument::Kind::kTensor, .values = {std::get<ValueId>(operand)}};
-    }
-  }
-  return node;
-}
-
 Draft::Draft(const Graph& original)
     : original_(original),
       graph_(GraphAccess::data(original)),

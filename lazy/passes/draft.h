@@ -116,10 +116,4 @@ class Draft {
 /// For each of the node's results, the position among its inputs of one that shares its memory.
 std::vector<std::optional<uint32_t>> aliases_of(const GraphData& graph, const NodeData& node);
 
-/// A node for an op with the modes of `like`. Each argument is a value, kNoValue for None, or a
-/// constant.
-using Operand = std::variant<ValueId, c10::IValue>;
-NodeData make_node(const c10::OperatorHandle& op, const NodeData& like,
-                   const std::vector<Operand>& operands);
-
 }  // namespace blockgraph::detail

@@ -3,7 +3,6 @@
 // usage: inference_benchmarks machine|resnet|gpt|minilm|smollm2 THREADS
 
 #include <blockgraph/blockgraph.h>
-#include <blockgraph/blocks/optimized.h>
 
 #include "measure.h"
 #include "models/bert.h"

@@ -2,33 +2,15 @@
 
 #include "models/resnet.h"
 #include "models/unet.h"
+#include "support/inference.h"
 #include "support/memory.h"
 #include "support/training.h"
 
 namespace inference_test {
 
+using support::near;
 using support::refuses;
-
-/// The tolerance that the docs state.
-testing::AssertionResult near(const Tensor& a, const Tensor& b) {
-  if (a.sizes() != b.sizes() || a.strides() != b.strides())
-    return testing::AssertionFailure() << a.sizes() << a.strides();
-  const double error = ((a - b).abs().max() / b.abs().max()).item<double>();
-  return error <= 1e-4 ? testing::AssertionSuccess()
-                       : testing::AssertionFailure() << "off by " << error;
-}
-
-/// Running statistics and affine weights that make a wrong fold show.
-void unsettle(nn::Module& model) {
-  const torch::NoGradGuard no_grad;
-  for (const auto& item : model.named_buffers()) {
-    if (item.value().is_floating_point()) item.value().uniform_(0.5, 1.5);
-  }
-  for (Tensor& parameter : model.parameters()) {
-    if (parameter.dim() == 1) parameter.uniform_(0.5, 1.5);
-  }
-  model.eval();
-}
+using support::unsettle;
 
 template <class Model>
 bg::Graph expect_like_eager(Model model, const Tensor& x) {
@@ -78,14 +60,80 @@ struct Mixed : nn::Module {
   nn::Linear head = register_module("head", nn::Linear(8, 64));
 };
 
-TEST(Inference, AwkwardPatternsStayNearEagerWithAndWithoutOneDnn) {
-  const Tensor x = torch::randn({2, 1, 64, 64});
-  expect_like_eager(nn::ModuleHolder<Mixed>(), x);
-  at::globalContext().setUserEnabledMkldnn(false);
-  const bg::Graph graph = expect_like_eager(nn::ModuleHolder<Mixed>(), x);
-  at::globalContext().setUserEnabledMkldnn(true);
-  for (const bg::Node& node : graph.nodes())
-    EXPECT_THAT(node.op_name(), testing::StartsWith("aten::"));
+TEST(Inference, AwkwardPatternsStayNearEager) {
+  expect_like_eager(nn::ModuleHolder<Mixed>(), torch::randn({2, 1, 64, 64}));
+  expect_like_eager(
+      nn::Conv2d(nn::Conv2dOptions(5, 1, 1).stride({1, 2}).padding(1).dilation({1, 3})),
+      torch::randn({2, 5, 4, 1}));
+}
+
+struct Scaled : nn::Module {
+  Tensor forward(const Tensor& x) { return conv(x) * scale + shift; }
+  nn::Conv2d conv = register_module("conv", nn::Conv2d(4, 6, 3));
+  Tensor scale = register_parameter("scale", torch::randn({6, 1, 1}));
+  Tensor shift = register_parameter("shift", torch::randn({1, 6, 1, 1}));
+};
+
+TEST(Inference, NormsAndScalesFoldIntoTheLayerBefore) {
+  const Tensor image = torch::randn({2, 4, 5, 5});
+  for (const bg::Graph& graph :
+       {expect_like_eager(
+            nn::Sequential(nn::ConvTranspose2d(nn::ConvTranspose2dOptions(4, 6, 3).groups(2)),
+                           nn::BatchNorm2d(6)),
+            image),
+        expect_like_eager(nn::Sequential(nn::Linear(4, 6), nn::BatchNorm1d(6)),
+                          torch::randn({3, 4})),
+        expect_like_eager(nn::ModuleHolder<Scaled>(), image)})
+    EXPECT_EQ(graph.nodes().size(), 1) << graph;
+  // This norm's channels are not the layer's.
+  expect_like_eager(nn::Sequential(nn::Linear(4, 6), nn::BatchNorm1d(6)), torch::randn({3, 6, 4}));
+}
+
+struct Coder : nn::Module {
+  void write(const Tensor& x) const { memory.copy_(fc->forward(x)); }
+  void assign(const Tensor& x) { memory = fc(x); }
+  Tensor read(const Tensor& x) const { return x + memory * 2; }
+  Tensor forward(const Tensor& x) { return (mu = fc(x)).tanh(); }
+  Tensor with_table(const Tensor& x) {
+    if (!tables.contains(x.size(0))) tables[x.size(0)] = torch::arange(2.0) + 1;
+    return fc(x) * tables[x.size(0)];
+  }
+  Tensor recur(const Tensor& x) { return memory = fc(x + memory); }
+  mutable nn::Linear fc = register_module("fc", nn::Linear(2, 2));
+  Tensor memory = register_buffer("memory", torch::zeros({1, 2})), mu;
+  std::map<int64_t, Tensor> tables;
+};
+
+TEST(Inference, EntryPointsSeeEachOthersWritesAndAssignments) {
+  const torch::NoGradGuard no_grad;
+  const Tensor x = torch::randn({1, 2});
+  for (const bool assigns : {false, true}) {
+    const auto model = std::make_shared<Coder>();
+    const auto net = bg::wrap(model);
+    const auto read = bg::optimize_for_inference(net.trace_with(&Coder::read, x));
+    const auto encode = bg::optimize_for_inference(net.trace_with(
+        [=](Coder& coder, const Tensor& y) { assigns ? coder.assign(y) : coder.write(y); }, x));
+    for (const Tensor& input : {x, x * 3}) {
+      encode(input);
+      EXPECT_TRUE(near(read(x), x + model->fc(input) * 2)) << assigns;
+    }
+  }
+}
+
+TEST(Inference, MembersAreAssignedAndFilledAsInEager) {
+  const torch::NoGradGuard no_grad;
+  const Tensor x = torch::randn({1, 2});
+  for (const auto method : {&Coder::forward, &Coder::with_table, &Coder::recur}) {
+    const auto model = support::seeded<Coder>();
+    const auto eager = support::seeded<Coder>();
+    const auto fast = bg::optimize_for_inference(bg::wrap(model).trace_with(method, x));
+    for (const Tensor& input : {x, x * 3}) {
+      EXPECT_TRUE(near(fast(input), ((*eager).*method)(input)));
+      if (eager->mu.defined()) {
+        EXPECT_TRUE(near(model->mu, eager->mu));
+      }
+    }
+  }
 }
 
 TEST(Inference, ItIsASnapshotThatChecksItsArguments) {
