@@ -5,6 +5,7 @@
 #include "blockgraph/blocks/loading.h"
 #include "blockgraph/blocks/ties.h"
 #include "blockgraph/blocks/tree.h"
+#include "blockgraph/lazy/defer/recipe.h"
 #include "blockgraph/lazy/inference/engine.h"
 #include "blockgraph/lazy/live/live_call.h"
 #include "blockgraph/scope/logger.h"
@@ -76,7 +77,10 @@ LoadReport Server::load(const std::filesystem::path& source, const LoadOptions& 
         rounded.emplace_back(target, SmallMatrix(data, dtype));
         return true;
       });
-  for (auto& [target, matrix] : rounded) store.hold(target, std::move(matrix));
+  for (auto& [target, matrix] : rounded) {
+    store.hold(target, std::move(matrix));
+    note_loaded_elsewhere(target);
+  }
   return report;
 }
 

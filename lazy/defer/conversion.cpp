@@ -35,8 +35,8 @@ bool convert(const c10::OperatorHandle& op, Stack& stack) {
   if (dtype == self.scalar_type() && device == self.device()) return false;
 
   Recipe& recipe = *state->recipe;
-  Recipe::Entry entry{.value = recipe.storages.at(state->recipe_storage).value,
-                      .conversions = recipe.storages.at(state->recipe_storage).conversions};
+  Recipe::Entry entry = recipe.storages.at(state->recipe_storage);
+  entry.tensors.clear();
   entry.conversions.push_back({self.scalar_type(), dtype, device});
   const at::Storage storage = make_lazy_storage(
       self.storage().nbytes() / self.itemsize() * c10::elementSize(dtype), device);

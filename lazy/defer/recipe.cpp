@@ -101,6 +101,9 @@ void fill_deferred(std::span<const at::Tensor> tensors, const void* whole,
     for (const auto& [storage, entry] : recipe->storages) {
       if (whole != nullptr && whole == recipe->root) wanted[storage];
     }
+    std::erase_if(wanted, [&](const auto& entry) {
+      return recipe->storages.at(entry.first).loaded_elsewhere;
+    });
     std::vector<std::pair<uint32_t, Fill*>> work;
     for (auto& [storage, fill] : wanted) {
       add_aliases(*recipe, storage, fill.tensors);
@@ -140,6 +143,15 @@ void withhold(const at::Tensor& tensor, std::string_view name) {
                      "it back its earlier values.",
                      name));
   tensor.unsafeGetTensorImpl()->shallow_copy_from(lazy.getIntrusivePtr());
+}
+
+void note_loaded_elsewhere(const at::Tensor& lazy) {
+  const LazyState& state = *lazy_state(lazy);
+  state.recipe->storages.at(state.recipe_storage).loaded_elsewhere = true;
+  poison(lazy.storage(),
+         "this tensor was loaded into an optimized model, which stores it smaller. Here it has a "
+         "shape and no data. "
+         "Call that model, or blockgraph::load_weights on the wrapped one.");
 }
 
 bool can_adopt_data(const at::Tensor& lazy) {

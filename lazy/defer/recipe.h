@@ -25,6 +25,8 @@ class Recipe {
     std::vector<WeakTensor> tensors;
     /// What `to` has done to that storage since the construction.
     std::vector<Conversion> conversions;
+    /// Whether loaded values for it are kept elsewhere, so that its init must not replace them.
+    bool loaded_elsewhere = false;
   };
 
   GraphData graph;
@@ -52,6 +54,9 @@ void fill_deferred(std::span<const at::Tensor> tensors, const void* whole,
 /// Makes a real tensor deferred, with its present values as the recipe, since a call that has half
 /// happened was to give it others. `name` is for the message that it throws when it is used.
 void withhold(const at::Tensor& tensor, std::string_view name);
+
+/// Keeps `fill_deferred` from computing a deferred tensor, since an optimized model has its values.
+void note_loaded_elsewhere(const at::Tensor& lazy);
 
 /// Whether `lazy` is deferred and covers its storage, so that `adopt_data` can skip its init.
 bool can_adopt_data(const at::Tensor& lazy);

@@ -21,6 +21,7 @@ at::Tensor emit_product(OpContext& context, PendingValue::Ptr product, const at:
     return decline(context, "its weight is no parameter or buffer of the model");
   if (bias.defined() && (bias.dim() != 1 || bias.size(0) != outputs))
     return decline(context, "its bias is not a vector of its outputs");
+  if (context.is_held(input)) return {};
   if (const SmallMatrix* held = context.weights.held(weight)) {
     const int64_t columns = held->values.size(1);
     if (weight.numel() != outputs * columns || weight.storage_offset() % columns != 0) return {};

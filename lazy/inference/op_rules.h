@@ -16,6 +16,10 @@ struct OpContext {
 
   /// An undefined tensor for None.
   const at::Tensor& tensor(size_t position) const;
+  /// Whether `tensor` has no data, since the store holds a smaller matrix in its place.
+  bool is_held(const at::Tensor& tensor) const {
+    return !pending.value_of(tensor) && weights.held(tensor) != nullptr;
+  }
 };
 
 /// Returns the op's result, or an undefined tensor to leave the op to libtorch. That includes every

@@ -95,8 +95,7 @@ at::Tensor binary_rule(OpContext& c) {
   const size_t own = c.op.schema().is_mutable() || pending_argument(c) ? 0 : 1;
   PendingValue::Ptr input = pending_argument(c, own);
   const at::Tensor& other = c.tensor(1 - own);
-  if (!input || !is_plain(other) || !other.is_contiguous() || c.weights.held(other) != nullptr)
-    return {};
+  if (!input || !is_plain(other) || !other.is_contiguous() || c.is_held(other)) return {};
   if (other.sizes() == at::IntArrayRef(input->sizes)) {
     PendingValue::Ptr value =
         after_step(std::move(input), {kAdds ? StepKind::kAdd : StepKind::kMultiply});

@@ -136,12 +136,12 @@ bool WeightStore::give(PendingValue& product, const at::Tensor& weight, int64_t 
   }
   product.weights.data = weight.const_data_ptr();
   product.weights_memory = weight.storage();
-  const std::shared_ptr<Forms> forms = forms_of(weight.storage());
-  if (!forms) return false;
   const bool linear = product.kind == PendingValue::Kind::kLinear;
   const at::ScalarType dtype = linear ? *dtype_of(weight) : at::kFloat;
   if (linear ? dtype == at::kFloat : !kernels::suits_winograd(product.windows, rows))
-    return tells_of_pointers();
+    return tells_of_pointers() && forms_of(weight.storage()) != nullptr;
+  const std::shared_ptr<Forms> forms = forms_of(weight.storage());
+  if (!forms) return false;
 
   const std::scoped_lock lock(forms->mutex);
   const std::tuple key(product.weights.data, rows, columns, dtype);

@@ -53,7 +53,7 @@ class LiveCall : public LiveSink {
     };
   }
 
-  static LiveCall* current() { return static_cast<LiveCall*>(LiveInterception::current()); }
+  static LiveCall* current() { return dynamic_cast<LiveCall*>(LiveInterception::current()); }
 
   void run(c10::function_ref<void()> body, ThrowSite& thrown) {
     const RootScope scope(&placer_, root_, RootScope::Ops::kReal);

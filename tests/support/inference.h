@@ -13,7 +13,7 @@ inline testing::AssertionResult near(const Tensor& a, const Tensor& b, double to
   }
   if (a.numel() == 0) return testing::AssertionSuccess();
   const Tensor finite = b.isfinite();
-  if (!same_bits(a.masked_fill(finite, 0), b.masked_fill(finite, 0)))
+  if (!a.masked_fill(finite, 0).allclose(b.masked_fill(finite, 0), 0, 0, /*equal_nan=*/true))
     return testing::AssertionFailure() << "other NaNs or infinities";
   const double error = (a - b).masked_fill(~finite, 0).abs().max().item<double>();
   const double largest = b.masked_fill(~finite, 0).abs().max().item<double>();

@@ -198,12 +198,22 @@ TEST_F(Serving, ADeferredModelIsLoadedStraightIntoItsSmallerForm) {
     EXPECT_TRUE(refuses([&] { fast(tokens); }, {"deferred", "load_weights"}));
     EXPECT_LT(TensorMemory::get().peak_of([&] { fast.load_weights(scratch / "a.safetensors"); }),
               size * share);
+    bg::materialize(net);
     const double tolerance = dtype == torch::kFloat ? 1e-4 : 5e-2;
     EXPECT_TRUE(near(fast(tokens), eager(tokens), tolerance));
     const auto other_use = [](models::LlamaImpl& llama) {
       return llama.lm_head->weight.t().slice(1, 3).abs();
     };
     EXPECT_TRUE(near(fast.call_with(other_use), other_use(*eager), tolerance));
+    const auto squares = [](models::LlamaImpl& llama) {
+      const Tensor y = llama.lm_head(llama.lm_head->weight);
+      return y * y;
+    };
+    EXPECT_TRUE(near(fast.call_with(squares), squares(*eager), tolerance));
+    if (dtype == torch::kFloat) continue;
+    EXPECT_TRUE(refuses([&] { net(tokens); }, {"stores it smaller", "load_weights"}));
+    bg::load_weights(net, scratch / "a.safetensors");
+    EXPECT_TRUE(same_bits(net(tokens), eager(tokens)));
   }
 }
 
@@ -211,7 +221,7 @@ TEST_F(Serving, AnErrorNamesItsBlockAndTheLogSaysWhatLibtorchRuns) {
   nn::Sequential model(nn::Conv2d(nn::Conv2dOptions(4, 4, 3).groups(2)), nn::Linear(3, 2));
   const auto fast = bg::optimize_for_inference(bg::wrap(model));
   EXPECT_TRUE(refuses([&] { fast(torch::ones({1, 4, 6, 6})); },
-                      {"serving_test.cpp", "cannot be multiplied"}));
+                      {"forward: 1 failed", "cannot be multiplied"}));
   const Tensor x = torch::randn({1, 4, 5, 5});
   bg::set_log_level(bg::LogLevel::kPhases);
   EXPECT_THAT(support::logged_by([&] { EXPECT_TRUE(near(fast(x), model->forward(x))); }),

@@ -127,7 +127,7 @@ class RandomModel : public nn::Module {
 void everywhere(const std::function<void()>& check) {
   const torch::NoGradGuard no_grad;
   const int threads = torch::get_num_threads();
-  for (const int64_t target : {int64_t{0}, HWY_AVX2, HWY_SSE2}) {
+  for (const int64_t target : std::array<int64_t, 3>{0, HWY_AVX2, HWY_SSE2}) {
     if (target != 0 && (hwy::SupportedTargets() & target) == 0) continue;
     SCOPED_TRACE(target);
     hwy::SetSupportedTargetsForTest(target);
