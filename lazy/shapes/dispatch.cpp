@@ -73,7 +73,9 @@ void descend(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& sta
 
 void upper_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   if (substitute_generator(op, *stack)) return op.redispatchBoxed(below_upper(keys), stack);
-  if (current_sink == nullptr && live_sink != nullptr) {
+  // A deferred tensor brings the key along, also where the live sink is not to see the op.
+  if (current_sink == nullptr && live_sink != nullptr &&
+      c10::impl::tls_is_dispatch_key_included(kUpperKey)) {
     return with_own_stack(op, *stack, [&](Stack& own) {
       live_sink->on_op(op, own, [&] { op.redispatchBoxed(below_upper(keys), &own); });
     });

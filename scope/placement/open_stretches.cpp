@@ -180,7 +180,7 @@ class Checker {
     for (size_t op = begin; op < end; ++op) calls_[chosen(op)].insert(attribution_.ops[op].call);
     bool open = false;
     for (size_t op = begin; op < end && !open; ++op)
-      open = !is_certain(op) && (shared_tensor || is_open(op, again));
+      open = !is_certain(op) && ((shared_tensor && !is_in_order(op)) || is_open(op, again));
 
     std::map<std::tuple<const Step*, int, const void*>, Doubt> shared;
     for (size_t op = begin; op < end && open; ++op) {
@@ -203,6 +203,16 @@ class Checker {
   }
   bool is_certain(size_t op) {
     return all_fits(op, [&](int b) { return at(b).module == at(chosen(op)).module; });
+  }
+
+  /// Whether the blocks that fit `op` lie in different items of the root, which is a Sequential and
+  /// so runs each of them once and in order.
+  bool is_in_order(size_t op) {
+    std::unordered_set<int> items;
+    return at(0).kind == Kind::kSequential && all_fits(op, [&](int b) {
+             while (at(b).parent > 0) b = at(b).parent;
+             return at(b).has_tensors && items.insert(b).second;
+           });
   }
 
   /// Whether the block lies in, or is, an item without tensors of a Sequential or a list.

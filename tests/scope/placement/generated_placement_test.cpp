@@ -211,7 +211,9 @@ testing::AssertionResult is_never_wrong_unmarked(const nn::Sequential& model, co
 
 TEST(GeneratedPlacement, WrongAndUnmarkedNeverHappens) {
   Tally tally;
-  for (unsigned seed = 0; seed < 600; ++seed) {
+  const char* more = std::getenv("PLACEMENT_SEEDS");
+  const unsigned seeds = more != nullptr ? std::stoul(more) : 600;
+  for (unsigned seed = 0; seed < seeds; ++seed) {
     const auto [model, truth] = Generator(seed).sequence(1 + static_cast<int>(seed % 3));
     EXPECT_TRUE(is_never_wrong_unmarked(model, truth, tally)) << "seed " << seed;
   }
