@@ -1,4 +1,4 @@
-"""Measures tracing and inference beside torch.export, ONNX Runtime and OpenVINO."""
+"""Measures tracing and inference beside torch.export and three serving engines."""
 
 import logging
 import os
@@ -17,6 +17,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 if find_spec("openvino_telemetry") is not None:
     sys.exit("Uninstall openvino-telemetry, so that OpenVINO sends nothing.")
 
+import llama_cpp
 import torch
 from peer_models import Gpt2, resnet50
 
@@ -135,12 +136,17 @@ def traffic(threads: int, machine: Figures, folder: Path) -> None:
     show_share(ms, machine)
 
 
-def decoding(threads: int, machine: Figures) -> None:
-    ms = ours("smollm2", threads)
+def decoding(threads: int, machine: Figures, folder: Path) -> None:
+    ms = in_turns(
+        "smollm2",
+        threads,
+        lambda: {"llama.cpp": llama_cpp.milliseconds_a_token(threads, folder)},
+    )
     print("smollm2, for a token")
     sizes = {"float32": 1, "bfloat16": 1 / 2, "int8": 1 / 4}
     for cache in ("masked", "indexed", "growing"):
         show(ms, *((f"{cache}_{dtype}", f"{cache}_eager") for dtype in sizes))
+    show(ms, ("indexed_int8", "llama.cpp"))
     for dtype, size in sizes.items():
         rate = size * ms["weights_megabytes"] * 1e6 / ms[f"masked_{dtype}"]
         print(f"  {dtype} uses {rate / machine['bytes_per_ms']:.0%} of the bandwidth")
@@ -157,7 +163,7 @@ def main(folder: Path) -> None:
         for name in ("resnet", "gpt"):
             fixed_shape(name, threads, machine, folder)
         traffic(threads, machine, folder)
-        decoding(threads, machine)
+        decoding(threads, machine, folder)
 
 
 if __name__ == "__main__":
