@@ -110,11 +110,11 @@ PendingValue::Ptr PendingTensors::read(const at::Tensor& tensor, bool at_once) {
   return value;
 }
 
-void PendingTensors::note(c10::intrusive_ptr<PendingImpl> tensor) {
+void PendingTensors::note(const c10::intrusive_ptr<PendingImpl>& tensor) {
   // These bound the depth of `compute`, and the memory that waiting takes.
   constexpr size_t kMostWaiting = 256;
   constexpr size_t kMostCopiedBytes = size_t{64} << 20;
-  waiting_.emplace_back(std::move(tensor));
+  waiting_.emplace_back(tensor);
   if (waiting_.size() > kMostWaiting || copied_bytes_ > kMostCopiedBytes) compute_all();
 }
 

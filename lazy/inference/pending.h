@@ -77,7 +77,7 @@ class PendingTensors : public std::enable_shared_from_this<PendingTensors> {
  private:
   using Weak = c10::weak_intrusive_ptr<PendingImpl>;
 
-  void note(c10::intrusive_ptr<PendingImpl> tensor);
+  void note(const c10::intrusive_ptr<PendingImpl>& tensor);
   void run_kernel(const PendingValue& head, const kernels::Epilogue& epilogue, float* result);
 
   std::shared_ptr<Arena> arena_;

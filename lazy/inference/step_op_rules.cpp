@@ -15,7 +15,7 @@ PendingValue::Ptr pending_argument(const OpContext& c, size_t position = 0) {
 }
 
 /// Makes `value` the result of the op, which may work in place.
-at::Tensor emit_step(OpContext& c, PendingValue::Ptr value, bool at_once = false) {
+at::Tensor emit_step(OpContext& c, const PendingValue::Ptr& value, bool at_once = false) {
   at::Tensor result;
   if (c.op.schema().is_mutable()) {
     result = c.tensor(0);
@@ -101,7 +101,7 @@ at::Tensor binary_rule(OpContext& c) {
         after_step(std::move(input), {kAdds ? StepKind::kAdd : StepKind::kMultiply});
     value->operand = c.pending.read(other, /*at_once=*/true);
     const bool at_once = value->operand->borrowed.defined();
-    return emit_step(c, std::move(value), at_once);
+    return emit_step(c, value, at_once);
   }
   if (!is_per_channel(other, *input)) return {};
   return emit_step(
