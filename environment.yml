@@ -21,3 +21,5 @@ dependencies:
   - gtest=1.18
   - jemalloc=5.3
   - graphviz=14.1
+  - libonnx=1.22
+  - onnxruntime-cpp=1.24.2=*cpu

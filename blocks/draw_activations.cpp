@@ -11,6 +11,8 @@ std::vector<std::filesystem::path> TracedGraph::draw_activations_of(
     const detail::Invocation& call, const std::filesystem::path& file,
     const ActivationOptions& options) const {
   if (is_lazy_mode()) detail::fail("draw_activations: this thread is tracing. Call it afterwards.");
+  if (auto fixed = cache_->at(call))
+    return TracedGraph(std::move(fixed)).draw_activations_of(call, file, options);
   for (const std::string& path : options.blocks) {
     if (!nodes_in(graph(), path).empty()) continue;
     cache_->root()[path];  // Throws with the nearest path.

@@ -21,6 +21,11 @@ template <class Argument, class T>
 struct Holding<Argument, c10::ArrayRef<T>> {
   using Type = std::vector<T>;
 };
+/// A named dimension is held as an integer.
+template <class Argument>
+struct Holding<Argument, Dim> {
+  using Type = int64_t;
+};
 template <class Argument>
 using Held = Holding<Argument>::Type;
 
@@ -28,8 +33,26 @@ template <class Argument>
 Held<Argument> hold(Argument& argument) {
   if constexpr (std::convertible_to<Argument&, Held<Argument>>) {
     return argument;
+  } else if constexpr (std::same_as<std::decay_t<Argument>, Dim>) {
+    return argument.max();
   } else {
     return argument.vec();
+  }
+}
+
+/// Where a named dimension is an argument, all integers are taken as int64_t. A later call can then
+/// give any type of integer for it.
+template <class Argument, class T = std::decay_t<Argument>>
+concept NarrowInteger = std::integral<T> && !std::same_as<T, bool> && !std::same_as<T, int64_t>;
+template <class Argument>
+using Widened = std::conditional_t<NarrowInteger<Argument>, int64_t, Argument>;
+
+template <class Argument>
+decltype(auto) widen(Argument&& argument) {
+  if constexpr (NarrowInteger<Argument>) {
+    return static_cast<int64_t>(argument);
+  } else {
+    return std::forward<Argument>(argument);
   }
 }
 
@@ -51,12 +74,14 @@ template <class Function, class Module, class... Args>
 using ResultOf = decltype(call_on(std::declval<Function&>(), std::declval<Module&>(),
                                   std::declval<Held<Args>&>()...));
 
+inline std::string argument_name(size_t index) { return "argument " + std::to_string(index); }
+
 template <class... Args>
 Leaves leaves_of(std::tuple<Args...>& arguments) {
   Leaves leaves;
   size_t index = 0;
   const auto add = [&]<class T>(T& argument) {
-    leaves.add("argument " + std::to_string(index++), argument);
+    leaves.add(argument_name(index++), argument);
     leaves.ends.push_back(leaves.tensors.size());
   };
   std::apply([&](auto&... each) { (add(each), ...); }, arguments);
@@ -84,7 +109,7 @@ Outcome run_with(const std::function<Result(Args&...)>& function, std::tuple<Arg
     name_tensors("output", result, outcome.names);
     outcome.result = hollow_out(std::move(result), outcome.tensors);
   }
-  if (!same_leaves(before, leaves_of(arguments)))
+  if (note_changes(before, leaves_of(arguments), outcome))
     outcome.arguments = hollow_out(std::move(arguments), outcome.tensors);
   return outcome;
 }
@@ -99,6 +124,24 @@ Invocation make_invocation(const std::function<Result(Args&...)>* function,
     return run_with<Result, Args...>(*function, arguments, tensors);
   };
   return call;
+}
+
+/// `function` holds a std::function for the held arguments.
+template <class Result, class... Args>
+Example make_example(std::shared_ptr<const std::any> function, Args&&... args) {
+  const auto held = std::make_shared<std::tuple<Held<Args>...>>(hold(args)...);
+  const auto invoke = [function = std::move(function), held] {
+    return make_invocation<Result, Held<Args>...>(
+        std::any_cast<std::function<Result(Held<Args> & ...)>>(function.get()), *held);
+  };
+  std::vector<NamedInteger> integers;
+  [[maybe_unused]] size_t index = 0;
+  [[maybe_unused]] const auto note = [&]<class T>(const T& argument, auto& place) {
+    if constexpr (std::same_as<T, Dim>) integers.push_back({argument, argument_name(index), &place});
+    ++index;
+  };
+  std::apply([&](auto&... places) { (note(args, places), ...); }, *held);
+  return {invoke, std::move(integers)};
 }
 
 template <class Argument, class Changed>

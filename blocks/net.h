@@ -77,7 +77,8 @@ class Net : public Block {
   }
 
   /// Records forward(args...), and computes only the values that it reads. Tensors may be real or
-  /// lazy. Like torch::load, this needs the model to itself; calls of `net` on other threads wait.
+  /// lazy, and a `Dim` may stand for an integer. With named dimensions, forward runs lazily a few
+  /// dozen times. Like torch::load, this needs the model to itself; calls on other threads wait.
   template <class... Args>
   auto trace(Args&&... args) const {
     return trace_with(detail::Forward(), std::forward<Args>(args)...);
@@ -87,16 +88,21 @@ class Net : public Block {
   /// it captures by reference has to outlive the replays.
   template <class Function, class... Args>
   auto trace_with(Function function, Args&&... args) const {
-    using Result = detail::ResultOf<Function, Module, Args...>;
-    const std::function<Result(detail::Held<Args> & ...)> bound =
-        [kept = std::make_shared<Function>(std::move(function)), module = module_](auto&... held) {
-          return detail::call_on(*kept, *module, held...);
-        };
-    std::tuple<detail::Held<Args>...> held(detail::hold(args)...);
-    const auto call = detail::make_invocation<Result, detail::Held<Args>...>(&bound, held);
-    constexpr bool kIsForward = std::same_as<Function, detail::Forward>;
-    return Traced<Result>(std::make_shared<detail::TraceCache>(*this, call, !kIsForward),
-                          std::make_shared<const std::any>(bound));
+    if constexpr ((std::same_as<std::decay_t<Args>, Dim> || ...) &&
+                  (detail::NarrowInteger<Args> || ...)) {
+      return trace_with(std::move(function), detail::widen(std::forward<Args>(args))...);
+    } else {
+      using Result = detail::ResultOf<Function, Module, Args...>;
+      const auto bound =
+          std::make_shared<const std::any>(std::function<Result(detail::Held<Args> & ...)>(
+              [kept = std::make_shared<Function>(std::move(function)), module = module_](
+                  auto&... held) { return detail::call_on(*kept, *module, held...); }));
+      constexpr bool kIsForward = std::same_as<Function, detail::Forward>;
+      return Traced<Result>(
+          std::make_shared<detail::TraceCache>(
+              *this, detail::make_example<Result>(bound, std::forward<Args>(args)...), !kIsForward),
+          bound);
+    }
   }
 
   /// Returns a pipeline that runs function(module, args...) by the blocks' stages. The pipeline

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "blockgraph/blocks/trace.h"
+#include "blockgraph/blocks/trace_family.h"
 #include "blockgraph/blocks/traced.h"
 #include "blockgraph/lazy/draw/profile_match.h"
 #include "blockgraph/lazy/graph/cost.h"
@@ -142,8 +143,8 @@ StageReport report_stages(const GraphData& graph, const detail::MemoryModel& mem
 
 Timeline TracedGraph::timeline(const StageOptions& options) const {
   using enum Timeline::Kind;
-  const GraphData& data = GraphAccess::data(graph());
-  const PlannedStep step(data, detail::MemoryModel(data), forward_costs(graph(), options), options);
+  const GraphData& data = GraphAccess::data(cache_->graph());
+  const PlannedStep step(data, detail::MemoryModel(data), forward_costs(cache_->graph(), options), options);
   std::map<std::pair<int, bool>, std::vector<int>> senders;
   for (const detail::Transfer& transfer : step.cut.transfers) {
     senders[{transfer.to, false}].push_back(transfer.from);
@@ -166,10 +167,11 @@ Timeline TracedGraph::timeline(const StageOptions& options) const {
 }
 
 Profile TracedGraph::measure(const detail::Invocation& call) const {
+  if (auto fixed = cache_->at(call)) return TracedGraph(std::move(fixed)).measure(call);
   detail::allow_tolerable(cache_->requested().check(call));
   const detail::Runner& runner = cache_->runner();
   const std::vector<at::Tensor> inputs = runner.for_rehearsal(call.arguments.tensors);
-  std::vector<double> best(graph().nodes().size(), std::numeric_limits<double>::infinity());
+  std::vector<double> best(cache_->graph().nodes().size(), std::numeric_limits<double>::infinity());
   constexpr int kRuns = 3;
   for (int run = 0; run < kRuns; ++run) {
     runner.replay().rehearse(inputs, [&](NodeId node, auto, detail::RunNode run_node) {
@@ -180,13 +182,31 @@ Profile TracedGraph::measure(const detail::Invocation& call) const {
           std::min(seconds, stopwatch.seconds(outputs.empty() ? at::kCPU : outputs[0].device()));
     });
   }
-  return {graph(), std::move(best)};
+  return {cache_->graph(), std::move(best)};
+}
+
+int64_t TracedGraph::largest_to_fit(const std::string& dim, int64_t bytes, DimValues others) const {
+  constexpr std::string_view kOperation = "largest_to_fit";
+  const detail::NamedDims& named = detail::TraceFamily::of(*cache_, kOperation).named();
+  const Dim& range = named.dims()[named.position_of(dim, kOperation)];
+  const auto value_after = [&](int64_t steps) { return range.min() + steps * range.step(); };
+  const auto peak_after = [&](int64_t steps) {
+    others[dim] = value_after(steps);
+    const Summary at_point = TracedGraph(cache_->at(others, kOperation)).summary(0);
+    return std::max(at_point.peak_training_bytes, at_point.peak_inference_bytes);
+  };
+  const auto all = std::views::iota(int64_t{0}, detail::count_of(range));
+  const auto fits = [&](int64_t steps) { return peak_after(steps) <= bytes; };
+  const auto fitting = static_cast<int64_t>(std::ranges::partition_point(all, fits) - all.begin());
+  if (fitting > 0) return value_after(fitting - 1);
+  detail::fail("largest_to_fit: even {}={} takes {}, which is more than the budget of {}.", dim,
+               range.min(), detail::byte_size(peak_after(0)), detail::byte_size(bytes));
 }
 
 int64_t TracedGraph::unread_bytes() const {
   std::unordered_set<std::string_view> read;
-  for (const detail::NodeData& node : GraphAccess::data(graph()).nodes) {
-    for (const ValueId input : node.inputs) read.insert(graph().value(input).name());
+  for (const detail::NodeData& node : GraphAccess::data(cache_->graph()).nodes) {
+    for (const ValueId input : node.inputs) read.insert(cache_->graph().value(input).name());
   }
   // Tensors that set_data has tied take their memory once.
   const std::vector<Block> tensors = Part(cache_->root()).tensors();
@@ -205,7 +225,7 @@ int64_t TracedGraph::unread_bytes() const {
 CheckpointReport TracedGraph::checkpoint_to_fit(int64_t bytes,
                                                 double multiply_adds_per_byte) const {
   check_ratio("checkpoint_to_fit", multiply_adds_per_byte);
-  const GraphData& data = GraphAccess::data(graph());
+  const GraphData& data = GraphAccess::data(cache_->graph());
   if (!data.modes.grad)
     detail::fail(
         "checkpoint_to_fit: this trace was made under NoGradGuard, so it has no backward. "
@@ -232,15 +252,15 @@ CheckpointReport TracedGraph::checkpoint_to_fit(int64_t bytes,
 }
 
 StageReport TracedGraph::stage_report(const StageOptions& options) const {
-  const GraphData& data = GraphAccess::data(graph());
-  return report_stages(data, detail::MemoryModel(data), forward_costs(graph(), options), options);
+  const GraphData& data = GraphAccess::data(cache_->graph());
+  return report_stages(data, detail::MemoryModel(data), forward_costs(cache_->graph(), options), options);
 }
 
 StageReport TracedGraph::balance_stages(int stages, const StageOptions& options) const {
   if (stages < 1)
     detail::fail("balance_stages: the number of stages is {}, and must be at least 1.", stages);
-  const GraphData& data = GraphAccess::data(graph());
-  const std::vector<double> forward = forward_costs(graph(), options);
+  const GraphData& data = GraphAccess::data(cache_->graph());
+  const std::vector<double> forward = forward_costs(cache_->graph(), options);
   const detail::MemoryModel memory(data);
   std::vector<double> costs = detail::backward_costs(data, memory, forward).whole;
   std::ranges::transform(costs, forward, costs.begin(), std::plus());

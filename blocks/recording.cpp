@@ -6,6 +6,7 @@ Recording record(ModelView model, const Invocation& call, CaptureOptions options
                  bool keeps_results, c10::function_ref<void()> ended) {
   Outcome shape;
   size_t results = 0;
+  std::vector<std::string> names;
   model.outer = current_scope();
   if (!keeps_results) {
     options.drop_results = [&] {
@@ -16,15 +17,17 @@ Recording record(ModelView model, const Invocation& call, CaptureOptions options
   }
   const auto run = [&](std::vector<at::Tensor> lazy, std::vector<std::string>& output_names) {
     shape = call.run(std::move(lazy));
-    for (std::string& name : std::exchange(shape.names, {}))
-      output_names.push_back(name.find('.') != name.npos ? std::move(name) : "");
+    names = std::exchange(shape.names, {});
+    for (const std::string& name : names) {
+      if (name.starts_with("output")) output_names.push_back(name.find('.') != name.npos ? name : "");
+    }
     results = shape.tensors.size();
     ended();
     return std::exchange(shape.tensors, {});
   };
   Capture captured =
       capture(std::move(model), call.arguments.tensors, call.arguments.names, run, options);
-  return {std::move(captured), std::move(shape), results};
+  return {std::move(captured), std::move(shape), results, std::move(names)};
 }
 
 }  // namespace blockgraph::detail

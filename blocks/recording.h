@@ -12,6 +12,8 @@ struct Recording {
   Outcome shape;
   /// How many of the graph's outputs go into `shape`.
   size_t results = 0;
+  /// The names of those outputs: "output" and its parts, and then any arguments that were changed.
+  std::vector<std::string> names;
 
   const GraphData& data() const { return GraphAccess::data(capture.graph); }
 };

@@ -160,12 +160,14 @@ Summary TracedGraph::summary(std::optional<int> depth) const {
   for (const NodeData& node : data.nodes) {
     if (detail::is_uncounted(node)) ++summary.uncounted_ops[node.name()];
   }
-  if (std::ranges::any_of(data.outputs, [&](ValueId id) { return data[id].type.requires_grad; })) {
-    const std::vector<NodeId> nodes = detail::all_nodes(data);
-    summary.peak_training_bytes =
-        unread_bytes() +
-        detail::MemoryModel(data).simulate(nodes, detail::checkpoint_regions(data, nodes)).peak;
-  }
+  const GraphData& fixed = detail::GraphAccess::data(cache_->graph());
+  const std::vector<NodeId> nodes = detail::all_nodes(fixed);
+  const bool trains =
+      std::ranges::any_of(data.outputs, [&](ValueId id) { return data[id].type.requires_grad; });
+  (trains ? summary.peak_training_bytes : summary.peak_inference_bytes) =
+      unread_bytes() +
+      detail::MemoryModel(fixed).simulate(nodes, detail::checkpoint_regions(fixed, nodes)).peak;
+  summary.notes = data.notes;
   return summary;
 }
 

@@ -51,6 +51,12 @@ struct Summary : Totals {
   int64_t peak_training_bytes = 0;
   /// The ops that may take much time and whose multiply-adds are not known, each with its count.
   std::map<std::string, int64_t> uncounted_ops;
+  /// The most memory that the model, the inputs and activations take during a forward. It is 0 if a
+  /// result needs a gradient.
+  int64_t peak_inference_bytes = 0;
+  /// For a trace with named dimensions: sentences that give their ranges, the point that the figures
+  /// are for, and how far the expressions are confirmed.
+  std::vector<std::string> notes = {};
 };
 
 BLOCKGRAPH_API std::ostream& operator<<(std::ostream& stream, const Summary& summary);

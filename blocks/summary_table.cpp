@@ -103,6 +103,10 @@ std::ostream& operator<<(std::ostream& stream, const Summary& summary) {
   if (summary.peak_training_bytes > 0)
     stream << fmt::format("Peak training memory: {}\n",
                           detail::byte_size(summary.peak_training_bytes));
+  if (summary.peak_inference_bytes > 0)
+    stream << fmt::format("Peak inference memory: {}\n",
+                          detail::byte_size(summary.peak_inference_bytes));
+  for (const std::string& note : summary.notes) stream << note << '\n';
   if (std::ranges::any_of(lines, [](const std::string& line) {
         return line.find("[~") != line.npos || line.find(", ~") != line.npos;
       }))

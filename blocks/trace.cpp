@@ -53,6 +53,7 @@ Trace::Trace(const Block& root, const Invocation& call, const TraceOptions& opti
     : tree_(Tree::of(root)),
       revision_(tree_.revision),
       any_device_(options.device.has_value()),
+      named_(options.named),
       types_(call.types),
       names_(call.arguments.names),
       constants_(call.arguments.constants),
@@ -119,6 +120,7 @@ std::optional<Mismatch> Trace::check_arguments(const Leaves& arguments) const {
     const Constant& traced = constants_[i];
     const Constant& now = arguments.constants[i];
     if (now.name != traced.name) break;
+    if (named_ && named_->is_named(now.name)) continue;
     if (traced.is_same(now) || !traced.value.has_value() || !now.value.has_value()) continue;
     const std::string text = now.text(now.value);
     if (text.empty()) return refuse("{} is not what it was when traced", now.name);
@@ -133,12 +135,24 @@ std::optional<Mismatch> Trace::check_arguments(const Leaves& arguments) const {
     name = first_difference(arguments.constants, constants_, &Constant::name);
   if (name) return refuse("the arguments differ from the traced ones at {}", *name);
   for (size_t i = 0; i < names_.size(); ++i) {
-    if (auto mismatch = check_shape(
-            arguments.tensors[i], expected_type(arguments.tensors[i], data_.inputs[i]), names_[i]))
-      return mismatch;
+    if (auto mismatch = check_input(arguments, i)) return mismatch;
   }
+  if (named_ && named_->point_of(arguments) != largest_point(named_->dims())) return tolerable();
   if (comparable) return std::nullopt;
   return Mismatch{true, "an argument cannot be compared with the traced one"};
+}
+
+std::optional<Mismatch> Trace::check_input(const Leaves& arguments, size_t position) const {
+  const at::Tensor& tensor = arguments.tensors[position];
+  TensorType type = expected_type(tensor, data_.inputs[position]);
+  if (!named_) return check_shape(tensor, type, names_[position]);
+  type.expressions.resize(type.sizes.size());
+  for (const NamedDims::Use& use : named_->sizes()) {
+    if (use.tensor != position) continue;
+    type.expressions[use.axis] = named_->dims()[use.dim].name();
+    if (tensor.dim() == std::ssize(type.sizes)) type.sizes[use.axis] = tensor.sizes()[use.axis];
+  }
+  return check_shape(tensor, type, names_[position]);
 }
 
 std::optional<Mismatch> Trace::check_model() const {
@@ -199,6 +213,15 @@ std::optional<NodeId> Trace::draw_in_training() const {
     const Scope* scope = node.site.scope.get();
     while (scope != nullptr && !modes.contains(scope->path())) scope = scope->previous().get();
     if (scope != nullptr && modes[scope->path()]) return NodeId{n};
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> Trace::module_in_training() const {
+  std::unordered_set<std::string_view> ran;
+  for (const NodeData& node : data_.nodes) ran.insert(node.site.scope->path());
+  for (const auto& [block, training] : training_) {
+    if (training && ran.contains(block->scope->path())) return display_path(*block->scope);
   }
   return std::nullopt;
 }

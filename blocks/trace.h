@@ -1,5 +1,6 @@
 #pragma once
 
+#include "blockgraph/blocks/named_dims.h"
 #include "blockgraph/blocks/recording.h"
 #include "blockgraph/blocks/tree.h"
 #include "blockgraph/lazy/run/runner.h"
@@ -23,6 +24,8 @@ std::optional<std::string> allow_tolerable(const std::optional<Mismatch>& mismat
 struct TraceOptions : CaptureOptions {
   /// Whether the parameters' grad() count among the members.
   bool watch_gradients = false;
+  /// The named dimensions of the call, which is at their largest values. It may be null.
+  std::shared_ptr<const NamedDims> named = nullptr;
 };
 
 /// One traced call, with all that must hold for its graph to stand for another.
@@ -50,6 +53,9 @@ class Trace {
   void require_written_state() const;
   /// A random draw of a module that was in train mode.
   std::optional<NodeId> draw_in_training() const;
+  /// Returns the path of the first module that was in train mode and ran an op.
+  std::optional<std::string> module_in_training() const;
+  const std::vector<std::string>& input_names() const { return names_; }
 
   /// For a call that passed `check`, or for the traced one if that counts as a call. `runner` may
   /// be of an edited graph.
@@ -62,11 +68,13 @@ class Trace {
   Recording record_call(const Invocation& call, TraceOptions options);
   std::string path_of(int module) const;
   TensorType expected_type(const at::Tensor& tensor, ValueId value) const;
+  std::optional<Mismatch> check_input(const Leaves& arguments, size_t position) const;
   std::optional<Mismatch> check_details(const Invocation& call) const;
 
   const Tree& tree_;
   uint64_t revision_;
   bool any_device_;
+  std::shared_ptr<const NamedDims> named_;
   bool blind_ = false;
   std::type_index types_;
   std::vector<std::string> names_;

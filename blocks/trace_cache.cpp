@@ -9,6 +9,7 @@
 #include "blockgraph/blocks/live_runner.h"
 #include "blockgraph/blocks/optimized_trace.h"
 #include "blockgraph/blocks/trace.h"
+#include "blockgraph/blocks/trace_family.h"
 #include "blockgraph/lazy/live/live_call.h"
 #include "blockgraph/lazy/live/verify.h"
 #include "blockgraph/scope/logger.h"
@@ -47,14 +48,50 @@ struct TraceCache::State {
   bool watch_gradients = false;
   /// The trace that the user asked for.
   Entry requested;
-  std::vector<std::function<Graph(const Graph&)>> rewrites;
+  std::vector<Rewrite> rewrites;
   std::shared_ptr<const OptimizedTrace> inference;
+  /// These two are set if the trace has named dimensions.
+  std::optional<TraceFamily> family;
+  std::optional<Graph> described;
   LiveRunner live{root};
   std::mutex mutex;
   /// The edited graphs of calls with other strides or modes, the most recently used first.
   std::vector<Entry> variants;
 
   Gate& gate() const { return *Tree::of(root).gate; }
+
+  /// Sets `requested`. The caller must have the model to itself.
+  void trace(const Invocation& call, const std::shared_ptr<const NamedDims>& named) {
+    std::shared_ptr<const Trace> made;
+    try {
+      made = std::make_shared<Trace>(root, call, TraceOptions{{}, watch_gradients, named});
+    } catch (const NeedsPointers& need) {
+      log(LogLevel::kPhases, "{} Tracing again, with every op computed.", message_of(need));
+      made = std::make_shared<Trace>(root, call,
+                                     TraceOptions{{.computes_all = true}, watch_gradients, named});
+    }
+    requested = {call.types, made, {made, &made->runner()}};
+  }
+
+  void describe(std::shared_ptr<const NamedDims> named) {
+    family.emplace(root, std::move(named), requested.trace, rewrites, watch_gradients);
+    described = family->describe(requested.runner->graph());
+  }
+
+  std::unique_ptr<State> fixed_at(const Point& point, std::string_view operation) const {
+    std::unique_ptr<State> fixed(new State{root, watch_gradients, {}, rewrites});
+    {
+      const Gate::Alone alone(gate(), operation);
+      allow_tolerable(requested.trace->check_model());
+      const ModesGuard modes(requested.trace->recording().data().modes);
+      fixed->trace(family->named().call_at(point), nullptr);
+    }
+    if (!rewrites.empty()) {
+      fixed->requested.runner =
+          std::make_shared<Runner>(rewritten(fixed->requested.trace->graph(), rewrites));
+    }
+    return fixed;
+  }
 
   std::vector<Entry> snapshot() {
     const std::scoped_lock lock(mutex);
@@ -104,9 +141,7 @@ struct TraceCache::State {
     const Capture& capture = trace->recording().capture;
     Entry entry{call.types, trace, nullptr};
     try {
-      Graph graph = trace->graph();
-      for (const auto& rewrite : rewrites) graph = rewrite(graph);
-      entry.runner = std::make_shared<Runner>(graph);
+      entry.runner = std::make_shared<Runner>(rewritten(trace->graph(), rewrites));
       entry.runner->require_data(call.arguments.tensors);
     } catch (...) {
       if (capture.unrepeatable) {
@@ -125,18 +160,18 @@ struct TraceCache::State {
   }
 };
 
-TraceCache::TraceCache(const Block& root, const Invocation& call, bool watch_gradients) {
-  const Gate::Alone alone(*Tree::of(root).gate, "trace");
-  std::shared_ptr<const Trace> trace;
-  try {
-    trace = std::make_shared<Trace>(root, call, TraceOptions{{}, watch_gradients});
-  } catch (const NeedsPointers& need) {
-    log(LogLevel::kPhases, "{} Tracing again, with every op computed.", message_of(need));
-    trace =
-        std::make_shared<Trace>(root, call, TraceOptions{{.computes_all = true}, watch_gradients});
+TraceCache::TraceCache(std::unique_ptr<State> state) : state_(std::move(state)) {}
+
+TraceCache::TraceCache(const Block& root, const Example& example, bool watch_gradients)
+    : state_(new State{root, watch_gradients}) {
+  // The call refers to what the example owns, which the named dimensions keep if there are any.
+  const Invocation call = example.invoke();
+  const auto named = NamedDims::of(example, call.arguments);
+  {
+    const Gate::Alone alone(state_->gate(), "trace");
+    state_->trace(call, named);
   }
-  state_ = std::make_unique<State>(root, watch_gradients,
-                                   State::Entry{call.types, trace, {trace, &trace->runner()}});
+  if (named) state_->describe(named);
 }
 
 TraceCache::TraceCache(const TraceCache& other, std::function<Graph(const Graph&)> rewrite)
@@ -148,11 +183,17 @@ TraceCache::TraceCache(const TraceCache& other, std::function<Graph(const Graph&
         "trace a function that returns it.");
   state_->requested.runner = std::make_shared<Runner>(rewrite(other.graph()));
   state_->rewrites.push_back(std::move(rewrite));
+  if (other.family() != nullptr) state_->describe(other.family()->shared_dims());
 }
 
 TraceCache::TraceCache(const TraceCache& other, ForInference /*tag*/)
     : state_(new State{other.root(), false, other.state_->requested}) {
   if (other.state_->inference) fail("optimize_for_inference: this trace is optimized already.");
+  if (other.family() != nullptr) {
+    fail(
+        "optimize_for_inference: this trace has named dimensions, and an optimized trace holds for "
+        "one shape. Optimize the net, which then takes any shape, or choose a shape with at().");
+  }
   state_->inference = std::make_shared<OptimizedTrace>(root(), requested(), other.graph(),
                                                        !other.state_->rewrites.empty());
   state_->requested.runner = std::make_shared<Runner>(state_->inference->graph());
@@ -179,6 +220,7 @@ Outcome TraceCache::call(const Invocation& call) {
 }
 
 void TraceCache::verify(const Invocation& call) const {
+  if (const auto fixed = at(call)) return fixed->verify(call);
   const Gate::Alone alone(state_->gate(), "verify");
   const Trace& trace = requested();
   const Recording& recording = trace.recording();
@@ -216,16 +258,45 @@ const Block& TraceCache::root() const { return state_->root; }
 const Trace& TraceCache::requested() const { return *state_->requested.trace; }
 const Runner& TraceCache::runner() const { return *state_->requested.runner; }
 const Graph& TraceCache::graph() const { return runner().graph(); }
+bool TraceCache::is_optimized() const { return state_->inference != nullptr; }
+
+const TraceFamily* TraceCache::family() const { return state_->family ? &*state_->family : nullptr; }
+const Graph& TraceCache::described() const {
+  return state_->described ? *state_->described : graph();
+}
+
+std::shared_ptr<TraceCache> TraceCache::at(const DimValues& values,
+                                           std::string_view operation) const {
+  const Point point = TraceFamily::of(*this, operation).named().point_of(values, operation);
+  return std::shared_ptr<TraceCache>(new TraceCache(state_->fixed_at(point, operation)));
+}
+
+std::shared_ptr<TraceCache> TraceCache::at(const Invocation& call) const {
+  if (family() == nullptr) return nullptr;
+  allow_tolerable(requested().check_arguments(call.arguments));
+  const Point point = family()->named().point_of(call.arguments);
+  return std::shared_ptr<TraceCache>(new TraceCache(state_->fixed_at(point, "trace")));
+}
 
 const at::Tensor& placeholder() {
   static const at::Tensor tensor = at::detail::empty_cpu({0}, at::kByte);
   return tensor;
 }
 
-bool same_leaves(const Leaves& a, const Leaves& b) {
-  return a.names == b.names &&
-         std::ranges::equal(a.tensors, b.tensors, [](auto& x, auto& y) { return x.is_same(y); }) &&
-         std::ranges::equal(a.constants, b.constants, &Constant::is_same);
+bool note_changes(const Leaves& before, const Leaves& after, Outcome& outcome) {
+  const auto is_same = [](const at::Tensor& a, const at::Tensor& b) { return a.is_same(b); };
+  if (before.names == after.names && std::ranges::equal(before.tensors, after.tensors, is_same) &&
+      std::ranges::equal(before.constants, after.constants, &Constant::is_same))
+    return false;
+  outcome.names.insert(outcome.names.end(), after.names.begin(), after.names.end());
+  std::unordered_map<std::string_view, const Constant*> earlier;
+  for (const Constant& constant : before.constants) earlier[constant.name] = &constant;
+  for (const Constant& constant : after.constants) {
+    const auto was = earlier.find(constant.name);
+    if (was != earlier.end() && !was->second->is_same(constant))
+      outcome.changed_constants.push_back(constant.name);
+  }
+  return true;
 }
 
 }  // namespace blockgraph::detail

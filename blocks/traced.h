@@ -15,15 +15,26 @@ namespace blockgraph {
 /// for all its outputs.
 using Tap = std::variant<std::string, Value>;
 
+namespace detail {
+struct TracedAccess;
+}
+
 /// All of a trace that does not depend on its result type. Copies share the trace.
 class BLOCKGRAPH_API TracedGraph {
  public:
-  const Graph& graph() const { return cache_->graph(); }
+  /// Returns the graph. With named dimensions, it is the one at their largest values, and it shows
+  /// their expressions.
+  const Graph& graph() const { return cache_->described(); }
   /// Returns a table with a row for each module, `depth` levels down, under the present config.
   Summary summary(std::optional<int> depth = std::nullopt) const;
   /// Returns the tensors that a stage reads under the present config. A tensor that no op reads
   /// belongs to the stage of the tensor registered before it.
   Part stage(int id) const;
+
+  /// Returns the largest value of a named dimension for which the summary's peak memory is within
+  /// `bytes`: that of training, or of inference if no result needs a gradient. Other dimensions have
+  /// the values in `others`, or else their largest. Throws if not even the smallest value fits.
+  int64_t largest_to_fit(const std::string& dim, int64_t bytes, DimValues others = {}) const;
 
   /// Chooses the blocks to checkpoint so that the summary's peak training memory is within `bytes`
   /// with the least recomputation. The choice replaces the blocks that were checkpointed, and an
@@ -63,6 +74,7 @@ class BLOCKGRAPH_API TracedGraph {
   std::shared_ptr<detail::TraceCache> cache_;
 
  private:
+  friend struct detail::TracedAccess;
   Profile measure(const detail::Invocation& call) const;
   std::vector<std::filesystem::path> draw_activations_of(const detail::Invocation& call,
                                                          const std::filesystem::path& file,
@@ -78,7 +90,7 @@ class Traced : public TracedGraph {
   /// Replays on the model's live tensors, with autograd. Throws, with nothing changed, for another
   /// shape, dtype, device, constant or train/eval mode than was traced, and if a value that forward
   /// read is another now. It runs forward in place of the graph for other strides, grad modes and
-  /// autocast settings, and if forward changes C++ state.
+  /// autocast settings, for other values of named dimensions, and if forward changes C++ state.
   template <class... Args>
   Result operator()(Args&&... args) const {
     return call(*cache_, std::forward<Args>(args)...);
@@ -90,10 +102,17 @@ class Traced : public TracedGraph {
   /// is, unless forward changes C++ state; then this counts as one call.
   template <class... Args>
   void verify(Args&&... args) const {
+    if constexpr ((detail::NarrowInteger<Args> || ...)) {
+      if (takes_widened<Args...>()) return verify(detail::widen(std::forward<Args>(args))...);
+    }
     std::tuple<detail::Held<Args>...> held(detail::hold(args)...);
     cache_->verify(
         detail::make_invocation<Result, detail::Held<Args>...>(function_for<Args...>(), held));
   }
+
+  /// Traces again with these values for the named dimensions, and any others at their largest. The
+  /// result has fixed shapes, and the same edits.
+  Traced at(const DimValues& values) const { return {cache_->at(values, "at"), function_}; }
 
   /// Returns the same function with its graph edited. `edit` is kept, and is applied again whenever
   /// forward has to be traced again.
@@ -141,7 +160,15 @@ class Traced : public TracedGraph {
   }
 
   template <class... Args>
+  bool takes_widened() const {
+    return function_for<detail::Widened<Args>...>() != nullptr;
+  }
+
+  template <class... Args>
   Result call(auto& runner, Args&&... args) const {
+    if constexpr ((detail::NarrowInteger<Args> || ...)) {
+      if (takes_widened<Args...>()) return call(runner, detail::widen(std::forward<Args>(args))...);
+    }
     return detail::call_through<Result>(runner, function_for<Args...>(),
                                         std::forward<Args>(args)...);
   }
@@ -151,7 +178,8 @@ class Traced : public TracedGraph {
 
 /// Returns a faster function for the traced shapes, without gradients, on a snapshot of the
 /// parameters. It folds constants and batch norms, and runs on the kernels of the overload for a
-/// Net. Results differ from eager's by rounding. Throws for a trace that trains.
+/// Net. Results differ from eager's by rounding. Throws for a trace that trains or has named
+/// dimensions.
 template <class Result>
 Traced<Result> optimize_for_inference(const Traced<Result>& traced) {
   return {std::make_shared<detail::TraceCache>(*traced.cache_, detail::TraceCache::ForInference()),

@@ -54,6 +54,7 @@ suites = {
     ['lazy/live/live_test', 'lazy/live/live_checkpoint_test', 'lazy/live/verify_test'],
     ['lazy/trace/value_dependence_test', 'lazy/pipeline/pipeline_state_test'],
   ],
+  'dims': [['lazy/dims/dims_test']],
   'state': [['lazy/members/ordinary_state_test']],
   'serving': [['lazy/inference/serving_test', 'lazy/kernels/fusion_test']],
   'graph': [['lazy/passes/toolkit_test', 'lazy/passes/passes_test', 'lazy/inference/inference_test']],
@@ -72,6 +73,7 @@ suites = {
     [
       'lazy/graph/op_facts_test',
       'lazy/defer/twister_test',
+      'lazy/dims/formula_search_test',
       'lazy/pipeline/launch_test',
       'lazy/pipeline/schedule_test',
       'blocks/weights/safetensors_test',

@@ -48,7 +48,7 @@ class NestedDot {
         {"op or block", dot_op_style(coloring.of({}, kNone).box, kGrey.line)}};
     for (const auto& [order, entry] : marks_) legend.push_back(entry);
     std::ranges::move(coloring.legend(), std::back_inserter(legend));
-    text_ += dot_legend(title(), legend) + "}\n";
+    text_ += dot_legend(title(), legend, graph_.notes) + "}\n";
     return {std::move(text_), boxes_.size() + tensor_count_, std::move(titles_)};
   }
 

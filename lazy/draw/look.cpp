@@ -109,12 +109,15 @@ std::string dot_tensor_style(Role role, bool view) {
       role == Role::kOutput ? 2 : 1);
 }
 
-std::string dot_legend(std::string_view title, std::span<const LegendEntry> entries) {
+std::string dot_legend(std::string_view title, std::span<const LegendEntry> entries,
+                       std::span<const std::string> notes) {
+  std::string below;
+  for (const std::string& note : notes) below += "<BR/>" + dot_text(shorten(note, 160));
   std::string text = fmt::format(
-      "labelloc=t; label=<<FONT POINT-SIZE=\"14\"><B>{}</B></FONT>>;\n"
+      "labelloc=t; label=<<FONT POINT-SIZE=\"14\"><B>{}</B></FONT>{}>;\n"
       "subgraph cluster_legend {{\nlabel=Legend; fontsize=9; style=rounded; color=\"#CBD2D9\";\n"
       "node [fontsize=9 height=0.2]; edge [style=invis];\n",
-      title.empty() ? " " : dot_text(shorten(title, 80)));
+      title.empty() ? " " : dot_text(shorten(title, 80)), below);
   for (size_t i = 0; i < entries.size(); ++i) {
     text += fmt::format("legend{} [label=<{}> {} tooltip=\" \"];\n", i, dot_text(entries[i].text),
                         entries[i].style);

@@ -62,6 +62,7 @@ struct LegendEntry {
   std::string style;
 };
 /// Statements that put a title and a legend beside the graph.
-std::string dot_legend(std::string_view title, std::span<const LegendEntry> entries);
+std::string dot_legend(std::string_view title, std::span<const LegendEntry> entries,
+ std::span<const std::string> notes = {});
 
 }  // namespace blockgraph::detail

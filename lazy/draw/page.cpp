@@ -147,6 +147,7 @@ class PageData {
 std::string page_html(const GraphData& graph, const Figures& figures, const DrawOptions& options) {
   nlohmann::json all = PageData(with_written_versions(graph), figures, options).write();
   all["memory"] = page_memory(graph);
+  all["notes"] = graph.notes;
   // No name can then end the script element.
   std::string data;
   for (const char c : json_text(all)) c == '<' ? data += "\\u003c" : data += c;

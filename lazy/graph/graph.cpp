@@ -137,6 +137,14 @@ at::Tensor Source::get() const {
   return live ? at::Tensor(live->lock()) : kept;
 }
 
+void GraphData::drop_expressions() {
+  if (std::exchange(notes, {}).empty()) return;
+  for (ValueData& value : values) value.type.expressions.clear();
+  for (NodeData& node : nodes) {
+    for (Argument& argument : node.arguments) argument.expression.clear();
+  }
+}
+
 NodeId GraphData::append(NodeData node) {
   const NodeId id{static_cast<uint32_t>(nodes.size())};
   for (const Argument& argument : node.arguments) {

@@ -67,6 +67,8 @@ struct Argument {
   Kind kind = Kind::kConstant;
   c10::IValue constant;
   ValueIds values;
+  /// If `constant` follows named dimensions, how it is shown, such as "[batch, length, 12, 64]".
+  std::string expression = {};
 };
 
 struct NodeData {
@@ -144,6 +146,8 @@ struct GraphData {
   /// For each stage whose blocks did not run: the node from which on it begins all the same, and
   /// its id.
   std::vector<std::pair<size_t, int>> stage_floors;
+  /// Sentences about its named dimensions, to be shown wherever their expressions are.
+  std::vector<std::string> notes;
 
   const NodeData& operator[](NodeId id) const { return nodes[index(id)]; }
   const ValueData& operator[](ValueId id) const { return values[index(id)]; }
@@ -164,6 +168,9 @@ struct GraphData {
   /// For messages: "aten::relu in h.0 (gpt.cpp:12)", and "%7 from" that.
   std::string describe(NodeId id) const;
   std::string describe(ValueId id) const;
+
+  /// Removes the notes and expressions, and leaves the numbers for which they stood.
+  void drop_expressions();
 
   /// Appends a node whose results are already in `values`, and derives its redundant fields.
   NodeId append(NodeData node);

@@ -157,8 +157,8 @@ inline constexpr auto kOpFacts = std::to_array<FactRow>({
     {Fact::kRecurrentCell, "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell"},
 
     {Fact::kNamed,
-     "_has_compatible_shallow_copy_type _neg_view _to_copy addbmm addbmm_ allclose angle "
-     "batch_norm "
+     "_has_compatible_shallow_copy_type _neg_view _to_copy addbmm addbmm_ alias allclose angle "
+     "batch_norm slice "
      "bilinear conv_tbc convolution einsum embedding equal gelu_ hardswish_ hardtanh_ layer_norm "
      "leaky_relu_ linalg_matrix_power logit matrix_power max_pool2d mean mul mul_ neg one_hot pow "
      "relu relu_ relu6 relu6_ repeat_interleave rsqrt scaled_dot_product_attention set_ set_data "

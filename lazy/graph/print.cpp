@@ -59,6 +59,7 @@ std::string call_text(const NodeData& node) {
                            : references(argument.values);
     if (argument.kind != Argument::Kind::kConstant && argument.kind != Argument::Kind::kTensor)
       text = fmt::format("[{}]", text);
+    if (!argument.expression.empty()) text = argument.expression;
     arguments.push_back(fmt::format(
         "{}={}", node.op ? node.op->schema().arguments()[i].name() : kListsOfFunction.at(i), text));
   }
@@ -110,7 +111,8 @@ std::vector<std::string> changed_attributes(const NodeData& node) {
     const c10::IValue& value = node.arguments[i].constant;
     if (value.isNone() || value.isTensor()) continue;
     const c10::Argument& formal = node.op->schema().arguments()[i];
-    const std::string text = attribute_text(formal, value);
+    const std::string& expression = node.arguments[i].expression;
+    const std::string text = expression.empty() ? attribute_text(formal, value) : expression;
     if (formal.default_value() && text == attribute_text(formal, *formal.default_value())) continue;
     texts.push_back(fmt::format("{}={}", formal.name(), text));
   }
@@ -121,6 +123,7 @@ std::vector<std::string> changed_attributes(const NodeData& node) {
 
 std::ostream& operator<<(std::ostream& stream, const Graph& graph) {
   const detail::GraphData& data = detail::GraphAccess::data(graph);
+  for (const std::string& note : data.notes) stream << "# " << note << '\n';
   for (const Value& value : graph.values()) {
     if (value.producer()) continue;
     stream << detail::definition(data, value.id()) << " = " << detail::role_name(value.role())

@@ -7,18 +7,6 @@
 namespace blockgraph::detail {
 namespace {
 
-/// By bits, so that the two zeros differ, and by kind, so that 1 and 1.0 do.
-bool is_same_constant(const c10::IValue& a, const c10::IValue& b) {
-  if (a.isDouble() && b.isDouble())
-    return std::bit_cast<uint64_t>(a.toDouble()) == std::bit_cast<uint64_t>(b.toDouble());
-  if (a.isTensor() || b.isTensor()) return a.isTensor() && b.isTensor();  // Both are undefined.
-  if (a.isList() && b.isList())
-    return std::ranges::equal(a.toListRef(), b.toListRef(), is_same_constant);
-  if (a.isGenerator() && b.isGenerator()) return a.toGenerator() == b.toGenerator();
-  return a.isInt() == b.isInt() && a.isBool() == b.isBool() && a.isDouble() == b.isDouble() &&
-         a == b;
-}
-
 bool is_same_scope(const Scope* a, const Scope* b) {
   for (; a != b; a = a->previous().get(), b = b->previous().get()) {
     if (a == nullptr || b == nullptr || a->call_number() != b->call_number()) return false;
@@ -28,22 +16,6 @@ bool is_same_scope(const Scope* a, const Scope* b) {
       return false;
   }
   return true;
-}
-
-bool is_same_source(const Source& a, const Source& b) {
-  if (a.live != b.live || a.member != b.member || a.temporary != b.temporary ||
-      a.literal != b.literal || a.kept.defined() != b.kept.defined())
-    return false;
-  if (!a.kept.defined() || a.kept.is_same(b.kept)) return true;
-  if (!a.kept.has_storage() || !b.kept.has_storage()) return false;
-  const at::Storage& x = a.kept.storage();
-  const at::Storage& y = b.kept.storage();
-  if (x.unsafeGetStorageImpl() == y.unsafeGetStorageImpl()) return true;
-  const auto is_readable = [](const at::Storage& storage) {
-    return storage.device().is_cpu() && storage.allocator() != c10::GetAllocator(at::kMeta);
-  };
-  return a.literal && is_readable(x) && is_readable(y) && x.nbytes() == y.nbytes() &&
-         std::memcmp(x.data(), y.data(), x.nbytes()) == 0;
 }
 
 bool is_same_value(const ValueData& a, const ValueData& b) {
@@ -71,6 +43,33 @@ bool is_same_node(const NodeData& a, const NodeData& b) {
 }
 
 }  // namespace
+
+bool is_same_constant(const c10::IValue& a, const c10::IValue& b) {
+  if (a.isDouble() && b.isDouble())
+    return std::bit_cast<uint64_t>(a.toDouble()) == std::bit_cast<uint64_t>(b.toDouble());
+  if (a.isTensor() || b.isTensor()) return a.isTensor() && b.isTensor();  // Both are undefined.
+  if (a.isList() && b.isList())
+    return std::ranges::equal(a.toListRef(), b.toListRef(), is_same_constant);
+  if (a.isGenerator() && b.isGenerator()) return a.toGenerator() == b.toGenerator();
+  return a.isInt() == b.isInt() && a.isBool() == b.isBool() && a.isDouble() == b.isDouble() &&
+         a == b;
+}
+
+bool is_same_source(const Source& a, const Source& b) {
+  if (a.live != b.live || a.member != b.member || a.temporary != b.temporary ||
+      a.literal != b.literal || a.kept.defined() != b.kept.defined())
+    return false;
+  if (!a.kept.defined() || a.kept.is_same(b.kept)) return true;
+  if (!a.kept.has_storage() || !b.kept.has_storage()) return false;
+  const at::Storage& x = a.kept.storage();
+  const at::Storage& y = b.kept.storage();
+  if (x.unsafeGetStorageImpl() == y.unsafeGetStorageImpl()) return true;
+  const auto is_readable = [](const at::Storage& storage) {
+    return storage.device().is_cpu() && storage.allocator() != c10::GetAllocator(at::kMeta);
+  };
+  return a.literal && is_readable(x) && is_readable(y) && x.nbytes() == y.nbytes() &&
+         std::memcmp(x.data(), y.data(), x.nbytes()) == 0;
+}
 
 bool is_same_graph(const GraphData& a, const GraphData& b) {
   return a.modes == b.modes && a.inputs == b.inputs && a.outputs == b.outputs &&

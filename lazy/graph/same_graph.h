@@ -4,6 +4,11 @@
 
 namespace blockgraph::detail {
 
+/// Compares by bits, so that the two zeros differ, and by kind, so that 1 and 1.0 do.
+bool is_same_constant(const c10::IValue& a, const c10::IValue& b);
+/// Whether both are the same tensor of the model, or literals with the same bytes.
+bool is_same_source(const Source& a, const Source& b);
+
 /// Whether running either graph does the same: they have the same ops with the same constants, in
 /// the same blocks, on the same tensors of the model and on equal literals. It errs towards no.
 bool is_same_graph(const GraphData& a, const GraphData& b);

@@ -34,8 +34,15 @@ std::string TensorType::to_string() const {
 std::string detail::sizes_text(const TensorType& type, std::string_view separator) {
   std::string text;
   for (size_t dim = 0; dim < type.sizes.size(); ++dim) {
-    fmt::format_to(std::back_inserter(text), "{}{}{}", dim > 0 ? separator : "",
-                   type.depends_on_values(dim) ? "~" : "", type.sizes[dim]);
+    if (dim > 0) text += separator;
+    if (dim >= type.expressions.size() || type.expressions[dim].empty()) {
+      text += (type.depends_on_values(dim) ? "~" : "") + std::to_string(type.sizes[dim]);
+      continue;
+    }
+    const std::string& expression = type.expressions[dim];
+    // Between multiplication signs, a sum would be misread.
+    const bool is_clear = separator.starts_with(',') || expression.find(' ') == expression.npos;
+    text += is_clear ? expression : fmt::format("({})", expression);
   }
   return text;
 }

@@ -39,6 +39,7 @@ Draft::Draft(const Graph& original)
       nodes_(graph_.nodes.size()),
       values_(graph_.values.size()),
       storages_(graph_.writers.size()) {
+  graph_.drop_expressions();  // An edit holds for one shape.
   for (size_t v = 0; v < values_.size(); ++v) values_[v].storage = graph_.values[v].storage;
   for (uint32_t n = 0; n < nodes_.size(); ++n) {
     const NodeData& node = graph_.nodes[n];

@@ -21,6 +21,13 @@ class Session {
 /// A number that tells this thread's Session from all others, or 0 if there is none.
 uint64_t current_session();
 
+/// What `lazy_tensor` was given for a tensor with named dimensions, and the type that it made.
+struct NamedShape {
+  std::vector<Size> sizes;
+  at::TensorOptions options;
+  TensorType type;
+};
+
 /// What marks a storage as lazy. A lazy tensor is a plain TensorImpl on its real device over such
 /// a storage, so that libtorch's own view ops work on it.
 struct LazyState {
@@ -33,6 +40,7 @@ struct LazyState {
   /// For a deferred tensor, how to compute it, and its storage's number in that graph.
   std::shared_ptr<Recipe> recipe;
   uint32_t recipe_storage = 0;
+  std::unique_ptr<const NamedShape> named;
 };
 
 /// False for a sparse, a quantized or a oneDNN tensor, which stays real while tracing.

@@ -113,6 +113,22 @@ at::Tensor lazy_tensor(at::IntArrayRef sizes, const at::TensorOptions& options) 
   }
 }
 
+at::Tensor lazy_tensor(std::span<const Size> sizes, const at::TensorOptions& options) {
+  at::DimVector largest;
+  bool is_named = false;
+  for (const Size& size : sizes) {
+    const auto* dim = std::get_if<Dim>(&size.value);
+    largest.push_back(dim != nullptr ? dim->max() : std::get<int64_t>(size.value));
+    is_named |= dim != nullptr;
+  }
+  at::Tensor tensor = lazy_tensor(at::IntArrayRef(largest), options);
+  if (is_named) {
+    detail::lazy_state(tensor)->named = std::make_unique<const detail::NamedShape>(
+        detail::NamedShape{{sizes.begin(), sizes.end()}, options, TensorType::of(tensor)});
+  }
+  return tensor;
+}
+
 bool is_lazy(const at::Tensor& tensor) { return detail::lazy_state(tensor) != nullptr; }
 
 }  // namespace blockgraph

@@ -166,7 +166,7 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
 
   const void* entry = __builtin_frame_address(0);
   Placer placer(*model.index, entry);
-  Recorder recorder(entry, &placer, model.tensors);
+  Recorder recorder(entry, options.places ? &placer : nullptr, model.tensors);
   recorder.assume_unequal = options.assume_unequal;
   recorder.keeps_draws = options.keeps_draws;
   recorder.computes_all = options.computes_all;
@@ -204,9 +204,10 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
 
   log(LogLevel::kPhases, "placing {} ops", graph.nodes.size());
   const std::vector<Site> sites = placer.place(model.outer);
+  const auto site_of = [&](int op) { return op == kNone ? Site{graph.root} : sites[op]; };
   for (uint32_t n = 0; n < graph.nodes.size(); ++n) {
     NodeData& node = graph.nodes[n];
-    node.site = sites[recorder.op_of(NodeId{n})];
+    node.site = site_of(recorder.op_of(NodeId{n}));
     if (node.backward) set_sites(*node.backward, node.site);
     if (logs(LogLevel::kOps))
       write_log(LogLevel::kOps, fmt::format("op {} in {}", node.name(), where(node.site)));
@@ -226,7 +227,7 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
     if (graph[output].role == Role::kActivation) graph[output].role = Role::kOutput;
   }
   if (const auto& why = recorder.refusal())
-    graph.refusal = fmt::format("replay: {} {}", where(sites[why->op]), why->text);
+    graph.refusal = fmt::format("replay: {} {}", where(site_of(why->op)), why->text);
   if (options.computes_all) side_effects.unrepeatable = "takes the data pointer of a tensor";
   return {GraphAccess::make(std::move(graph)),
           std::move(side_effects.assignments),

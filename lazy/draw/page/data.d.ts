@@ -73,6 +73,8 @@ interface MemoryCurve {
 
 interface PageData {
   memory: MemoryCurve[];
+  /** Sentences about the named dimensions, if there are any. */
+  notes: string[];
   texts: string[];
   ops: Op[];
   tensors: Tensor[];

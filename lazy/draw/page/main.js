@@ -122,6 +122,8 @@ for (const group of opened) {
   for (const inner of innerGroups(group)) if (groups[inner].open) opened.add(inner);
 }
 byId("title").textContent = shorten(groups[0].title, 60);
+byId("notes").replaceChildren(...data.notes.map((note) => html("p", {}, [note])));
+byId("notes").hidden = data.notes.length === 0;
 colorMenu.options[BY_TIME].disabled = !data.timed;
 colorMenu.value = String(data.color);
 colorMenu.addEventListener("change", redraw);

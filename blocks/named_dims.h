@@ -1,0 +1,51 @@
+#pragma once
+
+#include "blockgraph/blocks/trace_cache.h"
+#include "blockgraph/lazy/dims/points.h"
+
+namespace blockgraph::detail {
+
+/// The named dimensions of a traced call: where they stand among its arguments, and how to make the
+/// same call with other values for them.
+class NamedDims {
+ public:
+  /// One place at which a dimension stands.
+  struct Use {
+    /// The position of the dimension in `dims()`.
+    size_t dim = 0;
+    /// The position of a tensor among the arguments' tensors, and an axis of it.
+    size_t tensor = 0, axis = 0;
+  };
+
+  /// Returns null if the example has no named dimension. Throws if two differ and share a name.
+  static std::shared_ptr<const NamedDims> of(const Example& example, const Leaves& arguments);
+
+  /// Returns the dimensions in the order in which the arguments' tensors and then the integers use
+  /// them.
+  const std::vector<Dim>& dims() const { return dims_; }
+  /// Returns the uses for the sizes of tensors, in the order of the arguments.
+  const std::vector<Use>& sizes() const { return sizes_; }
+  /// Whether a dimension stands for the constant of this name.
+  bool is_named(std::string_view constant) const;
+
+  /// Returns the point of a call that is otherwise like the traced one. Throws, by the dimension's
+  /// name, if a value is outside its range or two of its uses disagree.
+  Point point_of(const Leaves& arguments) const;
+  /// Returns the point with these values, where any other dimension is at its largest.
+  Point point_of(const DimValues& values, std::string_view operation) const;
+  /// Returns the position of the dimension with this name, or throws with the names there are.
+  size_t position_of(std::string_view name, std::string_view operation) const;
+
+  /// Returns the call at `point`, on lazy tensors. It holds until the next one is made, so the
+  /// caller must have the model to itself.
+  Invocation call_at(const Point& point) const;
+
+ private:
+  size_t add(const Dim& dim);
+
+  Example example_;
+  std::vector<Dim> dims_;
+  std::vector<Use> sizes_;
+};
+
+}  // namespace blockgraph::detail
