@@ -32,9 +32,19 @@ helpers = [
   dependency('libhwy', version: '>=1.2', include_type: 'system'),
 ]
 
+onnx = dependency(
+  'ONNX',
+  method: 'cmake',
+  modules: ['ONNX::onnx', 'ONNX::onnx_proto'],
+  include_type: 'system',
+  required: get_option('onnx'),
+)
+protobuf = dependency('protobuf', include_type: 'system', required: get_option('onnx'))
+has_onnx = onnx.found() and protobuf.found()
+
 # The installed library finds those that lie outside the system's folders, as in a conda prefix.
 helper_folders = []
-foreach helper : helpers
+foreach helper : helpers + (has_onnx ? [protobuf] : [])
   folder = helper.get_variable(pkgconfig: 'libdir', cmake: 'cpptrace_DIR', default_value: '')
   folder = folder.split('/cmake/')[0]
   if folder != '' and not folder.startswith('/usr/lib') and folder not in helper_folders
@@ -65,7 +75,7 @@ version_header = configure_file(
 # nothing else gets on an include path.
 links = own_include / 'blockgraph'
 run_command('mkdir', '-p', links, check: true)
-foreach target : ['blocks', 'lazy', 'scope', 'blocks/blockgraph.h']
+foreach target : ['blocks', 'lazy', 'scope', 'blocks/blockgraph.h', 'blocks/onnx/onnx.h']
   run_command('ln', '-sf', meson.current_source_dir() / target, links, check: true)
 endforeach
 run_command('ln', '-sf', meson.current_build_dir() / 'version.h', links, check: true)
@@ -127,6 +137,10 @@ meson.override_dependency(
   'blockgraph',
   declare_dependency(link_with: library, dependencies: [own_headers, torch]),
 )
+
+if has_onnx
+  subdir('blocks/onnx')
+endif
 
 install_headers('blocks/blockgraph.h', version_header, subdir: 'blockgraph')
 install_headers(public_headers, subdir: 'blockgraph', preserve_path: true)

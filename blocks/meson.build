@@ -60,3 +60,8 @@ public_headers += [
   'blocks/traced.h',
   'blocks/weights.h',
 ]
+
+if has_onnx
+  folders += {'blocks': folders['blocks'] + ['onnx_export.cpp', 'onnx_interface.cpp']}
+  public_headers += 'blocks/onnx_options.h'
+endif

@@ -38,7 +38,7 @@ std::vector<const at::Tensor*> tensor_arguments(const Leaves& leaves) {
 
 struct TraceCache::State {
   struct Entry {
-    std::type_index types;
+    std::type_index types = typeid(void);
     std::shared_ptr<const Trace> trace;
     std::shared_ptr<const Runner> runner;
     bool operator==(const Entry&) const = default;

@@ -89,6 +89,7 @@ folders += {
     'model_tensors.cpp',
     'outside_state.cpp',
     'reads.cpp',
+    'record_function.cpp',
     'recorder.cpp',
     'recorder_tensors.cpp',
     'side_effects.cpp',
@@ -223,3 +224,25 @@ public_headers += [
   'lazy/trace/lazy_tensor.h',
   'lazy/trace/shape_rule.h',
 ]
+
+if has_onnx
+  folders += {
+    'lazy/onnx': [
+      'builder.cpp',
+      'call.cpp',
+      'decompose.cpp',
+      'index_rules.cpp',
+      'layer_rules.cpp',
+      'lower.cpp',
+      'onnx_file.cpp',
+      'pointwise_rules.cpp',
+      'reduction_rules.cpp',
+      'rules.cpp',
+      'sequence_rules.cpp',
+      'shape_rules.cpp',
+      'spatial_rules.cpp',
+      'terms.cpp',
+    ],
+  }
+  public_headers += ['lazy/onnx/onnx_model.h', 'lazy/onnx/onnx_rule.h']
+endif

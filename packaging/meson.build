@@ -23,6 +23,15 @@ import('pkgconfig').generate(
   ],
 )
 
+if has_onnx
+  import('pkgconfig').generate(
+    name: 'blockgraph-onnx',
+    description: 'ONNX export for libtorch models that blockgraph has traced',
+    libraries: ['-L${libdir}', '-lblockgraph-onnx'],
+    requires: 'blockgraph = ' + meson.project_version(),
+  )
+endif
+
 cmake = import('cmake')
 cmake.configure_package_config_file(
   name: 'blockgraph',
@@ -31,6 +40,8 @@ cmake.configure_package_config_file(
     'INCLUDEDIR': get_option('includedir'),
     'LIBRARY': get_option('libdir') / fs.name(library.full_path()),
     'LINK_PATH': ':'.join(['${TORCH_INSTALL_PREFIX}/lib'] + helper_folders),
+    'ONNX_LIBRARY': has_onnx ? get_option('libdir') / fs.name(onnx_library.full_path()) : '',
+    'ONNX_SONAME': 'libblockgraph-onnx.so.' + soversion,
     'SONAME': 'libblockgraph.so.' + soversion,
     'TORCH_PREFIX': shares_prefix ? '${PACKAGE_PREFIX_DIR}' : torch_prefix,
     'TORCH_RELEASE': torch_release,

@@ -10,7 +10,7 @@ test_deps = [blockgraph_dep, examples_dep, gtest, helpers]
 # Each of these is a program, NAME_tests. Each inner list is compiled as one unit.
 suites = {
   'coverage': [
-    ['coverage/module_cases', 'coverage/functional_cases', 'coverage/tensor_cases'],
+    ['coverage/module_cases', 'coverage/functional_cases', 'coverage/tensor_cases', 'coverage/inputs'],
     [
       'coverage/harness',
       'coverage/effects_test',
@@ -86,6 +86,18 @@ suites = {
   'gpu': [['gpu/cuda_test', 'gpu/cuda_training_test']],
 }
 
+# What blockgraph-onnx writes is run in ONNX Runtime.
+onnx_deps = []
+if has_onnx
+  onnx_deps = [blockgraph_onnx_dep, cpp.find_library('onnxruntime', dirs: helper_folders), onnx, protobuf]
+  suites += {
+    'onnx': [
+      ['lazy/onnx/onnx_coverage_test', 'lazy/onnx/onnx_models_test'],
+      ['lazy/onnx/onnx_export_test', 'support/onnx_files'],
+    ],
+  }
+endif
+
 suite_units = {}
 compiled = []
 foreach name, units : suites
@@ -126,7 +138,7 @@ objects = static_library(
     '-DBLOCKGRAPH_RELEASED="@0@"'.format(meson.current_source_dir() / 'released'),
   ],
   cpp_pch: 'pch/tests.h',
-  dependencies: test_deps,
+  dependencies: [test_deps, onnx_deps],
   override_options: ['optimization=0', 'unity=off'],
   pic: false,
 )
@@ -139,16 +151,24 @@ foreach name, units : suite_units
     name + '_tests',
     objects: [
       objects.extract_objects(units, 'support/checks.cpp'),
+      name == 'onnx' ? objects.extract_objects(suite_units['coverage'][0]) : [],
       internal ? library.extract_all_objects(recursive: false) : [],
     ],
-    dependencies: internal ? [headers, helpers, gtest] : test_deps,
+    dependencies: internal ? [headers, helpers, gtest] : [test_deps, name == 'onnx' ? onnx_deps : []],
     # Without PIE, heap addresses are small enough to pass for plain numbers.
     link_args: name == 'state' ? '-no-pie' : [],
     link_language: 'cpp',
   )
   test_programs += {name: program}
   if name != 'state'
-    test(name, program, protocol: 'gtest', timeout: 900, is_parallel: name != 'training')
+    test(
+      name,
+      program,
+      env: {'ORT_DISABLE_TELEMETRY': '1'},
+      is_parallel: name != 'training',
+      protocol: 'gtest',
+      timeout: 900,
+    )
   endif
 endforeach
 gpu_benchmarks = executable(

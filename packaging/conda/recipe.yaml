@@ -8,7 +8,7 @@ source:
 
 build:
   script:
-    - meson setup build --prefix "$PREFIX" -Dlibtorch="$PREFIX" -Dcmake_prefix_path="$PREFIX"
+    - meson setup build --prefix "$PREFIX" -Dlibtorch="$PREFIX" -Dcmake_prefix_path="$PREFIX" -Donnx=enabled
     - meson compile -C build -j "$CPU_COUNT"
     - meson install -C build --no-rebuild
 
@@ -29,6 +29,9 @@ requirements:
     - libpng 1.6.*
     - libhwy 1.4.*
     - zlib 1.3.*
+    - libonnx 1.22.*
+    - libprotobuf
+    - libabseil
   run:
     - graphviz
   run_exports:

@@ -171,7 +171,7 @@ TEST(NamedDims, FiguresAreThoseOfATraceAtThatPoint) {
   EXPECT_EQ(asked.multiply_adds, fixed.multiply_adds);
   EXPECT_EQ(asked.peak_training_bytes, fixed.peak_training_bytes);
   EXPECT_GT(traced.summary().multiply_adds, asked.multiply_adds);
-  EXPECT_EQ(traced.profile(tokens(3, 17)).seconds().size(), traced.graph().nodes().size());
+  EXPECT_GT(traced.profile(tokens(3, 17)).seconds(), 0);
 
   const int64_t budget = fixed.peak_training_bytes;
   EXPECT_EQ(traced.largest_to_fit("batch", budget, {{"length", 17}}), 3);

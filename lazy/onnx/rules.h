@@ -1,0 +1,51 @@
+#pragma once
+
+#include "blockgraph/lazy/onnx/call.h"
+
+// The tables that say in ONNX what libtorch's ops compute. An op that libtorch itself composes from
+// other ops needs no rule; see decompose.h.
+namespace blockgraph::detail::lowering {
+
+/// The terms for an op's results, in order. Those that a rule leaves out cannot be read.
+struct Results : std::vector<Term> {
+  using std::vector<Term>::vector;
+  // NOLINTBEGIN(google-explicit-constructor): a rule returns one term or several.
+  Results(const Term& term) : std::vector<Term>{term} {}
+  Results(std::vector<Term> terms) : std::vector<Term>(std::move(terms)) {}
+  // NOLINTEND(google-explicit-constructor)
+};
+
+/// A rule gives the right sizes, and need not give the result's dtype. That of a view must work on a
+/// first argument of any dtype, since it also serves to find where the view's elements lie.
+struct Rule {
+  using Lower = Results (*)(Call&);
+
+  Rule(std::string_view names, Lower function) : ops(names), lower(function) {}
+  template <class Lambda>
+    requires std::is_empty_v<Lambda>
+  Rule(std::string_view names, Lambda /*lambda*/)
+      : ops(names), lower([](Call& call) -> Results { return Lambda()(call); }) {}
+
+  /// The ops, as `Call::name` has them, separated by spaces.
+  std::string_view ops;
+  Lower lower;
+};
+
+std::vector<Rule> pointwise_rules();
+std::vector<Rule> reduction_rules();
+std::vector<Rule> shape_rules();
+std::vector<Rule> index_rules();
+std::vector<Rule> layer_rules();
+std::vector<Rule> spatial_rules();
+std::vector<Rule> sequence_rules();
+
+/// Returns the built-in rule for a node, or null.
+Rule::Lower find_rule(const GraphData& graph, const NodeData& node);
+
+using UserRules = std::map<std::string, OnnxRule>;
+/// Returns the user's rule for a node, or null.
+const OnnxRule* find_rule(const UserRules& rules, const NodeData& node);
+/// Runs a user's rule.
+Results apply(const OnnxRule& rule, Call& call);
+
+}  // namespace blockgraph::detail::lowering

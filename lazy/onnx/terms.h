@@ -1,0 +1,80 @@
+#pragma once
+
+#include "blockgraph/lazy/onnx/builder.h"
+
+// Writes ONNX graphs as expressions. Each function adds nodes to the builder of its first term.
+namespace blockgraph::detail::lowering {
+
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+/// An input of a node. A number or a formula becomes a scalar with the dtype of the first term
+/// beside it, and a list of formulas becomes a vector of int64.
+struct Input {
+  // NOLINTBEGIN(google-explicit-constructor): a braced list mixes them.
+  Input(const Term& term) : value(term) {}
+  template <class Number>
+    requires std::is_arithmetic_v<Number>
+  Input(Number number) : value(at::Scalar(number)) {}
+  Input(const Formula& formula) : value(formula) {}
+  Input(const Sizes& list) : value(list) {}
+  // NOLINTEND(google-explicit-constructor)
+  std::variant<Term, at::Scalar, Formula, Sizes> value;
+};
+using Inputs = std::initializer_list<Input>;
+
+/// Adds a node with one output, which has the dtype of the first term among `inputs`.
+Term op(std::string_view type, Inputs inputs, const OnnxAttributes& attributes = {});
+Term op_as(at::ScalarType dtype, std::string_view type, Inputs inputs,
+           const OnnxAttributes& attributes = {});
+/// Adds a node with an output of each of `dtypes`.
+std::vector<Term> ops_as(const std::vector<at::ScalarType>& dtypes, std::string_view type,
+                         Inputs inputs, const OnnxAttributes& attributes = {});
+
+// On booleans, + and * are "or" and "and", as in libtorch.
+Term operator+(const Input& a, const Input& b);
+Term operator-(const Input& a, const Input& b);
+Term operator*(const Input& a, const Input& b);
+Term operator/(const Input& a, const Input& b);
+Term operator&(const Term& a, const Term& b);
+Term operator|(const Term& a, const Term& b);
+Term operator-(const Term& x);
+Term operator!(const Term& x);
+
+Term less(const Input& a, const Input& b);
+Term equal(const Input& a, const Input& b);
+/// One of `a` and `b` must be a term.
+Term where(const Term& condition, const Input& a, const Input& b);
+Term maximum(const Input& a, const Input& b);
+Term minimum(const Input& a, const Input& b);
+/// Divides and rounds towards zero. Runtimes differ in how their Div rounds negative integers, so
+/// this leaves it nothing to round.
+Term truncated_quotient(const Term& a, const Term& b);
+Term cast(const Term& x, at::ScalarType dtype);
+
+Term reshape(const Term& x, Sizes sizes);
+Term flatten(const Term& x);
+Term squeeze(const Term& x, const Axes& axes);
+Term unsqueeze(const Term& x, const Axes& axes);
+Term permute(const Term& x, const Axes& order);
+/// Moves one axis of a tensor with `rank` of them.
+Term move_axis(const Term& x, int64_t rank, int64_t from, int64_t to);
+Term expand(const Term& x, const Sizes& sizes);
+Term slice(const Term& x, int64_t axis, const Formula& start, const Formula& end,
+           const Formula& step = 1);
+Term gather(const Term& x, int64_t axis, const Term& indices);
+Term concat(const std::vector<Term>& parts, int64_t axis);
+/// Applies a reduction such as "ReduceSum". Over no axes, it returns `x`.
+Term reduce(std::string_view type, const Term& x, const Axes& axes, bool keeps_axes);
+
+/// Returns the numbers from 0 up to `count`, as int64.
+Term arange(Builder& builder, const Formula& count);
+/// Returns a tensor of these sizes in which each element is its own row-major position.
+Term positions(Builder& builder, const Sizes& sizes);
+Term filled(Builder& builder, const at::Scalar& value, at::ScalarType dtype, const Sizes& sizes);
+
+/// Returns the numbers from `first` up to `end`.
+Axes axes_between(int64_t first, int64_t end);
+Formula product(std::span<const Formula> sizes);
+inline Sizes as_sizes(const Axes& numbers) { return {numbers.begin(), numbers.end()}; }
+
+}  // namespace blockgraph::detail::lowering
