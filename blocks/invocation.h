@@ -137,7 +137,8 @@ Example make_example(std::shared_ptr<const std::any> function, Args&&... args) {
   std::vector<NamedInteger> integers;
   [[maybe_unused]] size_t index = 0;
   [[maybe_unused]] const auto note = [&]<class T>(const T& argument, auto& place) {
-    if constexpr (std::same_as<T, Dim>) integers.push_back({argument, argument_name(index), &place});
+    if constexpr (std::same_as<T, Dim>)
+      integers.push_back({argument, argument_name(index), &place});
     ++index;
   };
   std::apply([&](auto&... places) { (note(args, places), ...); }, *held);

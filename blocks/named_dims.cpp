@@ -23,7 +23,8 @@ std::shared_ptr<const NamedDims> NamedDims::of(const Example& example, const Lea
     const at::Tensor& tensor = arguments.tensors[t];
     const NamedShape* shape = named_shape_of(tensor);
     if (shape == nullptr) continue;
-    if (!tensor.sizes().equals(shape->type.sizes) || !tensor.strides().equals(shape->type.strides)) {
+    if (!tensor.sizes().equals(shape->type.sizes) ||
+        !tensor.strides().equals(shape->type.strides)) {
       fail(
           "trace: {} is a view of a tensor with named dimensions, and so has lost them. Give "
           "lazy_tensor the sizes of the view, or take the view inside the traced function.",
@@ -88,7 +89,8 @@ Point NamedDims::point_of(const Leaves& arguments) const {
     const auto* value =
         given != arguments.constants.end() ? std::any_cast<int64_t>(&given->value) : nullptr;
     if (value == nullptr)
-      fail("replay: {} stands for {}, and so must be an integer.", integer.name, integer.dim.name());
+      fail("replay: {} stands for {}, and so must be an integer.", integer.name,
+           integer.dim.name());
     take(position_of(integer.dim.name(), "replay"), *value, integer.name);
   }
   return point;

@@ -18,10 +18,11 @@ std::string port_name(std::string name) {
   return name;
 }
 
-void rename(std::vector<Port>& ports, const std::vector<std::string>& names, std::string_view kind) {
+void rename(std::vector<Port>& ports, const std::vector<std::string>& names,
+            std::string_view kind) {
   if (names.size() > ports.size()) {
-    fail("export_onnx: {}_names has {} names, but the file's {}s are: {}.", kind, names.size(), kind,
-         fmt::join(ports | ranges::views::transform(&Port::name), ", "));
+    fail("export_onnx: {}_names has {} names, but the file's {}s are: {}.", kind, names.size(),
+         kind, fmt::join(ports | ranges::views::transform(&Port::name), ", "));
   }
   for (size_t i = 0; i < names.size(); ++i) {
     if (!names[i].empty()) ports[i].name = names[i];
@@ -41,7 +42,8 @@ class InterfaceMaker {
     add_results();
     add_written_inputs();
     add_assignments();
-    if (made_.outputs.empty()) fail("export_onnx: the traced function returns no tensor and changes none.");
+    if (made_.outputs.empty())
+      fail("export_onnx: the traced function returns no tensor and changes none.");
     rename(made_.outputs, options.output_names, "output");
     return std::move(made_);
   }
@@ -57,15 +59,18 @@ class InterfaceMaker {
     for (size_t i = 0; i < names.size(); ++i) {
       const size_t first = std::ranges::find(data_.inputs, data_.inputs[i]) - data_.inputs.begin();
       if (first < i) {
-        fail("export_onnx: {} and {} were one tensor when traced, and a file could be given two. "
-             "Trace with a tensor for each.", names[first], names[i]);
+        fail(
+            "export_onnx: {} and {} were one tensor when traced, and a file could be given two. "
+            "Trace with a tensor for each.",
+            names[first], names[i]);
       }
       made_.inputs.push_back({port_name(names[i]), data_.inputs[i]});
     }
   }
 
   void add_dims(const NamedDims& named) {
-    for (const NamedDims::Use& use : named.sizes()) made_.uses.push_back({use.dim, data_.inputs[use.tensor], use.axis});
+    for (const NamedDims::Use& use : named.sizes())
+      made_.uses.push_back({use.dim, data_.inputs[use.tensor], use.axis});
     for (size_t d = 0; d < named.dims().size(); ++d) {
       if (std::ranges::count(named.sizes(), d, &NamedDims::Use::dim) == 0)
         made_.inputs.push_back({named.dims()[d].name(), kNoValue, d});
@@ -78,7 +83,9 @@ class InterfaceMaker {
     });
   }
 
-  std::string state_name(ValueId id) { return data_[id].name.empty() ? fmt::format("state{}", unnamed_++) : data_[id].name; }
+  std::string state_name(ValueId id) {
+    return data_[id].name.empty() ? fmt::format("state{}", unnamed_++) : data_[id].name;
+  }
 
   void add_state() {
     for (size_t v = 0; v < data_.values.size(); ++v) {
@@ -107,28 +114,35 @@ class InterfaceMaker {
   }
 
   void give_back(const Port& input, ValueId value) {
-    if (given_back_.insert(input.value).second) made_.outputs.push_back({input.name + ".out", value});
+    if (given_back_.insert(input.value).second)
+      made_.outputs.push_back({input.name + ".out", value});
   }
 
   void add_written_inputs() {
     for (const Port& input : made_.inputs) {
-      if (input.value != kNoValue && data_[input.value].source.member == nullptr && is_written(input.value))
+      if (input.value != kNoValue && data_[input.value].source.member == nullptr &&
+          is_written(input.value))
         give_back(input, input.value);
     }
   }
 
   void add_assignments() {
     for (const auto& [member, output] : recording_.capture.assignments) {
-      const auto read = std::ranges::find(data_.values, member, [](const ValueData& value) { return value.source.member; });
-      const Port* input = read != data_.values.end() ? input_for(ValueId(read - data_.values.begin())) : nullptr;
+      const auto read = std::ranges::find(
+          data_.values, member, [](const ValueData& value) { return value.source.member; });
+      const Port* input =
+          read != data_.values.end() ? input_for(ValueId(read - data_.values.begin())) : nullptr;
       if (input == nullptr) {
-        if (output) made_.outputs.push_back({fmt::format("state{}.out", unnamed_++), data_.outputs[*output]});
+        if (output)
+          made_.outputs.push_back({fmt::format("state{}.out", unnamed_++), data_.outputs[*output]});
         continue;
       }
       if (!output || graph_.sizes_of(data_.outputs[*output]) != graph_.sizes_of(input->value)) {
-        fail("export_onnx: forward replaces {} with a tensor of other sizes, so a file could not be "
-             "given its own output. Pass that state as an argument, with a Dim for the size that "
-             "changes, or write into a tensor of the full size.", name_of(*read));
+        fail(
+            "export_onnx: forward replaces {} with a tensor of other sizes, so a file could not be "
+            "given its own output. Pass that state as an argument, with a Dim for the size that "
+            "changes, or write into a tensor of the full size.",
+            name_of(*read));
       }
       give_back(*input, data_.outputs[*output]);
     }

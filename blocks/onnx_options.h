@@ -21,8 +21,8 @@ struct OnnxOptions {
   /// Rules by the name of an op, such as "my_ops::scale" or "my_ops::scale.Tensor". They go before
   /// the built-in ones.
   std::map<std::string, OnnxRule> rules = {};
-  /// If the weights take more bytes than this, or the file would reach ONNX's limit of 2 GiB, they go
-  /// to a second file, whose name has ".data" added.
+  /// If the weights take more bytes than this, or the file would reach ONNX's limit of 2 GiB, they
+  /// go to a second file, whose name has ".data" added.
   int64_t external_data_above = int64_t{1} << 31;
 };
 

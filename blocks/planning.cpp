@@ -144,7 +144,8 @@ StageReport report_stages(const GraphData& graph, const detail::MemoryModel& mem
 Timeline TracedGraph::timeline(const StageOptions& options) const {
   using enum Timeline::Kind;
   const GraphData& data = GraphAccess::data(cache_->graph());
-  const PlannedStep step(data, detail::MemoryModel(data), forward_costs(cache_->graph(), options), options);
+  const PlannedStep step(data, detail::MemoryModel(data), forward_costs(cache_->graph(), options),
+                         options);
   std::map<std::pair<int, bool>, std::vector<int>> senders;
   for (const detail::Transfer& transfer : step.cut.transfers) {
     senders[{transfer.to, false}].push_back(transfer.from);
@@ -253,7 +254,8 @@ CheckpointReport TracedGraph::checkpoint_to_fit(int64_t bytes,
 
 StageReport TracedGraph::stage_report(const StageOptions& options) const {
   const GraphData& data = GraphAccess::data(cache_->graph());
-  return report_stages(data, detail::MemoryModel(data), forward_costs(cache_->graph(), options), options);
+  return report_stages(data, detail::MemoryModel(data), forward_costs(cache_->graph(), options),
+                       options);
 }
 
 StageReport TracedGraph::balance_stages(int stages, const StageOptions& options) const {

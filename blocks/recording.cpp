@@ -19,7 +19,8 @@ Recording record(ModelView model, const Invocation& call, CaptureOptions options
     shape = call.run(std::move(lazy));
     names = std::exchange(shape.names, {});
     for (const std::string& name : names) {
-      if (name.starts_with("output")) output_names.push_back(name.find('.') != name.npos ? name : "");
+      if (name.starts_with("output"))
+        output_names.push_back(name.find('.') != name.npos ? name : "");
     }
     results = shape.tensors.size();
     ended();

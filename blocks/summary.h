@@ -54,8 +54,8 @@ struct Summary : Totals {
   /// The most memory that the model, the inputs and activations take during a forward. It is 0 if a
   /// result needs a gradient.
   int64_t peak_inference_bytes = 0;
-  /// For a trace with named dimensions: sentences that give their ranges, the point that the figures
-  /// are for, and how far the expressions are confirmed.
+  /// For a trace with named dimensions: sentences that give their ranges, the point that the
+  /// figures are for, and how far the expressions are confirmed.
   std::vector<std::string> notes = {};
 };
 

@@ -260,7 +260,9 @@ const Runner& TraceCache::runner() const { return *state_->requested.runner; }
 const Graph& TraceCache::graph() const { return runner().graph(); }
 bool TraceCache::is_optimized() const { return state_->inference != nullptr; }
 
-const TraceFamily* TraceCache::family() const { return state_->family ? &*state_->family : nullptr; }
+const TraceFamily* TraceCache::family() const {
+  return state_->family ? &*state_->family : nullptr;
+}
 const Graph& TraceCache::described() const {
   return state_->described ? *state_->described : graph();
 }

@@ -22,8 +22,10 @@ TraceFamily::TraceFamily(Block root, std::shared_ptr<const NamedDims> named,
 
 const TraceFamily& TraceFamily::of(const TraceCache& cache, std::string_view operation) {
   if (cache.family() == nullptr) {
-    fail("{}: this trace has no named dimensions. Give lazy_tensor a Dim for a size, and trace again.",
-         operation);
+    fail(
+        "{}: this trace has no named dimensions. Give lazy_tensor a Dim for a size, and trace "
+        "again.",
+        operation);
   }
   return *cache.family();
 }

@@ -38,8 +38,8 @@ class TraceFamily {
   std::shared_ptr<const Trace> largest_;
   std::vector<Rewrite> rewrites_;
   bool watch_gradients_;
-  /// Says at which point forward changed C++ state, if it did. It is then not run again. The model's
-  /// gate guards this.
+  /// Says at which point forward changed C++ state, if it did. It is then not run again. The
+  /// model's gate guards this.
   mutable std::optional<std::string> stop_;
 };
 

@@ -32,8 +32,9 @@ class BLOCKGRAPH_API TracedGraph {
   Part stage(int id) const;
 
   /// Returns the largest value of a named dimension for which the summary's peak memory is within
-  /// `bytes`: that of training, or of inference if no result needs a gradient. Other dimensions have
-  /// the values in `others`, or else their largest. Throws if not even the smallest value fits.
+  /// `bytes`: that of training, or of inference if no result needs a gradient. Other dimensions
+  /// have the values in `others`, or else their largest. Throws if not even the smallest value
+  /// fits.
   int64_t largest_to_fit(const std::string& dim, int64_t bytes, DimValues others = {}) const;
 
   /// Chooses the blocks to checkpoint so that the summary's peak training memory is within `bytes`

@@ -154,7 +154,7 @@ foreach name, units : suite_units
       name == 'onnx' ? objects.extract_objects(suite_units['coverage'][0]) : [],
       internal ? library.extract_all_objects(recursive: false) : [],
     ],
-    dependencies: internal ? [headers, helpers, gtest] : [test_deps, name == 'onnx' ? onnx_deps : []],
+    dependencies: internal ? [headers, helpers, gtest] : [test_deps, {'onnx': onnx_deps}.get(name, [])],
     # Without PIE, heap addresses are small enough to pass for plain numbers.
     link_args: name == 'state' ? '-no-pie' : [],
     link_language: 'cpp',

@@ -1,4 +1,5 @@
-// All of the library blockgraph-onnx: it turns a model into ONNX's messages, and has ONNX check them.
+// All of the library blockgraph-onnx: it turns a model into ONNX's messages, and has ONNX check
+// them.
 
 #include <fmt/format.h>
 #include <google/protobuf/io/coded_stream.h>
@@ -36,7 +37,8 @@ void describe(onnx::ValueInfoProto& info, const OnnxModel::Typed& value) {
   }
 }
 
-void set_attribute(onnx::AttributeProto& attribute, const std::string& name, const c10::IValue& value) {
+void set_attribute(onnx::AttributeProto& attribute, const std::string& name,
+                   const c10::IValue& value) {
   using Proto = onnx::AttributeProto;
   attribute.set_name(name);
   if (value.isInt() || value.isBool()) {
@@ -53,13 +55,16 @@ void set_attribute(onnx::AttributeProto& attribute, const std::string& name, con
     for (const int64_t number : value.toIntVector()) attribute.add_ints(number);
   } else if (value.isDoubleList()) {
     attribute.set_type(Proto::FLOATS);
-    for (const double number : value.toDoubleVector()) attribute.add_floats(static_cast<float>(number));
+    for (const double number : value.toDoubleVector())
+      attribute.add_floats(static_cast<float>(number));
   } else if (value.isList() && value.toList().elementType() == c10::StringType::get()) {
     attribute.set_type(Proto::STRINGS);
     for (const c10::IValue& text : value.toListRef()) attribute.add_strings(text.toStringRef());
   } else {
-    throw Error(fmt::format("export_onnx: a rule gives the attribute {} a {}. Give it a number, a string "
-                            "or a list of those.", name, value.tagKind()));
+    throw Error(
+        fmt::format("export_onnx: a rule gives the attribute {} a {}. Give it a number, a string "
+                    "or a list of those.",
+                    name, value.tagKind()));
   }
 }
 
@@ -88,7 +93,8 @@ onnx::ModelProto outline_of(const OnnxModel& model) {
     if (!node.source.empty()) made.set_doc_string(node.source);
     for (const std::string& input : node.inputs) made.add_input(input);
     for (const std::string& output : node.outputs) made.add_output(output);
-    for (const auto& [name, value] : node.attributes) set_attribute(*made.add_attribute(), name, value);
+    for (const auto& [name, value] : node.attributes)
+      set_attribute(*made.add_attribute(), name, value);
     domains.insert(node.domain);
   }
   for (const std::string& domain : domains) {
@@ -108,7 +114,8 @@ onnx::TensorProto heading_of(const OnnxModel::Weight& weight) {
   return proto;
 }
 
-void set_external(onnx::TensorProto& proto, std::initializer_list<std::pair<const char*, std::string>> entries) {
+void set_external(onnx::TensorProto& proto,
+                  std::initializer_list<std::pair<const char*, std::string>> entries) {
   proto.set_data_location(onnx::TensorProto::EXTERNAL);
   for (const auto& [key, value] : entries) {
     onnx::StringStringEntryProto& entry = *proto.add_external_data();
@@ -125,17 +132,21 @@ void check(onnx::ModelProto proto, const OnnxModel& model) {
       set_external(tensor, {{"location", "#memory"}});  // The checker looks for no such file.
     } else {
       const at::Tensor dense = weight.tensor.detach().cpu().resolve_neg().contiguous();
-      tensor.set_raw_data(std::string(static_cast<const char*>(dense.const_data_ptr()), dense.nbytes()));
+      tensor.set_raw_data(
+          std::string(static_cast<const char*>(dense.const_data_ptr()), dense.nbytes()));
     }
   }
   try {
     onnx::checker::check_model(proto);
-    onnx::shape_inference::InferShapes(proto, onnx::OpSchemaRegistry::Instance(),
-                                       onnx::ShapeInferenceOptions(/*check_type_val=*/true, /*strict_mode_val=*/1));
+    onnx::shape_inference::InferShapes(
+        proto, onnx::OpSchemaRegistry::Instance(),
+        onnx::ShapeInferenceOptions(/*check_type_val=*/true, /*strict_mode_val=*/1));
   } catch (const std::exception& error) {
     const std::string_view causes = error.what();
-    throw Error(fmt::format("export_onnx: ONNX rejects the graph. If an operator lacks a dtype, convert the "
-                            "model to float32. ONNX says: {}", causes.substr(0, causes.find("\n("))));
+    throw Error(fmt::format(
+        "export_onnx: ONNX rejects the graph. If an operator lacks a dtype, convert the "
+        "model to float32. ONNX says: {}",
+        causes.substr(0, causes.find("\n("))));
   }
 }
 
@@ -144,7 +155,8 @@ std::string field_heading(int number, size_t bytes) {
   constexpr uint32_t kLengthDelimited = 2;
   using Stream = google::protobuf::io::CodedOutputStream;
   std::array<uint8_t, 16> buffer{};
-  uint8_t* end = Stream::WriteTagToArray(static_cast<uint32_t>(number) << 3 | kLengthDelimited, buffer.data());
+  uint8_t* end =
+      Stream::WriteTagToArray(static_cast<uint32_t>(number) << 3 | kLengthDelimited, buffer.data());
   return {buffer.data(), Stream::WriteVarint64ToArray(bytes, end)};
 }
 
@@ -165,20 +177,23 @@ FilePieces encode(const OnnxModel& model) {
     }
     std::string heading = tensor.SerializeAsString();
     if (!weight.offset) heading += field_heading(onnx::TensorProto::kRawDataFieldNumber, bytes);
-    heading.insert(0, field_heading(onnx::GraphProto::kInitializerFieldNumber, heading.size() + bytes));
+    heading.insert(
+        0, field_heading(onnx::GraphProto::kInitializerFieldNumber, heading.size() + bytes));
     graph_bytes += heading.size() + bytes;
     pieces.emplace_back(std::move(heading));
     if (bytes > 0) pieces.emplace_back(weight.tensor);
   }
   proto.clear_graph();
-  pieces[0] = proto.SerializeAsString() + field_heading(onnx::ModelProto::kGraphFieldNumber, graph_bytes);
+  pieces[0] =
+      proto.SerializeAsString() + field_heading(onnx::ModelProto::kGraphFieldNumber, graph_bytes);
   return pieces;
 }
 
 }  // namespace
 }  // namespace detail
 
-void export_onnx(const TracedGraph& traced, const std::filesystem::path& path, const OnnxOptions& options) {
+void export_onnx(const TracedGraph& traced, const std::filesystem::path& path,
+                 const OnnxOptions& options) {
   detail::export_onnx_with(traced, path, options, detail::encode);
 }
 

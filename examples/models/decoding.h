@@ -28,7 +28,18 @@ class KeyCache {
   };
 
   /// `capacity` is the most tokens that kIndexed and kMasked hold.
-  KeyCache(Kind kind, int64_t capacity) : kind_(kind), capacity_(capacity) {}
+  KeyCache(Kind kind, int64_t capacity)
+      : kind_(kind), capacity_(capacity), always_masks_(kind == Kind::kMasked) {}
+
+  /// Goes on from the slots of a growing cache, which may be empty. It always has a mask, so that
+  /// one graph holds for any number of new tokens.
+  explicit KeyCache(std::vector<torch::Tensor> slots)
+      : kind_(Kind::kGrowing),
+        length_(slots.at(0).size(2)),
+        always_masks_(true),
+        slots_(std::move(slots)) {}
+
+  const std::vector<torch::Tensor>& slots() const { return slots_; }
 
   /// Moves on by `length` tokens, and returns their positions.
   torch::Tensor advance(int64_t length) {
@@ -38,8 +49,7 @@ class KeyCache {
     length_ += length;
     const int64_t keys = kind_ == Kind::kMasked ? capacity_ : length_;
     mask_.reset();
-    if (kind_ == Kind::kMasked || length > 1)
-      mask_ = torch::arange(keys) <= positions_.unsqueeze(1);
+    if (always_masks_ || length > 1) mask_ = torch::arange(keys) <= positions_.unsqueeze(1);
     return positions_;
   }
 
@@ -59,7 +69,8 @@ class KeyCache {
 
  private:
   Kind kind_;
-  int64_t capacity_, length_ = 0;
+  int64_t capacity_ = 0, length_ = 0;
+  bool always_masks_;
   torch::Tensor next_ = torch::zeros({}, torch::kLong), positions_;
   std::optional<torch::Tensor> mask_;
   std::vector<torch::Tensor> slots_;
@@ -92,6 +103,16 @@ inline torch::Tensor decode(LlamaImpl& llama, const torch::Tensor& tokens, KeyCa
     x = x + layer.mlp(layer.post_attention_layernorm(x));
   }
   return llama.lm_head(model.norm(x.select(1, -1)));
+}
+
+/// Decodes with a cache that is nothing but tensors, and so can be the inputs and outputs of a
+/// file. `past` has each layer's keys and then its values, as [batch, heads, tokens so far, width].
+inline torch::Tensor decode_after(LlamaImpl& llama, const torch::Tensor& tokens,
+                                  std::vector<torch::Tensor>& past) {
+  KeyCache cache(past);
+  torch::Tensor logits = decode(llama, tokens, cache);
+  past = cache.slots();
+  return logits;
 }
 
 }  // namespace models

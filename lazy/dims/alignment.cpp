@@ -196,18 +196,21 @@ class Pattern::Aligner {
         return !value.producer && value.role != Role::kInput &&
                is_same_source(ours_[input].source, value.source);
       });
-      if (same == theirs_.values.end() || match_operand(input, ValueId(same - theirs_.values.begin())))
+      if (same == theirs_.values.end() ||
+          match_operand(input, ValueId(same - theirs_.values.begin())))
         return "does not run " + node.name();
     }
     const ValueId whole = counterparts_[index(input)];
     const at::DimVector& sizes = theirs_[whole].type.sizes;
     const int64_t axis = node.arguments[1].constant.toInt();
-    const std::array<int64_t, 4> numbers{axis, 0, sizes[c10::maybe_wrap_dim(axis, std::ssize(sizes))], 1};
+    const std::array<int64_t, 4> numbers{axis, 0,
+                                         sizes[c10::maybe_wrap_dim(axis, std::ssize(sizes))], 1};
     for (size_t a = 1; a <= numbers.size(); ++a) {
       const c10::IValue& traced = node.arguments[a].constant;
       if (!traced.isInt()) continue;
       const bool is_open_end = traced.toInt() == std::numeric_limits<int64_t>::max();
-      result_.numbers[pattern_.argument_slots_[our_][a]] = is_open_end ? traced.toInt() : numbers[a - 1];
+      result_.numbers[pattern_.argument_slots_[our_][a]] =
+          is_open_end ? traced.toInt() : numbers[a - 1];
     }
     take(node.results[0], whole);
     return std::nullopt;
@@ -215,7 +218,8 @@ class Pattern::Aligner {
 
   void take(ValueId ours, ValueId theirs) {
     counterparts_[index(ours)] = theirs;
-    std::ranges::copy(theirs_[theirs].type.sizes, result_.numbers.data() + pattern_.first_slot(ours));
+    std::ranges::copy(theirs_[theirs].type.sizes,
+                      result_.numbers.data() + pattern_.first_slot(ours));
   }
 
   void pair(ValueId ours, ValueId theirs) {

@@ -63,7 +63,8 @@ Graph describe_with(const Fit& fit, const Graph& largest) {
   }
   data.notes = first_notes(fit.dims());
   data.notes.push_back(fmt::format("Running forward confirmed the expressions at {} of {} points.",
-                                   with_commas(fit.confirmed()), with_commas(count_of(fit.dims()))));
+                                   with_commas(fit.confirmed()),
+                                   with_commas(count_of(fit.dims()))));
   if (fit.objection()) data.notes.push_back(*fit.objection());
   return GraphAccess::make(std::move(data));
 }

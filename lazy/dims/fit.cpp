@@ -187,9 +187,10 @@ void Fit::object_to_departure(const Point& point) {
     const auto outcome = pattern_->align(data);
     const auto* departure = std::get_if<Departure>(&outcome);
     if (departure == nullptr) fail("two runs of it differ.");
-    const std::string site = departure->node           ? where(data[*departure->node].site)
-                             : departure->pattern_node ? where(pattern_->data()[*departure->pattern_node].site)
-                                                       : "forward";
+    const std::string site = departure->node ? where(data[*departure->node].site)
+                             : departure->pattern_node
+                                 ? where(pattern_->data()[*departure->pattern_node].site)
+                                 : "forward";
     objection_ = fmt::format("At {}, {} {}.", place, site, departure->text);
   } catch (const Error& error) {
     objection_ = fmt::format("At {}, forward has no graph: {}", place, error.what());
@@ -214,8 +215,8 @@ void Fit::object_to_unfit_argument() {
         while (samples_[other][slot] == samples_[0][slot]) --other;
         objection_ = fmt::format(
             "{} gives {} an argument `{}` for which no expression was found: it is {}, but {}.",
-            where(node.site), node.name(), node.op->schema().arguments()[a].name(),
-            value_at(other), value_at(0));
+            where(node.site), node.name(), node.op->schema().arguments()[a].name(), value_at(other),
+            value_at(0));
         break;
       }
     }

@@ -21,7 +21,8 @@ class Fit {
   /// The formula of one slot. It has no value if none was found.
   using Number = std::variant<std::monostate, Formula, RealFormula>;
 
-  /// Fits `largest`, which is the graph at the largest point, and confirms it at a few dozen points.
+  /// Fits `largest`, which is the graph at the largest point, and confirms it at a few dozen
+  /// points.
   Fit(Tracer tracer, const Graph& largest);
 
   /// Runs forward at `point` unless that is confirmed, and refits where a formula misses. Whatever

@@ -26,7 +26,8 @@ class Formula {
   // NOLINTNEXTLINE(google-explicit-constructor): numbers and formulas mix in arithmetic.
   Formula(int64_t constant = 0) : number_(constant) {}
   static Formula dim(size_t position);
-  /// Combines two formulas. Constants are folded, and an operation that changes nothing is left out.
+  /// Combines two formulas. Constants are folded, and an operation that changes nothing is left
+  /// out.
   static Formula make(Kind kind, const Formula& left, const Formula& right);
 
   Kind kind() const { return kind_; }

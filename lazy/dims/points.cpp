@@ -13,7 +13,8 @@ namespace blockgraph::detail {
 int64_t count_of(std::span<const Dim> dims) {
   int64_t count = 1;
   for (const Dim& dim : dims) {
-    if (c10::mul_overflows(count, count_of(dim), &count)) return std::numeric_limits<int64_t>::max();
+    if (c10::mul_overflows(count, count_of(dim), &count))
+      return std::numeric_limits<int64_t>::max();
   }
   return count;
 }

@@ -17,7 +17,8 @@ inline int64_t count_of(const Dim& dim) { return (dim.max() - dim.min()) / dim.s
 int64_t count_of(std::span<const Dim> dims);
 
 Point largest_point(std::span<const Dim> dims);
-/// Returns the point with this number. They are counted from 0, and the last dimension runs fastest.
+/// Returns the point with this number. They are counted from 0, and the last dimension runs
+/// fastest.
 Point nth_point(std::span<const Dim> dims, int64_t number);
 /// Returns `count` different points from a fixed seed, or all of them if there are no more.
 std::vector<Point> random_points(std::span<const Dim> dims, int64_t count);

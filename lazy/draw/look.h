@@ -63,6 +63,6 @@ struct LegendEntry {
 };
 /// Statements that put a title and a legend beside the graph.
 std::string dot_legend(std::string_view title, std::span<const LegendEntry> entries,
- std::span<const std::string> notes = {});
+                       std::span<const std::string> notes = {});
 
 }  // namespace blockgraph::detail

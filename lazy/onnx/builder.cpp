@@ -70,7 +70,8 @@ Term Builder::weight(const at::Tensor& tensor, const std::string& name) {
   }
   std::vector<Term>& known = known_[key];
   if (known.empty()) {
-    known = {define(Kind::kWeight, name.empty() ? prefix_ + "constant" : name, tensor.scalar_type())};
+    known = {
+        define(Kind::kWeight, name.empty() ? prefix_ + "constant" : name, tensor.scalar_type())};
     values_.back().data = tensor;
   }
   return known[0];
@@ -84,9 +85,14 @@ std::vector<Term> Builder::node(std::string_view op, std::span<const Term> input
   for (const auto& [name, value] : attributes) key += c10::str(' ', name, '=', value);
   const auto [entry, is_new] = known_.try_emplace(pure ? key : fmt::to_string(nodes_.size()));
   if (!is_new) return entry->second;
-  for (const at::ScalarType dtype : dtypes) entry->second.push_back(define(Kind::kComputed, "", dtype));
-  nodes_.push_back({std::string(op), {inputs.begin(), inputs.end()}, entry->second, attributes,
-                    prefix_ + std::string(op), source_});
+  for (const at::ScalarType dtype : dtypes)
+    entry->second.push_back(define(Kind::kComputed, "", dtype));
+  nodes_.push_back({std::string(op),
+                    {inputs.begin(), inputs.end()},
+                    entry->second,
+                    attributes,
+                    prefix_ + std::string(op),
+                    source_});
   return entry->second;
 }
 
@@ -145,7 +151,8 @@ Term Builder::item(const Formula& formula) {
 
 Term Builder::item(const Place& place) {
   if (!place.axis) return unsqueeze(place.term, {0});
-  return op_as(at::kLong, "Shape", {place.term}, {{"start", *place.axis}, {"end", *place.axis + 1}});
+  return op_as(at::kLong, "Shape", {place.term},
+               {{"start", *place.axis}, {"end", *place.axis + 1}});
 }
 
 // ONNX has no assertion. So this reshapes a tensor of one element to the size 1 if the dimension is
@@ -158,7 +165,8 @@ Term Builder::check_range(size_t position) {
   for (const Place& place : std::span(places_.at(position)).subspan(1))
     is_valid = is_valid & equal(item(place), value);
   const Term one = op("Reshape", {list({1}), where(is_valid, list({1}), list({2}))});
-  nodes_.back().name = fmt::format("{} must be {}, and the same in all inputs", dim.name(), range_text(dim));
+  nodes_.back().name =
+      fmt::format("{} must be {}, and the same in all inputs", dim.name(), range_text(dim));
   return one;
 }
 
@@ -169,12 +177,14 @@ void Builder::check_ranges() {
   const Point largest = largest_point(dims_);
   const auto cost = [&](uint32_t id) {
     double elements = 1;
-    for (const Formula& size : *values_[id].sizes) elements *= static_cast<double>(size.at(largest));
+    for (const Formula& size : *values_[id].sizes)
+      elements *= static_cast<double>(size.at(largest));
     return std::pair(!needed[id], elements);
   };
   const Term carrier = term(std::ranges::min(inputs_, {}, cost));
   std::vector<Node> later = std::exchange(nodes_, {});
-  std::erase_if(known_, [&](const auto& entry) { return values_[entry.second[0].id].kind != Kind::kWeight; });
+  std::erase_if(
+      known_, [&](const auto& entry) { return values_[entry.second[0].id].kind != Kind::kWeight; });
   prefix_ = "/ranges/";
   source_.clear();
   Term sizes = op_as(at::kLong, "Shape", {carrier});
@@ -193,7 +203,8 @@ std::vector<bool> Builder::find_needed() const {
   std::vector<bool> needed(values_.size());
   for (const uint32_t id : outputs_) needed[id] = true;
   for (auto node = nodes_.rbegin(); node != nodes_.rend(); ++node) {
-    if (std::ranges::none_of(node->outputs, [&](Term output) { return needed[output.id]; })) continue;
+    if (std::ranges::none_of(node->outputs, [&](Term output) { return needed[output.id]; }))
+      continue;
     for (const Term& output : node->outputs) needed[output.id] = true;
     for (const Term& input : node->inputs) {
       if (input) needed[input.id] = true;
@@ -221,7 +232,8 @@ OnnxModel Builder::finish() && {
   OnnxModel model;
   Names value_names;
   Names node_names;
-  for (const auto& [ids, list] : {std::tie(inputs_, model.inputs), std::tie(outputs_, model.outputs)}) {
+  for (const auto& [ids, list] :
+       {std::tie(inputs_, model.inputs), std::tie(outputs_, model.outputs)}) {
     for (const uint32_t id : ids) {
       if (value_names.take(values_[id].name) != values_[id].name) {
         fail("export_onnx: two inputs or outputs are named {:?}. Give each a name of its own.",
@@ -245,7 +257,8 @@ OnnxModel Builder::finish() && {
                          .op = has_domain ? node.op.substr(colons + 2) : node.op,
                          .attributes = std::move(node.attributes),
                          .source = std::move(node.source)};
-    for (const Term& input : node.inputs) made.inputs.push_back(input ? values_[input.id].name : "");
+    for (const Term& input : node.inputs)
+      made.inputs.push_back(input ? values_[input.id].name : "");
     for (const Term& output : node.outputs) {
       Value& value = values_[output.id];
       if (!value.is_output) value.name = value_names.take(made.name + "_output");

@@ -29,8 +29,8 @@ struct Term {
   explicit operator bool() const { return builder != nullptr; }
 };
 
-/// Collects the nodes of an ONNX graph. A node that is asked for twice is made once, and one that no
-/// output needs is left out in the end.
+/// Collects the nodes of an ONNX graph. A node that is asked for twice is made once, and one that
+/// no output needs is left out in the end.
 class Builder {
  public:
   /// `dims` are the named dimensions to which formulas refer. They must outlive the builder.
@@ -41,13 +41,15 @@ class Builder {
 
   Term input(std::string name, at::ScalarType dtype, const Sizes& sizes);
   void output(std::string name, Term term, const Sizes& sizes);
-  /// Tensors that are the same memory, and small unnamed ones with the same contents, are stored once.
+  /// Tensors that are the same memory, and small unnamed ones with the same contents, are stored
+  /// once.
   Term weight(const at::Tensor& tensor, const std::string& name = "");
   /// Stands for the result of an op that could not be lowered, so that lowering can go on.
   Term placeholder(at::ScalarType dtype) { return define(Kind::kComputed, "", dtype); }
   Term term(uint32_t id) { return {this, id, values_.at(id).dtype}; }
 
-  /// Adds a node with an output of each of `dtypes`. Unless it is `pure`, it is made anew each time.
+  /// Adds a node with an output of each of `dtypes`. Unless it is `pure`, it is made anew each
+  /// time.
   std::vector<Term> node(std::string_view op, std::span<const Term> inputs,
                          const OnnxAttributes& attributes, std::span<const at::ScalarType> dtypes,
                          bool pure = true);

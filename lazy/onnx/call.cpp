@@ -20,7 +20,8 @@ std::string rule_name(std::string_view op) {
 Sizes SymbolicGraph::sizes_of(ValueId value) const {
   const at::DimVector& numbers = data[value].type.sizes;
   Sizes sizes(numbers.begin(), numbers.end());
-  const bool is_fixed = fit == nullptr || (!data[value].producer && data[value].role != Role::kInput);
+  const bool is_fixed =
+      fit == nullptr || (!data[value].producer && data[value].role != Role::kInput);
   for (size_t axis = 0; axis < sizes.size() && !is_fixed; ++axis) {
     const size_t slot = fit->pattern().first_slot(value) + axis;
     const auto* formula = std::get_if<Formula>(&fit->number(slot));
@@ -46,14 +47,16 @@ Call::Call(const SymbolicGraph& graph, NodeId node, Builder& builder,
 
 size_t Call::ask(std::string_view name) {
   const auto position = node_.op->schema().argumentIndexWithName(name);
-  if (!position) throw Unsupported(fmt::format("has no argument `{}`, for which its rule asks", name));
+  if (!position)
+    throw Unsupported(fmt::format("has no argument `{}`, for which its rule asks", name));
   asked_[*position] = true;
   return *position;
 }
 
 void Call::ignore(std::initializer_list<std::string_view> names) {
   for (const std::string_view name : names) {
-    if (const auto position = node_.op->schema().argumentIndexWithName(name)) asked_[*position] = true;
+    if (const auto position = node_.op->schema().argumentIndexWithName(name))
+      asked_[*position] = true;
   }
 }
 
@@ -64,8 +67,10 @@ void Call::require_all_asked() const {
     const Argument& given = node_.arguments[a];
     if (given.kind != Argument::Kind::kConstant)
       throw Unsupported(fmt::format("has no rule for its argument `{}`", formal.name()));
-    if (varies(a) || !formal.default_value() || !is_same_constant(*formal.default_value(), given.constant))
-      throw Unsupported(fmt::format("has no rule for {}={}", formal.name(), c10::str(given.constant)));
+    if (varies(a) || !formal.default_value() ||
+        !is_same_constant(*formal.default_value(), given.constant))
+      throw Unsupported(
+          fmt::format("has no rule for {}={}", formal.name(), c10::str(given.constant)));
   }
 }
 
@@ -96,7 +101,8 @@ bool Call::varies(size_t position) const {
   for (auto [slot, end] = graph_.fit->pattern().slots_of(id_, position); slot < end; ++slot) {
     const auto* formula = std::get_if<Formula>(&graph_.fit->number(slot));
     const auto* real = std::get_if<RealFormula>(&graph_.fit->number(slot));
-    if (formula != nullptr ? !formula->constant() : real == nullptr || !real->is_constant()) return true;
+    if (formula != nullptr ? !formula->constant() : real == nullptr || !real->is_constant())
+      return true;
   }
   return false;
 }

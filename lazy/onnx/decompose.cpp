@@ -19,7 +19,8 @@ bool needs_decomposing(const GraphData& graph, const NodeData& node, const UserR
 
 /// A number that libtorch has wrapped in a tensor takes part in type promotion as a number.
 bool is_wrapped_number(const ValueData& value) {
-  return value.source.kept.defined() && value.source.kept.unsafeGetTensorImpl()->is_wrapped_number();
+  return value.source.kept.defined() &&
+         value.source.kept.unsafeGetTensorImpl()->is_wrapped_number();
 }
 
 /// The ops that one node's kernel calls.
@@ -33,10 +34,12 @@ Stack stack_for(const NodeData& node, c10::function_ref<at::Tensor(ValueId)> ten
   Stack stack;
   for (const Argument& argument : node.arguments) {
     std::vector<at::Tensor> tensors;
-    for (const ValueId id : argument.values) tensors.push_back(id == kNoValue ? at::Tensor() : tensor_of(id));
+    for (const ValueId id : argument.values)
+      tensors.push_back(id == kNoValue ? at::Tensor() : tensor_of(id));
     if (argument.kind == Argument::Kind::kOptionalTensorList) {
       c10::List<std::optional<at::Tensor>> list;
-      for (const at::Tensor& item : tensors) list.push_back(item.defined() ? std::optional(item) : std::nullopt);
+      for (const at::Tensor& item : tensors)
+        list.push_back(item.defined() ? std::optional(item) : std::nullopt);
       stack.emplace_back(list);
     } else if (argument.kind == Argument::Kind::kTensorList) {
       stack.emplace_back(tensors);
@@ -73,7 +76,8 @@ std::optional<Parts> record_parts(const GraphData& graph, const NodeData& node) 
     return results;
   };
   try {
-    parts.graph = record_function(types, {.grad = false, .default_dtype = node.modes.default_dtype}, run);
+    parts.graph =
+        record_function(types, {.grad = false, .default_dtype = node.modes.default_dtype}, run);
   } catch (const Error&) {
     return std::nullopt;  // The kernel computes on data, and so is not made of other ops alone.
   }
@@ -119,7 +123,8 @@ void splice(GraphData& graph, const NodeData& node, Parts parts) {
       const ValueId base = values[index(*value.view_of)];
       value.view_of = graph[base].view_of.value_or(base);
     }
-    if (!value.producer) value.source = {.kept = value.source.kept, .temporary = true, .literal = true};
+    if (!value.producer)
+      value.source = {.kept = value.source.kept, .temporary = true, .literal = true};
     values[v] = ValueId(graph.values.size());
     graph.values.push_back(std::move(value));
   }
@@ -152,7 +157,8 @@ bool decompose_all(GraphData& graph, const UserRules& rules, int depth) {
   for (NodeData& node : std::exchange(graph.nodes, {})) {
     if (needs_decomposing(graph, node, rules)) {
       auto parts = depth < kDeepest ? record_parts(graph, node) : std::nullopt;
-      if (parts && can_stand_for(*parts, graph, node) && decompose_all(parts->graph, rules, depth + 1)) {
+      if (parts && can_stand_for(*parts, graph, node) &&
+          decompose_all(parts->graph, rules, depth + 1)) {
         splice(graph, node, std::move(*parts));
         continue;
       }

@@ -1,5 +1,6 @@
 // Rules for matrix products, normalizations and losses.
 
+#include <ATen/OpMathType.h>
 #include <ATen/core/Reduction.h>
 
 #include "blockgraph/lazy/onnx/rules.h"
@@ -17,14 +18,15 @@ Results linear(Call& c) {
   const Operand bias = c.tensor("bias");
   if (x.rank() == 2 && weight.rank() == 2 && at::isFloatingType(x.dtype))
     return op("Gemm", {x, weight, bias}, {{"transB", 1}});
-  const Term result = multiply(x, weight.rank() == 2 ? permute(weight, {1, 0}) : weight);
+  const Term result = multiply(x, weight.rank() == 2 ? permute(weight, {1, 0}) : Term(weight));
   return bias ? result + bias : result;
 }
 
 /// Returns the product of the two tensor arguments from `position` on.
 Term product_of_arguments(Call& c, size_t position) {
   const auto& formals = c.node().op->schema().arguments();
-  return multiply(c.term(formals[position].name(), c.dtype()), c.term(formals[position + 1].name(), c.dtype()));
+  return multiply(c.term(formals[position].name(), c.dtype()),
+                  c.term(formals[position + 1].name(), c.dtype()));
 }
 
 Results add_product(Call& c) {
@@ -68,7 +70,8 @@ Results normalize_channels(Call& c) {
   c.ignore({"momentum"});
   const Term weight = given_or_filled(c, "weight", 1, {x.size(1)});
   const Term bias = given_or_filled(c, "bias", 0, {x.size(1)});
-  if (c.flag("use_input_stats")) return op("InstanceNormalization", {x, weight, bias}, {{"epsilon", epsilon}});
+  if (c.flag("use_input_stats"))
+    return op("InstanceNormalization", {x, weight, bias}, {{"epsilon", epsilon}});
   if (!c.flag("training")) {
     return op("BatchNormalization",
               {x, weight, bias, c.term("running_mean", x.dtype), c.term("running_var", x.dtype)},
@@ -83,23 +86,27 @@ Results normalize_groups(Call& c) {
   c.ignore({"N", "C", "HxW"});
   const Operand x = c.self();
   const Formula groups = c.size(c.has("group") ? "group" : "num_groups");
-  const Term grouped = reshape(x, {x.size(0), groups, product(x.sizes_between(1, x.rank())) / groups});
+  const Term grouped =
+      reshape(x, {x.size(0), groups, product(x.sizes_between(1, x.rank())) / groups});
   const Term normalized = op("InstanceNormalization",
-                             {grouped, filled(c.builder(), 1, x.dtype, {groups}), filled(c.builder(), 0, x.dtype, {groups})},
+                             {grouped, filled(c.builder(), 1, x.dtype, {groups}),
+                              filled(c.builder(), 0, x.dtype, {groups})},
                              {{"epsilon", c.real("eps")}});
   return scale_channels(c, reshape(normalized, x.sizes), x.rank());
 }
 
 Results normalize_layer(Call& c) {
   const Sizes sizes = c.sizes("normalized_shape");
-  return op("LayerNormalization", {c.self(), given_or_filled(c, "weight", 1, sizes), c.term("bias", c.dtype())},
+  return op("LayerNormalization",
+            {c.self(), given_or_filled(c, "weight", 1, sizes), c.term("bias", c.dtype())},
             {{"axis", -std::ssize(sizes)}, {"epsilon", c.real("eps")}});
 }
 
 /// ONNX Runtime fuses these nodes.
 Results normalize_by_rms(Call& c) {
   const Term x = c.term("input", at::toOpMathType(c.dtype()));
-  const double usual = x.dtype == at::kDouble ? std::numeric_limits<double>::epsilon() : std::numeric_limits<float>::epsilon();
+  const double usual = x.dtype == at::kDouble ? std::numeric_limits<double>::epsilon()
+                                              : std::numeric_limits<float>::epsilon();
   const Axes axes = axes_between(-std::ssize(c.sizes("normalized_shape")), 0);
   const Term mean = reduce("ReduceMean", op("Pow", {x, 2}), axes, true);
   const Term result = x / op("Sqrt", {mean + (c.has("eps") ? c.real("eps") : usual)});
@@ -109,7 +116,8 @@ Results normalize_by_rms(Call& c) {
 Term reduce_loss(Call& c, const Term& losses) {
   const int64_t how = c.integer("reduction");
   if (how == at::Reduction::None) return losses;
-  return reduce(how == at::Reduction::Mean ? "ReduceMean" : "ReduceSum", flatten(losses), {0}, false);
+  return reduce(how == at::Reduction::Mean ? "ReduceMean" : "ReduceSum", flatten(losses), {0},
+                false);
 }
 
 Term loss_error(Call& c) { return c.term("self", c.dtype()) - c.term("target", c.dtype()); }
@@ -125,9 +133,11 @@ Results negative_log_likelihood(Call& c) {
   static constexpr std::array kReductions{"none", "mean", "sum"};
   const Operand x = c.self();
   const Axes batch = x.rank() == 1 ? Axes{0} : Axes{};
-  const Term loss = op("NegativeLogLikelihoodLoss",
-                       {unsqueeze(x, batch), unsqueeze(c.term("target", at::kLong), batch), c.tensor("weight")},
-                       {{"ignore_index", c.integer("ignore_index")}, {"reduction", kReductions.at(c.integer("reduction"))}});
+  const Term loss =
+      op("NegativeLogLikelihoodLoss",
+         {unsqueeze(x, batch), unsqueeze(c.term("target", at::kLong), batch), c.tensor("weight")},
+         {{"ignore_index", c.integer("ignore_index")},
+          {"reduction", kReductions.at(c.integer("reduction"))}});
   return x.rank() == 1 ? reshape(loss, {}) : loss;
 }
 
@@ -165,16 +175,20 @@ std::vector<Rule> layer_rules() {
          const Operand v = c.tensor("v");
          Axes axes = axes_between(0, v.rank());
          std::erase(axes, c.integer("dim"));
-         return v * (c.tensor("g") / reduce("ReduceL2", axes.empty() ? op("Abs", {v}) : v, axes, true));
+         return v * (c.tensor("g") /
+                     reduce("ReduceL2", axes.empty() ? op("Abs", {v}) : Term(v), axes, true));
        }},
 
       {"mse_loss", [](Call& c) { return reduce_loss(c, loss_error(c) * loss_error(c)); }},
       {"smooth_l1_loss", [](Call& c) { return reduce_loss(c, huber(c, "beta")); }},
-      {"huber_loss", [](Call& c) { return reduce_loss(c, huber(c, "delta") * c.term("delta", c.dtype())); }},
+      {"huber_loss",
+       [](Call& c) { return reduce_loss(c, huber(c, "delta") * c.term("delta", c.dtype())); }},
       {"binary_cross_entropy",
        [](Call& c) {
          constexpr double kLowestLogarithm = -100;
-         const auto logarithm = [&](const Term& x) { return maximum(op("Log", {x}), kLowestLogarithm); };
+         const auto logarithm = [&](const Term& x) {
+           return maximum(op("Log", {x}), kLowestLogarithm);
+         };
          const Term target = c.tensor("target");
          const Term losses = (target - 1) * logarithm(1 - c.self()) - target * logarithm(c.self());
          return reduce_loss(c, c.has("weight") ? losses * c.tensor("weight") : losses);

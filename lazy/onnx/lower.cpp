@@ -15,7 +15,8 @@ class Obstacles {
     const std::string text = fmt::format("{} {}", node.name(), cause);
     const auto [entry, is_new] = sites_.try_emplace(text);
     if (is_new) order_.push_back(text);
-    if (const std::string site = detail::where(node.site); std::ranges::count(entry->second, site) == 0)
+    if (const std::string site = detail::where(node.site);
+        std::ranges::count(entry->second, site) == 0)
       entry->second.push_back(site);
   }
 
@@ -25,11 +26,13 @@ class Obstacles {
     std::string lines;
     for (const std::string& text : order_) {
       const std::span sites(sites_.at(text));
-      lines += fmt::format("\n  {}: in {}", text, fmt::join(sites.first(std::min(kShown, sites.size())), ", "));
+      lines += fmt::format("\n  {}: in {}", text,
+                           fmt::join(sites.first(std::min(kShown, sites.size())), ", "));
       if (sites.size() > kShown) lines += fmt::format(" and {} more", sites.size() - kShown);
     }
     fail(
-        "export_onnx: these ops cannot be exported.{}\nCompute those parts with other ops, or trace a "
+        "export_onnx: these ops cannot be exported.{}\nCompute those parts with other ops, or "
+        "trace a "
         "function without them. An op that has no rule can get one in OnnxOptions::rules.",
         lines);
   }
@@ -100,7 +103,8 @@ class Lowering {
   void add_input(const Interface::Port& port) {
     if (port.value == kNoValue)
       return builder_.locate(port.dim, builder_.input(port.name, at::kLong, {}), std::nullopt);
-    if (const auto flaw = flaw_of(port.value)) fail("export_onnx: the input {} is {}.", port.name, *flaw);
+    if (const auto flaw = flaw_of(port.value))
+      fail("export_onnx: the input {} is {}.", port.name, *flaw);
     binding(port.value).term =
         builder_.input(port.name, data_[port.value].type.dtype, graph_.sizes_of(port.value));
   }
@@ -108,7 +112,8 @@ class Lowering {
   /// Says what ONNX lacks for a value, if anything.
   std::optional<std::string> flaw_of(ValueId id) const {
     const TensorType& type = data_[id].type;
-    if (type.strides.size() != type.sizes.size()) return "a sparse tensor, which cannot be exported";
+    if (type.strides.size() != type.sizes.size())
+      return "a sparse tensor, which cannot be exported";
     if (onnx_element_type(type.dtype) != 0) return std::nullopt;
     return fmt::format("a tensor of {}, which cannot be exported", c10::toString(type.dtype));
   }
@@ -133,7 +138,8 @@ class Lowering {
   Term store(ValueId id) {
     const ValueData& value = data_[id];
     const at::Tensor tensor = value.source.get();
-    if (!tensor.defined()) fail("export_onnx: {} has been destroyed. Keep its model alive.", name_of(value));
+    if (!tensor.defined())
+      fail("export_onnx: {} has been destroyed. Keep its model alive.", name_of(value));
     if (is_lazy(tensor)) {
       fail("export_onnx: {} has no data yet. Call blockgraph::materialize or load_weights first.",
            name_of(value));
@@ -147,7 +153,8 @@ class Lowering {
     const NodeId producer = *data_[view].producer;
     const ValueId parent = binding(view).parent;
     Call call(graph_, producer, builder_, [&](ValueId id) { return id == parent ? of : read(id); });
-    return find_rule(data_, call.node())(call)[std::ranges::find(call.targets(), view) - call.targets().begin()];
+    return find_rule(
+        data_, call.node())(call)[std::ranges::find(call.targets(), view) - call.targets().begin()];
   }
 
   /// Returns, for each element of a value, the row-major position that it has in its root.
@@ -183,9 +190,8 @@ class Lowering {
 
   void visit(NodeId id) {
     const NodeData& node = data_[id];
-    const bool follows_data = std::ranges::any_of(node.inputs, [&](ValueId input) {
-      return follows_data_[data_[input].storage];
-    });
+    const bool follows_data = std::ranges::any_of(
+        node.inputs, [&](ValueId input) { return follows_data_[data_[input].storage]; });
     for (const ValueIds* values : {&node.outputs, &node.writes}) {
       for (const ValueId value : *values) {
         if (follows_data) follows_data_[data_[value].storage] = true;
@@ -198,16 +204,20 @@ class Lowering {
       return;
     }
     if (node.can_miss() && !node.assumed && follows_data) {
-      throw Unsupported(node.kind == NodeData::Kind::kGuard
-                            ? "hands a tensor's values to C++ code, which a file cannot run (use torch::where)"
-                            : "gives sizes that depend on values (use a mask)");
+      throw Unsupported(
+          node.kind == NodeData::Kind::kGuard
+              ? "hands a tensor's values to C++ code, which a file cannot run (use torch::where)"
+              : "gives sizes that depend on values (use a mask)");
     }
     if (node.draws()) throw Unsupported("draws random numbers (pass them in as an input)");
     if (node.modes.any_autocast()) throw Unsupported("runs under autocast (trace without it)");
-    if (node.kind == NodeData::Kind::kOp && !(node.outputs.empty() && node.writes.empty())) lower_op(id);
+    if (node.kind == NodeData::Kind::kOp && !(node.outputs.empty() && node.writes.empty()))
+      lower_op(id);
   }
 
-  void pass_on(ValueId from, ValueId to) { bindings_[index(to)].same = bindings_[index(from)].same; }
+  void pass_on(ValueId from, ValueId to) {
+    bindings_[index(to)].same = bindings_[index(from)].same;
+  }
 
   /// Returns the argument whose memory a result lies in, or kNoValue. A written one comes first.
   ValueId shared_argument(const NodeData& node, ValueId result) const {
@@ -215,7 +225,8 @@ class Lowering {
     const auto& formals = node.op->schema().arguments();
     for (size_t a = 0; a < formals.size(); ++a) {
       const ValueIds& values = node.arguments[a].values;
-      if (formals[a].alias_info() != nullptr && values.size() == 1 && values[0] != kNoValue && shares(values[0]))
+      if (formals[a].alias_info() != nullptr && values.size() == 1 && values[0] != kNoValue &&
+          shares(values[0]))
         return values[0];
     }
     const auto* found = std::ranges::find_if(node.inputs, shares);
@@ -278,7 +289,8 @@ class Lowering {
     describe(view, term);
   }
 
-  /// Gives the file a value's type, and lets later rules use those of its sizes that have no formula.
+  /// Gives the file a value's type, and lets later rules use those of its sizes that have no
+  /// formula.
   void describe(ValueId id, const Term& term) {
     const Sizes sizes = graph_.sizes_of(id);
     builder_.annotate(term, data_[id].type.dtype, sizes);

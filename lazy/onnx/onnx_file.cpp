@@ -50,7 +50,8 @@ void write_pieces(const fs::path& path, const FilePieces& pieces) {
     if (const auto* text = std::get_if<std::string>(&piece)) {
       file.append(*text);
     } else {
-      const at::Tensor dense = std::get<at::Tensor>(piece).detach().cpu().resolve_neg().contiguous();
+      const at::Tensor dense =
+          std::get<at::Tensor>(piece).detach().cpu().resolve_neg().contiguous();
       file.append(dense.const_data_ptr(), static_cast<int64_t>(dense.nbytes()));
     }
   }
@@ -58,13 +59,14 @@ void write_pieces(const fs::path& path, const FilePieces& pieces) {
 
 fs::path data_path(const fs::path& path) { return fs::path(path) += ".data"; }
 
-/// Replaces a model and its data by those in `scratch`. The earlier model goes first and the new one
-/// comes last, so that no model ever lies beside another's weights.
+/// Replaces a model and its data by those in `scratch`. The earlier model goes first and the new
+/// one comes last, so that no model ever lies beside another's weights.
 void replace_pair(const fs::path& scratch, const fs::path& path) {
   std::vector<std::pair<fs::path, fs::path>> moves;
   auto undo = c10::make_scope_exit([&] {
     std::error_code ignored;
-    for (auto move = moves.rbegin(); move != moves.rend(); ++move) fs::rename(move->second, move->first, ignored);
+    for (auto move = moves.rbegin(); move != moves.rend(); ++move)
+      fs::rename(move->second, move->first, ignored);
   });
   const auto move = [&](const fs::path& from, const fs::path& to) {
     if (!fs::exists(from)) return;
@@ -82,15 +84,19 @@ void replace_pair(const fs::path& scratch, const fs::path& path) {
 
 void require_writable(const fs::path& path) {
   std::error_code ignored;
-  if (!path.has_filename() || fs::is_directory(path, ignored) || fs::is_directory(data_path(path), ignored))
-    fail("export_onnx: {:?} is a folder. Name a file, such as model.onnx.", (fs::is_directory(data_path(path), ignored) ? data_path(path) : path).string());
+  if (!path.has_filename() || fs::is_directory(path, ignored) ||
+      fs::is_directory(data_path(path), ignored))
+    fail("export_onnx: {:?} is a folder. Name a file, such as model.onnx.",
+         (fs::is_directory(data_path(path), ignored) ? data_path(path) : path).string());
   if (path.has_parent_path() && !fs::is_directory(path.parent_path(), ignored))
-    fail("export_onnx: the folder {:?} does not exist. Create it first.", path.parent_path().string());
+    fail("export_onnx: the folder {:?} does not exist. Create it first.",
+         path.parent_path().string());
 }
 
 void write_onnx(OnnxModel model, const fs::path& path, int64_t external_above, OnnxEncoder encode) {
   int64_t bytes = 0;
-  for (const OnnxModel::Weight& weight : model.weights) bytes += static_cast<int64_t>(weight.tensor.nbytes());
+  for (const OnnxModel::Weight& weight : model.weights)
+    bytes += static_cast<int64_t>(weight.tensor.nbytes());
   FilePieces pieces;
   FilePieces data;
   if (bytes <= external_above) pieces = encode(model);

@@ -11,9 +11,16 @@ namespace blockgraph::detail {
 
 /// Returns the number that ONNX has for a dtype, or 0 for one that cannot be exported.
 inline int onnx_element_type(at::ScalarType dtype) {
-  constexpr std::array<std::pair<at::ScalarType, int>, 10> kNumbers{{
-      {at::kFloat, 1}, {at::kByte, 2}, {at::kChar, 3},  {at::kShort, 5},   {at::kInt, 6},
-      {at::kLong, 7},  {at::kBool, 9}, {at::kHalf, 10}, {at::kDouble, 11}, {at::kBFloat16, 16}}};
+  constexpr std::array<std::pair<at::ScalarType, int>, 10> kNumbers{{{at::kFloat, 1},
+                                                                     {at::kByte, 2},
+                                                                     {at::kChar, 3},
+                                                                     {at::kShort, 5},
+                                                                     {at::kInt, 6},
+                                                                     {at::kLong, 7},
+                                                                     {at::kBool, 9},
+                                                                     {at::kHalf, 10},
+                                                                     {at::kDouble, 11},
+                                                                     {at::kBFloat16, 16}}};
   for (const auto& [type, number] : kNumbers) {
     if (type == dtype) return number;
   }
@@ -56,7 +63,8 @@ struct OnnxModel {
   std::string data_file;
 };
 
-/// A file is the bytes of its pieces in turn. Those of a tensor are its elements in row-major order.
+/// A file is the bytes of its pieces in turn. Those of a tensor are its elements in row-major
+/// order.
 using FilePieces = std::vector<std::variant<std::string, at::Tensor>>;
 
 /// Checks a model by ONNX's rules, and returns its file. Throws if it breaks one.

@@ -16,9 +16,11 @@ at::ScalarType working_dtype(const Call& c) {
   const auto exceeds_half = [](const Argument& argument) {
     if (!argument.constant.isDouble() && !argument.constant.isInt()) return false;
     const double size = std::abs(argument.constant.toScalar().toDouble());
-    return size != 0 && (size < std::numeric_limits<at::Half>::min() || size > std::numeric_limits<at::Half>::max());
+    return size != 0 && (size < std::numeric_limits<at::Half>::min() ||
+                         size > std::numeric_limits<at::Half>::max());
   };
-  return dtype == at::kHalf && std::ranges::any_of(c.node().arguments, exceeds_half) ? at::kFloat : dtype;
+  return dtype == at::kHalf && std::ranges::any_of(c.node().arguments, exceeds_half) ? at::kFloat
+                                                                                     : dtype;
 }
 
 Term get(Call& c, std::string_view name = "self") { return c.term(name, working_dtype(c)); }
@@ -100,7 +102,8 @@ Results arc_tangent(Call& c) {
   const Term y = get(c);
   const Term x = get(c, "other");
   const Term angle = op("Atan", {where(equal(y, 0) & equal(x, 0), 0, y / x)});
-  return where(sign_bit(x), where(sign_bit(y), angle - std::numbers::pi, angle + std::numbers::pi), angle);
+  return where(sign_bit(x), where(sign_bit(y), angle - std::numbers::pi, angle + std::numbers::pi),
+               angle);
 }
 
 Results replace_special_values(Call& c) {
@@ -128,12 +131,14 @@ Results exponential_unit(Call& c) {
 
 std::vector<Rule> arithmetic_rules() {
   return {
-      {"abs acos acosh asin asinh atan atanh cos cosh erf exp log reciprocal sign sin sinh sqrt tan",
+      {"abs acos acosh asin asinh atan atanh cos cosh erf exp log reciprocal sign sin sinh sqrt "
+       "tan",
        [](Call& c) { return op(capitalized(c.name()), {get(c)}); }},
       {"ceil floor round",
        [](Call& c) {
          const Term x = get(c);
-         if (!is_real(x) || !c.has("decimals")) return is_real(x) ? op(capitalized(c.name()), {x}) : x;
+         if (!is_real(x) || !c.has("decimals"))
+           return is_real(x) ? op(capitalized(c.name()), {x}) : x;
          const double scale = std::pow(10.0, c.integer("decimals"));
          return op("Round", {x * scale}) / scale;
        }},
@@ -150,7 +155,8 @@ std::vector<Rule> arithmetic_rules() {
       {"log10", [](Call& c) { return op("Log", {get(c)}) / std::numbers::ln10; }},
       {"logit",
        [](Call& c) {
-         const Term x = c.has("eps") ? op("Clip", {get(c), get(c, "eps"), 1 - get(c, "eps")}) : get(c);
+         const Term x =
+             c.has("eps") ? op("Clip", {get(c), get(c, "eps"), 1 - get(c, "eps")}) : get(c);
          return op("Log", {x / (1 - x)});
        }},
       {"sinc",
@@ -183,7 +189,8 @@ std::vector<Rule> arithmetic_rules() {
          return where(is_nan(b) | (c.name() == "fmax" ? less(b, a) : less(a, b)), a, b);
        }},
       {"atan2", arc_tangent},
-      {"hypot", [](Call& c) { return op("Sqrt", {get(c) * get(c) + get(c, "other") * get(c, "other")}); }},
+      {"hypot",
+       [](Call& c) { return op("Sqrt", {get(c) * get(c) + get(c, "other") * get(c, "other")}); }},
       {"xlogy",
        [](Call& c) {
          const Term y = get(c, "other");
@@ -196,10 +203,14 @@ std::vector<Rule> arithmetic_rules() {
          return maximum(a, b) + soft_plus(-absolute(where(equal(a, b), 0, a - b)));
        }},
       {"copysign",
-       [](Call& c) { return where(sign_bit(get(c, "other")), -absolute(get(c)), absolute(get(c))); }},
+       [](Call& c) {
+         return where(sign_bit(get(c, "other")), -absolute(get(c)), absolute(get(c)));
+       }},
       {"lerp", [](Call& c) { return get(c) + get(c, "weight") * (get(c, "end") - get(c)); }},
-      {"addcmul", [](Call& c) { return get(c) + scaled(c, get(c, "tensor1") * get(c, "tensor2"), "value"); }},
-      {"addcdiv", [](Call& c) { return get(c) + scaled(c, get(c, "tensor1") / get(c, "tensor2"), "value"); }},
+      {"addcmul",
+       [](Call& c) { return get(c) + scaled(c, get(c, "tensor1") * get(c, "tensor2"), "value"); }},
+      {"addcdiv",
+       [](Call& c) { return get(c) + scaled(c, get(c, "tensor1") / get(c, "tensor2"), "value"); }},
       {"clamp clamp_min clamp_max hardtanh", clamp},
   };
 }
@@ -209,16 +220,20 @@ std::vector<Rule> logic_rules() {
       {"eq ne lt le gt ge", compare},
       {"isnan", [](Call& c) { return is_nan(get(c)); }},
       {"isinf",
-       [](Call& c) { return is_real(get(c)) ? op_as(at::kBool, "IsInf", {get(c)}) : is_nan(get(c)); }},
+       [](Call& c) {
+         return is_real(get(c)) ? op_as(at::kBool, "IsInf", {get(c)}) : is_nan(get(c));
+       }},
       {"signbit", [](Call& c) { return sign_bit(get(c)); }},
       {"logical_not", [](Call& c) { return !truth(c, "self"); }},
       {"logical_and logical_or logical_xor",
        [](Call& c) {
-         return op(capitalized(c.name().substr(c.name().find('_') + 1)), {truth(c, "self"), truth(c, "other")});
+         return op(capitalized(c.name().substr(c.name().find('_') + 1)),
+                   {truth(c, "self"), truth(c, "other")});
        }},
       {"bitwise_not bitwise_and bitwise_or bitwise_xor", bitwise},
       {"bitwise_left_shift __lshift__", [](Call& c) { return get(c) * power_of_two(c); }},
-      {"bitwise_right_shift __rshift__", [](Call& c) { return floored_quotient(get(c), power_of_two(c)); }},
+      {"bitwise_right_shift __rshift__",
+       [](Call& c) { return floored_quotient(get(c), power_of_two(c)); }},
       {"where", [](Call& c) { return where(truth(c, "condition"), get(c), get(c, "other")); }},
       {"masked_fill",
        [](Call& c) { return where(truth(c, "mask"), c.term("value", c.dtype()), c.self()); }},
@@ -229,12 +244,16 @@ std::vector<Rule> activation_rules() {
   return {
       {"mish sigmoid tanh", [](Call& c) { return op(capitalized(c.name()), {get(c)}); }},
       {"relu", [](Call& c) { return is_real(get(c)) ? op("Relu", {get(c)}) : maximum(get(c), 0); }},
-      {"gelu", [](Call& c) { return op("Gelu", {get(c)}, {{"approximate", c.text("approximate")}}); }},
+      {"gelu",
+       [](Call& c) { return op("Gelu", {get(c)}, {{"approximate", c.text("approximate")}}); }},
       {"silu", [](Call& c) { return get(c) * op("Sigmoid", {get(c)}); }},
       {"elu", exponential_unit},
-      {"leaky_relu", [](Call& c) { return op("LeakyRelu", {get(c)}, {{"alpha", c.real("negative_slope")}}); }},
+      {"leaky_relu",
+       [](Call& c) { return op("LeakyRelu", {get(c)}, {{"alpha", c.real("negative_slope")}}); }},
       {"rrelu",
-       [](Call& c) { return op("LeakyRelu", {get(c)}, {{"alpha", (c.real("lower") + c.real("upper")) / 2}}); }},
+       [](Call& c) {
+         return op("LeakyRelu", {get(c)}, {{"alpha", (c.real("lower") + c.real("upper")) / 2}});
+       }},
       {"prelu",
        [](Call& c) {
          const Operand x = c.self();
@@ -243,10 +262,14 @@ std::vector<Rule> activation_rules() {
          return op("PRelu", {x, reshape(get(c, "weight"), sizes)});
        }},
       {"hardswish", [](Call& c) { return op("HardSwish", {get(c)}); }},
-      {"hardsigmoid", [](Call& c) { return op("HardSigmoid", {get(c)}, {{"alpha", 1.0 / 6}, {"beta", 0.5}}); }},
+      {"hardsigmoid",
+       [](Call& c) { return op("HardSigmoid", {get(c)}, {{"alpha", 1.0 / 6}, {"beta", 0.5}}); }},
       {"hardshrink",
-       [](Call& c) { return where(less(get(c, "lambd"), absolute(get(c))) | is_nan(get(c)), get(c), 0); }},
-      {"softshrink", [](Call& c) { return get(c) - op("Clip", {get(c), -get(c, "lambd"), get(c, "lambd")}); }},
+       [](Call& c) {
+         return where(less(get(c, "lambd"), absolute(get(c))) | is_nan(get(c)), get(c), 0);
+       }},
+      {"softshrink",
+       [](Call& c) { return get(c) - op("Clip", {get(c), -get(c, "lambd"), get(c, "lambd")}); }},
       {"softplus",
        [](Call& c) {
          const Term x = scaled(c, get(c), "beta");
@@ -254,7 +277,8 @@ std::vector<Rule> activation_rules() {
        }},
       {"threshold",
        [](Call& c) {
-         return where(op_as(at::kBool, "LessOrEqual", {get(c), get(c, "threshold")}), get(c, "value"), get(c));
+         return where(op_as(at::kBool, "LessOrEqual", {get(c), get(c, "threshold")}),
+                      get(c, "value"), get(c));
        }},
       {"log_sigmoid", [](Call& c) { return -soft_plus(-get(c)); }},
       {"glu",
@@ -271,7 +295,8 @@ std::vector<Rule> activation_rules() {
 
 std::vector<Rule> pointwise_rules() {
   std::vector<Rule> rules = arithmetic_rules();
-  for (const auto& more : {logic_rules(), activation_rules()}) rules.insert(rules.end(), more.begin(), more.end());
+  for (const auto& more : {logic_rules(), activation_rules()})
+    rules.insert(rules.end(), more.begin(), more.end());
   return rules;
 }
 

@@ -7,7 +7,8 @@
 namespace blockgraph::detail::lowering {
 namespace {
 
-/// The input of a reduction, and what the arguments `dim` and `keepdim` say. No `dim` means all axes.
+/// The input of a reduction, and what the arguments `dim` and `keepdim` say. No `dim` means all
+/// axes.
 struct Reduction {
   Reduction(Call& c, at::ScalarType dtype) : x(c.self().to(dtype)), keeps(c.flag("keepdim")) {
     for (const int64_t dim : c.integers("dim")) axes.push_back(x.axis(dim));
@@ -41,7 +42,8 @@ Results find_extreme_position(Call& c) {
   const std::string_view type = c.name().ends_with("max") ? "ArgMax" : "ArgMin";
   const bool keeps = c.flag("keepdim");
   if (c.has("dim") && x.rank() > 0)
-    return op_as(at::kLong, type, {x}, {{"axis", x.axis(c.integer("dim"))}, {"keepdims", int64_t{keeps}}});
+    return op_as(at::kLong, type, {x},
+                 {{"axis", x.axis(c.integer("dim"))}, {"keepdims", int64_t{keeps}}});
   c.ignore({"dim"});
   return reshape(op_as(at::kLong, type, {flatten(x)}), c.result_sizes());
 }
@@ -62,10 +64,12 @@ Results find_spread(Call& c) {
   const Reduction r(c);
   const Term mean = r.kept("ReduceMean");
   const Term deviation = r.x - mean;
-  const Term correction = c.has("correction")
-                              ? c.term("correction", mean.dtype)
-                              : c.builder().constant(!c.has("unbiased") || c.flag("unbiased"), mean.dtype);
-  const Term variance = r.by("ReduceSum", deviation * deviation) / maximum(r.count() - correction, 0);
+  const Term correction =
+      c.has("correction")
+          ? c.term("correction", mean.dtype)
+          : c.builder().constant(!c.has("unbiased") || c.flag("unbiased"), mean.dtype);
+  const Term variance =
+      r.by("ReduceSum", deviation * deviation) / maximum(r.count() - correction, 0);
   Results results = c.name().starts_with("std") ? op("Sqrt", {variance}) : variance;
   if (c.results() == 2) results.push_back(r.finish(mean));
   return results;
@@ -78,7 +82,7 @@ Results find_norm(Call& c) {
   const Term size = op("Abs", {r.x});
   if (order == 0) return r.by("ReduceSum", cast(!equal(r.x, 0), r.x.dtype));
   if (order == 1) return r.by("ReduceSum", size);
-  if (order == 2) return r.by("ReduceL2", r.axes.empty() ? size : r.x);
+  if (order == 2) return r.by("ReduceL2", r.axes.empty() ? size : Term(r.x));
   if (std::isinf(order)) return r.by(order > 0 ? "ReduceMax" : "ReduceMin", size);
   return op("Pow", {r.by("ReduceSum", op("Pow", {size, order})), 1 / order});
 }
@@ -115,7 +119,7 @@ Results count_true(Call& c) {
   // For all and any, an empty list of axes means none.
   const bool reduces = c.name() == "count_nonzero" || !c.has("dim") || !c.integers("dim").empty();
   if (!reduces) return r.x;
-  const Term count = r.by("ReduceSum", cast(counts_false ? !r.x : r.x, at::kLong));
+  const Term count = r.by("ReduceSum", cast(counts_false ? !r.x : Term(r.x), at::kLong));
   if (c.name() == "count_nonzero") return count;
   return counts_false ? equal(count, 0) : less(0, count);
 }
@@ -141,7 +145,8 @@ std::vector<Rule> reduction_rules() {
          return r.by("ReduceSum", where(equal(r.x, r.x), r.x, 0));
        }},
       {"max min amax amin", find_extreme},
-      {"aminmax", [](Call& c) { return Results{Reduction(c).by("ReduceMin"), Reduction(c).by("ReduceMax")}; }},
+      {"aminmax",
+       [](Call& c) { return Results{Reduction(c).by("ReduceMin"), Reduction(c).by("ReduceMax")}; }},
       {"argmax argmin", find_extreme_position},
       {"all any count_nonzero", count_true},
       {"var std var_mean std_mean", find_spread},
@@ -162,7 +167,9 @@ std::vector<Rule> reduction_rules() {
        }},
       {"cumsum",
        [](Call& c) {
-         return along_axis(c, [&](const Term& x, int64_t axis) { return op("CumSum", {x, c.builder().scalar(axis)}); });
+         return along_axis(c, [&](const Term& x, int64_t axis) {
+           return op("CumSum", {x, c.builder().scalar(axis)});
+         });
        }},
       {"softmax _softmax _safe_softmax log_softmax _log_softmax",
        [](Call& c) {

@@ -37,7 +37,8 @@ class UserCall : public OnnxCall {
       call_.constant(argument);  // This throws if the op has no such argument.
       throw Unsupported(fmt::format("was given no `{}`, for which its rule asks", argument));
     }
-    return keep(call_.is_tensor(argument) ? call_.tensor(argument) : call_.term(argument, call_.dtype()));
+    return keep(call_.is_tensor(argument) ? call_.tensor(argument)
+                                          : call_.term(argument, call_.dtype()));
   }
 
   std::vector<OnnxValue> values(std::string_view argument) override {
@@ -59,7 +60,8 @@ class UserCall : public OnnxCall {
     // The dtypes are not known here. Those of the results are set when the rule has returned.
     const std::vector dtypes(outputs, at::ScalarType::Undefined);
     std::vector<OnnxValue> made;
-    for (const Term& term : call_.builder().node(op, terms_of(inputs), attributes, dtypes, /*pure=*/false))
+    for (const Term& term :
+         call_.builder().node(op, terms_of(inputs), attributes, dtypes, /*pure=*/false))
       made.push_back(keep(term));
     return made;
   }

@@ -15,8 +15,8 @@ struct Results : std::vector<Term> {
   // NOLINTEND(google-explicit-constructor)
 };
 
-/// A rule gives the right sizes, and need not give the result's dtype. That of a view must work on a
-/// first argument of any dtype, since it also serves to find where the view's elements lie.
+/// A rule gives the right sizes, and need not give the result's dtype. That of a view must work on
+/// a first argument of any dtype, since it also serves to find where the view's elements lie.
 struct Rule {
   using Lower = Results (*)(Call&);
 

@@ -60,7 +60,8 @@ Results diagonal(Call& c) {
   const Formula offset = c.size("offset");
   Sizes sizes = c.result_sizes();
   const Formula length = std::exchange(sizes.back(), x.size(pair[0]) * columns);
-  const Term places = arange(c.builder(), length) * (columns + 1) + max(offset, (0 - offset) * columns);
+  const Term places =
+      arange(c.builder(), length) * (columns + 1) + max(offset, (0 - offset) * columns);
   return gather(reshape(permute(x, order), sizes), x.rank() - 2, places);
 }
 
@@ -83,10 +84,12 @@ Results take_strided(Call& c) {
   int64_t last = first;
   Term places = c.builder().scalar(first);
   for (size_t axis = 0; axis < to.type.sizes.size(); ++axis) {
-    places = unsqueeze(places, {-1}) + arange(c.builder(), to.type.sizes[axis]) * to.type.strides[axis];
+    places =
+        unsqueeze(places, {-1}) + arange(c.builder(), to.type.sizes[axis]) * to.type.strides[axis];
     last += (to.type.sizes[axis] - 1) * to.type.strides[axis];
   }
-  const bool is_dense = at::empty_strided(from.type.sizes, from.type.strides, at::kMeta).is_contiguous();
+  const bool is_dense =
+      at::empty_strided(from.type.sizes, from.type.strides, at::kMeta).is_contiguous();
   if (!is_dense || first < 0 || last >= from.type.numel())
     throw Unsupported("has a rule only where it stays within a contiguous tensor");
   return gather(flatten(self_alone(c)), 0, places);
@@ -95,14 +98,16 @@ Results take_strided(Call& c) {
 Results roll(Call& c) {
   const Operand x = c.self();
   const Axes dims = c.integers("dims");
-  const auto rotate = [](const Term& term, int64_t axis, const Formula& size, const Formula& shift) {
+  const auto rotate = [](const Term& term, int64_t axis, const Formula& size,
+                         const Formula& shift) {
     const Formula cut = size - (shift % max(size, 1) + size) % max(size, 1);
     return concat({slice(term, axis, cut, size), slice(term, axis, 0, cut)}, axis);
   };
   const Sizes shifts = c.sizes("shifts");
   if (dims.empty()) return reshape(rotate(flatten(x), 0, product(x.sizes), shifts[0]), x.sizes);
   Term result = x;
-  for (size_t i = 0; i < dims.size(); ++i) result = rotate(result, x.axis(dims[i]), x.size(dims[i]), shifts[i]);
+  for (size_t i = 0; i < dims.size(); ++i)
+    result = rotate(result, x.axis(dims[i]), x.size(dims[i]), shifts[i]);
   return result;
 }
 
@@ -113,8 +118,10 @@ Results pad(Call& c) {
   const std::string mode = c.has("mode") ? c.text("mode") : c.name();
   const Sizes amounts = c.sizes(c.has("pad") ? "pad" : "padding");
   Sizes pads(2 * x.rank(), 0);
-  // libtorch lists both ends of each axis from the last. ONNX lists all beginnings and then all ends.
-  for (int64_t i = 0; i < std::ssize(amounts); ++i) pads[(i % 2 + 1) * x.rank() - 1 - i / 2] = amounts[i];
+  // libtorch lists both ends of each axis from the last. ONNX lists all beginnings and then all
+  // ends.
+  for (int64_t i = 0; i < std::ssize(amounts); ++i)
+    pads[(i % 2 + 1) * x.rank() - 1 - i / 2] = amounts[i];
   const Term value = c.term("value", x.dtype);
   if (std::ranges::count(pads, Formula(0)) == std::ssize(pads)) return x;
   return op("Pad", {x, pads, value}, {{"mode", modes.at(mode.substr(0, 4))}});
@@ -151,18 +158,19 @@ Term shuffle_pixels(Call& c, const Sizes& parts, const Axes& order) {
 std::vector<Rule> view_rules() {
   return {
       {"alias clone contiguous data detach lift_fresh lift_fresh_copy requires_grad resolve_conj "
-       "resolve_neg to _to_copy type_as dropout feature_dropout alpha_dropout feature_alpha_dropout",
+       "resolve_neg to _to_copy type_as dropout feature_dropout alpha_dropout "
+       "feature_alpha_dropout",
        [](Call& c) { return Term(self_alone(c)); }},
       {"view _unsafe_view view_as reshape reshape_as flatten unflatten ravel squeeze",
        [](Call& c) {
          const Operand x = self_alone(c);
-         return x.sizes == c.result_sizes() ? x : reshape(x, c.result_sizes());
+         return x.sizes == c.result_sizes() ? Term(x) : reshape(x, c.result_sizes());
        }},
       {"unsqueeze", [](Call& c) { return unsqueeze(c.self(), {c.integer("dim")}); }},
       {"expand expand_as",
        [](Call& c) {
          const Operand x = self_alone(c);
-         return x.sizes == c.result_sizes() ? x : expand(x, c.result_sizes());
+         return x.sizes == c.result_sizes() ? Term(x) : expand(x, c.result_sizes());
        }},
       {"permute",
        [](Call& c) {
@@ -187,11 +195,13 @@ std::vector<Rule> view_rules() {
          const Formula start = c.has("start") ? c.size("start") : 0;
          const Formula end = c.has("end") ? c.size("end") : kToTheEnd;
          const Formula step = c.size("step");
-         return c.result_sizes()[axis] == x.size(axis) ? x : slice(x, axis, start, end, step);
+         return c.result_sizes()[axis] == x.size(axis) ? Term(x) : slice(x, axis, start, end, step);
        }},
       {"narrow narrow_copy", narrow},
       {"select",
-       [](Call& c) { return gather(c.self(), c.self().axis(c.integer("dim")), c.term("index", at::kLong)); }},
+       [](Call& c) {
+         return gather(c.self(), c.self().axis(c.integer("dim")), c.term("index", at::kLong));
+       }},
       {"split split_with_sizes chunk unsafe_split unsafe_split_with_sizes unsafe_chunk", split},
       {"unbind",
        [](Call& c) {
@@ -215,17 +225,20 @@ std::vector<Rule> factory_rules() {
       {"resize resize_as",
        [](Call& c) {
          const Operand x = self_alone(c);
-         return x.sizes == c.result_sizes() ? x : fill_result(c, c.builder().constant(0, c.dtype()));
+         return x.sizes == c.result_sizes() ? Term(x)
+                                            : fill_result(c, c.builder().constant(0, c.dtype()));
        }},
-      {"ones ones_like new_ones", [](Call& c) { return fill_result(c, c.builder().constant(1, c.dtype())); }},
-      {"full full_like new_full", [](Call& c) { return fill_result(c, c.term("fill_value", c.dtype())); }},
+      {"ones ones_like new_ones",
+       [](Call& c) { return fill_result(c, c.builder().constant(1, c.dtype())); }},
+      {"full full_like new_full",
+       [](Call& c) { return fill_result(c, c.term("fill_value", c.dtype())); }},
       {"fill", [](Call& c) { return fill_result(c, c.term("value", c.dtype())); }},
       {"scalar_tensor", [](Call& c) { return c.term("s", c.dtype()); }},
       {"copy",
        [](Call& c) {
          c.ignore({"self"});
          const Operand from = c.tensor("src").to(c.dtype());
-         return from.sizes == c.result_sizes() ? from : expand(from, c.result_sizes());
+         return from.sizes == c.result_sizes() ? Term(from) : expand(from, c.result_sizes());
        }},
       {"arange", count_up},
       {"linspace logspace", space_evenly},
@@ -246,7 +259,9 @@ std::vector<Rule> shape_rules() {
       {"repeat",
        [](Call& c) {
          const Sizes repeats = c.sizes("repeats");
-         return op("Tile", {unsqueeze(c.self(), axes_between(0, std::ssize(repeats) - c.self().rank())), repeats});
+         return op("Tile",
+                   {unsqueeze(c.self(), axes_between(0, std::ssize(repeats) - c.self().rank())),
+                    repeats});
        }},
       {"flip",
        [](Call& c) {
@@ -260,7 +275,8 @@ std::vector<Rule> shape_rules() {
       {"roll", roll},
       {"tril triu",
        [](Call& c) {
-         return op("Trilu", {c.self(), c.term("diagonal", at::kLong)}, {{"upper", int64_t{c.name() == "triu"}}});
+         return op("Trilu", {c.self(), c.term("diagonal", at::kLong)},
+                   {{"upper", int64_t{c.name() == "triu"}}});
        }},
       {"pad constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d "
        "replication_pad2d replication_pad3d",
@@ -269,23 +285,27 @@ std::vector<Rule> shape_rules() {
        [](Call& c) {
          const Operand x = c.self();
          const int64_t n = c.integer("upscale_factor");
-         return shuffle_pixels(c, {x.size(-3) / (n * n), n, n, x.size(-2), x.size(-1)}, {0, 3, 1, 4, 2});
+         return shuffle_pixels(c, {x.size(-3) / (n * n), n, n, x.size(-2), x.size(-1)},
+                               {0, 3, 1, 4, 2});
        }},
       {"pixel_unshuffle",
        [](Call& c) {
          const Operand x = c.self();
          const int64_t n = c.integer("downscale_factor");
-         return shuffle_pixels(c, {x.size(-3), x.size(-2) / n, n, x.size(-1) / n, n}, {0, 2, 4, 1, 3});
+         return shuffle_pixels(c, {x.size(-3), x.size(-2) / n, n, x.size(-1) / n, n},
+                               {0, 2, 4, 1, 3});
        }},
       {"channel_shuffle",
        [](Call& c) {
          const Operand x = c.self();
          const Formula groups = c.size("groups");
-         const Term channels = permute(positions(c.builder(), {groups, x.size(1) / groups}), {1, 0});
+         const Term channels =
+             permute(positions(c.builder(), {groups, x.size(1) / groups}), {1, 0});
          return gather(x, 1, flatten(channels));
        }},
   };
-  for (const auto& more : {view_rules(), factory_rules()}) rules.insert(rules.end(), more.begin(), more.end());
+  for (const auto& more : {view_rules(), factory_rules()})
+    rules.insert(rules.end(), more.begin(), more.end());
   return rules;
 }
 

@@ -51,7 +51,8 @@ Results convolve(Call& c) {
   const Axes dilations = per_axis(c, "dilation", images.axes, {1});
   Axes kernel;
   for (const Formula& size : weight.sizes_between(2, weight.rank())) {
-    if (!size.constant()) throw Unsupported("has no rule where the kernel's size follows a named dimension");
+    if (!size.constant())
+      throw Unsupported("has no rule where the kernel's size follows a named dimension");
     kernel.push_back(*size.constant());
   }
   Axes pads(2 * images.axes);
@@ -64,12 +65,16 @@ Results convolve(Call& c) {
       pads[i + images.axes] = total - total / 2;
     }
   }
-  OnnxAttributes attributes{{"dilations", dilations}, {"group", c.integer("groups")}, {"kernel_shape", kernel},
-                            {"pads", pads}, {"strides", per_axis(c, "stride", images.axes, {1})}};
+  OnnxAttributes attributes{{"dilations", dilations},
+                            {"group", c.integer("groups")},
+                            {"kernel_shape", kernel},
+                            {"pads", pads},
+                            {"strides", per_axis(c, "stride", images.axes, {1})}};
   const bool is_transposed = c.node().has(Fact::kTransposedConvolution) || c.flag("transposed");
   const Axes extra = per_axis(c, "output_padding", images.axes, {0});
   if (is_transposed) attributes.emplace_back("output_padding", extra);
-  return images.finish(op(is_transposed ? "ConvTranspose" : "Conv", {images.x, weight, c.tensor("bias")}, attributes));
+  return images.finish(op(is_transposed ? "ConvTranspose" : "Conv",
+                          {images.x, weight, c.tensor("bias")}, attributes));
 }
 
 /// The windows of a pooling op. Runtimes differ in where `ceil_mode` ends the last window, so that
@@ -83,7 +88,8 @@ struct Windows {
         overhang(images.axes, 0) {
     const bool rounds_up = c.flag("ceil_mode");
     for (int64_t i = 0; i < images.axes && rounds_up; ++i) {
-      const Formula reach = (images.results[i] - 1) * strides[i] + dilations[i] * (kernel[i] - 1) + 1;
+      const Formula reach =
+          (images.results[i] - 1) * strides[i] + dilations[i] * (kernel[i] - 1) + 1;
       overhang[i] = max(reach - images.side(i) - 2 * pads[i], 0);
     }
   }
@@ -108,7 +114,9 @@ Term pad_images(const Term& x, const Sizes& before, const Sizes& after, double v
 }
 
 /// Returns one image of one channel whose elements are their positions.
-Term pixel_positions(const Images& images) { return unsqueeze(positions(*images.x.builder, images.sides()), {0, 1}); }
+Term pixel_positions(const Images& images) {
+  return unsqueeze(positions(*images.x.builder, images.sides()), {0, 1});
+}
 
 Results pool_maximum(Call& c) {
   const Images images(c);
@@ -119,7 +127,8 @@ Results pool_maximum(Call& c) {
   const Term padded = pad_images(images.x, none, windows.overhang, -kInfinity);
   if (c.results() == 1) return images.finish(op("MaxPool", {padded}, attributes));
   // ONNX counts positions through the whole padded tensor, and libtorch within each image.
-  const std::vector<Term> pooled = ops_as({padded.dtype, at::kLong}, "MaxPool", {padded}, attributes);
+  const std::vector<Term> pooled =
+      ops_as({padded.dtype, at::kLong}, "MaxPool", {padded}, attributes);
   const Term places = flatten(pad_images(pixel_positions(images), none, windows.overhang, 0));
   const Term within = op("Mod", {pooled[1], op_as(at::kLong, "Size", {places})});
   return {images.finish(pooled[0]), images.finish(gather(places, 0, within))};
@@ -136,7 +145,8 @@ Results pool_average(Call& c) {
   }
   const Sizes pads = as_sizes(windows.pads);
   const auto average = [&](const Term& x, double padding) {
-    const Term padded = pad_images(pad_images(x, pads, pads, padding), Sizes(images.axes, 0), windows.overhang, 0);
+    const Term padded =
+        pad_images(pad_images(x, pads, pads, padding), Sizes(images.axes, 0), windows.overhang, 0);
     return op("AveragePool", {padded}, windows.attributes(Axes(images.axes)));
   };
   const Term means = average(images.x, 0);
@@ -146,8 +156,8 @@ Results pool_average(Call& c) {
   return images.finish(means / average(ones, counts_padding ? 1 : 0));
 }
 
-/// The windows that adaptive pooling has along one axis, as [windows, the longest's length]. A shorter
-/// one repeats its last position.
+/// The windows that adaptive pooling has along one axis, as [windows, the longest's length]. A
+/// shorter one repeats its last position.
 struct AdaptiveWindows {
   AdaptiveWindows(Builder& builder, const Formula& in, const Formula& out) {
     const Term number = unsqueeze(arange(builder, out), {1});
@@ -163,7 +173,8 @@ Results pool_adaptively(Call& c) {
   c.ignore({"output_size"});
   const Images images(c);
   const bool averages = c.name().find("avg") != std::string::npos;
-  if (averages && product(images.results) == 1) return images.finish(op("GlobalAveragePool", {images.x}));
+  if (averages && product(images.results) == 1)
+    return images.finish(op("GlobalAveragePool", {images.x}));
   Term x = images.x;
   Term places = expand(pixel_positions(images), images.x.sizes);
   // From the last axis, so that the first of equal maxima is the one that libtorch finds.
@@ -179,7 +190,9 @@ Results pool_adaptively(Call& c) {
     }
     x = reduce("ReduceMax", gathered, {within}, false);
     const Term best = op_as(at::kLong, "ArgMax", {gathered}, {{"axis", within}});
-    places = squeeze(op("GatherElements", {gather(places, i + 2, windows.places), best}, {{"axis", within}}), {within});
+    places = squeeze(
+        op("GatherElements", {gather(places, i + 2, windows.places), best}, {{"axis", within}}),
+        {within});
   }
   return averages ? Results(images.finish(x)) : Results{images.finish(x), images.finish(places)};
 }
@@ -202,12 +215,14 @@ bool are_exact(const std::vector<double>& factors, const Images& images) {
   for (int64_t i = 0; i < images.axes; ++i) {
     const auto in = images.side(i).constant();
     if (factors[i] == 0 || static_cast<float>(factors[i]) != factors[i]) return false;
-    if (in && images.results[i] != static_cast<int64_t>(static_cast<double>(*in) * factors[i])) return false;
+    if (in && images.results[i] != static_cast<int64_t>(static_cast<double>(*in) * factors[i]))
+      return false;
   }
   return true;
 }
 
-Term resize_by(const Images& images, std::vector<double> factors, const OnnxAttributes& attributes) {
+Term resize_by(const Images& images, std::vector<double> factors,
+               const OnnxAttributes& attributes) {
   factors.insert(factors.begin(), {1, 1});
   const Term scales = images.x.builder->weight(at::tensor(factors, at::kDouble).to(at::kFloat));
   return op("Resize", {images.x, Term(), scales}, attributes);
@@ -219,14 +234,20 @@ Results resize_to_nearest(Call& c) {
   const Images images(c);
   const std::vector<double> factors = scale_factors(c, images.axes);
   const bool from_centers = c.name().find("exact") != std::string::npos;
-  const auto is_power_of_two = [](double factor) { return factor >= 1 && std::exp2(std::ilogb(factor)) == factor; };
+  const auto is_power_of_two = [](double factor) {
+    return factor >= 1 && std::exp2(std::ilogb(factor)) == factor;
+  };
   if (std::ranges::all_of(factors, is_power_of_two) && are_exact(factors, images)) {
-    return resize_by(images, factors, {{"mode", "nearest"}, {"nearest_mode", "floor"}, {"coordinate_transformation_mode", "asymmetric"}});
+    return resize_by(images, factors,
+                     {{"mode", "nearest"},
+                      {"nearest_mode", "floor"},
+                      {"coordinate_transformation_mode", "asymmetric"}});
   }
   Term x = images.x;
   for (int64_t i = 0; i < images.axes; ++i) {
-    const Term scale = factors[i] > 0 ? c.builder().constant(1 / factors[i], at::kFloat)
-                                      : c.builder().scalar(images.side(i), at::kFloat) / images.results[i];
+    const Term scale = factors[i] > 0
+                           ? c.builder().constant(1 / factors[i], at::kFloat)
+                           : c.builder().scalar(images.side(i), at::kFloat) / images.results[i];
     const Term targets = cast(arange(c.builder(), images.results[i]), at::kFloat);
     const Term sources = cast((from_centers ? targets + 0.5 : targets) * scale, at::kLong);
     x = gather(x, i + 2, minimum(sources, images.side(i) - 1));
@@ -249,7 +270,8 @@ Results interpolate(Call& c) {
   // With a factor, libtorch places the samples by that and not by the ratio of the sizes.
   if (!aligns_corners && std::ranges::count(factors, 0.0) < images.axes) {
     if (are_exact(factors, images)) return resize_by(images, factors, attributes);
-    throw Unsupported("has no rule for a scale factor that a float does not hold exactly (give a size)");
+    throw Unsupported(
+        "has no rule for a scale factor that a float does not hold exactly (give a size)");
   }
   return op("Resize", {images.x, Term(), Term(), c.result_sizes()}, attributes);
 }
@@ -269,9 +291,11 @@ Results cut_patches(Call& c) {
   const Axes strides = per_axis(c, "stride", 2, {1});
   const Axes dilations = per_axis(c, "dilation", 2, {1});
   const Axes pads = per_axis(c, "padding", 2, {0});
-  Term x = pad_images(image.rank() == 4 ? image : unsqueeze(image, {0}), as_sizes(pads), as_sizes(pads), 0);
+  Term x = pad_images(image.rank() == 4 ? Term(image) : unsqueeze(image, {0}), as_sizes(pads),
+                      as_sizes(pads), 0);
   for (const int64_t i : {1, 0}) {
-    const Formula count = (image.size(i - 2) + 2 * pads[i] - dilations[i] * (kernel[i] - 1) - 1) / strides[i] + 1;
+    const Formula count =
+        (image.size(i - 2) + 2 * pads[i] - dilations[i] * (kernel[i] - 1) - 1) / strides[i] + 1;
     const Term offsets = unsqueeze(arange(c.builder(), kernel[i]) * dilations[i], {1});
     x = gather(x, i + 2, offsets + arange(c.builder(), count) * strides[i]);
   }
@@ -281,10 +305,12 @@ Results cut_patches(Call& c) {
 Results join_patches(Call& c) {
   const Operand x = c.self();
   const Axes batch = x.rank() == 2 ? Axes{0} : Axes{};
-  const Term images = op("Col2Im", {unsqueeze(x, batch), c.sizes("output_size"), as_sizes(per_axis(c, "kernel_size", 2, {}))},
-                         {{"dilations", per_axis(c, "dilation", 2, {1})},
-                          {"pads", twice(per_axis(c, "padding", 2, {0}))},
-                          {"strides", per_axis(c, "stride", 2, {1})}});
+  const Term images =
+      op("Col2Im",
+         {unsqueeze(x, batch), c.sizes("output_size"), as_sizes(per_axis(c, "kernel_size", 2, {}))},
+         {{"dilations", per_axis(c, "dilation", 2, {1})},
+          {"pads", twice(per_axis(c, "padding", 2, {0}))},
+          {"strides", per_axis(c, "stride", 2, {1})}});
   return squeeze(images, batch);
 }
 
@@ -293,7 +319,9 @@ Results unpool(Call& c) {
   const Images images(c);
   const Sizes rows{images.x.size(0), images.x.size(1), product(images.sides())};
   const Term zeros = filled(c.builder(), 0, c.dtype(), {rows[0], rows[1], product(images.results)});
-  const Term flat = op("ScatterElements", {zeros, reshape(c.tensor("indices"), rows), reshape(images.x, rows)}, {{"axis", 2}});
+  const Term flat =
+      op("ScatterElements", {zeros, reshape(c.tensor("indices"), rows), reshape(images.x, rows)},
+         {{"axis", 2}});
   return reshape(flat, c.result_sizes());
 }
 
@@ -301,7 +329,8 @@ Results unpool(Call& c) {
 
 std::vector<Rule> spatial_rules() {
   return {
-      {"conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution", convolve},
+      {"conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution",
+       convolve},
       {"max_pool1d max_pool2d max_pool3d max_pool1d_with_indices max_pool2d_with_indices "
        "max_pool3d_with_indices",
        pool_maximum},

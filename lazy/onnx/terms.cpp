@@ -51,9 +51,13 @@ Term op(std::string_view type, Inputs inputs, const OnnxAttributes& attributes) 
   return op_as(first_term(inputs).dtype, type, inputs, attributes);
 }
 
-Term operator+(const Input& a, const Input& b) { return op(are_booleans(a, b) ? "Or" : "Add", {a, b}); }
+Term operator+(const Input& a, const Input& b) {
+  return op(are_booleans(a, b) ? "Or" : "Add", {a, b});
+}
 Term operator-(const Input& a, const Input& b) { return op("Sub", {a, b}); }
-Term operator*(const Input& a, const Input& b) { return op(are_booleans(a, b) ? "And" : "Mul", {a, b}); }
+Term operator*(const Input& a, const Input& b) {
+  return op(are_booleans(a, b) ? "And" : "Mul", {a, b});
+}
 Term operator/(const Input& a, const Input& b) { return op("Div", {a, b}); }
 Term operator&(const Term& a, const Term& b) { return op("And", {a, b}); }
 Term operator|(const Term& a, const Term& b) { return op("Or", {a, b}); }
@@ -75,8 +79,12 @@ Term where(const Term& condition, const Input& a, const Input& b) {
   return op_as(terms[0].dtype, "Where", {condition, terms[0], terms[1]});
 }
 
-Term maximum(const Input& a, const Input& b) { return op(are_booleans(a, b) ? "Or" : "Max", {a, b}); }
-Term minimum(const Input& a, const Input& b) { return op(are_booleans(a, b) ? "And" : "Min", {a, b}); }
+Term maximum(const Input& a, const Input& b) {
+  return op(are_booleans(a, b) ? "Or" : "Max", {a, b});
+}
+Term minimum(const Input& a, const Input& b) {
+  return op(are_booleans(a, b) ? "And" : "Min", {a, b});
+}
 
 Term truncated_quotient(const Term& a, const Term& b) {
   if (!at::isFloatingType(a.dtype)) return (a - op("Mod", {a, b}, {{"fmod", 1}})) / b;
@@ -94,7 +102,8 @@ Term reshape(const Term& x, Sizes sizes) {
   // With -1 for the only size that varies, the shape is a constant, which runtimes optimize better.
   if (std::ranges::count(sizes, Formula(0)) == 0) {
     if (std::ranges::count_if(sizes, varies) == 1) std::ranges::replace_if(sizes, varies, -1);
-    if (std::ranges::count_if(sizes, is_unknown) == 1) std::ranges::replace_if(sizes, is_unknown, -1);
+    if (std::ranges::count_if(sizes, is_unknown) == 1)
+      std::ranges::replace_if(sizes, is_unknown, -1);
   }
   if (std::ranges::count(sizes, Formula(-1)) > 0) return op("Reshape", {x, sizes});
   return op("Reshape", {x, sizes}, {{"allowzero", 1}});
@@ -121,7 +130,9 @@ Term move_axis(const Term& x, int64_t rank, int64_t from, int64_t to) {
   return permute(x, order);
 }
 
-Term expand(const Term& x, const Sizes& sizes) { return sizes.empty() ? x : op("Expand", {x, sizes}); }
+Term expand(const Term& x, const Sizes& sizes) {
+  return sizes.empty() ? x : op("Expand", {x, sizes});
+}
 
 Term slice(const Term& x, int64_t axis, const Formula& start, const Formula& end,
            const Formula& step) {

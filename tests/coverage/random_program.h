@@ -15,7 +15,7 @@ class Program {
   /// Writes to the last two of `sources`, and to their views, are made without grad.
   Program(uint32_t seed, Tensors sources, bool draws)
       : engine_(seed / 2),
- draws_(draws),
+        draws_(draws),
         checkpointed_(seed % 2 == 1),
         values_(std::move(sources)),
         of_model_{false, false, true, true} {}

@@ -10,10 +10,14 @@ namespace support {
 namespace {
 
 const std::map<at::ScalarType, ONNXTensorElementDataType> element_types{
-    {at::kFloat, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT}, {at::kDouble, ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE},
-    {at::kHalf, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16}, {at::kBFloat16, ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16},
-    {at::kLong, ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64},  {at::kInt, ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32},
-    {at::kByte, ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8},  {at::kBool, ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL}};
+    {at::kFloat, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT},
+    {at::kDouble, ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE},
+    {at::kHalf, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16},
+    {at::kBFloat16, ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16},
+    {at::kLong, ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64},
+    {at::kInt, ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32},
+    {at::kByte, ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8},
+    {at::kBool, ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL}};
 
 Ort::Env& environment() {
   static Ort::Env shared = [] {
@@ -43,7 +47,9 @@ struct OnnxFile::State {
   Ort::Session session{nullptr};
 };
 
-OnnxFile::OnnxFile(const std::filesystem::path& path) : state_(std::make_unique<State>()) { load(path); }
+OnnxFile::OnnxFile(const std::filesystem::path& path) : state_(std::make_unique<State>()) {
+  load(path);
+}
 
 OnnxFile::OnnxFile(const bg::TracedGraph& traced, const bg::OnnxOptions& options)
     : state_(std::make_unique<State>()) {
@@ -64,14 +70,15 @@ void OnnxFile::load(const std::filesystem::path& path) {
 
 std::vector<Tensor> OnnxFile::operator()(const std::vector<Tensor>& inputs) const {
   const onnx::GraphProto& graph = state_->model.graph();
-  TORCH_CHECK(std::cmp_equal(inputs.size(), graph.input_size()), "the file has ", graph.input_size(), " inputs");
+  TORCH_CHECK(std::cmp_equal(inputs.size(), graph.input_size()), "the file has ",
+              graph.input_size(), " inputs");
   const auto memory = Ort::MemoryInfo::CreateCpu(OrtDeviceAllocator, OrtMemTypeDefault);
   std::vector<Tensor> dense;
   std::vector<Ort::Value> values;
   for (const Tensor& input : inputs) {
     const Tensor& x = dense.emplace_back(input.detach().contiguous());
-    values.push_back(Ort::Value::CreateTensor(memory, x.data_ptr(), x.nbytes(), x.sizes().data(), x.dim(),
-                                              element_types.at(x.scalar_type())));
+    values.push_back(Ort::Value::CreateTensor(memory, x.data_ptr(), x.nbytes(), x.sizes().data(),
+                                              x.dim(), element_types.at(x.scalar_type())));
   }
   const auto names = [](const auto& infos) {
     std::vector<const char*> all;
@@ -79,27 +86,36 @@ std::vector<Tensor> OnnxFile::operator()(const std::vector<Tensor>& inputs) cons
     return all;
   };
   std::vector<Tensor> results;
-  for (Ort::Value& output : state_->session.Run(Ort::RunOptions(), names(graph.input()).data(), values.data(),
-                                                values.size(), names(graph.output()).data(), graph.output_size())) {
+  for (Ort::Value& output :
+       state_->session.Run(Ort::RunOptions(), names(graph.input()).data(), values.data(),
+                           values.size(), names(graph.output()).data(), graph.output_size())) {
     const auto type = output.GetTensorTypeAndShapeInfo();
-    const auto dtype = std::ranges::find(element_types, type.GetElementType(), [](const auto& entry) { return entry.second; });
-    results.push_back(torch::from_blob(output.GetTensorMutableRawData(), type.GetShape(), dtype->first).clone());
+    const auto dtype = std::ranges::find(element_types, type.GetElementType(),
+                                         [](const auto& entry) { return entry.second; });
+    results.push_back(
+        torch::from_blob(output.GetTensorMutableRawData(), type.GetShape(), dtype->first).clone());
   }
   return results;
 }
 
-std::vector<std::string> OnnxFile::inputs() const { return described(state_->model.graph().input()); }
-std::vector<std::string> OnnxFile::outputs() const { return described(state_->model.graph().output()); }
+std::vector<std::string> OnnxFile::inputs() const {
+  return described(state_->model.graph().input());
+}
+std::vector<std::string> OnnxFile::outputs() const {
+  return described(state_->model.graph().output());
+}
 
 std::vector<std::string> OnnxFile::nodes() const {
   std::vector<std::string> texts;
-  for (const onnx::NodeProto& node : state_->model.graph().node()) texts.push_back(node.name() + " from " + node.doc_string());
+  for (const onnx::NodeProto& node : state_->model.graph().node())
+    texts.push_back(node.name() + " from " + node.doc_string());
   return texts;
 }
 
 std::vector<std::string> OnnxFile::weights() const {
   std::vector<std::string> names;
-  for (const onnx::TensorProto& weight : state_->model.graph().initializer()) names.push_back(weight.name());
+  for (const onnx::TensorProto& weight : state_->model.graph().initializer())
+    names.push_back(weight.name());
   return names;
 }
 
@@ -109,16 +125,21 @@ std::map<std::string, std::string> OnnxFile::metadata() const {
   return entries;
 }
 
-testing::AssertionResult close_to(const std::vector<Tensor>& expected, const std::vector<Tensor>& actual) {
+testing::AssertionResult close_to(const std::vector<Tensor>& expected,
+                                  const std::vector<Tensor>& actual) {
   if (expected.size() != actual.size())
     return testing::AssertionFailure() << actual.size() << " tensors for " << expected.size();
   for (size_t i = 0; i < expected.size(); ++i) {
     const Tensor& a = actual[i];
     const Tensor& b = expected[i];
     if (a.sizes() != b.sizes() || a.scalar_type() != b.scalar_type())
-      return testing::AssertionFailure() << "tensor " << i << " is " << bg::TensorType::of(a).to_string() << " for " << bg::TensorType::of(b).to_string();
+      return testing::AssertionFailure()
+             << "tensor " << i << " is " << bg::TensorType::of(a).to_string() << " for "
+             << bg::TensorType::of(b).to_string();
     if (!torch::allclose(a, b, 1e-4, 1e-4, /*equal_nan=*/true))
-      return testing::AssertionFailure() << "tensor " << i << " is off by " << (a.to(at::kDouble) - b.to(at::kDouble)).abs().max().item<double>();
+      return testing::AssertionFailure()
+             << "tensor " << i << " is off by "
+             << (a.to(at::kDouble) - b.to(at::kDouble)).abs().max().item<double>();
   }
   return testing::AssertionSuccess();
 }

@@ -35,6 +35,7 @@ class OnnxFile {
 };
 
 /// Passes if the two have the same sizes and dtypes, and values within 1e-4, absolute or relative.
-testing::AssertionResult close_to(const std::vector<Tensor>& expected, const std::vector<Tensor>& actual);
+testing::AssertionResult close_to(const std::vector<Tensor>& expected,
+                                  const std::vector<Tensor>& actual);
 
 }  // namespace support

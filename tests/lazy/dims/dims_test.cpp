@@ -36,7 +36,8 @@ TEST(Dim, RefusesABadNameOrRange) {
   const auto net = wrap_lambda([](const Tensor& x) { return x * 2; });
   EXPECT_TRUE(refuses([&] { net.trace(bg::lazy_tensor({batch, bg::Dim("batch", 1, 4)})); },
                       {"named batch goes from 1 to 8, and another from 1 to 4"}));
-  EXPECT_TRUE(refuses([&] { net.trace(bg::lazy_tensor({batch, 3}).t()); }, {"argument 0 is a view"}));
+  EXPECT_TRUE(
+      refuses([&] { net.trace(bg::lazy_tensor({batch, 3}).t()); }, {"argument 0 is a view"}));
 }
 
 TEST(Dim, EveryEarlierFormOfLazyTensorHasAFixedShape) {
@@ -57,7 +58,8 @@ TEST(NamedDims, AnyShapeInRangeEqualsEagerWithItsGradients) {
   auto eager = small_gpt();
   auto model = small_gpt();
   const auto traced = bg::wrap(model).trace(named_tokens());
-  for (const Tensor& x : {tokens(1, 1), tokens(3, 77), tokens(8, 1), tokens(8, 100), tokens(2, 100)}) {
+  for (const Tensor& x :
+       {tokens(1, 1), tokens(3, 77), tokens(8, 1), tokens(8, 100), tokens(2, 100)}) {
     const auto expected = support::train(*eager, [&] { return eager(x); }, 1);
     EXPECT_TRUE(same_bits(expected, support::train(*model, [&] { return traced(x); }, 1)));
     traced.verify(x);
@@ -68,7 +70,9 @@ TEST(NamedDims, ACallOutsideTheRangesIsRefusedByName) {
   const bg::Dim side("side", 32, 128, 32);
   const auto net = wrap_lambda([](const Tensor& x) { return x * 2; });
   const auto traced = net.trace(bg::lazy_tensor({side, side, 3}));
-  const auto call = [&](at::IntArrayRef sizes) { return [=, x = torch::ones(sizes)] { traced(x); }; };
+  const auto call = [&](at::IntArrayRef sizes) {
+    return [=, x = torch::ones(sizes)] { traced(x); };
+  };
   EXPECT_NO_THROW(call({64, 64, 3})());
   EXPECT_TRUE(refuses(call({160, 160, 3}), {"side is 160 in argument 0", "from 32 to 128"}));
   EXPECT_TRUE(refuses(call({33, 33, 3}), {"side is 33", "in steps of 32"}));
@@ -159,7 +163,8 @@ TEST(NamedDims, WhatNoExpressionCoversGivesEagersResultAndIsPointedOut) {
   }
   EXPECT_THAT(text_of(loop), HasSubstr("# At batch=8, length=99, Lambda (dims_test.cpp:"));
   EXPECT_THAT(text_of(literal), HasSubstr("a tensor made from other C++ values"));
-  EXPECT_THAT(text_of([](const Tensor& x) { return x * std::log(x.size(1)); }), HasSubstr("other=?"));
+  EXPECT_THAT(text_of([](const Tensor& x) { return x * std::log(x.size(1)); }),
+              HasSubstr("other=?"));
 }
 
 TEST(NamedDims, FiguresAreThoseOfATraceAtThatPoint) {

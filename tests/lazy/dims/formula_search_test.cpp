@@ -26,18 +26,19 @@ std::vector<std::string> found(const std::vector<int64_t (*)(int64_t, int64_t)>&
   return texts;
 }
 
-#define OF(...) [](int64_t b [[maybe_unused]], int64_t t [[maybe_unused]]) -> int64_t { return __VA_ARGS__; }
+#define OF(...) \
+  [](int64_t b [[maybe_unused]], int64_t t [[maybe_unused]]) -> int64_t { return __VA_ARGS__; }
 
 TEST(FormulaSearch, FindsTheShortFormsOfUsualSizes) {
-  EXPECT_THAT(found({OF(7), OF(t + 1), OF(3 * t - 2), OF(200 - t), OF(-t), OF(b * t), OF(12 * b * t),
-                     OF(t - b), OF(b * t * t)}),
+  EXPECT_THAT(found({OF(7), OF(t + 1), OF(3 * t - 2), OF(200 - t), OF(-t), OF(b * t),
+                     OF(12 * b * t), OF(t - b), OF(b * t * t)}),
               testing::ElementsAre("7", "t + 1", "3 * t - 2", "200 - t", "-t", "b * t",
                                    "12 * b * t", "t - b", "t * b * t"));
-  EXPECT_THAT(found({OF((t + 1) / 2), OF(((t + 1) / 2 + 1) / 2), OF(t / 16 + 1), OF(t % 8),
-                     OF(std::min<int64_t>(t, 64)), OF(std::max<int64_t>(t - 64, 0)),
-                     OF(std::min(b, t))}),
-              testing::ElementsAre("(t + 1) / 2", "(t + 3) / 4", "(t + 16) / 16", "t % 8",
-                                   "min(t, 64)", "max(t - 64, 0)", "min(b, t)"));
+  EXPECT_THAT(
+      found({OF((t + 1) / 2), OF(((t + 1) / 2 + 1) / 2), OF(t / 16 + 1), OF(t % 8),
+             OF(std::min<int64_t>(t, 64)), OF(std::max<int64_t>(t - 64, 0)), OF(std::min(b, t))}),
+      testing::ElementsAre("(t + 1) / 2", "(t + 3) / 4", "(t + 16) / 16", "t % 8", "min(t, 64)",
+                           "max(t - 64, 0)", "min(b, t)"));
   EXPECT_THAT(found({OF((8 - t % 8) % 8)}), testing::ElementsAre("8 * ((t + 7) / 8) - t"));
 }
 
@@ -54,13 +55,12 @@ TEST(Formula, SimplifyingChangesNoValue) {
     for (int step = 0; step < 6; ++step) {
       const auto [a, x] = made[engine() % made.size()];
       const auto [b, y] = made[engine() % made.size()];
-      const std::vector<std::pair<Formula, int64_t>> choices{
-          {a + b, x + y},
-          {a - b, x - y},
-          {a * b, x * y},
-          {a / b, y == 0 ? 0 : x / y},
-          {a % b, y == 0 ? 0 : x % y},
-          {min(a, b), std::min(x, y)}};
+      const std::vector<std::pair<Formula, int64_t>> choices{{a + b, x + y},
+                                                             {a - b, x - y},
+                                                             {a * b, x * y},
+                                                             {a / b, y == 0 ? 0 : x / y},
+                                                             {a % b, y == 0 ? 0 : x % y},
+                                                             {min(a, b), std::min(x, y)}};
       made.push_back(choices[engine() % choices.size()]);
       ASSERT_EQ(made.back().first.at(point), made.back().second) << made.back().first.text(dims);
     }

@@ -38,7 +38,8 @@ struct Subject : nn::Module {
 
 std::vector<Case> all_cases() {
   std::vector<Case> all;
-  for (const auto& cases : {coverage::module_cases(), coverage::functional_cases(), coverage::tensor_cases()})
+  for (const auto& cases :
+       {coverage::module_cases(), coverage::functional_cases(), coverage::tensor_cases()})
     all.insert(all.end(), cases.begin(), cases.end());
   return all;
 }
@@ -73,7 +74,9 @@ void whole_or_each(const Case& test, const std::function<bool(std::shared_ptr<Su
 }
 
 /// The file is valid ONNX, but ONNX Runtime has no kernel for bfloat16 on the CPU.
-bool is_beyond_the_runtime(const Case& test) { return std::string_view(test.name).find("kBFloat16") != std::string::npos; }
+bool is_beyond_the_runtime(const Case& test) {
+  return std::string_view(test.name).find("kBFloat16") != std::string::npos;
+}
 
 TEST(OnnxCoverage, EachCaseEqualsEagerOrIsListedInTheManual) {
   const torch::NoGradGuard no_grad;
@@ -92,7 +95,8 @@ TEST(OnnxCoverage, EachCaseEqualsEagerOrIsListedInTheManual) {
       } catch (const bg::Error& error) {
         const std::set<std::string> ops = matches(error.msg(), "\n  aten::(\\w+) ");
         EXPECT_FALSE(ops.empty()) << error.msg();
-        if (std::getenv("SHOW") && !subject->only) std::cout << test.name << error.msg().substr(42, error.msg().rfind('\n') - 42) << '\n';
+        if (std::getenv("SHOW") && !subject->only)
+          std::cout << test.name << error.msg().substr(42, error.msg().rfind('\n') - 42) << '\n';
         refused.insert(ops.begin(), ops.end());
         return false;
       } catch (const std::exception& error) {
@@ -111,7 +115,8 @@ TEST(OnnxCoverage, EachCaseEqualsEagerOrIsListedInTheManual) {
 /// Names one axis of each input that has the same size there as the first input.
 class Stretched {
  public:
-  Stretched(const Case& test, int64_t axis) : drawn_(draw(test)), axis_(axis), size_(drawn_[0].size(axis)) {}
+  Stretched(const Case& test, int64_t axis)
+      : drawn_(draw(test)), axis_(axis), size_(drawn_[0].size(axis)) {}
 
   bg::Dim dim() const { return {"n", axis_ == 0 ? 1 : std::max<int64_t>(size_ - 1, 1), size_ + 4}; }
 
@@ -137,7 +142,9 @@ class Stretched {
 
  private:
   /// A short list of integers holds positions, which must stay different from each other.
-  bool stretches(const Tensor& x) const { return x.size(axis_) == size_ && (x.is_floating_point() || x.numel() > 2); }
+  bool stretches(const Tensor& x) const {
+    return x.size(axis_) == size_ && (x.is_floating_point() || x.numel() > 2);
+  }
 
   Tensors drawn_;
   int64_t axis_, size_;
@@ -164,11 +171,14 @@ TEST(OnnxCoverage, WithANamedAxisEachCaseEqualsEagerAtEverySizeOrIsRefused) {
         }
         try {
           file.emplace(trace(subject, stretched.lazy()));
-          for (const auto& [inputs, expected] : calls) EXPECT_TRUE(close_to(expected, (*file)(inputs))) << inputs[0].sizes();
+          for (const auto& [inputs, expected] : calls)
+            EXPECT_TRUE(close_to(expected, (*file)(inputs))) << inputs[0].sizes();
           exported += int{!subject->only};
         } catch (const bg::Error& error) {
           EXPECT_THAT(error.msg(), testing::Not(testing::HasSubstr("ONNX rejects")));
-          if (std::getenv("SHOW") && !subject->only && error.msg().find("these ops") == std::string::npos) std::cout << test.name << axis << error.msg() << '\n';
+          if (std::getenv("SHOW") && !subject->only &&
+              error.msg().find("these ops") == std::string::npos)
+            std::cout << test.name << axis << error.msg() << '\n';
           return false;
         } catch (const std::exception& error) {
           ADD_FAILURE() << error.what();
@@ -184,9 +194,13 @@ TEST(OnnxCoverage, WithANamedAxisEachCaseEqualsEagerAtEverySizeOrIsRefused) {
 /// Runs a random program and its file on inputs of these sizes.
 testing::AssertionResult agree(uint32_t seed, const OnnxFile& file) {
   const auto model = support::seeded<program_test::Model>(seed, false);
-  std::map<std::string, Tensor> tensors{{"input0", torch::randn({4, 6})}, {"input1", torch::randn({4, 6})},
-                                        {"weight", model->weight}, {"state", model->state}};
-  const auto tensor_of = [&](const std::string& port) { return tensors.at(port.substr(0, port.find_first_of(".["))); };
+  std::map<std::string, Tensor> tensors{{"input0", torch::randn({4, 6})},
+                                        {"input1", torch::randn({4, 6})},
+                                        {"weight", model->weight},
+                                        {"state", model->state}};
+  const auto tensor_of = [&](const std::string& port) {
+    return tensors.at(port.substr(0, port.find_first_of(".[")));
+  };
   Tensors inputs;
   for (const std::string& port : file.inputs()) inputs.push_back(tensor_of(port));
   const Tensors actual = file(inputs);
@@ -200,7 +214,8 @@ testing::AssertionResult agree(uint32_t seed, const OnnxFile& file) {
     unchanged.erase(port.substr(0, port.find('.')));
   }
   for (const auto& [name, tensor] : unchanged) {
-    if (!tensor.equal(tensors[name])) return testing::AssertionFailure() << name << " changes, and is no output";
+    if (!tensor.equal(tensors[name]))
+      return testing::AssertionFailure() << name << " changes, and is no output";
   }
   return close_to(expected, actual);
 }
@@ -221,8 +236,12 @@ TEST(OnnxCoverage, RandomProgramsWithNamedDimensionsEqualEagerOrAreRefused) {
   int exported = 0;
   for (uint32_t seed = 0; seed < 400; seed += 2) {
     SCOPED_TRACE(seed);
-    const auto program = [seed](const Tensors& sources) { return program_test::Program(seed, sources, false).run(); };
-    const auto forward = [&](nn::Module&, const Tensor& x) { return program({x + 1, x.t() * 2, x.sin(), x.cos()}); };
+    const auto program = [seed](const Tensors& sources) {
+      return program_test::Program(seed, sources, false).run();
+    };
+    const auto forward = [&](nn::Module&, const Tensor& x) {
+      return program({x + 1, x.t() * 2, x.sin(), x.cos()});
+    };
     const auto model = std::make_shared<nn::Module>();
     model->eval();
     const bg::Dim rows("rows", seed % 4 == 0 ? 1 : 7, 12);
