@@ -6,6 +6,7 @@
 #include <iostream>
 #include <span>
 
+#include "gpt2_keys.h"
 #include "models/gpt2.h"
 #include "models/resnet.h"
 
@@ -21,13 +22,6 @@ void show_bar(const bg::Progress& progress) {
   std::cerr << "\r[" << std::string(filled, '#') << std::string(kWidth - filled, ' ') << "] "
             << (progress.bytes_done >> 20) << " of " << (progress.bytes_total >> 20) << " MiB"
             << (filled == kWidth ? "\n" : "");
-}
-
-/// Hugging Face stores GPT-2's projections as [in, out], and each layer's causal mask as a tensor.
-std::optional<bg::KeyMapping> map_gpt2_key(const std::string& key) {
-  if (key.ends_with(".attn.bias")) return std::nullopt;
-  return bg::KeyMapping{.path = key,
-                        .transpose = key.find(".c_") != key.npos && key.ends_with(".weight")};
 }
 
 /// A module with one buffer, which makes a tensor something to load and save.

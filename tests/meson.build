@@ -122,6 +122,10 @@ foreach name : ['demo', 'embed', 'generate', 'inspect', 'llama', 'moe', 'own_pas
   example_sources += {name: files('../examples' / name + '.cpp')}
   compiled += example_sources[name]
 endforeach
+if has_onnx
+  example_sources += {'export': files('../examples/export.cpp')}
+  compiled += example_sources['export']
+endif
 subdir('docs')
 
 # A precompiled header belongs to one target and takes a minute. So one target compiles the tests,
@@ -243,7 +247,7 @@ test(
 # `./dev bench` builds these, with optimisation, and `./dev lint` checks that they compile.
 benchmarks = {}
 every_benchmark = []
-foreach name : ['bench', 'inference', 'live', 'pictures', 'training']
+foreach name : ['bench', 'inference', 'live', 'pictures', 'training'] + (has_onnx ? ['export'] : [])
   benchmarks += {
     name: executable(
       name == 'bench' ? 'benchmarks' : name + '_benchmarks',
@@ -251,7 +255,7 @@ foreach name : ['bench', 'inference', 'live', 'pictures', 'training']
       name == 'bench' ? 'support/browser.cpp' : [],
       build_by_default: false,
       cpp_args: '-g1',
-      dependencies: [blockgraph_dep, examples_dep, json],
+      dependencies: [name == 'export' ? blockgraph_onnx_dep : blockgraph_dep, examples_dep, json],
     ),
   }
   every_benchmark += benchmarks[name]

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <blockgraph/blockgraph.h>
+#include <blockgraph/onnx.h>
 #include <torch/torch.h>
 
 #include "models/gpt2.h"

@@ -11,3 +11,6 @@ dependencies:
   - timm=1.0.27
   - safetensors=0.8.0
   - huggingface_hub=1.32.0
+  - pip
+  - pip:
+      - onnxruntime==1.30.0
