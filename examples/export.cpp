@@ -1,5 +1,5 @@
-// Exports a public model to ONNX with named dimensions. The language model takes and gives its cache.
-// usage: export gpt2|resnet18|smollm2 FOLDER FILE.onnx
+// Exports a public model to ONNX with named dimensions. The language model takes and gives its
+// cache. usage: export gpt2|resnet18|smollm2 FOLDER FILE.onnx
 
 #include <blockgraph/blockgraph.h>
 #include <blockgraph/onnx.h>
@@ -24,7 +24,8 @@ auto loaded(Model model, const char* folder, const bg::LoadOptions& options = {}
 }
 
 void export_gpt2(const char* folder, const char* file) {
-  const auto net = loaded(bg::defer([] { return models::Gpt2(); }), folder, {.map_key = map_gpt2_key});
+  const auto net =
+      loaded(bg::defer([] { return models::Gpt2(); }), folder, {.map_key = map_gpt2_key});
   const bg::Dim batch("batch", 1, 8), length("length", 1, 1024);
   bg::export_onnx(net.trace(bg::lazy_tensor({batch, length}, torch::kLong)), file,
                   {.input_names = {"tokens"}, .output_names = {"logits"}});

@@ -233,6 +233,7 @@ if has_onnx
       'decompose.cpp',
       'index_rules.cpp',
       'layer_rules.cpp',
+      'loss_rules.cpp',
       'lower.cpp',
       'onnx_file.cpp',
       'pointwise_rules.cpp',

@@ -81,6 +81,9 @@ std::optional<std::pair<int64_t, int64_t>> find_divisor(const Series& x, const S
   const int64_t run = *high - *low;
   const int64_t rise = steps[high - x.begin()] - steps[low - x.begin()];
   if (rise <= 0) return std::nullopt;
+  // Over few multiples of 32, a division by 31 gives the same.
+  const auto divides = [&](int64_t number, int64_t step) { return number == step * (run / rise); };
+  if (run / rise > 1 && std::ranges::equal(x, steps, divides)) return std::pair(0, run / rise);
   const int64_t last = std::min(rise > 1 ? run / (rise - 1) : run, kLargestDivisor);
   std::optional<std::pair<int64_t, int64_t>> found;
   for (int64_t divisor = std::max<int64_t>(2, run / (rise + 1)); divisor <= last; ++divisor) {

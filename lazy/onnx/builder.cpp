@@ -160,7 +160,7 @@ Term Builder::item(const Place& place) {
 Term Builder::check_range(size_t position) {
   const Dim& dim = dims_[position];
   const Term value = item(Formula::dim(position));
-  Term is_valid = (!less(value, dim.min())) & (!less(dim.max(), value));
+  Term is_valid = ~less(value, dim.min()) & ~less(dim.max(), value);
   if (dim.step() > 1) is_valid = is_valid & equal(op("Mod", {value - dim.min(), dim.step()}), 0);
   for (const Place& place : std::span(places_.at(position)).subspan(1))
     is_valid = is_valid & equal(item(place), value);
@@ -187,9 +187,10 @@ void Builder::check_ranges() {
       known_, [&](const auto& entry) { return values_[entry.second[0].id].kind != Kind::kWeight; });
   prefix_ = "/ranges/";
   source_.clear();
-  Term sizes = op_as(at::kLong, "Shape", {carrier});
+  const Axes extra = values_[carrier.id].sizes->empty() ? Axes{0} : Axes{};
+  Term sizes = op_as(at::kLong, "Shape", {unsqueeze(carrier, extra)});
   for (size_t d = 0; d < dims_.size(); ++d) sizes = sizes * check_range(d);
-  const Term checked = op("Reshape", {carrier, sizes}, {{"allowzero", 1}});
+  const Term checked = squeeze(op("Reshape", {carrier, sizes}, {{"allowzero", 1}}), extra);
   annotate(checked, carrier.dtype, *values_[carrier.id].sizes);
   for (Node& node : later) {
     for (Term& input : node.inputs) {

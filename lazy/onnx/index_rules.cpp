@@ -167,7 +167,7 @@ Results embed_bags(Call& c) {
   // An index belongs to the last bag that begins at or before it. One more bag takes the padding
   // and what lies beyond the last offset, and is dropped.
   const Term has_begun =
-      !less(unsqueeze(arange(builder, indices.size(0)), {1}), as_indices(c, "offsets"));
+      ~less(unsqueeze(arange(builder, indices.size(0)), {1}), as_indices(c, "offsets"));
   Term bag = reduce("ReduceSum", cast(has_begun, at::kLong), {1}, false) - 1;
   if (c.has("padding_idx") && (c.name() == "embedding_bag" || !c.is("padding_idx", -1))) {
     const Formula padding = (c.size("padding_idx") + weight.size(0)) % weight.size(0);
@@ -199,7 +199,7 @@ Results find_buckets(Call& c) {
   const bool from_right = c.flag("right") || (c.has("side") && c.text("side") == "right");
   c.ignore({"out_int32"});
   const Term is_below =
-      from_right ? !less(values, rows) : !op_as(at::kBool, "LessOrEqual", {values, rows});
+      from_right ? ~less(values, rows) : ~op_as(at::kBool, "LessOrEqual", {values, rows});
   return reduce("ReduceSum", cast(is_below, at::kLong), {-1}, false);
 }
 
@@ -255,7 +255,7 @@ std::vector<Rule> index_rules() {
              equal(unsqueeze(c.term(what, dtype), {-1}), flatten(c.term(among, dtype)));
          const Term is_missing =
              equal(reduce("ReduceSum", cast(matches, at::kLong), {-1}, false), 0);
-         return c.flag("invert") ? is_missing : !is_missing;
+         return c.flag("invert") ? is_missing : ~is_missing;
        }},
       {"bucketize searchsorted", find_buckets},
   };

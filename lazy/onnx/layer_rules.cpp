@@ -1,14 +1,18 @@
-// Rules for matrix products, normalizations and losses.
+// Rules for matrix products and normalizations.
 
 #include <ATen/OpMathType.h>
-#include <ATen/core/Reduction.h>
 
 #include "blockgraph/lazy/onnx/rules.h"
 
 namespace blockgraph::detail::lowering {
 namespace {
 
-Term multiply(const Term& a, const Term& b) { return op("MatMul", {a, b}); }
+/// Vectors go in as matrices, since ONNX Runtime gives a wrong product of a transpose and a vector.
+Term multiply(const Operand& a, const Operand& b) {
+  const Axes row = a.rank() == 1 ? Axes{-2} : Axes{};
+  const Axes column = b.rank() == 1 ? Axes{-1} : Axes{};
+  return squeeze(squeeze(op("MatMul", {unsqueeze(a, row), unsqueeze(b, column)}), row), column);
+}
 
 /// The weight stays as libtorch has it, so that it keeps its name and a tied one is stored once.
 /// Runtimes transpose it when they load the file.
@@ -18,15 +22,16 @@ Results linear(Call& c) {
   const Operand bias = c.tensor("bias");
   if (x.rank() == 2 && weight.rank() == 2 && at::isFloatingType(x.dtype))
     return op("Gemm", {x, weight, bias}, {{"transB", 1}});
-  const Term result = multiply(x, weight.rank() == 2 ? permute(weight, {1, 0}) : Term(weight));
+  const Term result = multiply(
+      x, weight.rank() == 2 ? Operand{permute(weight, {1, 0}), {weight.size(1), weight.size(0)}}
+                            : weight);
   return bias ? result + bias : result;
 }
 
 /// Returns the product of the two tensor arguments from `position` on.
 Term product_of_arguments(Call& c, size_t position) {
   const auto& formals = c.node().op->schema().arguments();
-  return multiply(c.term(formals[position].name(), c.dtype()),
-                  c.term(formals[position + 1].name(), c.dtype()));
+  return multiply(c.tensor(formals[position].name()), c.tensor(formals[position + 1].name()));
 }
 
 Results add_product(Call& c) {
@@ -113,41 +118,24 @@ Results normalize_by_rms(Call& c) {
   return c.has("weight") ? result * c.term("weight", x.dtype) : result;
 }
 
-Term reduce_loss(Call& c, const Term& losses) {
-  const int64_t how = c.integer("reduction");
-  if (how == at::Reduction::None) return losses;
-  return reduce(how == at::Reduction::Mean ? "ReduceMean" : "ReduceSum", flatten(losses), {0},
-                false);
-}
-
-Term loss_error(Call& c) { return c.term("self", c.dtype()) - c.term("target", c.dtype()); }
-
-/// Is quadratic for errors below the argument `limit`, and linear beyond.
-Term huber(Call& c, std::string_view limit) {
-  const Term size = op("Abs", {loss_error(c)});
-  const Term delta = c.term(limit, size.dtype);
-  return where(less(size, delta), 0.5 * size * size / delta, size - 0.5 * delta);
-}
-
-Results negative_log_likelihood(Call& c) {
-  static constexpr std::array kReductions{"none", "mean", "sum"};
-  const Operand x = c.self();
-  const Axes batch = x.rank() == 1 ? Axes{0} : Axes{};
-  const Term loss =
-      op("NegativeLogLikelihoodLoss",
-         {unsqueeze(x, batch), unsqueeze(c.term("target", at::kLong), batch), c.tensor("weight")},
-         {{"ignore_index", c.integer("ignore_index")},
-          {"reduction", kReductions.at(c.integer("reduction"))}});
-  return x.rank() == 1 ? reshape(loss, {}) : loss;
+Term limit_norms(const Term& x, const Axes& axes, double order, double limit) {
+  constexpr double kEpsilon = 1e-7;
+  const Term norms = vector_norm(x, order, axes, /*keeps_axes=*/true);
+  return where(less(limit, norms), x * (limit / (norms + kEpsilon)), x);
 }
 
 Results measure_distances(Call& c) {
   c.ignore({"compute_mode"});
-  const double order = c.real("p");
-  const Term gaps = op("Abs", {unsqueeze(c.tensor("x1"), {-2}) - unsqueeze(c.tensor("x2"), {-3})});
-  if (order == 0) return reduce("ReduceSum", cast(less(0, gaps), gaps.dtype), {-1}, false);
-  if (std::isinf(order)) return reduce("ReduceMax", gaps, {-1}, false);
-  return op("Pow", {reduce("ReduceSum", op("Pow", {gaps, order}), {-1}, false), 1 / order});
+  const Term gaps = unsqueeze(c.tensor("x1"), {-2}) - unsqueeze(c.tensor("x2"), {-3});
+  return vector_norm(gaps, c.real("p"), {-1}, /*keeps_axes=*/false);
+}
+
+Results cross(Call& c) {
+  const int64_t axis = c.self().axis(c.integer("dim"));
+  const auto turned = [&](std::string_view name, int64_t by) {
+    return gather(c.tensor(name), axis, c.builder().list({by, (by + 1) % 3, (by + 2) % 3}));
+  };
+  return turned("self", 1) * turned("other", 2) - turned("self", 2) * turned("other", 1);
 }
 
 }  // namespace
@@ -164,6 +152,7 @@ std::vector<Rule> layer_rules() {
                                 {{"equation", "...i,oij,...j->...o"}});
          return c.has("bias") ? result + c.tensor("bias") : result;
        }},
+      {"linalg_cross", cross},
       {"cdist", measure_distances},
 
       {"batch_norm native_batch_norm instance_norm", normalize_channels},
@@ -175,25 +164,22 @@ std::vector<Rule> layer_rules() {
          const Operand v = c.tensor("v");
          Axes axes = axes_between(0, v.rank());
          std::erase(axes, c.integer("dim"));
-         return v * (c.tensor("g") /
-                     reduce("ReduceL2", axes.empty() ? op("Abs", {v}) : Term(v), axes, true));
+         return v * (c.tensor("g") / vector_norm(v, 2, axes, true));
        }},
-
-      {"mse_loss", [](Call& c) { return reduce_loss(c, loss_error(c) * loss_error(c)); }},
-      {"smooth_l1_loss", [](Call& c) { return reduce_loss(c, huber(c, "beta")); }},
-      {"huber_loss",
-       [](Call& c) { return reduce_loss(c, huber(c, "delta") * c.term("delta", c.dtype())); }},
-      {"binary_cross_entropy",
+      {"renorm",
        [](Call& c) {
-         constexpr double kLowestLogarithm = -100;
-         const auto logarithm = [&](const Term& x) {
-           return maximum(op("Log", {x}), kLowestLogarithm);
-         };
-         const Term target = c.tensor("target");
-         const Term losses = (target - 1) * logarithm(1 - c.self()) - target * logarithm(c.self());
-         return reduce_loss(c, c.has("weight") ? losses * c.tensor("weight") : losses);
+         const Operand x = c.self();
+         Axes axes = axes_between(0, x.rank());
+         std::erase(axes, x.axis(c.integer("dim")));
+         return limit_norms(x, axes, c.real("p"), c.real("maxnorm"));
        }},
-      {"nll_loss nll_loss2d nll_loss_nd", negative_log_likelihood},
+      {"embedding_renorm",
+       [](Call& c) {
+         const Term rows = flatten(c.term("indices", at::kLong));
+         const Term limited =
+             limit_norms(gather(c.self(), 0, rows), {1}, c.real("norm_type"), c.real("max_norm"));
+         return op("ScatterND", {c.self(), unsqueeze(rows, {1}), limited});
+       }},
   };
 }
 

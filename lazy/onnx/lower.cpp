@@ -73,7 +73,7 @@ class Lowering {
       try {
         visit(NodeId(n));
       } catch (const Unsupported& obstacle) {
-        obstacles_.add(node, obstacle.what());
+        if (!follows_flaw(node)) obstacles_.add(node, obstacle.what());
         for (const ValueId id : node.outputs)
           bindings_[index(id)] = {id, id, kNoValue, builder_.placeholder(data_[id].type.dtype)};
       }
@@ -116,6 +116,12 @@ class Lowering {
       return "a sparse tensor, which cannot be exported";
     if (onnx_element_type(type.dtype) != 0) return std::nullopt;
     return fmt::format("a tensor of {}, which cannot be exported", c10::toString(type.dtype));
+  }
+
+  /// Whether the node reads such a value from an op, which has then been reported.
+  bool follows_flaw(const NodeData& node) const {
+    return std::ranges::any_of(node.inputs,
+                               [&](ValueId id) { return data_[id].producer && flaw_of(id); });
   }
 
   Term read(ValueId id) {
@@ -180,9 +186,7 @@ class Lowering {
     if (bound.parent != kNoValue && only_reshapes_root(id)) {
       root.term = reshape(contents, sizes);
     } else if (bound.parent != kNoValue) {
-      const Term flat = op("ScatterElements", {flatten(read(bound.root)),
-                                               flatten(positions_in_root(id)), flatten(contents)});
-      root.term = reshape(flat, sizes);
+      root.term = overwrite(read(bound.root), sizes, positions_in_root(id), contents);
     }
     bound.term = contents;
     bound.version = ++root.version;

@@ -37,7 +37,7 @@ Term scaled(Call& c, const Term& x, std::string_view factor) {
   return !c.has(factor) || c.is(factor, 1) ? x : x * c.term(factor, x.dtype);
 }
 
-Term is_nan(const Term& x) { return is_real(x) ? op_as(at::kBool, "IsNaN", {x}) : !equal(x, x); }
+Term is_nan(const Term& x) { return is_real(x) ? op_as(at::kBool, "IsNaN", {x}) : ~equal(x, x); }
 Term absolute(const Term& x) { return op("Abs", {x}); }
 Term truncated(const Term& x) {
   return is_real(x) ? where(less(x, 0), op("Ceil", {x}), op("Floor", {x})) : x;
@@ -51,7 +51,7 @@ Term soft_plus(const Term& x) { return op("Softplus", {x}); }
 Term floored_remainder(const Term& a, const Term& b) {
   if (!is_real(a)) return op("Mod", {a, b});
   const Term rest = op("Mod", {a, b}, {{"fmod", 1}});
-  return where((!equal(rest, 0)) & op("Xor", {less(rest, 0), less(b, 0)}), rest + b, rest);
+  return where(~equal(rest, 0) & op("Xor", {less(rest, 0), less(b, 0)}), rest + b, rest);
 }
 
 Term floored_quotient(const Term& a, const Term& b) {
@@ -80,9 +80,9 @@ Results compare(Call& c) {
   const Term a = get(c);
   const Term b = get(c, "other");
   const std::string& name = c.name();
-  if (name == "eq" || name == "ne") return name == "eq" ? equal(a, b) : !equal(a, b);
+  if (name == "eq" || name == "ne") return name == "eq" ? equal(a, b) : ~equal(a, b);
   if (name == "lt" || name == "gt") return name == "lt" ? less(a, b) : less(b, a);
-  if (a.dtype == at::kBool) return name == "le" ? !less(b, a) : !less(a, b);
+  if (a.dtype == at::kBool) return name == "le" ? ~less(b, a) : ~less(a, b);
   return op_as(at::kBool, name == "le" ? "LessOrEqual" : "GreaterOrEqual", {a, b});
 }
 
@@ -194,7 +194,7 @@ std::vector<Rule> arithmetic_rules() {
       {"xlogy",
        [](Call& c) {
          const Term y = get(c, "other");
-         return where(equal(get(c), 0) & (!is_nan(y)), 0, get(c) * op("Log", {y}));
+         return where(equal(get(c), 0) & ~is_nan(y), 0, get(c) * op("Log", {y}));
        }},
       {"logaddexp",
        [](Call& c) {
@@ -224,7 +224,7 @@ std::vector<Rule> logic_rules() {
          return is_real(get(c)) ? op_as(at::kBool, "IsInf", {get(c)}) : is_nan(get(c));
        }},
       {"signbit", [](Call& c) { return sign_bit(get(c)); }},
-      {"logical_not", [](Call& c) { return !truth(c, "self"); }},
+      {"logical_not", [](Call& c) { return ~truth(c, "self"); }},
       {"logical_and logical_or logical_xor",
        [](Call& c) {
          return op(capitalized(c.name().substr(c.name().find('_') + 1)),

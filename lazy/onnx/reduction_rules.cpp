@@ -78,13 +78,7 @@ Results find_spread(Call& c) {
 Results find_norm(Call& c) {
   const Reduction r(c);
   const std::string_view name = c.name() == "norm" ? "p" : "ord";
-  const double order = c.has(name) ? c.real(name) : 2;
-  const Term size = op("Abs", {r.x});
-  if (order == 0) return r.by("ReduceSum", cast(!equal(r.x, 0), r.x.dtype));
-  if (order == 1) return r.by("ReduceSum", size);
-  if (order == 2) return r.by("ReduceL2", r.axes.empty() ? size : Term(r.x));
-  if (std::isinf(order)) return r.by(order > 0 ? "ReduceMax" : "ReduceMin", size);
-  return op("Pow", {r.by("ReduceSum", op("Pow", {size, order})), 1 / order});
+  return vector_norm(r.x, c.has(name) ? c.real(name) : 2, r.axes, r.keeps);
 }
 
 /// Returns the values and the positions of the first `count` elements in sorted order.
@@ -119,7 +113,7 @@ Results count_true(Call& c) {
   // For all and any, an empty list of axes means none.
   const bool reduces = c.name() == "count_nonzero" || !c.has("dim") || !c.integers("dim").empty();
   if (!reduces) return r.x;
-  const Term count = r.by("ReduceSum", cast(counts_false ? !r.x : Term(r.x), at::kLong));
+  const Term count = r.by("ReduceSum", cast(counts_false ? ~r.x : Term(r.x), at::kLong));
   if (c.name() == "count_nonzero") return count;
   return counts_false ? equal(count, 0) : less(0, count);
 }
@@ -151,6 +145,12 @@ std::vector<Rule> reduction_rules() {
       {"all any count_nonzero", count_true},
       {"var std var_mean std_mean", find_spread},
       {"norm linalg_vector_norm", find_norm},
+      {"trace",
+       [](Call& c) {
+         const Operand x = c.self().to(c.dtype());
+         const Term places = arange(c.builder(), min(x.size(0), x.size(1))) * (x.size(1) + 1);
+         return reduce("ReduceSum", gather(flatten(x), 0, places), {0}, false);
+       }},
       {"median", find_median},
       {"kthvalue", [](Call& c) { return find_ranked(c, c.self(), c.integer("dim"), c.size("k")); }},
       {"topk",

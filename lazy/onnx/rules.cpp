@@ -10,7 +10,7 @@ namespace {
 std::unordered_map<std::string, Rule::Lower> collect_rules() {
   std::unordered_map<std::string, Rule::Lower> table;
   for (const auto& rules : {pointwise_rules(), reduction_rules(), shape_rules(), index_rules(),
-                            layer_rules(), spatial_rules(), sequence_rules()}) {
+                            layer_rules(), loss_rules(), spatial_rules(), sequence_rules()}) {
     for (const Rule& rule : rules) {
       for (const auto name : rule.ops | ranges::views::split(' ')) {
         const bool is_new = table.emplace(name | ranges::to<std::string>, rule.lower).second;

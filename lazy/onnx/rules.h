@@ -36,6 +36,7 @@ std::vector<Rule> reduction_rules();
 std::vector<Rule> shape_rules();
 std::vector<Rule> index_rules();
 std::vector<Rule> layer_rules();
+std::vector<Rule> loss_rules();
 std::vector<Rule> spatial_rules();
 std::vector<Rule> sequence_rules();
 

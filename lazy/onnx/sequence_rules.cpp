@@ -40,7 +40,7 @@ Results attend(Call& c) {
   Term bias;
   if (c.flag("is_causal"))
     bias = as_bias(
-        !less(unsqueeze(arange(builder, query.size(-2)), {1}), arange(builder, key.size(-2))));
+        ~less(unsqueeze(arange(builder, query.size(-2)), {1}), arange(builder, key.size(-2))));
   const Operand mask = c.tensor("attn_mask");
   if (mask) bias = bias ? bias + as_bias(mask) : as_bias(mask);
   if (bias) scores = scores + bias;

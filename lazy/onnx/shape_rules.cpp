@@ -50,19 +50,36 @@ Results narrow(Call& c) {
   return slice(x, axis, start, start + c.size("length"));
 }
 
-Results diagonal(Call& c) {
-  const Operand x = c.self();
+/// Returns the diagonal of `x` that the arguments `offset`, `dim1` and `dim2` name, which has
+/// `sizes`.
+Term diagonal_of(Call& c, const Operand& x, Sizes sizes) {
   const Axes pair{x.axis(c.integer("dim1")), x.axis(c.integer("dim2"))};
   Axes order = axes_between(0, x.rank());
   std::erase_if(order, [&](int64_t axis) { return axis == pair[0] || axis == pair[1]; });
   order.insert(order.end(), pair.begin(), pair.end());
   const Formula columns = x.size(pair[1]);
   const Formula offset = c.size("offset");
-  Sizes sizes = c.result_sizes();
   const Formula length = std::exchange(sizes.back(), x.size(pair[0]) * columns);
   const Term places =
       arange(c.builder(), length) * (columns + 1) + max(offset, (0 - offset) * columns);
   return gather(reshape(permute(x, order), sizes), x.rank() - 2, places);
+}
+
+Term slice_of(Call& c, const Operand& x) {
+  const Formula start = c.has("start") ? c.size("start") : 0;
+  const Formula end = c.has("end") ? c.size("end") : kToTheEnd;
+  return slice(x, x.axis(c.integer("dim")), start, end, c.size("step"));
+}
+
+Term selection_of(Call& c, const Operand& x) {
+  return gather(x, x.axis(c.integer("dim")), c.term("index", at::kLong));
+}
+
+/// Puts `source` where a view of `x` lies.
+Term scatter_into_view(const Operand& x, const Term& source,
+                       c10::function_ref<Term(const Operand&)> view) {
+  const Term places = view({positions(*x.builder, x.sizes), x.sizes});
+  return overwrite(x, x.sizes, places, cast(source, x.dtype));
 }
 
 Results take_windows(Call& c) {
@@ -190,18 +207,11 @@ std::vector<Rule> view_rules() {
        }},
       {"slice",
        [](Call& c) {
-         const Operand x = c.self();
-         const int64_t axis = x.axis(c.integer("dim"));
-         const Formula start = c.has("start") ? c.size("start") : 0;
-         const Formula end = c.has("end") ? c.size("end") : kToTheEnd;
-         const Formula step = c.size("step");
-         return c.result_sizes()[axis] == x.size(axis) ? Term(x) : slice(x, axis, start, end, step);
+         const Operand x = self_alone(c);
+         return c.result_sizes() == x.sizes ? Term(x) : slice_of(c, x);
        }},
       {"narrow narrow_copy", narrow},
-      {"select",
-       [](Call& c) {
-         return gather(c.self(), c.self().axis(c.integer("dim")), c.term("index", at::kLong));
-       }},
+      {"select", [](Call& c) { return selection_of(c, c.self()); }},
       {"split split_with_sizes chunk unsafe_split unsafe_split_with_sizes unsafe_chunk", split},
       {"unbind",
        [](Call& c) {
@@ -211,7 +221,7 @@ std::vector<Rule> view_rules() {
            slices.push_back(gather(c.self(), axis, c.builder().scalar(i)));
          return slices;
        }},
-      {"diagonal", diagonal},
+      {"diagonal", [](Call& c) { return diagonal_of(c, c.self(), c.result_sizes()); }},
       {"unfold", take_windows},
       {"as_strided", take_strided},
   };
@@ -273,6 +283,22 @@ std::vector<Rule> shape_rules() {
          return result;
        }},
       {"roll", roll},
+      {"slice_scatter",
+       [](Call& c) {
+         return scatter_into_view(c.self(), c.tensor("src"),
+                                  [&](const Operand& x) { return slice_of(c, x); });
+       }},
+      {"select_scatter",
+       [](Call& c) {
+         return scatter_into_view(c.self(), c.tensor("src"),
+                                  [&](const Operand& x) { return selection_of(c, x); });
+       }},
+      {"diag_embed",
+       [](Call& c) {
+         const Operand zeros{filled(c.builder(), 0, c.dtype(), c.result_sizes()), c.result_sizes()};
+         return scatter_into_view(
+             zeros, c.self(), [&](const Operand& x) { return diagonal_of(c, x, c.self().sizes); });
+       }},
       {"tril triu",
        [](Call& c) {
          return op("Trilu", {c.self(), c.term("diagonal", at::kLong)},

@@ -95,6 +95,12 @@ struct Windows {
   }
 
   bool overhangs() const { return std::ranges::count(overhang, Formula(0)) < std::ssize(overhang); }
+  /// Padding that the op does not add itself counts in any case. ONNX Runtime may move it into the op.
+  Term average(const Term& x, const Axes& padding, bool counts_padding) const {
+    OnnxAttributes all = attributes(padding);
+    all.emplace_back("count_include_pad", int64_t{counts_padding || std::ranges::max(padding) == 0});
+    return op("AveragePool", {x}, all);
+  }
   OnnxAttributes attributes(const Axes& padding) const {
     return {{"kernel_shape", kernel}, {"strides", strides}, {"pads", twice(padding)}};
   }
@@ -138,16 +144,13 @@ Results pool_average(Call& c) {
   const Images images(c);
   const Windows windows(c, images);
   const bool counts_padding = c.flag("count_include_pad");
-  if (!windows.overhangs() && !c.has("divisor_override")) {
-    OnnxAttributes attributes = windows.attributes(windows.pads);
-    attributes.emplace_back("count_include_pad", int64_t{counts_padding});
-    return images.finish(op("AveragePool", {images.x}, attributes));
-  }
+  if (!windows.overhangs() && !c.has("divisor_override"))
+    return images.finish(windows.average(images.x, windows.pads, counts_padding));
   const Sizes pads = as_sizes(windows.pads);
   const auto average = [&](const Term& x, double padding) {
     const Term padded =
         pad_images(pad_images(x, pads, pads, padding), Sizes(images.axes, 0), windows.overhang, 0);
-    return op("AveragePool", {padded}, windows.attributes(Axes(images.axes)));
+    return windows.average(padded, Axes(images.axes), true);
   };
   const Term means = average(images.x, 0);
   if (c.has("divisor_override"))
@@ -245,6 +248,10 @@ Results resize_to_nearest(Call& c) {
   }
   Term x = images.x;
   for (int64_t i = 0; i < images.axes; ++i) {
+    // Some of libtorch's kernels drop the factor where the result has once or twice the input's size.
+    const double excess = factors[i] - std::floor(factors[i]);
+    if (factors[i] > 1 && factors[i] < 3 && excess > 0 && excess * static_cast<double>(images.side(i).constant().value_or(2)) < 1)
+      throw Unsupported("has no rule for a scale factor just above 1 or 2 (give a size)");
     const Term scale = factors[i] > 0
                            ? c.builder().constant(1 / factors[i], at::kFloat)
                            : c.builder().scalar(images.side(i), at::kFloat) / images.results[i];

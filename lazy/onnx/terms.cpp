@@ -1,6 +1,7 @@
 #include "blockgraph/lazy/onnx/terms.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 namespace blockgraph::detail::lowering {
@@ -62,12 +63,12 @@ Term operator/(const Input& a, const Input& b) { return op("Div", {a, b}); }
 Term operator&(const Term& a, const Term& b) { return op("And", {a, b}); }
 Term operator|(const Term& a, const Term& b) { return op("Or", {a, b}); }
 Term operator-(const Term& x) { return x.dtype == at::kByte ? 0 - x : op("Neg", {x}); }
-Term operator!(const Term& x) { return op("Not", {x}); }
+Term operator~(const Term& x) { return op("Not", {x}); }
 
 Term less(const Input& a, const Input& b) {
   if (!are_booleans(a, b)) return op_as(at::kBool, "Less", {a, b});
   const std::vector<Term> terms = resolve({a, b});
-  return (!terms[0]) & terms[1];
+  return ~terms[0] & terms[1];
 }
 
 Term equal(const Input& a, const Input& b) { return op_as(at::kBool, "Equal", {a, b}); }
@@ -75,7 +76,7 @@ Term equal(const Input& a, const Input& b) { return op_as(at::kBool, "Equal", {a
 Term where(const Term& condition, const Input& a, const Input& b) {
   const std::vector<Term> terms = resolve({a, b});
   // ONNX Runtime has no Where for booleans.
-  if (are_booleans(a, b)) return (condition & terms[0]) | ((!condition) & terms[1]);
+  if (are_booleans(a, b)) return (condition & terms[0]) | (~condition & terms[1]);
   return op_as(terms[0].dtype, "Where", {condition, terms[0], terms[1]});
 }
 
@@ -143,6 +144,10 @@ Term gather(const Term& x, int64_t axis, const Term& indices) {
   return op("Gather", {x, indices}, {{"axis", axis}});
 }
 
+Term overwrite(const Term& x, const Sizes& sizes, const Term& places, const Term& contents) {
+  return reshape(op("ScatterElements", {flatten(x), flatten(places), flatten(contents)}), sizes);
+}
+
 Term concat(const std::vector<Term>& parts, int64_t axis) {
   if (parts.size() == 1) return parts[0];
   return parts[0].builder->node("Concat", parts, {{"axis", axis}}, {&parts[0].dtype, 1})[0];
@@ -150,6 +155,18 @@ Term concat(const std::vector<Term>& parts, int64_t axis) {
 
 Term reduce(std::string_view type, const Term& x, const Axes& axes, bool keeps_axes) {
   return axes.empty() ? x : op(type, {x, as_sizes(axes)}, {{"keepdims", int64_t{keeps_axes}}});
+}
+
+Term vector_norm(const Term& x, double order, const Axes& axes, bool keeps_axes) {
+  const auto by = [&](std::string_view type, const Term& term) {
+    return reduce(type, term, axes, keeps_axes);
+  };
+  const Term size = op("Abs", {x});
+  if (order == 0) return by("ReduceSum", cast(~equal(x, 0), x.dtype));
+  if (order == 1 || axes.empty()) return by("ReduceSum", size);
+  if (order == 2) return by("ReduceL2", x);
+  if (std::isinf(order)) return by(order > 0 ? "ReduceMax" : "ReduceMin", size);
+  return op("Pow", {by("ReduceSum", op("Pow", {size, order})), 1 / order});
 }
 
 Term arange(Builder& builder, const Formula& count) {

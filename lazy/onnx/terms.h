@@ -38,7 +38,7 @@ Term operator/(const Input& a, const Input& b);
 Term operator&(const Term& a, const Term& b);
 Term operator|(const Term& a, const Term& b);
 Term operator-(const Term& x);
-Term operator!(const Term& x);
+Term operator~(const Term& x);
 
 Term less(const Input& a, const Input& b);
 Term equal(const Input& a, const Input& b);
@@ -62,9 +62,12 @@ Term expand(const Term& x, const Sizes& sizes);
 Term slice(const Term& x, int64_t axis, const Formula& start, const Formula& end,
            const Formula& step = 1);
 Term gather(const Term& x, int64_t axis, const Term& indices);
+/// Returns `x`, which has `sizes`, with `contents` at the row-major positions `places`.
+Term overwrite(const Term& x, const Sizes& sizes, const Term& places, const Term& contents);
 Term concat(const std::vector<Term>& parts, int64_t axis);
 /// Applies a reduction such as "ReduceSum". Over no axes, it returns `x`.
 Term reduce(std::string_view type, const Term& x, const Axes& axes, bool keeps_axes);
+Term vector_norm(const Term& x, double order, const Axes& axes, bool keeps_axes);
 
 /// Returns the numbers from 0 up to `count`, as int64.
 Term arange(Builder& builder, const Formula& count);

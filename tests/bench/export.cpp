@@ -1,6 +1,5 @@
-// Exports one model with random weights, and prints the milliseconds that tracing and exporting take
-// together, for export_peers.py.
-// usage: export_benchmarks resnet|gpt fixed|named FILE
+// Exports one model with random weights, and prints the milliseconds that tracing and exporting
+// take together, for export_peers.py. usage: export_benchmarks resnet|gpt fixed|named FILE
 
 #include <blockgraph/blockgraph.h>
 #include <blockgraph/onnx.h>
@@ -17,7 +16,9 @@ template <class Model>
 void measure(Model model, const torch::Tensor& example, const char* file) {
   model->eval();
   const bg::OnnxOptions options{.input_names = {"x"}, .progress = [](int64_t, int64_t) {}};
-  std::cout << bench::milliseconds([&] { bg::export_onnx(bg::wrap(model).trace(example), file, options); }) << '\n';
+  std::cout << bench::milliseconds([&] {
+    bg::export_onnx(bg::wrap(model).trace(example), file, options);
+  }) << '\n';
 }
 
 }  // namespace

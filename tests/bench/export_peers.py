@@ -31,17 +31,26 @@ def measure(name: str, shapes: str, folder: Path) -> None:
 
     def theirs() -> None:
         torch.onnx.export(
-            model, (example,), files[1], input_names=["x"], dynamic_shapes=dims, verbose=False
+            model,
+            (example,),
+            files[1],
+            input_names=["x"],
+            dynamic_shapes=dims,
+            verbose=False,
         )
 
     def medians(rounds: list[tuple[float, ...]]) -> list[float]:
         return [statistics.median(column) for column in zip(*rounds, strict=True)]
 
     own, other = medians([(ours(), once(theirs)) for _ in range(ROUNDS)])
-    print(f"{name}, {shapes}: exported in {own:.0f} ms, {other / own:.1f} times as fast")
+    print(
+        f"{name}, {shapes}: exported in {own:.0f} ms, {other / own:.1f} times as fast"
+    )
     runs = [partial(session_for(file, 1).run, None, {"x": x.numpy()}) for file in files]
     own, other = medians([tuple(map(once, runs)) for _ in range(31)])
-    print(f"  it runs in {own:.1f} ms, {own / other:.3f} times PyTorch's file", flush=True)
+    print(
+        f"  it runs in {own:.1f} ms, {own / other:.3f} times PyTorch's file", flush=True
+    )
 
 
 if __name__ == "__main__":

@@ -82,7 +82,9 @@ def tokens_agree(binary: Path, folder: Path, file: Path) -> bool:
         prompt = tokenizer.apply_chat_template(
             [{"role": "user", "content": question}], add_generation_prompt=True
         ).input_ids
-        whole = model.generate(torch.tensor([prompt]), max_new_tokens=64, do_sample=False)
+        whole = model.generate(
+            torch.tensor([prompt]), max_new_tokens=64, do_sample=False
+        )
         expected = whole[0, len(prompt) :].tolist()
         for name, engine in exported.items():
             same = generate(engine, prompt, len(expected)) == expected

@@ -29,7 +29,7 @@ struct Subject : nn::Module {
     inputs.resize(4);
     Tensors results = call(layer.get(), inputs[0], inputs[1], inputs[2], inputs[3]);
     std::erase_if(results, [](const Tensor& result) { return !result.defined(); });
-    return only ? Tensors{results[*only]} : results;
+    return only ? Tensors{results.at(*only)} : results;
   }
   decltype(Case::call) call;
   std::optional<size_t> only;
@@ -62,6 +62,17 @@ auto trace(const std::shared_ptr<Subject>& subject, const Tensors& inputs) {
   return subject->only ? traced.transform(bg::eliminate_dead_code) : traced;
 }
 
+/// Runs the file and then the case itself. A weight that the case changes is an input and an output.
+testing::AssertionResult agree(Subject& subject, const OnnxFile& file, const Tensors& inputs) {
+  const Tensors state = file.inputs().size() > inputs.size() ? subject.parameters() : Tensors();
+  const auto with_state = [&](Tensors tensors) {
+    tensors.insert(tensors.end(), state.begin(), state.end());
+    return tensors;
+  };
+  const Tensors actual = file(with_state(inputs));
+  return close_to(with_state(subject.forward(inputs)), actual);
+}
+
 /// Calls `check` with the whole case and, if that says false, with each of its results.
 void whole_or_each(const Case& test, const std::function<bool(std::shared_ptr<Subject>)>& check) {
   const auto whole = std::make_shared<Subject>(test, std::nullopt);
@@ -90,7 +101,7 @@ TEST(OnnxCoverage, EachCaseEqualsEagerOrIsListedInTheManual) {
       const Tensors inputs = draw(test);
       try {
         const OnnxFile file(trace(subject, inputs));
-        EXPECT_TRUE(close_to(subject->forward(inputs), file(inputs)));
+        EXPECT_TRUE(agree(*subject, file, inputs));
         whole += int{!subject->only};
       } catch (const bg::Error& error) {
         const std::set<std::string> ops = matches(error.msg(), "\n  aten::(\\w+) ");
@@ -160,19 +171,18 @@ TEST(OnnxCoverage, WithANamedAxisEachCaseEqualsEagerAtEverySizeOrIsRefused) {
       SCOPED_TRACE(c10::str(test.name, " along ", axis));
       whole_or_each(test, [&](const std::shared_ptr<Subject>& subject) {
         std::optional<OnnxFile> file;
-        std::vector<std::pair<Tensors, Tensors>> calls;
+        std::vector<Tensors> calls;
         try {
           for (int64_t size = stretched.dim().min(); size <= stretched.dim().max(); ++size) {
-            const Tensors inputs = stretched.at(size);
-            calls.emplace_back(inputs, subject->forward(inputs));
+            subject->forward(calls.emplace_back(stretched.at(size)));
           }
         } catch (const std::exception&) {
           return true;  // Eager takes only the size that was drawn.
         }
         try {
           file.emplace(trace(subject, stretched.lazy()));
-          for (const auto& [inputs, expected] : calls)
-            EXPECT_TRUE(close_to(expected, (*file)(inputs))) << inputs[0].sizes();
+          for (const Tensors& inputs : calls)
+            EXPECT_TRUE(agree(*subject, *file, inputs)) << inputs[0].sizes();
           exported += int{!subject->only};
         } catch (const bg::Error& error) {
           EXPECT_THAT(error.msg(), testing::Not(testing::HasSubstr("ONNX rejects")));
@@ -222,13 +232,21 @@ testing::AssertionResult agree(uint32_t seed, const OnnxFile& file) {
 
 TEST(OnnxCoverage, RandomProgramsOfViewsAndWritesEqualEager) {
   const torch::NoGradGuard no_grad;
+  int compared = 0;
   for (uint32_t seed = 0; seed < 1000; seed += 2) {
     SCOPED_TRACE(seed);
     const auto model = support::seeded<program_test::Model>(seed, false);
     model->eval();
+    try {
+      model->forward(torch::zeros({4, 6}), torch::zeros({4, 6}));
+    } catch (const c10::Error&) {
+      continue;  // Autograd forbids some writes to views.
+    }
+    ++compared;
     const OnnxFile file(bg::wrap(model).trace(bg::lazy_tensor({4, 6}), bg::lazy_tensor({4, 6})));
     EXPECT_TRUE(agree(seed, file));
   }
+  EXPECT_GT(compared, 400);
 }
 
 TEST(OnnxCoverage, RandomProgramsWithNamedDimensionsEqualEagerOrAreRefused) {

@@ -108,7 +108,7 @@ class FullDisk {
  public:
   FullDisk() : handler_(std::signal(SIGXFSZ, SIG_IGN)) {
     getrlimit(RLIMIT_FSIZE, &usual_);
-    const rlimit small{40'000, usual_.rlim_max};
+    const rlimit small{10'000, usual_.rlim_max};
     setrlimit(RLIMIT_FSIZE, &small);
   }
   ~FullDisk() {
@@ -137,7 +137,7 @@ TEST(OnnxExport, AFailedExportLeavesTheEarlierFilesWhole) {
     };
     EXPECT_TRUE(refuses(write, {"export_onnx", "File too large"}));
   }
-  EXPECT_EQ(contents(path) + contents(folder / "model.onnx.data"), before);
+  EXPECT_TRUE(contents(path) + contents(folder / "model.onnx.data") == before);
   EXPECT_EQ(std::distance(fs::directory_iterator(folder.path()), {}), 2);
   EXPECT_TRUE(refuses([&] { bg::export_onnx(traced, folder.path()); }, {"is a folder"}));
   EXPECT_TRUE(refuses([&] { bg::export_onnx(traced, folder / "no/a.onnx"); }, {"does not exist"}));
@@ -393,8 +393,9 @@ TEST(OnnxExport, EdgeCasesEqualEager) {
       [](const Tensor& y) { return y.narrow(3, -2, 2) * y.diagonal(-1, 3, 2).sum(); },
       [&](const Tensor& y) { return resized(y, 3); },
       [&](const Tensor& y) { return resized(y, 0.7); },
-      [&](const Tensor& y) { return resized(y, 1.15); },
-      [&](const Tensor& y) { return resized(y, 2.15); }};
+      [&](const Tensor& y) { return resized(y, 1.3); },
+      [&](const Tensor& y) { return resized(y, 2.5); }};
+  EXPECT_TRUE(refuses(exporting(trace([&](const Tensor& y) { return resized(y, 2.15); }, x)), {"give a size"}));
   for (size_t i = 0; i < forwards.size(); ++i)
     EXPECT_TRUE(close_to({forwards[i](x)}, OnnxFile(trace(forwards[i], x))({x}))) << i;
 }
