@@ -39,6 +39,16 @@ read -ra flags < <(pkg-config --cflags --libs blockgraph)
 "${cxx[@]}" -g1 main.cpp "${flags[@]}" -o main
 works ./main
 
+has_onnx=''
+if [[ -f $prefix/lib/pkgconfig/blockgraph-onnx.pc ]]; then
+  has_onnx=yes
+  echo "== ONNX export"
+  if ldd "$prefix/lib/libblockgraph.so" | grep libonnx; then exit 1; fi
+  read -ra onnx_flags < <(pkg-config --cflags --libs blockgraph-onnx)
+  "${cxx[@]}" "$checkout/tests/packaging/export.cpp" "${onnx_flags[@]}" -o export
+  exports ./export
+fi
+
 project meson
 meson_works ${sanitize:+'-Db_sanitize=address,undefined'}
 cd ../pkg-config
@@ -72,4 +82,6 @@ if [[ -e $libtorch/lib/libtorch_cuda.so ]]; then
   fi
   export CXX=${GXX:-g++} # That package hands the compiler to nvcc, which refuses a recent Clang.
 fi
+if [[ $has_onnx ]]; then add_export_to_cmake; fi
 cmake_works -DCMAKE_PREFIX_PATH="$prefix;$libtorch" -DCMAKE_CXX_FLAGS="$sanitize"
+if [[ $has_onnx ]]; then exports build/export; fi

@@ -11,6 +11,9 @@ namespace {
 
 bool passes_on(const NodeData& node) { return node.is("contiguous") || node.is("alias"); }
 
+/// Attention asks whether its query equals its key only where their sizes agree.
+bool is_no_step(const NodeData& node) { return passes_on(node) || node.assumed; }
+
 /// Returns the value of which `id` is an unchanged copy or alias, or else `id` itself.
 ValueId original_of(const GraphData& graph, ValueId id) {
   while (graph[id].producer && passes_on(graph[*graph[id].producer]))
@@ -74,8 +77,8 @@ class Pattern::Aligner {
   Verdict walk() {
     for (size_t i = 0; i < ours_.inputs.size(); ++i) pair(ours_.inputs[i], theirs_.inputs[i]);
     for (;; ++our_) {
-      while (our_ < ours_.nodes.size() && passes_on(ours_.nodes[our_])) ++our_;
-      while (their_ < theirs_.nodes.size() && passes_on(theirs_.nodes[their_])) ++their_;
+      while (our_ < ours_.nodes.size() && is_no_step(ours_.nodes[our_])) ++our_;
+      while (their_ < theirs_.nodes.size() && is_no_step(theirs_.nodes[their_])) ++their_;
       if (our_ == ours_.nodes.size()) break;
       const NodeData& node = ours_.nodes[our_];
       if (is_missing_slice(node)) {
@@ -252,8 +255,8 @@ Pattern::Pattern(Graph graph)
   // Slots are in program order, so that the search for a formula knows those of earlier sizes.
   for (size_t n = 0; n < data_.nodes.size(); ++n) {
     const NodeData& node = data_.nodes[n];
-    if (passes_on(node)) {
-      value_slots_[index(node.results[0])] = first_slot(node.inputs[0]);
+    if (is_no_step(node)) {
+      if (passes_on(node)) value_slots_[index(node.results[0])] = first_slot(node.inputs[0]);
       argument_slots_[n].resize(node.arguments.size() + 1);
       continue;
     }

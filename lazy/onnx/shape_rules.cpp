@@ -293,6 +293,7 @@ std::vector<Rule> shape_rules() {
          return scatter_into_view(c.self(), c.tensor("src"),
                                   [&](const Operand& x) { return selection_of(c, x); });
        }},
+      {"diagonal_copy", [](Call& c) { return diagonal_of(c, c.self(), c.result_sizes()); }},
       {"diag_embed",
        [](Call& c) {
          const Operand zeros{filled(c.builder(), 0, c.dtype(), c.result_sizes()), c.result_sizes()};

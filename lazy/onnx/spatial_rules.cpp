@@ -77,8 +77,8 @@ Results convolve(Call& c) {
                           {images.x, weight, c.tensor("bias")}, attributes));
 }
 
-/// The windows of a pooling op. Runtimes differ in where `ceil_mode` ends the last window, so that
-/// becomes padding after the input.
+/// The windows of a pooling op. Runtimes differ in where `ceil_mode` ends the last window, so this
+/// has how far that reaches beyond the padding.
 struct Windows {
   Windows(Call& c, const Images& images)
       : kernel(per_axis(c, "kernel_size", images.axes, {})),
@@ -95,14 +95,8 @@ struct Windows {
   }
 
   bool overhangs() const { return std::ranges::count(overhang, Formula(0)) < std::ssize(overhang); }
-  /// Padding that the op does not add itself counts in any case. ONNX Runtime may move it into the op.
-  Term average(const Term& x, const Axes& padding, bool counts_padding) const {
-    OnnxAttributes all = attributes(padding);
-    all.emplace_back("count_include_pad", int64_t{counts_padding || std::ranges::max(padding) == 0});
-    return op("AveragePool", {x}, all);
-  }
-  OnnxAttributes attributes(const Axes& padding) const {
-    return {{"kernel_shape", kernel}, {"strides", strides}, {"pads", twice(padding)}};
+  OnnxAttributes attributes() const {
+    return {{"kernel_shape", kernel}, {"strides", strides}, {"pads", twice(pads)}};
   }
 
   Axes kernel, strides, pads, dilations;
@@ -128,7 +122,7 @@ Results pool_maximum(Call& c) {
   const Images images(c);
   const Windows windows(c, images);
   const Sizes none(images.axes, 0);
-  OnnxAttributes attributes = windows.attributes(windows.pads);
+  OnnxAttributes attributes = windows.attributes();
   attributes.emplace_back("dilations", windows.dilations);
   const Term padded = pad_images(images.x, none, windows.overhang, -kInfinity);
   if (c.results() == 1) return images.finish(op("MaxPool", {padded}, attributes));
@@ -140,23 +134,43 @@ Results pool_maximum(Call& c) {
   return {images.finish(pooled[0]), images.finish(gather(places, 0, within))};
 }
 
+/// Sums windows along the spatial axis `i`. `places` and `counts` are [windows, their length].
+Term sum_windows(const Images& images, int64_t i, const Term& x, const Term& places,
+                 const Term& counts) {
+  const Term mask = unsqueeze(counts, axes_between(2, images.axes - i + 1));
+  return reduce("ReduceSum", where(mask, gather(x, i + 2, places), 0), {i + 3}, false);
+}
+
+/// Divides such sums by how many of each window's places count.
+Term divide_windows(const Images& images, int64_t i, const Term& sums, const Term& counts) {
+  const Term sizes = reduce("ReduceSum", cast(counts, sums.dtype), {1}, false);
+  return sums / unsqueeze(sizes, axes_between(1, images.axes - i));
+}
+
 Results pool_average(Call& c) {
   const Images images(c);
   const Windows windows(c, images);
-  const bool counts_padding = c.flag("count_include_pad");
-  if (!windows.overhangs() && !c.has("divisor_override"))
-    return images.finish(windows.average(images.x, windows.pads, counts_padding));
-  const Sizes pads = as_sizes(windows.pads);
-  const auto average = [&](const Term& x, double padding) {
-    const Term padded =
-        pad_images(pad_images(x, pads, pads, padding), Sizes(images.axes, 0), windows.overhang, 0);
-    return windows.average(padded, Axes(images.axes), true);
-  };
-  const Term means = average(images.x, 0);
-  if (c.has("divisor_override"))
-    return images.finish(means * product(as_sizes(windows.kernel)) / c.size("divisor_override"));
-  const Term ones = unsqueeze(filled(c.builder(), 1, means.dtype, images.sides()), {0, 1});
-  return images.finish(means / average(ones, counts_padding ? 1 : 0));
+  const bool counts_padding = c.flag("count_include_pad") || std::ranges::max(windows.pads) == 0;
+  const bool has_divisor = c.has("divisor_override");
+  if (!windows.overhangs() && !has_divisor) {
+    OnnxAttributes attributes = windows.attributes();
+    attributes.emplace_back("count_include_pad", int64_t{counts_padding});
+    return images.finish(op("AveragePool", {images.x}, attributes));
+  }
+  Term x = images.x;
+  for (int64_t i = 0; i < images.axes; ++i) {
+    const Term starts =
+        arange(c.builder(), images.results[i]) * windows.strides[i] - windows.pads[i];
+    const Term wanted = unsqueeze(starts, {1}) + arange(c.builder(), windows.kernel[i]);
+    const Term places = maximum(minimum(wanted, images.side(i) - 1), 0);
+    const Term is_inside = equal(places, wanted);
+    x = sum_windows(images, i, x, places, is_inside);
+    if (!has_divisor)
+      x = divide_windows(
+          images, i, x,
+          counts_padding ? less(wanted, images.side(i) + windows.pads[i]) : is_inside);
+  }
+  return images.finish(has_divisor ? x / c.size("divisor_override") : x);
 }
 
 /// The windows that adaptive pooling has along one axis, as [windows, the longest's length]. A
@@ -183,14 +197,13 @@ Results pool_adaptively(Call& c) {
   // From the last axis, so that the first of equal maxima is the one that libtorch finds.
   for (int64_t i = images.axes - 1; i >= 0; --i) {
     const AdaptiveWindows windows(c.builder(), images.side(i), images.results[i]);
-    const Term gathered = gather(x, i + 2, windows.places);
-    const int64_t within = i + 3;
     if (averages) {
-      const Term is_inside = unsqueeze(windows.is_inside, axes_between(2, images.axes - i + 1));
-      x = reduce("ReduceSum", where(is_inside, gathered, 0), {within}, false) /
-          reduce("ReduceSum", cast(is_inside, x.dtype), {1}, false);
+      x = divide_windows(images, i, sum_windows(images, i, x, windows.places, windows.is_inside),
+                         windows.is_inside);
       continue;
     }
+    const Term gathered = gather(x, i + 2, windows.places);
+    const int64_t within = i + 3;
     x = reduce("ReduceMax", gathered, {within}, false);
     const Term best = op_as(at::kLong, "ArgMax", {gathered}, {{"axis", within}});
     places = squeeze(
@@ -248,9 +261,11 @@ Results resize_to_nearest(Call& c) {
   }
   Term x = images.x;
   for (int64_t i = 0; i < images.axes; ++i) {
-    // Some of libtorch's kernels drop the factor where the result has once or twice the input's size.
+    // Some of libtorch's kernels drop the factor where the result has once or twice the input's
+    // size.
     const double excess = factors[i] - std::floor(factors[i]);
-    if (factors[i] > 1 && factors[i] < 3 && excess > 0 && excess * static_cast<double>(images.side(i).constant().value_or(2)) < 1)
+    if (factors[i] > 1 && factors[i] < 3 && excess > 0 &&
+        excess * static_cast<double>(images.side(i).constant().value_or(2)) < 1)
       throw Unsupported("has no rule for a scale factor just above 1 or 2 (give a size)");
     const Term scale = factors[i] > 0
                            ? c.builder().constant(1 / factors[i], at::kFloat)

@@ -26,6 +26,20 @@ works() {
   [[ $(find . -maxdepth 1 -name "model.*" -size +0) ]]
 }
 
+# exports PROGRAM: it writes an ONNX file.
+exports() {
+  "$1"
+  [[ -s model.onnx ]]
+}
+
+# add_export_to_cmake: adds export.cpp to the CMake project in this folder.
+add_export_to_cmake() {
+  cp "$checkout/tests/packaging/export.cpp" .
+  printf '%s\n' 'find_package(blockgraph 0.1 REQUIRED COMPONENTS onnx)' \
+    'add_executable(export export.cpp)' \
+    'target_link_libraries(export PRIVATE blockgraph::onnx)' >>CMakeLists.txt
+}
+
 # cmake_works [OPTION...]: builds and runs the project in this folder.
 cmake_works() {
   cmake -S . -B build -G Ninja --log-level=ERROR "$@"

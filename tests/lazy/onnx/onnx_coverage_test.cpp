@@ -62,7 +62,8 @@ auto trace(const std::shared_ptr<Subject>& subject, const Tensors& inputs) {
   return subject->only ? traced.transform(bg::eliminate_dead_code) : traced;
 }
 
-/// Runs the file and then the case itself. A weight that the case changes is an input and an output.
+/// Runs the file and then the case itself. A weight that the case changes is an input and an
+/// output.
 testing::AssertionResult agree(Subject& subject, const OnnxFile& file, const Tensors& inputs) {
   const Tensors state = file.inputs().size() > inputs.size() ? subject.parameters() : Tensors();
   const auto with_state = [&](Tensors tensors) {
@@ -106,8 +107,6 @@ TEST(OnnxCoverage, EachCaseEqualsEagerOrIsListedInTheManual) {
       } catch (const bg::Error& error) {
         const std::set<std::string> ops = matches(error.msg(), "\n  aten::(\\w+) ");
         EXPECT_FALSE(ops.empty()) << error.msg();
-        if (std::getenv("SHOW") && !subject->only)
-          std::cout << test.name << error.msg().substr(42, error.msg().rfind('\n') - 42) << '\n';
         refused.insert(ops.begin(), ops.end());
         return false;
       } catch (const std::exception& error) {
@@ -120,7 +119,8 @@ TEST(OnnxCoverage, EachCaseEqualsEagerOrIsListedInTheManual) {
   std::string manual = c10::str(std::ifstream(BLOCKGRAPH_DOCS "/onnx.md").rdbuf());
   manual = manual.substr(manual.find("## What does not export"));
   const size_t table = manual.find("\n|");
-  EXPECT_EQ(refused, matches(manual.substr(table, manual.find("\n\n", table) - table), "`(\\w+)`"));
+  EXPECT_THAT(matches(manual.substr(table, manual.find("\n\n", table) - table), "`(\\w+)`"),
+              testing::ContainerEq(refused));
 }
 
 /// Names one axis of each input that has the same size there as the first input.
@@ -186,9 +186,6 @@ TEST(OnnxCoverage, WithANamedAxisEachCaseEqualsEagerAtEverySizeOrIsRefused) {
           exported += int{!subject->only};
         } catch (const bg::Error& error) {
           EXPECT_THAT(error.msg(), testing::Not(testing::HasSubstr("ONNX rejects")));
-          if (std::getenv("SHOW") && !subject->only &&
-              error.msg().find("these ops") == std::string::npos)
-            std::cout << test.name << axis << error.msg() << '\n';
           return false;
         } catch (const std::exception& error) {
           ADD_FAILURE() << error.what();
@@ -198,7 +195,7 @@ TEST(OnnxCoverage, WithANamedAxisEachCaseEqualsEagerAtEverySizeOrIsRefused) {
     }
   }
   std::cout << exported << " cases and axes export whole\n";
-  EXPECT_GT(exported, 350);
+  EXPECT_GT(exported, 540);
 }
 
 /// Runs a random program and its file on inputs of these sizes.
@@ -277,7 +274,7 @@ TEST(OnnxCoverage, RandomProgramsWithNamedDimensionsEqualEagerOrAreRefused) {
     }
   }
   std::cout << exported << " programs export\n";
-  EXPECT_GT(exported, 80);
+  EXPECT_GT(exported, 140);
 }
 
 }  // namespace onnx_coverage_test

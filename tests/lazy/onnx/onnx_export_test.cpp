@@ -395,7 +395,8 @@ TEST(OnnxExport, EdgeCasesEqualEager) {
       [&](const Tensor& y) { return resized(y, 0.7); },
       [&](const Tensor& y) { return resized(y, 1.3); },
       [&](const Tensor& y) { return resized(y, 2.5); }};
-  EXPECT_TRUE(refuses(exporting(trace([&](const Tensor& y) { return resized(y, 2.15); }, x)), {"give a size"}));
+  EXPECT_TRUE(refuses(exporting(trace([&](const Tensor& y) { return resized(y, 2.15); }, x)),
+                      {"give a size"}));
   for (size_t i = 0; i < forwards.size(); ++i)
     EXPECT_TRUE(close_to({forwards[i](x)}, OnnxFile(trace(forwards[i], x))({x}))) << i;
 }

@@ -65,6 +65,18 @@ TEST(OnnxModels, UNet) {
         "output[batch, 2, height, width]");
 }
 
+TEST(OnnxModels, ATransformerTakesASourceAndATargetOfAnyLengths) {
+  nn::Transformer model(nn::TransformerOptions(8, 2, 1, 1).dim_feedforward(4));
+  model->eval();
+  const bg::Dim source("source", 1, 6), target("target", 1, 6);
+  const OnnxFile file(bg::wrap(model).trace(bg::lazy_tensor({source, batch, 8}),
+                                            bg::lazy_tensor({target, batch, 8})));
+  for (const int64_t count : {1, 4, 5}) {
+    const std::vector<Tensor> inputs{torch::randn({4, 2, 8}), torch::randn({count, 2, 8})};
+    EXPECT_TRUE(close_to({model(inputs[0], inputs[1])}, file(inputs))) << count;
+  }
+}
+
 TEST(OnnxModels, AMixtureOfExpertsIsRefusedWhereItsRoutingDecides) {
   models::Moe model;
   model->eval();
