@@ -51,7 +51,7 @@ Graph TraceFamily::graph_at(const Point& point, bool placed) const {
   ModelView model = tree.view("trace");
   if (watch_gradients_) add_gradients(model.registered, model.regions);
   // A rewrite may look for blocks.
-  const CaptureOptions options{.places = placed || !rewrites_.empty(),
+  const CaptureOptions options{.only_to_compare = !placed && rewrites_.empty(),
                                .others_wait = [&] { return tree.gate->has_waiting_calls(); }};
   const Recording recording =
       record(std::move(model), named_->call_at(point), options, /*keeps_results=*/false);

@@ -62,6 +62,7 @@ folders += {
     'cuda_rules.cpp',
     'dispatch.cpp',
     'infer.cpp',
+    'known_results.cpp',
     'layer_rules.cpp',
     'loss_rules.cpp',
     'pointwise_rules.cpp',

@@ -166,7 +166,8 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
 
   const void* entry = __builtin_frame_address(0);
   Placer placer(*model.index, entry);
-  Recorder recorder(entry, options.places ? &placer : nullptr, model.tensors);
+  Recorder recorder(entry, options.only_to_compare ? nullptr : &placer, model.tensors);
+  if (options.only_to_compare) recorder.known_results.emplace();
   recorder.assume_unequal = options.assume_unequal;
   recorder.keeps_draws = options.keeps_draws;
   recorder.computes_all = options.computes_all;

@@ -57,8 +57,9 @@ struct CaptureOptions {
   bool keeps_draws = false;
   /// See `Recorder::computes_all`.
   bool computes_all = false;
-  /// Whether the nodes get their blocks and lines. If not, all are in the root, which is quicker.
-  bool places = true;
+  /// Whether the graph serves only to be compared with another. That is quicker: its nodes get no
+  /// blocks and lines, and an op that repeats an earlier one is not inferred again.
+  bool only_to_compare = false;
   /// Destroys what the call returned besides its tensors. Empty if that is still needed.
   std::function<void()> drop_results;
   /// Whether another thread is waiting to call the model, and so may have written to it.

@@ -109,7 +109,7 @@ void Recorder::record(const c10::OperatorHandle& op, Stack& stack) {
       return;
     }
     try {
-      effects = run_lazily(op, stack);
+      effects = known_results ? known_results->run(op, stack) : run_lazily(op, stack);
     } catch (const NeedsData&) {
       inference = Inference::kSizesFromValues;
     } catch (const ProbeFailure&) {

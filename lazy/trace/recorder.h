@@ -7,6 +7,7 @@
 #include "blockgraph/lazy/graph/effects.h"
 #include "blockgraph/lazy/graph/kernel_settings.h"
 #include "blockgraph/lazy/shapes/dispatch.h"
+#include "blockgraph/lazy/shapes/known_results.h"
 #include "blockgraph/lazy/trace/autograd_watch.h"
 #include "blockgraph/lazy/trace/bindings.h"
 #include "blockgraph/lazy/trace/evaluator.h"
@@ -91,6 +92,8 @@ class Recorder : public OpSink {
   /// Whether every op is computed at once, so that forward can take pointers to the results. The
   /// graph does not show what it does with those.
   bool computes_all = false;
+  /// If it is set, an op that repeats an earlier one takes its type from here.
+  std::optional<KnownResults> known_results;
 
  protected:
   virtual void recorded(NodeId /*node*/, const Effects& /*effects*/) {}

@@ -26,7 +26,6 @@ void measure(Model model, const torch::Tensor& example, const char* file) {
 int main(int argc, char** argv) try {
   TORCH_CHECK(argc == 4, "usage: export_benchmarks resnet|gpt fixed|named FILE");
   torch::set_num_threads(1);
-  const torch::NoGradGuard no_grad;
   const bool is_named = std::string_view(argv[2]) == "named";
   const bg::Size batch = is_named ? bg::Size(bg::Dim("batch", 1, 8)) : 1;
   if (std::string_view(argv[1]) == "resnet") {

@@ -14,8 +14,10 @@ uses_the_package() {
 from_package() {
   project package-cmake
   snippet docs/installing.md cmake >CMakeLists.txt
+  add_export_to_cmake
   cmake_works -DCMAKE_BUILD_TYPE=Release -DCMAKE_PREFIX_PATH="$CONDA_PREFIX"
   uses_the_package
+  exports build/export
 
   project package-meson
   meson_works --buildtype release
