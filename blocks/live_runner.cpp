@@ -11,7 +11,7 @@ namespace blockgraph::detail {
 struct LiveRunner::State {
   struct Entry {
     std::type_index type;
-    std::shared_ptr<const Route> route;
+    std::shared_ptr<const CallRoute> route;
   };
 
   Block root;
@@ -57,7 +57,7 @@ void LiveRunner::run(std::type_index type, std::span<const at::Tensor* const> ar
     // Most errors come with a first call, which is therefore watched.
     options.observed = !known && state.capacity > 0;
   }
-  const std::shared_ptr<const Route> route = run_live(options, body);
+  const std::shared_ptr<const CallRoute> route = run_live(options, body);
   if (!options.observed && route == options.route) return;
   const std::scoped_lock lock(state.mutex);
   if (!state.bring_to_front(type)) state.entries.insert(state.entries.begin(), {type, nullptr});

@@ -14,7 +14,7 @@
 
 namespace blockgraph::detail {
 
-struct Route {
+struct CallRoute {
   struct Op {
     /// A hash of the op, of whose tensors it read and of the guards around it.
     uint64_t mark = 0;
@@ -105,10 +105,10 @@ class LiveCall : public LiveSink {
     return built;
   }
 
-  std::shared_ptr<const Route> route() {
+  std::shared_ptr<const CallRoute> route() {
     if (!placed_ || (route_ != nullptr && marks_.size() == route_->ops.size()))
       return options_.route;
-    auto route = std::make_shared<Route>(outer_);
+    auto route = std::make_shared<CallRoute>(outer_);
     std::vector<Site> sites = placer_.place(outer_);
     for (int op = 0; op < placer_.op_count(); ++op)
       route->ops.push_back({marks_[op], placer_.stack_of(op), std::move(sites[op])});
@@ -179,7 +179,7 @@ class LiveCall : public LiveSink {
   bool placed_;
   bool observed_;
   /// The route that this call follows, or null once it has left it.
-  const Route* route_;
+  const CallRoute* route_;
   Placer placer_;
   ModelTensors model_;
   std::optional<LivePlacer> live_placer_;
@@ -194,7 +194,8 @@ class LiveCall : public LiveSink {
 
 }  // namespace
 
-std::shared_ptr<const Route> run_live(const LiveOptions& options, c10::function_ref<void()> body) {
+std::shared_ptr<const CallRoute> run_live(const LiveOptions& options,
+                                          c10::function_ref<void()> body) {
   // A model with no config of its own is a part of the forward that calls it.
   if (LiveCall::current() != nullptr && !options.flagged && !options.has_builders &&
       !options.around) {

@@ -10,7 +10,7 @@ namespace blockgraph::detail {
 
 /// The ops of an earlier call, each with where it ran. While a call runs the same ops, it takes
 /// their places from here and walks no stack.
-struct Route;
+struct CallRoute;
 
 struct LiveOptions {
   const ModuleIndex& index;
@@ -23,7 +23,7 @@ struct LiveOptions {
   bool has_builders = false;
   /// Whether to note each op's call stack even without flags, so that an error has its exact block.
   bool observed = false;
-  std::shared_ptr<const Route> route;
+  std::shared_ptr<const CallRoute> route;
   /// If set, it is given each outermost op and has to call the last argument once.
   std::function<void(const c10::OperatorHandle&, Stack&, c10::function_ref<void()>)> around;
 };
@@ -31,7 +31,8 @@ struct LiveOptions {
 /// Calls `body`, and returns the route for the next call, which may be null. An exception comes out
 /// as an Error with the block and the line. With nothing to apply or to observe, no op is
 /// intercepted.
-std::shared_ptr<const Route> run_live(const LiveOptions& options, c10::function_ref<void()> body);
+std::shared_ptr<const CallRoute> run_live(const LiveOptions& options,
+                                          c10::function_ref<void()> body);
 
 /// What ops get in place of a model's `tensor` in this thread's `run_live`; undefined outside one.
 at::Tensor live_stand_in(const at::Tensor& tensor);
