@@ -8,6 +8,7 @@
 
 namespace blockgraph {
 
+// NOLINTBEGIN(readability-redundant-member-init): with it, a caller may leave a field out unwarned.
 struct OnnxOptions {
   /// Names for the file's first inputs and outputs, in order. The others, and those whose name here
   /// is empty, keep names such as "input0" and "output".
@@ -25,6 +26,7 @@ struct OnnxOptions {
   /// go to a second file, whose name has ".data" added.
   int64_t external_data_above = int64_t{1} << 31;
 };
+// NOLINTEND(readability-redundant-member-init)
 
 namespace detail {
 

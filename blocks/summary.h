@@ -56,6 +56,7 @@ struct Summary : Totals {
   int64_t peak_inference_bytes = 0;
   /// For a trace with named dimensions: sentences that give their ranges, the point that the
   /// figures are for, and how far the expressions are confirmed.
+  // NOLINTNEXTLINE(readability-redundant-member-init): -Wextra wants a default.
   std::vector<std::string> notes = {};
 };
 

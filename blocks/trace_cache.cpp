@@ -79,6 +79,7 @@ struct TraceCache::State {
   }
 
   std::unique_ptr<State> fixed_at(const Point& point, std::string_view operation) const {
+    // NOLINTNEXTLINE(modernize-make-unique): it cannot fill an aggregate from braces.
     std::unique_ptr<State> fixed(new State{root, watch_gradients, {}, rewrites});
     {
       const Gate::Alone alone(gate(), operation);

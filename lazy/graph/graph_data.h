@@ -68,7 +68,7 @@ struct Argument {
   c10::IValue constant;
   ValueIds values;
   /// If `constant` follows named dimensions, how it is shown, such as "[batch, length, 12, 64]".
-  std::string expression = {};
+  std::string expression;
 };
 
 struct NodeData {

@@ -23,6 +23,7 @@ struct BLOCKGRAPH_API TensorType {
   uint64_t value_dependent = 0;
   /// In a trace with named dimensions: for each size, its expression, such as "length + 1". That is
   /// empty for a fixed size, and "?" if none was found. The list is empty if all sizes are fixed.
+  // NOLINTNEXTLINE(readability-redundant-member-init): -Wextra wants a default.
   std::vector<std::string> expressions = {};
 
   static TensorType of(const at::TensorBase& tensor);

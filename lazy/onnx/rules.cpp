@@ -1,5 +1,6 @@
 #include "blockgraph/lazy/onnx/rules.h"
 
+#include <range/v3/range/conversion.hpp>
 #include <range/v3/view/split.hpp>
 
 #include "blockgraph/scope/text.h"

@@ -57,7 +57,7 @@ Term diagonal_of(Call& c, const Operand& x, Sizes sizes) {
   Axes order = axes_between(0, x.rank());
   std::erase_if(order, [&](int64_t axis) { return axis == pair[0] || axis == pair[1]; });
   order.insert(order.end(), pair.begin(), pair.end());
-  const Formula columns = x.size(pair[1]);
+  const Formula& columns = x.size(pair[1]);
   const Formula offset = c.size("offset");
   const Formula length = std::exchange(sizes.back(), x.size(pair[0]) * columns);
   const Term places =

@@ -26,7 +26,7 @@ void check(Model model, const Tensor& example, const std::vector<Tensor>& inputs
 }
 
 template <class Model>
-void check_on_tokens(Model model, const std::string& output) {
+void check_on_tokens(const Model& model, const std::string& output) {
   const auto tokens = [](int64_t rows, int64_t columns) {
     return torch::randint(1, 50, {rows, columns});
   };
