@@ -2,6 +2,7 @@
 
 #include "blockgraph/blocks/part_access.h"
 #include "blockgraph/blocks/recurrent_weights.h"
+#include "blockgraph/blocks/sharding.h"
 #include "blockgraph/lazy/defer/recipe.h"
 #include "blockgraph/lazy/trace/construction.h"
 #include "blockgraph/scope/text.h"
@@ -17,7 +18,14 @@ void materialize(const Part& part, const MaterializeOptions& options) {
   const void* whole =
       PartAccess::is_stage(part) ? nullptr : PartAccess::block(part).origin().module.get();
   PartAccess::note_ties(part);
-  detail::fill_deferred(PartAccess::all_tensors(part), whole, options.device);
+  const std::vector<at::Tensor> tensors = PartAccess::all_tensors(part);
+  for (const at::Tensor& tensor : tensors) {
+    if (detail::shards_of(tensor) == nullptr || !is_lazy(detail::held_part_of(tensor))) continue;
+    const at::NoGradGuard no_grad;
+    detail::give_rows(tensor,
+                      detail::own_rows(tensor, detail::values_of_deferred(tensor), options.device));
+  }
+  detail::fill_deferred(tensors, whole, options.device);
   if (options.device) detail::flatten_recurrent_weights(PartAccess::block(part));
 }
 

@@ -8,8 +8,28 @@ namespace blockgraph::detail {
 /// target stays deferred.
 using KeepData = std::function<bool(const at::Tensor& target, const at::Tensor& data)>;
 
-/// Does what `load_weights` does. `keep` may be null.
-LoadReport load_into(const Part& part, const std::filesystem::path& source,
-                     const LoadOptions& options, const KeepData& keep);
+/// Does what `load_weights` does, in two parts, so that a failure while reading changes nothing.
+class Loading {
+ public:
+  /// Reads and checks everything. `keep` may be null.
+  Loading(const Part& part, const std::filesystem::path& source, const LoadOptions& options,
+          const KeepData& keep = nullptr);
+  /// Changes the model.
+  LoadReport apply() &&;
+
+ private:
+  Part part_;
+  std::optional<at::Device> device_;
+  /// Each tensor of the model, with its new data.
+  std::vector<std::pair<at::Tensor, at::Tensor>> loads_;
+  /// The deferred tensors that have to be computed first.
+  std::vector<at::Tensor> computed_;
+  LoadReport report_;
+};
+
+/// Returns the tensors of `part` that a file has to hold, each with the block that it is saved
+/// under. Of tied ones that is the first that `accepts`, which may be null, is true for.
+std::vector<std::pair<Block, at::Tensor>> weights_to_save(
+    const Part& part, const std::function<bool(const Block&)>& accepts);
 
 }  // namespace blockgraph::detail

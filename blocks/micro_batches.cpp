@@ -3,6 +3,7 @@
 #include <ATen/OpMathType.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "blockgraph/lazy/graph/batch_axes.h"
 #include "blockgraph/lazy/tensor/history.h"
@@ -12,8 +13,12 @@
 
 namespace blockgraph::detail {
 
-BatchSplit::BatchSplit(const Leaves& arguments, const PipelineOptions& options)
-    : arguments_(arguments), count_(options.micro_batches) {
+BatchSplit::BatchSplit(const Leaves& arguments, const PipelineOptions& options, bool sums)
+    : arguments_(arguments),
+      count_(options.micro_batches),
+      sums_(sums),
+      is_default_(options.split_dims.empty()),
+      has_replicas_(options.replicas > 1) {
   const auto& requested = options.split_dims;
   if (!requested.empty() && requested.size() != arguments.ends.size()) {
     fail("pipeline: the call has {} arguments, but split_dims has {} entries.",
@@ -32,6 +37,7 @@ BatchSplit::BatchSplit(const Leaves& arguments, const PipelineOptions& options)
            TensorType::of(tensor).to_string(), *dim);
     }
     if (*dim < 0) *dim += tensor.dim();
+    elements_ = std::min(elements_, tensor.numel());
     if (first == nullptr) {
       first = &name;
       samples_ = tensor.size(*dim);
@@ -43,12 +49,32 @@ BatchSplit::BatchSplit(const Leaves& arguments, const PipelineOptions& options)
     }
   }
   if (first == nullptr) fail("pipeline: no argument has a tensor to split into micro-batches.");
-  if (samples_ < count_) {
-    fail(
-        "pipeline: {} has {} samples, too few for {} micro-batches. Pass more, or lower "
-        "micro_batches.",
-        *first, samples_, count_);
+  if (samples_ == 0 && !has_replicas_) fail("pipeline: {} has no samples.", *first);
+  all_samples_ = samples_;
+  count_ = static_cast<int>(std::clamp<int64_t>(samples_, 1, count_));
+}
+
+Statements BatchSplit::share_statements() const {
+  return {
+      {static_cast<uint64_t>(samples_), Statement::Among::kReplica, "the shapes of the arguments"},
+      {static_cast<uint64_t>(elements_)}};
+}
+
+void BatchSplit::take_shares(const Link& link, const std::vector<std::vector<uint64_t>>& statements,
+                             bool in_step) {
+  all_samples_ = elements_ = 0;
+  for (size_t rank = 0; rank < statements.size(); rank += link.size()) {
+    const auto samples = static_cast<int64_t>(statements[rank].end()[-2]);
+    all_samples_ += samples;
+    elements_ += static_cast<int64_t>(statements[rank].back());
+    if (in_step) count_ = static_cast<int>(std::clamp<int64_t>(samples, 1, count_));
   }
+  if (all_samples_ == 0) fail("pipeline: no replica has any samples.");
+}
+
+double BatchSplit::loss_factor() const {
+  return 1 / static_cast<double>(
+                 std::bit_floor(static_cast<uint64_t>(std::max<int64_t>(elements_, 1))));
 }
 
 int64_t BatchSplit::start_of(int number) const {
@@ -56,8 +82,8 @@ int64_t BatchSplit::start_of(int number) const {
 }
 
 MicroBatch BatchSplit::micro_batch(int number) const {
-  const int64_t size = start_of(number + 1) - start_of(number);
-  MicroBatch batch{.weight = static_cast<double>(size) / static_cast<double>(samples_)};
+  const int64_t size = size_of(number);
+  MicroBatch batch{.weight = static_cast<double>(size) / static_cast<double>(all_samples_)};
   for (size_t i = 0; i < dims_.size(); ++i) {
     const at::Tensor& whole = arguments_.tensors[i];
     size_t first = 0;  // Forward can tell whether it got one tensor twice.
@@ -107,14 +133,13 @@ std::optional<int64_t> BatchSplit::plain_join_dim(std::span<const MicroBatch> ba
   const GraphData& graph = batches[0].staged->graph();
   const ValueId result = graph.outputs.at(position);
   const int64_t size = start_of(1);
-  const auto split = std::ranges::find_if(dims_, &std::optional<int64_t>::has_value);
   at::DimVector sizes = graph[result].type.sizes;
   if (size == 1 || std::ranges::count(sizes, size) != 1) return std::nullopt;
-  const std::optional<BatchAxis> axis = batch_axes(graph, **split, size)[index(result)];
+  const std::optional<BatchAxis> axis = batch_axes(graph, first_dim(), size)[index(result)];
   if (!axis || sizes[axis->dim] != size) return std::nullopt;
   for (int number = 0; number < count_; ++number) {
     const GraphData& other = batches[number].staged->graph();
-    sizes[axis->dim] = start_of(number + 1) - start_of(number);
+    sizes[axis->dim] = size_of(number);
     if (other[other.outputs.at(position)].type.sizes != sizes) return std::nullopt;
   }
   return axis->dim;
@@ -129,7 +154,17 @@ void BatchSplit::plan_joins(std::span<const MicroBatch> batches, size_t results,
     };
     const TensorType& first = type_in(batches[0].staged->graph());
     std::optional<int64_t>& dim = join_dims_.emplace_back();
-    if (count_ == 1 || (first.sizes.empty() && at::isFloatingType(first.dtype))) continue;
+    for (size_t number = 1; sums_ && number < batches.size(); ++number) {
+      const TensorType& other = type_in(batches[number].staged->graph());
+      if (other.sizes == first.sizes) continue;
+      fail(
+          "pipeline: a metric is {} in one micro-batch and {} in another, so they cannot be added. "
+          "Sum it over the samples.",
+          first.to_string(), other.to_string());
+    }
+    if (sums_ || (first.sizes.empty() && at::isFloatingType(first.dtype))) continue;
+    dim = 0;
+    if (count_ == 1 && (!has_replicas_ || !first.sizes.empty())) continue;
     dim = plain_join_dim(batches, position);
     if (dim) continue;
     if (!unsplit) unsplit = whole();
@@ -138,14 +173,14 @@ void BatchSplit::plan_joins(std::span<const MicroBatch> batches, size_t results,
     bool fits = *dim < std::ssize(joined.sizes) && joined.sizes[*dim] == samples_;
     for (int number = 0; fits && number < count_; ++number) {
       at::DimVector part = joined.sizes;
-      part[*dim] = start_of(number + 1) - start_of(number);
+      part[*dim] = size_of(number);
       fits = type_in(batches[number].staged->graph()).sizes == part;
     }
     if (fits) continue;
     fail(
         "pipeline: result {} is {} for {} samples and {} for {}, so its parts can be neither "
-        "joined nor averaged. Return a tensor with one dimension for the samples, or a scalar "
-        "mean.",
+        "joined nor averaged. Return a tensor with one dimension for the samples, a scalar "
+        "mean, or sums in a bg::Loss.",
         position, first.to_string(), start_of(1), joined.to_string(), samples_);
   }
 }
@@ -153,12 +188,19 @@ void BatchSplit::plan_joins(std::span<const MicroBatch> batches, size_t results,
 at::Tensor BatchSplit::join(std::span<const MicroBatch> batches, size_t position) const {
   std::vector<at::Tensor> parts;
   for (const MicroBatch& batch : batches) parts.push_back(batch.outputs[position]);
-  if (parts.size() == 1) return parts[0];
-  if (join_dims_[position]) return at::cat(parts, *join_dims_[position]);
-  const at::ScalarType wide = at::toOpMathType(parts[0].scalar_type());
-  at::Tensor mean = parts[0].to(wide) * batches[0].weight;
-  for (size_t i = 1; i < parts.size(); ++i) mean += parts[i].to(wide) * batches[i].weight;
-  return mean.to(parts[0].scalar_type());
+  if (join_dims_[position])
+    return parts.size() == 1 ? parts[0] : at::cat(parts, *join_dims_[position]);
+  const at::ScalarType wide =
+      parts[0].is_floating_point() ? at::toOpMathType(parts[0].scalar_type()) : at::kLong;
+  const auto share_of = [&](size_t i) {
+    return sums_ ? parts[i].to(wide, /*non_blocking=*/false, /*copy=*/true)
+                 : parts[i].to(wide) * batches[i].weight;
+  };
+  // The mean of no samples is not a number.
+  if (samples_ == 0 && !sums_) return at::zeros_like(parts[0], wide);
+  at::Tensor sum = share_of(0);
+  for (size_t i = 1; i < parts.size(); ++i) sum += share_of(i);
+  return sum;
 }
 
 }  // namespace blockgraph::detail

@@ -68,15 +68,15 @@ LoadReport Server::load(const std::filesystem::path& source, const LoadOptions& 
   const Gate::Alone alone(*Tree::of(state_->root).gate, "load_weights");
   WeightStore& store = state_->engine.weights;
   std::vector<std::pair<at::Tensor, SmallMatrix>> rounded;
-  LoadReport report = load_into(
-      state_->root, source, options, [&](const at::Tensor& target, const at::Tensor& data) {
+  LoadReport report =
+      Loading(state_->root, source, options, [&](const at::Tensor& target, const at::Tensor& data) {
         const at::ScalarType dtype = store.dtype_of(target).value_or(at::kFloat);
         if (dtype == at::kFloat || !data.is_cpu() || data.scalar_type() != at::kFloat ||
             data.dim() != 2 || data.numel() == 0 || !data.is_contiguous())
           return false;
         rounded.emplace_back(target, SmallMatrix(data, dtype));
         return true;
-      });
+      }).apply();
   for (auto& [target, matrix] : rounded) {
     store.hold(target, std::move(matrix));
     note_loaded_elsewhere(target);

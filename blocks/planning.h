@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <iosfwd>
 #include <optional>
 #include <string>
@@ -35,11 +36,20 @@ struct StageOptions {
   /// The device's multiply-adds a second, divided by its memory's bytes a second. Estimated costs
   /// weigh products against other ops by it.
   double multiply_adds_per_byte = kCpuMultiplyAddsPerByte;
+  /// Sharded parameters are divided among this many replicas.
+  int replicas = 1;
+  /// How many tensors of a parameter's size the optimizer keeps for it, which is 2 for Adam.
+  int optimizer_tensors = 0;
 
-  /// Returns the micro-batches, the schedule and the workers of a pipeline with these options.
+  /// Returns the micro-batches, the schedule, the workers and the replicas of a pipeline with these
+  /// options.
   static StageOptions of(const PipelineOptions& pipeline) {
-    return {pipeline.micro_batches, pipeline.schedule,
-            pipeline.backend ? std::optional(pipeline.backend->getSize()) : pipeline.workers};
+    return {.micro_batches = pipeline.micro_batches,
+            .schedule = pipeline.schedule,
+            .workers = pipeline.backend ? std::optional(pipeline.backend->getSize() /
+                                                        std::max(pipeline.replicas, 1))
+                                        : pipeline.workers,
+            .replicas = pipeline.replicas};
   }
 };
 
@@ -49,10 +59,11 @@ struct StageLoad {
   std::string first_block;
   /// The stage's share of the cost of forward, recomputation and backward.
   double load = 0;
-  /// The size of the stage's parameters and buffers.
+  /// The size of the stage's parameters and buffers, of which a replica holds a part if they are
+  /// sharded.
   int64_t weight_bytes = 0;
   /// The stage's peak memory, with its weights, gradients and the activations of the micro-batches
-  /// under way. An optimizer's state is not included.
+  /// under way. An optimizer's state counts as `optimizer_tensors` says.
   int64_t peak_bytes = 0;
   /// The size of the tensors that the stage sends to later stages in the forward of one
   /// micro-batch.
@@ -66,6 +77,39 @@ struct StageReport {
   double bubble = 0;
 };
 
+/// Describes the devices and the step for which `plan_training` plans. The default rates are those
+/// of a GPU in a data centre, in 16-bit arithmetic.
+struct TrainingOptions {
+  int devices = 1;
+  /// The memory of each device that tensors may take.
+  int64_t device_bytes = 0;
+  /// How many times the traced call goes into one step's batch, over all replicas.
+  int micro_batches = 8;
+  Schedule schedule = Schedule::k1F1B;
+  /// How many tensors of a parameter's size the optimizer keeps for it, which is 2 for Adam.
+  int optimizer_tensors = 2;
+  double multiply_adds_per_second = 2e14;
+  /// The device's multiply-adds a second, divided by its memory's bytes a second.
+  double multiply_adds_per_byte = 70;
+  /// How fast a device sends to the others, and receives from them at the same time.
+  double link_bytes_per_second = 5e10;
+};
+
+/// What `plan_training` chose. Times and sizes are predictions.
+struct TrainingPlan {
+  /// The options for the pipeline. They still need their backend, and for GPUs their devices.
+  PipelineOptions options;
+  bool sharded = false;
+  /// The paths of the blocks that are checkpointed now.
+  std::vector<std::string> checkpointed;
+  /// The time of the ops that backward runs again, divided by the time of forward.
+  double recomputed = 0;
+  /// The time of a step, with its transfers and the optimizer's update.
+  double seconds = 0;
+  StageReport stages;
+};
+
+BLOCKGRAPH_API std::ostream& operator<<(std::ostream& stream, const TrainingPlan& plan);
 BLOCKGRAPH_API std::ostream& operator<<(std::ostream& stream, const CheckpointReport& report);
 BLOCKGRAPH_API std::ostream& operator<<(std::ostream& stream, const StageReport& report);
 

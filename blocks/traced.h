@@ -45,6 +45,10 @@ class BLOCKGRAPH_API TracedGraph {
                                      double multiply_adds_per_byte = kCpuMultiplyAddsPerByte) const;
   /// Replaces every stage_id so that `stages` stages take about the same time.
   StageReport balance_stages(int stages, const StageOptions& options = {}) const;
+  /// Divides the devices into stages and replicas, and chooses sharding and checkpointing, for the
+  /// shortest predicted step that fits. This replaces the blocks' config, but for an explicit
+  /// false. If nothing fits, it throws and changes nothing.
+  TrainingPlan plan_training(const TrainingOptions& options) const;
   /// Predicts the load and memory of the stages as they are set. Throws if a pipeline could not run
   /// them.
   StageReport stage_report(const StageOptions& options = {}) const;

@@ -25,11 +25,20 @@ class BLOCKGRAPH_API BlockConfig {
     return *this;
   }
 
+  std::optional<bool> sharded() const { return sharded_; }
+  /// Sets whether a pipeline spreads the block's parameters over its replicas. An explicit false
+  /// cancels an inherited true, and `std::nullopt` unsets the flag.
+  BlockConfig& sharded(std::optional<bool> on) {
+    sharded_ = on;
+    return *this;
+  }
+
   bool operator==(const BlockConfig&) const = default;
 
  private:
   std::optional<int> stage_id_;
   std::optional<bool> activation_checkpointing_;
+  std::optional<bool> sharded_;
 };
 
 }  // namespace blockgraph

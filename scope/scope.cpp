@@ -27,6 +27,13 @@ bool Scope::activation_checkpointing() const {
   return false;
 }
 
+bool Scope::sharded() const {
+  for (const Scope* scope = this; scope != nullptr; scope = scope->previous().get()) {
+    if (const auto on = scope->config().sharded()) return *on;
+  }
+  return false;
+}
+
 ScopePtr current_scope() { return current; }
 
 bool is_lazy_mode() { return lazy; }

@@ -71,6 +71,8 @@ class BLOCKGRAPH_API Scope {
   std::optional<int> stage_id() const;
   /// Returns the checkpointing flag of the nearest scope that sets it, or false if none does.
   bool activation_checkpointing() const;
+  /// Returns the sharding flag of the nearest scope that sets it, or false if none does.
+  bool sharded() const;
 
  private:
   friend class ScopeGuard;

@@ -45,6 +45,7 @@ std::string config_text(const BlockConfig& config) {
   if (const auto stage = config.stage_id()) settings.push_back(fmt::format("stage_id={}", *stage));
   if (const auto on = config.activation_checkpointing())
     settings.push_back(fmt::format("activation_checkpointing={}", *on));
+  if (const auto on = config.sharded()) settings.push_back(fmt::format("sharded={}", *on));
   return fmt::to_string(fmt::join(settings, " "));
 }
 

@@ -133,4 +133,12 @@ at::Tensor Checkpoint::read(const StoredTensor& stored) const {
   return tensor;
 }
 
+at::Tensor Checkpoint::read_rows(const StoredTensor& stored, int64_t begin, int64_t end) const {
+  if (archives_.contains(stored.file)) return read(stored).slice(0, begin, end);
+  StoredTensor rows = stored;
+  rows.offset += stored.bytes / stored.sizes[0] * begin;
+  rows.sizes[0] = end - begin;
+  return read(rows);
+}
+
 }  // namespace blockgraph::detail

@@ -46,6 +46,8 @@ class Checkpoint {
   const std::vector<std::string>& state_dicts() const { return state_dicts_; }
   /// A new contiguous CPU tensor. Safe from several threads.
   at::Tensor read(const StoredTensor& stored) const;
+  /// Returns the rows from `begin` up to `end`. Of safetensors, it reads no others.
+  at::Tensor read_rows(const StoredTensor& stored, int64_t begin, int64_t end) const;
 
  private:
   std::vector<StoredTensor> open(const std::filesystem::path& file);

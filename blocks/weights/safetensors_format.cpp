@@ -159,7 +159,7 @@ std::vector<StoredTensor> read_header(const File& file) {
   return tensors;
 }
 
-WeightMap read_index(const fs::path& index) {
+json parse_index(const fs::path& index) {
   const File file(kFormatName, index, File::Mode::kRead);
   constexpr int64_t kStart = 16;
   if (file.read(0, std::min(file.size(), kStart)).find('{') == std::string::npos)
@@ -167,7 +167,11 @@ WeightMap read_index(const fs::path& index) {
   if (file.size() > kMaxJsonBytes) {
     refuse(index, fmt::format("the index is over the limit of {} bytes.", kMaxJsonBytes));
   }
-  const json root = parse_object(file.read(0, file.size()), index, "index");
+  return parse_object(file.read(0, file.size()), index, "index");
+}
+
+WeightMap read_index(const fs::path& index) {
+  const json root = parse_index(index);
   const auto listed = root.find("weight_map");
   if (listed == root.end() || !listed->is_object()) {
     refuse(index, "the index has no weight_map object.");

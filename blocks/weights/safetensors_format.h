@@ -6,6 +6,7 @@
 #include <bit>
 #include <cstdint>
 #include <map>
+#include <nlohmann/json_fwd.hpp>
 #include <span>
 #include <string>
 #include <vector>
@@ -22,6 +23,7 @@ using WeightMap = std::map<std::string, std::string>;
 
 /// The tensors in order of offset. They cover the file's data exactly.
 std::vector<StoredTensor> read_header(const File& file);
+nlohmann::json parse_index(const fs::path& index);
 /// The paths are in normal form and stay inside the index's folder.
 WeightMap read_index(const fs::path& index);
 

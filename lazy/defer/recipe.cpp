@@ -31,18 +31,25 @@ void add_aliases(const Recipe& recipe, uint32_t storage, std::vector<at::Tensor>
   }
 }
 
+at::Tensor over_fill(const at::Tensor& lazy, const Fill& fill) {
+  at::Tensor real = over_storage(lazy, fill.storage);
+  real.unsafeGetTensorImpl()->set_storage_offset(lazy.storage_offset() + fill.shift);
+  return real;
+}
+
 void apply(const Fill& fill) {
   for (const at::Tensor& lazy : fill.tensors) {
     if (!is_lazy(lazy)) continue;  // Listed twice.
     const c10::InferenceMode mode(lazy.is_inference());
-    const at::Tensor real = over_storage(lazy, fill.storage);
-    real.unsafeGetTensorImpl()->set_storage_offset(lazy.storage_offset() + fill.shift);
-    lazy.set_data(real);
+    lazy.set_data(over_fill(lazy, fill));
   }
 }
 
 void compute(const Recipe& recipe, std::span<const std::pair<uint32_t, Fill*>> fills,
              std::optional<at::Device> device) {
+  std::list<GeneratorGuard> generators;
+  for (const at::Generator& generator : recipe.draws.generators())
+    generators.emplace_back(generator);
   std::vector<ValueId> values;
   for (const auto& [storage, fill] : fills) values.push_back(recipe.storages.at(storage).value);
   const auto results =
@@ -110,9 +117,6 @@ void fill_deferred(std::span<const at::Tensor> tensors, const void* whole,
       if (!fill.tensors.empty()) work.emplace_back(storage, &fill);
     }
     log(LogLevel::kPhases, "materializing {} tensors", work.size());
-    std::list<GeneratorGuard> generators;
-    for (const at::Generator& generator : recipe->draws.generators())
-      generators.emplace_back(generator);
     // One at a time for another device or dtype, so that the whole model is never held in the
     // first.
     const bool converts = std::ranges::any_of(work, [&](const auto& entry) {
@@ -125,6 +129,13 @@ void fill_deferred(std::span<const at::Tensor> tensors, const void* whole,
   for (const auto& [recipe, wanted] : fills) {
     for (const auto& [storage, fill] : wanted) apply(fill);
   }
+}
+
+at::Tensor values_of_deferred(const at::Tensor& lazy) {
+  const LazyState& state = *lazy_state(lazy);
+  Fill fill;
+  compute(*state.recipe, std::array{std::pair(state.recipe_storage, &fill)}, std::nullopt);
+  return over_fill(lazy, fill);
 }
 
 void withhold(const at::Tensor& tensor, std::string_view name) {

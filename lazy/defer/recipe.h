@@ -51,6 +51,9 @@ void note_alias(const at::Tensor& tensor);
 void fill_deferred(std::span<const at::Tensor> tensors, const void* whole,
                    std::optional<at::Device> device);
 
+/// Returns the values that a deferred tensor would get, and leaves it deferred.
+at::Tensor values_of_deferred(const at::Tensor& lazy);
+
 /// Makes a real tensor deferred, with its present values as the recipe, since a call that has half
 /// happened was to give it others. `name` is for the message that it throws when it is used.
 void withhold(const at::Tensor& tensor, std::string_view name);

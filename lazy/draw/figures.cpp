@@ -152,6 +152,7 @@ Facts facts_of(const GraphData& graph, NodeId id, const Figures& figures) {
   if (const int stage = figures.stage_of(index(id)); stage != kNone)
     facts.emplace_back("stage", std::to_string(stage));
   if (site.scope->activation_checkpointing()) facts.emplace_back("checkpointed", "yes");
+  if (site.scope->sharded()) facts.emplace_back("sharded", "yes");
   if (figures.is_timed())
     facts.emplace_back("time", duration_text(figures.costs[index(id)].seconds));
   return facts;

@@ -281,7 +281,9 @@ std::string Picture::kind_text(int group) const {
   const Group& g = groups[group];
   if (g.kind > Group::Kind::kRepeats)
     return (g.kind == Group::Kind::kPart ? "part of " : "in ") + display_path(*g.scope);
-  const std::string& name = g.scope->class_name();
+  std::string name = g.scope->class_name();
+  const bool was_sharded = g.parent != kNone && groups[g.parent].scope->sharded();
+  if (g.scope->sharded() != was_sharded) name += was_sharded ? ", not sharded" : ", sharded";
   if (is_checkpointed(group)) return name + ", checkpointed";
   return g.scope->config().activation_checkpointing() ? name + ", not checkpointed" : name;
 }

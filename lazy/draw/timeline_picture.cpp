@@ -19,11 +19,12 @@ struct EventLook {
   std::string_view name, fill, line, ink;
 };
 /// By kind. Forward is light and backward dark, so that they differ without their hue too.
-constexpr std::array<EventLook, 4> kEventLooks{
+constexpr std::array<EventLook, 5> kEventLooks{
     {{"forward", kBlue.box, kBlue.line, kInk},
      {"backward", kBlue.line, "#FFFFFF", "#FFFFFF"},
      {"recompute", Surface::kHatched, kOrange.line, kInk},
-     {"transfer", kVermilion.line, kVermilion.line, kInk}}};
+     {"transfer", kVermilion.line, kVermilion.line, kInk},
+     {"weight gradients", kGreen.box, kGreen.line, kInk}}};
 
 const EventLook& look_of(const Timeline::Event& event) {
   return kEventLooks.at(static_cast<size_t>(event.kind));
@@ -138,7 +139,10 @@ class TimelinePicture {
       add_text(x + 23, 49, kStart, kInk, look.name);
       x += 44 + 6 * static_cast<double>(look.name.size());
     };
-    std::ranges::for_each(kEventLooks, add);
+    const bool is_split = std::ranges::count(timeline_.events, Timeline::Kind::kWeightBackward,
+                                             &Timeline::Event::kind) > 0;
+    std::ranges::for_each(std::span(kEventLooks).first(kEventLooks.size() - (is_split ? 0 : 1)),
+                          add);
     add({"idle", kGrey.box, "none"});
     add_text(x, 49, kStart, kFaintInk, "Numbers are micro-batches.");
   }

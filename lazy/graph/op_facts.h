@@ -81,6 +81,10 @@ enum class Fact : uint8_t {
   kHeavy,
   kRecurrentLayer,
   kRecurrentCell,
+  /// Without a `dim`, it reduces over all elements.
+  kReduces,
+  /// It is a loss with the arguments `target`, `weight`, `reduction` and `ignore_index`.
+  kIgnoresTargets,
 
   /// Nothing general is known, but some code asks for the op by its name.
   kNamed,
@@ -155,10 +159,13 @@ inline constexpr auto kOpFacts = std::to_array<FactRow>({
      "_transformer_encoder_layer_fwd _flash_attention_forward _efficient_attention_forward"},
     {Fact::kRecurrentLayer, "lstm gru rnn_tanh rnn_relu"},
     {Fact::kRecurrentCell, "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell"},
+    {Fact::kReduces,
+     "sum mean prod max min amax amin std var std_mean var_mean median norm linalg_vector_norm"},
+    {Fact::kIgnoresTargets, "cross_entropy_loss nll_loss nll_loss2d nll_loss_nd"},
 
     {Fact::kNamed,
      "_has_compatible_shallow_copy_type _neg_view _to_copy addbmm addbmm_ alias allclose angle "
-     "batch_norm slice "
+     "batch_norm div slice stack "
      "bilinear conv_tbc convolution einsum embedding equal gelu_ hardswish_ hardtanh_ layer_norm "
      "leaky_relu_ linalg_matrix_power logit matrix_power max_pool2d mean mul mul_ neg one_hot pow "
      "relu relu_ relu6 relu6_ repeat_interleave rsqrt scaled_dot_product_attention set_ set_data "

@@ -9,7 +9,8 @@
 #include "blockgraph/scope/text.h"
 
 #define USE_C10D_GLOO
-#include <atomic>
+#include <set>
+#include <thread>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
@@ -97,6 +98,49 @@ c10::intrusive_ptr<c10d::Backend> make_backend(const c10::intrusive_ptr<c10d::St
   return c10::make_intrusive<Gloo>(store, launch.rank, launch.size, gloo);
 }
 
+/// Returns a prefix for keys that all ranks have and no earlier meeting had. torchrun's store keeps
+/// the keys of processes that it has since restarted, and its agents count restarts differently. So
+/// each rank shows a new ticket, and rank 0 answers tickets until it has heard that from every
+/// rank.
+std::string agree_on_prefix(c10d::Store& store, const Launch& launch,
+                            std::chrono::milliseconds timeout) {
+  const auto key = [](std::string_view kind, const auto& of) {
+    return fmt::format("blockgraph/{}/{}", kind, of);
+  };
+  const std::string ticket = std::to_string(store.add("blockgraph/tickets", 1));
+  if (launch.rank != 0) {
+    store.set(key("shows", launch.rank), ticket);
+    std::string prefix = store.get_to_str(key("answer", ticket));
+    const std::string first = store.get_to_str(prefix + "/size");
+    store.set(fmt::format("{}/heard/{}", prefix, launch.rank), std::to_string(launch.size));
+    TORCH_CHECK(first == std::to_string(launch.size), "another rank has a WORLD_SIZE of ", first);
+    return prefix;
+  }
+  std::string prefix = key("meeting", ticket);
+  store.set(prefix + "/size", std::to_string(launch.size));
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  std::set<int> absent;
+  for (int rank = 1; rank < launch.size; ++rank) absent.insert(rank);
+  while (!absent.empty()) {
+    TORCH_CHECK(std::chrono::steady_clock::now() < deadline, "rank ", *absent.begin(),
+                " has not come");
+    std::erase_if(absent, [&](int rank) {
+      const std::string heard = fmt::format("{}/heard/{}", prefix, rank);
+      if (store.check({heard})) {
+        const std::string size = store.get_to_str(heard);
+        TORCH_CHECK(size == std::to_string(launch.size), "another rank has a WORLD_SIZE of ", size);
+        return true;
+      }
+      if (!store.check({key("shows", rank)})) return false;
+      const std::string answer = key("answer", store.get_to_str(key("shows", rank)));
+      if (!store.check({answer})) store.set(answer, prefix);
+      return false;
+    });
+    std::this_thread::sleep_for(std::chrono::milliseconds(absent.empty() ? 0 : 5));
+  }
+  return prefix;
+}
+
 }  // namespace
 
 c10::intrusive_ptr<c10d::Backend> connect_ranks(const ConnectOptions& options) {
@@ -114,15 +158,10 @@ c10::intrusive_ptr<c10d::Backend> connect_ranks(const ConnectOptions& options) {
   meeting.timeout = options.timeout;
   meeting.multiTenant = true;
   meeting.useLibUV = false;  // Not every build of libtorch has it.
-  static std::atomic<int> connections = 0;
-  const std::string prefix = fmt::format(
-      "blockgraph/{}/{}", environment_text("TORCHELASTIC_RESTART_COUNT"), connections++);
   try {
+    const auto shared = c10::make_intrusive<c10d::TCPStore>(address, meeting);
     const auto store = c10::make_intrusive<c10d::PrefixStore>(
-        prefix, c10::make_intrusive<c10d::TCPStore>(address, meeting));
-    const std::string own = std::to_string(size);
-    const std::string first = store->c10d::Store::compareSet("size", "", own);
-    TORCH_CHECK(first == own, "another rank has a WORLD_SIZE of ", first);
+        agree_on_prefix(*shared, launch, options.timeout), shared);
     return make_backend(store, launch, {device, options.timeout});
   } catch (const std::exception& error) {
     detail::fail("connect_ranks: rank {} of {} did not meet the others at {}:{} within {} ms: {}",

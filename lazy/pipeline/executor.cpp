@@ -13,6 +13,8 @@
 #include <latch>
 
 #include "blockgraph/lazy/graph/devices.h"
+#include "blockgraph/lazy/pipeline/agreement.h"
+#include "blockgraph/lazy/pipeline/replica_gradients.h"
 #include "blockgraph/lazy/pipeline/stage_run.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
@@ -66,12 +68,13 @@ class Mailbox {
 /// tensors, so that no rank is left waiting and the link stays in order.
 class Execution {
  public:
-  Execution(PipelineStep& step, const StageWeights& weights)
+  Execution(PipelineStep& step, StageWeights& weights)
       : step_(step),
         weights_(weights),
         order_(simulate(step.timetable, std::vector<StageTimes>(step.stages()))),
         runs_(step.timetable.size()),
         arguments_(step.timetable.size()) {
+    if (step.train && step.has_replicas()) replicas_.emplace(step, weights);
     for (size_t turn = 0; turn < order_.size(); ++turn) {
       const Action& action = order_[turn];
       const StagedGraph& staged = *step.batches[action.micro_batch].staged;
@@ -104,8 +107,9 @@ class Execution {
         for (; arrival != arrivals_.end() && arrival->first < horizon; ++arrival)
           step_.link->expect(*arrival->second);
       }
-      perform(order_[turns[i]], runs);
+      perform(order_[turns[i]], runs, /*is_last=*/i + 1 == turns.size());
     }
+    if (replicas_) replicas_->finish();
   }
 
   /// Fails the step with the exception that is being handled, and frees this rank's activations.
@@ -177,7 +181,7 @@ class Execution {
 
   int free_tag() const { return tags_; }
 
-  void commit(StageWeights& weights) const {
+  void commit(StageWeights& weights, double factor) const {
     std::vector<at::Tensor> roots;
     std::vector<at::Tensor> gradients;
     for (const auto& of_worker : arguments_) {
@@ -186,7 +190,7 @@ class Execution {
         gradients.push_back(gradient);
       }
     }
-    weights.commit(std::move(roots), std::move(gradients));
+    weights.commit(std::move(roots), std::move(gradients), factor);
     for (const MicroBatch& batch : step_.batches) {
       for (size_t i = 0; i < batch.written.size(); ++i) {
         if (batch.written[i].defined()) batch.origins[i].detach().copy_(batch.written[i]);
@@ -207,10 +211,12 @@ class Execution {
   const StagedGraph::Stage& stage_of(const Action& action) const {
     return step_.batches[action.micro_batch].staged->stages()[action.stage];
   }
-  const std::vector<size_t>& sent_by(const Action& action) const {
+  std::span<const size_t> sent_by(const Action& action) const {
+    if (action.weights) return {};
     return action.backward ? stage_of(action).incoming : stage_of(action).outgoing;
   }
-  const std::vector<size_t>& received_by(const Action& action) const {
+  std::span<const size_t> received_by(const Action& action) const {
+    if (action.weights) return {};
     return action.backward ? stage_of(action).outgoing : stage_of(action).incoming;
   }
   const Route& route_of(const Action& action, size_t transfer) const {
@@ -220,7 +226,7 @@ class Execution {
     return step_.link != nullptr && route.from != route.to;
   }
 
-  void perform(const Action& action, Runs& runs) {
+  void perform(const Action& action, Runs& runs, bool is_last) {
     StageRun::Lists lists;
     for (const size_t transfer : received_by(action)) {
       const Route& route = route_of(action, transfer);
@@ -241,13 +247,21 @@ class Execution {
       lists.push_back(std::move(parcel).value_or(std::vector<at::Tensor>()));
     }
     bool computed = false;
+    const auto run =
+        runs.try_emplace({action.stage, action.micro_batch}, step_, action, weights_).first;
+    run->second.begin(action);
     guarded(action, [&] {
       if (mailbox_.is_stopped()) return;
-      const auto kind = action.backward ? Timeline::Kind::kBackward : Timeline::Kind::kForward;
-      step_.time({kind, action.stage, action.micro_batch},
-                 [&] { lists = compute(action, runs, std::move(lists)); });
+      // A weight may get several gradients in the second part of a split backward. And among the
+      // messages of shards, a bucket would have no place that all replicas agree on.
+      if (is_last && replicas_ && !action.weights && !step_.has_shards)
+        replicas_->begin_last_backward(action.stage);
+      step_.time({action.kind(), action.stage, action.micro_batch},
+                 [&] { lists = compute(action, run->second, std::move(lists)); });
       computed = true;
     });
+    run->second.end();
+    if (run->second.ends_with(action)) runs.erase(run);
     for (size_t i = 0; const size_t transfer : sent_by(action)) {
       const Route& route = route_of(action, transfer);
       Parcel parcel = computed ? Parcel(std::move(lists[i++])) : std::nullopt;
@@ -259,18 +273,20 @@ class Execution {
     }
   }
 
-  StageRun::Lists compute(const Action& action, Runs& runs, StageRun::Lists lists) {
+  StageRun::Lists compute(const Action& action, StageRun& run, StageRun::Lists lists) {
     log(LogLevel::kBlocks, "stage {}: {} of micro-batch {}", action.stage,
-        action.backward ? "backward" : "forward", action.micro_batch);
-    const auto run = runs.try_emplace({action.stage, action.micro_batch}, step_, action).first;
-    if (action.backward) {
-      lists = run->second.backward(lists);
-      std::ranges::move(run->second.argument_gradients(),
-                        std::back_inserter(arguments_[step_.worker_of(action.stage)]));
-    } else {
-      lists = run->second.forward(weights_, std::move(lists));
+        action.weights    ? "weight gradients"
+        : action.backward ? "backward"
+                          : "forward",
+        action.micro_batch);
+    if (!action.backward) return run.forward(std::move(lists));
+    if (action.weights) {
+      run.weight_backward();
+      return {};
     }
-    if (action.backward || !step_.train) runs.erase(run);
+    lists = run.backward(lists);
+    std::ranges::move(run.argument_gradients(),
+                      std::back_inserter(arguments_[step_.worker_of(action.stage)]));
     return lists;
   }
 
@@ -294,6 +310,7 @@ class Execution {
 
   PipelineStep& step_;
   const StageWeights& weights_;
+  std::optional<ReplicaGradients> replicas_;
   /// One order of all actions that every rank agrees on, and in which each comes after all it
   /// needs.
   std::vector<TimedAction> order_;
@@ -356,6 +373,15 @@ void Executor::run_on_threads(size_t workers, at::Device device,
 
 void Executor::run(PipelineStep& step) {
   StageWeights weights(step);
+  if (step.has_replicas() && (step.has_shards || step.link->size() > 1)) {
+    agree(step.link, "step", [&] {
+      return Statements{
+          {weights.digest_of_ties(), Statement::Among::kAll,
+           "which stages share a parameter, as after taking different paths"},
+          {GatheredWeights::digest(step), Statement::Among::kWorker,
+           "the order in which forward reads sharded parameters, as after taking different paths"}};
+    });
+  }
   if (step.link != nullptr && step.train && !ties_checked_) {
     weights.check_ties();
     ties_checked_ = true;
@@ -378,7 +404,7 @@ void Executor::run(PipelineStep& step) {
     weights.exchange(execution.free_tag());
     execution.hand_over_results();
     execution.check();
-    execution.commit(weights);
+    execution.commit(weights, step.conclude());
   } catch (const std::exception&) {
     weights.roll_back();
     throw;

@@ -39,11 +39,23 @@ class LinkError : public Error {
 /// failed, and gets zeros.
 class Link {
  public:
-  Link(c10::intrusive_ptr<c10d::Backend> backend, std::chrono::milliseconds timeout,
-       std::optional<at::Device> device);
+  struct Pending {
+    std::vector<at::Tensor> buffer;
+    c10::intrusive_ptr<c10d::Work> work;
+    /// Where the buffer goes once it has arrived, if that is on another device than the backend's.
+    at::Tensor destination = {};
+  };
+  using Swap = std::vector<Pending>;
 
-  int rank() const { return backend_->getRank(); }
-  int size() const { return backend_->getSize(); }
+  Link(c10::intrusive_ptr<c10d::Backend> backend, std::chrono::milliseconds timeout,
+       std::optional<at::Device> device, int replicas);
+
+  /// Returns this rank's number among the workers of its replica. Routes go by these numbers.
+  int rank() const { return world_rank() % size(); }
+  int size() const { return backend_->getSize() / replicas_; }
+  int replica() const { return world_rank() / size(); }
+  int replicas() const { return replicas_; }
+  int world_rank() const { return backend_->getRank(); }
   /// Whether `expect` may come earlier than that order says.
   bool heeds_tags() const { return backend_->getBackendName() == "gloo"; }
 
@@ -54,8 +66,18 @@ class Link {
   void send(const Route& route, const Parcel& parcel, int lane = 0);
   void finish_sends();
 
-  /// Every rank's text, cut to `bytes`, on which all must agree.
+  /// Starts to send `outgoing[r]` to this worker of replica r, and to receive `incoming[r]` from
+  /// it. The tensors are contiguous. Undefined ones and this replica's own are left out. All
+  /// replicas have to start their swaps in one order.
+  Swap start_swap(std::span<const at::Tensor> outgoing, std::span<const at::Tensor> incoming);
+  void finish_swap(Swap swap);
+  /// Waits, within the timeout, for the transfers that so far only a device's stream waits for.
+  void confirm_transfers();
+
+  /// Returns the text of every rank of all replicas, cut to `bytes`, on which all must agree.
   std::vector<std::string> gather(const std::string& text, int64_t bytes = 2000);
+  /// Returns the texts of this replica's ranks among those.
+  std::vector<std::string> of_this_replica(const std::vector<std::string>& texts) const;
   /// Every rank has to call this after a step that failed.
   void forget_kinds() { headers_.clear(); }
 
@@ -64,14 +86,10 @@ class Link {
   std::function<void()> on_failure = [] { throw; };
 
  private:
-  struct Pending {
-    std::vector<at::Tensor> buffer;
-    c10::intrusive_ptr<c10d::Work> work;
-  };
-
   /// A byte that says whether the sender is well, and then a byte for each tensor.
   using Header = std::vector<uint8_t>;
 
+  int world_rank_of(int worker) const { return replica() * size() + worker; }
   void attempt(std::optional<int> peer, c10::function_ref<void()> action);
   /// Orders this thread's later work after `work`.
   void await(c10::intrusive_ptr<c10d::Work> work);
@@ -83,6 +101,8 @@ class Link {
 
   c10::intrusive_ptr<c10d::Backend> backend_;
   std::chrono::milliseconds timeout_;
+  int replicas_;
+  int swaps_ = 0;
   at::Device device_ = at::kCPU;
   std::unordered_map<int, Pending> receives_;
   /// The sends that are under way, by peer and lane.

@@ -20,6 +20,9 @@ enum class Schedule : uint8_t {
   /// Alternates forwards and backwards with several stages on each worker, which divides the idle
   /// time by the number of stages on a worker.
   kInterleaved1F1B,
+  /// Is 1F1B with each backward split in two. A stage hands on the gradient of its input first, and
+  /// computes those of its weights when it would otherwise be idle.
+  kZeroBubble,
 };
 
 // NOLINTBEGIN(readability-redundant-member-init): with it, a caller may leave a field out unwarned.
@@ -27,7 +30,7 @@ struct PipelineOptions {
   int micro_batches = 4;
   Schedule schedule = Schedule::k1F1B;
   /// The number of threads. Stage s runs on thread s % workers. The default is one for each stage,
-  /// and half as many when interleaved. With a backend, its ranks are the workers.
+  /// and half as many when interleaved. With a backend, a replica's ranks are the workers.
   std::optional<int> workers = std::nullopt;
   /// For each argument, the dimension along which its tensors are split, or nullopt to pass it
   /// whole. By default every tensor that has a first dimension is split along that.
@@ -42,6 +45,9 @@ struct PipelineOptions {
   std::chrono::milliseconds timeout = std::chrono::minutes(10);
   /// Whether calls are timed for `Pipeline::timeline`. Each stage then waits for its device.
   bool timeline = false;
+  /// Into how many copies of the pipeline the backend's ranks are divided. With w workers in each,
+  /// rank r is worker r % w of replica r / w. Each replica is given its own share of the batch.
+  int replicas = 1;
 };
 // NOLINTEND(readability-redundant-member-init)
 

@@ -12,7 +12,8 @@ int default_workers(Schedule schedule, int stages) {
 }
 
 bool can_share(Schedule schedule, int stages, int workers) {
-  return workers > 0 && stages % workers == 0 && (schedule != Schedule::k1F1B || stages == workers);
+  const bool needs_own = schedule == Schedule::k1F1B || schedule == Schedule::kZeroBubble;
+  return workers > 0 && stages % workers == 0 && (!needs_own || stages == workers);
 }
 
 Timetable make_timetable(Schedule schedule, int stages, int workers, int micro_batches) {
@@ -38,9 +39,16 @@ Timetable make_timetable(Schedule schedule, int stages, int workers, int micro_b
     const int after = workers - 1 - worker;
     size_t ahead = chunks == 1 ? after : 2 * after + (chunks - 1) * largest_round;
     if (schedule == Schedule::kGPipe) ahead = forwards.size();
-    for (size_t i = 0; i < forwards.size() + ahead; ++i) {
+    // The weights' gradients lag by the worker's number, so that it holds as many micro-batches as
+    // the first. This is the schedule ZB-H1 of Qi and others (2024).
+    const bool splits = splits_backward(schedule, worker);
+    const size_t lag = splits ? worker : 0;
+    for (size_t i = 0; i < forwards.size() + ahead + lag; ++i) {
       if (i < forwards.size()) timetable[worker].push_back(forwards[i]);
-      if (i >= ahead) timetable[worker].push_back(backwards[i - ahead]);
+      if (i >= ahead && i < backwards.size() + ahead)
+        timetable[worker].push_back(backwards[i - ahead]);
+      if (splits && i >= ahead + lag)
+        timetable[worker].push_back({worker, static_cast<int>(i - ahead - lag), true, true});
     }
   }
   return timetable;
@@ -66,6 +74,11 @@ std::vector<TimedAction> simulate(const Timetable& timetable, std::span<const St
     awake.pop_back();
     for (auto& [next, free] = worked[worker]; next < timetable[worker].size(); ++next) {
       const Action& action = timetable[worker][next];
+      if (action.weights) {
+        done.push_back({action, free, free + times[action.stage].weights});
+        free = done.back().end;
+        continue;
+      }
       progress.resize(std::max<size_t>(progress.size(), action.micro_batch + 1));
       auto& [steps, ready] = progress[action.micro_batch];
       if (steps != (action.backward ? 2 * stages - 1 - action.stage : action.stage)) break;

@@ -1,9 +1,7 @@
 #include "blockgraph/lazy/pipeline/stage_run.h"
 
-#include <c10/core/AutogradState.h>
-#include <c10/util/ScopeExit.h>
+#include <ATen/autocast_mode.h>
 #include <c10/util/hash.h>
-#include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
 
 #include <algorithm>
@@ -43,9 +41,11 @@ at::Tensor gradient_at(const AutogradNode& inlet) {
 
 uint64_t StageRun::seed(bool backward) const {
   // Streams that are near in (stage, micro-batch) must be far apart in the seed's low word.
-  return c10::twang_mix64(step_.seed ^
-                          c10::twang_mix64((uint64_t(action_.stage) << 33) +
-                                           2 * uint64_t(action_.micro_batch) + backward));
+  return c10::twang_mix64(
+      step_.seed ^
+      c10::twang_mix64((uint64_t(step_.link != nullptr ? step_.link->replica() : 0) << 49) +
+                       (uint64_t(action_.stage) << 33) + 2 * uint64_t(action_.micro_batch) +
+                       backward));
 }
 
 at::Tensor StageRun::admit(const at::Tensor& tensor) const {
@@ -55,7 +55,7 @@ at::Tensor StageRun::admit(const at::Tensor& tensor) const {
   return here;
 }
 
-std::vector<at::Tensor> StageRun::gather(const StageWeights& weights, Lists received) {
+std::vector<at::Tensor> StageRun::gather(Lists received) {
   const GraphData& graph = batch_.staged->graph();
   std::unordered_map<ValueId, at::Tensor> imports;
   for (size_t t = 0; t < received.size(); ++t) {
@@ -75,7 +75,9 @@ std::vector<at::Tensor> StageRun::gather(const StageWeights& weights, Lists rece
                             ? step_.bring(tensor, action_.stage)
                             : step_.batches[earlier].outputs[outputs.at(action_.stage)]);
     } else if (graph[id].role != Role::kInput) {
-      sources.push_back(weights.get(graph[id], action_.stage));
+      const at::Tensor whole = gathered_.find(id);
+      sources.push_back(whole.defined() ? whole : weights_.get(graph[id], action_.stage));
+      if (is_split()) later_.add_weight(sources.back(), /*keeps_data=*/!whole.defined());
     } else {
       const size_t position = std::ranges::find(graph.inputs, id) - graph.inputs.begin();
       const at::Tensor input = batch_.origins[position].is_leaf()
@@ -89,10 +91,16 @@ std::vector<at::Tensor> StageRun::gather(const StageWeights& weights, Lists rece
   return sources;
 }
 
-StageRun::Lists StageRun::forward(const StageWeights& weights, Lists received) {
+void StageRun::begin(const Action& action) {
+  using enum ShardPass;
+  const auto backward = action.weights ? kWeightBackward : is_split() ? kInputBackward : kBackward;
+  gathered_.begin(action.backward ? backward : kForward);
+}
+
+StageRun::Lists StageRun::forward(Lists received) {
   const GraphData& graph = batch_.staged->graph();
   const RandomStream stream(seed(false));
-  std::vector<at::Tensor> sources = gather(weights, std::move(received));
+  std::vector<at::Tensor> sources = gather(std::move(received));
   std::vector<at::Tensor> written;
   for (size_t i = 0; i < sources.size() && step_.train; ++i) {
     const ValueData& value = graph[stage_.plan.sources()[i]];
@@ -104,8 +112,12 @@ StageRun::Lists StageRun::forward(const StageWeights& weights, Lists received) {
                                    action = action_](c10::function_ref<void()> work) {
     step.time({Timeline::Kind::kRecompute, action.stage, action.micro_batch}, work);
   };
-  const std::vector<at::Tensor> outputs = stage_.plan.run(
-      std::move(sources), state.watch(stage_.checkpointing.start(time_recomputation)));
+  Around around = gathered_.watch(state.watch(stage_.checkpointing.start(time_recomputation)));
+  if (is_split()) around = later_.watch(std::move(around));
+  std::vector<at::Tensor> outputs = stage_.plan.run(std::move(sources), std::exchange(around, {}));
+  gathered_.detach_outputs(outputs);
+  // Autocast would keep its casts of the whole parameters until the step ends.
+  if (!gathered_.empty()) at::autocast::clear_cache();
   state.copy();
   auto next = outputs.begin();
   Lists lists;
@@ -138,9 +150,10 @@ StageRun::Lists StageRun::forward(const StageWeights& weights, Lists received) {
 StageRun::Lists StageRun::backward(const Lists& gradients) {
   torch::autograd::edge_list roots;
   std::vector<at::Tensor> seeds;
-  if (loss_.defined() && loss_.requires_grad()) {
+  // The mean over an empty share is not a number, which even a weight of zero would pass on.
+  if (loss_.defined() && loss_.requires_grad() && (step_.loss_factor || batch_.weight > 0)) {
     roots.push_back(torch::autograd::impl::gradient_edge(loss_));
-    seeds.push_back(at::full_like(loss_, batch_.weight));
+    seeds.push_back(at::full_like(loss_, step_.loss_factor.value_or(batch_.weight)));
   }
   // The last reader first, as eager's backward would come to them.
   for (size_t t = sent_.size(); t-- > 0;) {
@@ -151,20 +164,17 @@ StageRun::Lists StageRun::backward(const Lists& gradients) {
       seeds.push_back(gradients[t][i].to(edge.function->input_metadata(edge.input_nr).device()));
     }
   }
-  if (!roots.empty()) {
-    const RandomStream stream(seed(true));
-    // On one of autograd's threads for a device, a draw would not find that stream.
-    c10::AutogradState& state = c10::AutogradState::get_tls_state();
-    const auto restore = c10::make_scope_exit(
-        [&, was = state.get_multithreading_enabled()] { state.set_multithreading_enabled(was); });
-    state.set_multithreading_enabled(false);
-    torch::autograd::Engine::get_default_engine().execute(
-        roots, seeds, /*keep_graph=*/false, /*create_graph=*/false, /*accumulate_grad=*/true);
-  }
+  const RandomStream stream(seed(true));
+  later_.hold_back();
+  run_backward(roots, seeds);
   Lists lists;
   for (const std::vector<AutogradNode>& inlets : std::exchange(inlets_, {}))
     std::ranges::transform(inlets, std::back_inserter(lists.emplace_back()), gradient_at);
   return lists;
+}
+
+void StageRun::weight_backward() {
+  later_.run([&](size_t position) { gathered_.reach(position); });
 }
 
 std::vector<std::pair<at::Tensor, at::Tensor>> StageRun::argument_gradients() const {

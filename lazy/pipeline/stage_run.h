@@ -1,6 +1,7 @@
 #pragma once
 
-#include "blockgraph/lazy/pipeline/stage_weights.h"
+#include "blockgraph/lazy/pipeline/gathered_weights.h"
+#include "blockgraph/lazy/pipeline/weight_backward.h"
 #include "blockgraph/lazy/tensor/history.h"
 
 namespace blockgraph::detail {
@@ -11,15 +12,27 @@ class StageRun {
  public:
   using Lists = std::vector<std::vector<at::Tensor>>;
 
-  StageRun(PipelineStep& step, const Action& action)
+  StageRun(PipelineStep& step, const Action& action, const StageWeights& weights)
       : step_(step),
         action_(action),
         batch_(step.batches[action.micro_batch]),
-        stage_(batch_.staged->stages()[action.stage]) {}
+        stage_(batch_.staged->stages()[action.stage]),
+        weights_(weights),
+        gathered_(step, action, weights) {}
 
-  Lists forward(const StageWeights& weights, Lists received);
+  /// These two go around each action, whether or not it is computed.
+  void begin(const Action& action);
+  void end() { gathered_.end(); }
+
+  Lists forward(Lists received);
   /// From the gradients of what it sent to those of what it received.
   Lists backward(const Lists& gradients);
+  /// The second part of a split backward.
+  void weight_backward();
+  /// Whether no action of this run follows `action`.
+  bool ends_with(const Action& action) const {
+    return !step_.train || (is_split() ? action.weights : action.backward);
+  }
 
   /// After backward: the call's arguments that need a gradient, each with this stage's part of it.
   std::vector<std::pair<at::Tensor, at::Tensor>> argument_gradients() const;
@@ -27,13 +40,17 @@ class StageRun {
  private:
   /// `tensor` on this stage's device, and if it requires grad, with a node that keeps its gradient.
   at::Tensor admit(const at::Tensor& tensor) const;
-  std::vector<at::Tensor> gather(const StageWeights& weights, Lists received);
+  std::vector<at::Tensor> gather(Lists received);
+  bool is_split() const { return step_.train && splits_backward(step_.schedule, action_.stage); }
   uint64_t seed(bool backward) const;
 
   PipelineStep& step_;
   Action action_;
   MicroBatch& batch_;
   const StagedGraph::Stage& stage_;
+  const StageWeights& weights_;
+  GatheredWeights gathered_;
+  WeightBackward later_;
   /// For each tensor that the stage received, the node that collects its gradient, or null.
   std::vector<std::vector<AutogradNode>> inlets_;
   /// The gradient edges of the tensors that the stage sent. Keeping only edges lets the tensors go

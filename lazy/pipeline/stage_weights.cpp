@@ -1,5 +1,6 @@
 #include "blockgraph/lazy/pipeline/stage_weights.h"
 
+#include <c10/util/hash.h>
 #include <c10/util/strides.h>
 #include <torch/csrc/autograd/autograd.h>
 
@@ -9,10 +10,27 @@
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/run/plan.h"
 #include "blockgraph/lazy/run/replay.h"
+#include "blockgraph/lazy/tensor/history.h"
+#include "blockgraph/lazy/tensor/shards.h"
 #include "blockgraph/lazy/tensor/storage.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
+namespace {
+
+void add_to(at::Tensor& sum, const at::Tensor& gradient, at::Device device) {
+  if (!gradient.defined()) return;
+  const at::Tensor part = gradient.to(device);
+  sum = !sum.defined() ? part : sum.is_sparse() ? part + sum : sum.add_(part);
+}
+
+/// Whether autograd would do nothing but copy `gradient` to the tensor's grad().
+bool can_become_gradient(const at::Tensor& tensor, const at::Tensor& gradient) {
+  return tensor.is_leaf() && !tensor.grad().defined() && !gradient.is_sparse() &&
+         gradient.strides() == tensor.strides() && !has_gradient_hooks(tensor);
+}
+
+}  // namespace
 
 StageWeights::StageWeights(const PipelineStep& step) : step_(step) {
   std::set<const StagedGraph*> seen;
@@ -28,7 +46,7 @@ StageWeights::StageWeights(const PipelineStep& step) : step_(step) {
         const at::Tensor tensor = value.source.get();
         const auto [position, is_new] =
             positions_.try_emplace(tensor.unsafeGetTensorImpl(), weights_.size());
-        if (is_new) weights_.push_back({tensor, value.name});
+        if (is_new) weights_.push_back({held_part_of(tensor), value.name});
         Weight& weight = weights_[position->second];
         weight.written |= plan.writes(i);
         weight.registered |= value.role != Role::kConstant;
@@ -77,8 +95,9 @@ void StageWeights::prepare(Weight& weight) {
   for (auto& [stage, copy] : weight.copies) {
     if (!step_.is_local(stage)) continue;
     const at::Tensor there = step_.bring(tensor, stage);
-    if (there.is_same(tensor) && (!trained || (weight.copies.size() == 1 && tensor.is_leaf())))
-      continue;
+    const bool accumulates_itself =
+        weight.copies.size() == 1 && tensor.is_leaf() && !step_.holds_gradients_back();
+    if (there.is_same(tensor) && (!trained || accumulates_itself)) continue;
     copy = there.variable_data().set_requires_grad(tensor.requires_grad());
   }
   if (weight.written) backups_.emplace_back(tensor);
@@ -88,10 +107,47 @@ void StageWeights::prepare(Weight& weight) {
 }
 
 at::Tensor StageWeights::get(const ValueData& value, int stage) const {
-  const at::Tensor tensor = fetch_source(value);
+  const at::Tensor tensor =
+      shards_of(value.source.get()) != nullptr ? value.source.get() : fetch_source(value);
   if (value.source.temporary) return step_.bring(tensor, stage);
-  const at::Tensor& copy = weights_[positions_.at(tensor.unsafeGetTensorImpl())].copies.at(stage);
-  return copy.defined() ? copy : tensor;
+  const Weight& weight = weights_[positions_.at(tensor.unsafeGetTensorImpl())];
+  const at::Tensor& copy = weight.copies.at(stage);
+  return copy.defined() ? copy : weight.tensor;
+}
+
+at::Tensor StageWeights::stand_in(const at::Tensor& parameter, int stage) const {
+  const auto position = positions_.find(parameter.unsafeGetTensorImpl());
+  if (position == positions_.end()) return {};
+  const auto copy = weights_[position->second].copies.find(stage);
+  return copy != weights_[position->second].copies.end() ? copy->second : at::Tensor();
+}
+
+at::Tensor StageWeights::take_gradient(const at::Tensor& parameter) {
+  at::Tensor sum;
+  for (int stage = 0; stage < step_.stages(); ++stage) {
+    const at::Tensor leaf = stand_in(parameter, stage);
+    if (leaf.defined()) add_to(sum, std::exchange(leaf.mutable_grad(), {}), parameter.device());
+  }
+  return sum;
+}
+
+void StageWeights::give_gradient(const at::Tensor& parameter, at::Tensor gradient) {
+  for (int stage = 0; stage < step_.stages(); ++stage) {
+    const at::Tensor leaf = stand_in(parameter, stage);
+    if (!leaf.defined()) continue;
+    leaf.mutable_grad() = std::move(gradient);
+    return;
+  }
+  unread_.emplace_back(parameter, gradient.to(parameter.device()));
+}
+
+uint64_t StageWeights::digest_of_ties() const {
+  uint64_t digest = 0;
+  for (const Weight& weight : weights_) {
+    if (!spans_ranks(weight)) continue;
+    for (const auto& [stage, copy] : weight.copies) digest += c10::get_hash(weight.name, stage);
+  }
+  return digest;
 }
 
 bool StageWeights::spans_ranks(const Weight& weight) const {
@@ -110,9 +166,13 @@ void StageWeights::check_ties() const {
       own = std::to_string(std::hash<std::string_view>()(
           {static_cast<const char*>(data.const_data_ptr()), data.nbytes()}));
     }
-    std::vector<std::string> all = step_.link->gather(own);
-    std::erase(all, "");
-    if (std::ranges::count(all, all[0]) == std::ssize(all)) continue;
+    const std::vector<std::string> all = step_.link->gather(own);
+    // Replicas hold different shards, so each is compared with itself.
+    std::set<std::pair<size_t, std::string>> values;
+    for (size_t rank = 0; rank < all.size(); ++rank) {
+      if (!all[rank].empty()) values.emplace(rank / step_.link->size(), all[rank]);
+    }
+    if (std::ssize(values) == step_.link->replicas()) continue;
     fail(
         "pipeline: the ranks that share {} hold different values of it. Construct the model under "
         "one seed on every rank, or load it from one checkpoint.",
@@ -129,6 +189,10 @@ void StageWeights::exchange(int tag) {
       if (copy.defined()) weight.gradients[stage] = copy.grad();
     }
     if (!spans_ranks(weight)) continue;
+    if (!holders.contains(step_.link->rank())) {
+      tag += static_cast<int>(weight.copies.size() * holders.size());
+      continue;
+    }
     TensorType type = TensorType::of(weight.tensor);
     type.strides = c10::contiguous_strides(type.sizes);
     std::vector<std::pair<int, Route>> awaited;
@@ -153,23 +217,27 @@ void StageWeights::exchange(int tag) {
   }
 }
 
-void StageWeights::commit(std::vector<at::Tensor> roots, std::vector<at::Tensor> gradients) {
+void StageWeights::commit(std::vector<at::Tensor> roots, std::vector<at::Tensor> gradients,
+                          double factor) {
+  for (at::Tensor& gradient : gradients) gradient = factor == 1 ? gradient : gradient * factor;
+  const auto add = [&](const at::Tensor& tensor, at::Tensor sum) {
+    if (!sum.defined()) return;
+    if (factor != 1) sum.mul_(factor);
+    if (can_become_gradient(tensor, sum)) {
+      tensor.mutable_grad() = sum.variable_data();
+    } else {
+      roots.push_back(tensor);
+      gradients.push_back(std::move(sum));
+    }
+  };
   for (Weight& weight : weights_) {
     at::Tensor sum;
-    for (const auto& [stage, gradient] : std::exchange(weight.gradients, {})) {
-      if (!gradient.defined()) continue;
-      const at::Tensor part = gradient.to(weight.tensor.device());
-      if (!sum.defined()) {
-        sum = part;
-      } else {
-        sum = sum.is_sparse() ? part + sum : sum.add_(part);
-      }
-    }
+    for (const auto& [stage, gradient] : std::exchange(weight.gradients, {}))
+      add_to(sum, gradient, weight.tensor.device());
     weight.copies.clear();
-    if (!sum.defined()) continue;
-    roots.push_back(weight.tensor);
-    gradients.push_back(std::move(sum));
+    add(weight.tensor, std::move(sum));
   }
+  for (const auto& [parameter, gradient] : unread_) add(parameter, gradient);
   if (!roots.empty()) torch::autograd::backward(roots, gradients);
 }
 

@@ -9,7 +9,8 @@ namespace blockgraph::detail {
 
 /// The model's tensors during one step. A stage that alone holds a parameter accumulates into its
 /// grad() as eager would. Several that share one each get a leaf of their own, and their gradients
-/// are summed in the order of the stages, so that every run and every rank gets the same bits.
+/// are summed in the order of the stages, so that every run and every rank gets the same bits. In a
+/// step that holds gradients back, every parameter gets such leaves.
 class StageWeights {
  public:
   /// Moves the local stages' tensors to their devices.
@@ -18,17 +19,27 @@ class StageWeights {
   /// What `stage` reads for a parameter, a buffer or a constant. Safe from any thread.
   at::Tensor get(const ValueData& value, int stage) const;
 
+  /// Returns the leaf that collects a parameter's gradient on `stage`, if that has one of its own.
+  at::Tensor stand_in(const at::Tensor& parameter, int stage) const;
+  /// Returns the sum of what this process's stages have collected for a parameter, and forgets it.
+  at::Tensor take_gradient(const at::Tensor& parameter);
+  /// Has `gradient` count as what they have collected.
+  void give_gradient(const at::Tensor& parameter, at::Tensor gradient);
+
+  /// Returns a digest of the parameters that ranks share, and of the stages that read them.
+  uint64_t digest_of_ties() const;
   /// Throws on every rank if the copies of a tied parameter differ.
   void check_ties() const;
   /// Sums the shared gradients across ranks. `tag` is the first that is free.
   void exchange(int tag);
-  /// Adds the shared gradients to the model, and `gradients` to `roots`.
-  void commit(std::vector<at::Tensor> roots, std::vector<at::Tensor> gradients);
+  /// Adds the collected gradients to the model, and `gradients` to `roots`, each times `factor`.
+  void commit(std::vector<at::Tensor> roots, std::vector<at::Tensor> gradients, double factor);
   /// Puts gradients and buffers back as they were before the step.
   void roll_back() const;
 
  private:
   struct Weight {
+    /// For a sharded parameter, this is the shard.
     at::Tensor tensor;
     std::string name;
     bool written = false, registered = false;
@@ -49,6 +60,8 @@ class StageWeights {
   std::unordered_map<const at::TensorImpl*, size_t> positions_;
   std::vector<Backup> backups_;
   std::vector<std::pair<at::Tensor, at::Tensor>> earlier_gradients_;
+  /// The gradients of parameters that only other replicas have read.
+  std::vector<std::pair<at::Tensor, at::Tensor>> unread_;
 };
 
 }  // namespace blockgraph::detail

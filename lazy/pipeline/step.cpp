@@ -4,6 +4,14 @@
 
 namespace blockgraph::detail {
 
+std::vector<const StagedGraph*> PipelineStep::plans() const {
+  std::vector<const StagedGraph*> plans;
+  for (const MicroBatch& batch : batches) {
+    if (plans.empty() || plans.back() != batch.staged.get()) plans.push_back(batch.staged.get());
+  }
+  return plans;
+}
+
 at::Tensor PipelineStep::bring(const at::Tensor& tensor, int stage) const {
   return devices.empty() ? tensor : on_device(tensor, devices[stage]);
 }

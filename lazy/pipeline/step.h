@@ -26,7 +26,7 @@ struct MicroBatch {
   std::shared_ptr<const StagedGraph> staged;
   /// For each of the graph's inputs: the data, and what its gradient flows back through, if any.
   std::vector<at::Tensor> inputs, origins;
-  /// The micro-batch's share of the samples.
+  /// The micro-batch's share of the samples of all replicas.
   double weight = 1;
   /// Filled in by the run, for each of the graph's outputs that this process gets.
   std::vector<at::Tensor> outputs;
@@ -39,6 +39,7 @@ struct MicroBatch {
 /// One call of a pipeline, as each of its processes knows it.
 struct PipelineStep {
   std::vector<MicroBatch> batches;
+  Schedule schedule = Schedule::k1F1B;
   Timetable timetable;
   /// Whether the first output is a loss to differentiate.
   bool train = false;
@@ -51,12 +52,25 @@ struct PipelineStep {
   Link* link = nullptr;
   /// The timekeeper is null unless the call is timed.
   Timekeeper* timekeeper = nullptr;
+  /// If it is set, every micro-batch's backward begins with this in place of its weight.
+  std::optional<double> loss_factor;
+  /// With replicas, this worker's trainable parameters that are not sharded, in one order on all.
+  std::vector<at::Tensor> replicated_parameters;
+  bool has_shards = false;
 
   /// Is called once the model's tensors are on their stages' devices, if any had to be moved.
   std::function<void()> after_moving = [] {};
   /// Is called once the batches have their outputs. If it throws, the step fails on every rank.
   std::function<void()> take_results = [] {};
+  /// Is called once the step has succeeded on every rank. It returns the factor that the step's
+  /// gradients still need.
+  std::function<double()> conclude = [] { return 1.0; };
 
+  bool has_replicas() const { return link != nullptr && link->replicas() > 1; }
+  /// Whether the gradients need work at the end, and so are collected apart from the model's.
+  bool holds_gradients_back() const { return loss_factor || has_replicas(); }
+  /// Returns the batches' plans, without repeats of the one before.
+  std::vector<const StagedGraph*> plans() const;
   int stages() const { return static_cast<int>(batches[0].staged->stages().size()); }
   int worker_of(int stage) const { return stage % static_cast<int>(timetable.size()); }
   bool is_local(int stage) const { return link == nullptr || worker_of(stage) == link->rank(); }

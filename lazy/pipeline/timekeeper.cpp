@@ -18,7 +18,8 @@ std::vector<Timeline::Event> events_of_all(std::span<const Timeline::Event> own,
   int64_t longest = 0;
   for (const std::string& size : link.gather(std::to_string(text.size())))
     longest = std::max<int64_t>(longest, std::stoll(size));
-  std::istringstream all(fmt::to_string(fmt::join(link.gather(text, longest), "")));
+  std::istringstream all(
+      fmt::to_string(fmt::join(link.of_this_replica(link.gather(text, longest)), "")));
   all.imbue(std::locale::classic());
   std::vector<Timeline::Event> events;
   Timeline::Event e;

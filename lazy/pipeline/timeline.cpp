@@ -11,7 +11,7 @@ double Timeline::duration() const {
 double Timeline::bubble() const {
   double busy = 0;
   for (const Event& event : events) {
-    if (event.kind == Kind::kForward || event.kind == Kind::kBackward)
+    if (event.kind != Kind::kRecompute && event.kind != Kind::kTransfer)
       busy += event.end - event.start;
   }
   return busy == 0 ? 0 : std::max(0.0, 1 - busy / (duration() * workers));

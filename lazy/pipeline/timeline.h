@@ -17,6 +17,8 @@ struct BLOCKGRAPH_API Timeline {
     /// The stage waits for tensors that the stage `from` has made. In a planned timeline this takes
     /// no time.
     kTransfer,
+    /// The part of a backward that computes the gradients of weights, which zero-bubble puts off.
+    kWeightBackward,
   };
 
   struct Event {

@@ -5,78 +5,68 @@
 #include <numeric>
 #include <unordered_map>
 
-#include "blockgraph/lazy/graph/config_use.h"
+#include "blockgraph/lazy/graph/cost.h"
 #include "blockgraph/lazy/graph/type_checks.h"
+#include "blockgraph/lazy/planning/places.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 namespace {
 
-/// A node before which a stage may begin.
-struct Border {
-  size_t position = 0;
-  double cost_before = 0;
-  double traffic = 0;
-};
+using Border = Balancer::Border;
 
-/// The calls of the blocks that can be given a stage of their own.
-std::vector<BlockCall> movable_calls(const GraphData& graph, const ConfigSet& eligible) {
-  std::vector<BlockCall> calls = block_calls(graph);
-  const ConfigSet unsure = blocks_with_unsure_borders(graph);
-  std::unordered_map<const BlockConfig*, int> counts;
-  for (const BlockCall& call : calls) ++counts[&call.scope->config()];
-  std::erase_if(calls, [&](const BlockCall& call) {
-    const BlockConfig* config = &call.scope->config();
-    return counts[config] > 1 || !eligible.contains(config) || unsure.contains(config);
-  });
-  return calls;
-}
-
-/// For each node, the bytes that earlier nodes made and that it or a later one reads.
-std::vector<double> bytes_crossing(const GraphData& graph) {
+/// For each place, the bytes that are made before it and read there or later.
+std::vector<double> bytes_crossing(const GraphData& graph, std::span<const size_t> places) {
   std::vector<size_t> last_read(graph.values.size());
   for (size_t n = 0; n < graph.nodes.size(); ++n) {
-    for (const ValueId input : graph.nodes[n].inputs) last_read[index(input)] = n;
+    for (const ValueId input : graph.nodes[n].inputs)
+      last_read[index(input)] = std::max(last_read[index(input)], places[n]);
   }
   std::vector<double> bytes(graph.nodes.size() + 1);
   for (size_t v = 0; v < graph.values.size(); ++v) {
     const ValueData& value = graph.values[v];
-    if (!value.producer || last_read[v] <= index(*value.producer)) continue;
-    bytes[index(*value.producer) + 1] += bytes_of(value.type);
+    if (!value.producer || last_read[v] <= places[index(*value.producer)]) continue;
+    bytes[places[index(*value.producer)] + 1] += bytes_of(value.type);
     bytes[last_read[v] + 1] -= bytes_of(value.type);
   }
   std::partial_sum(bytes.begin(), bytes.end(), bytes.begin());
   return bytes;
 }
 
-/// For each node, how many of the model's written tensors are used both before it and from it on.
-std::vector<int> state_crossing(const GraphData& graph) {
-  std::vector<int> count(graph.nodes.size() + 1);
-  std::unordered_map<uint32_t, size_t> last_use;
+/// For each place, how many of the model's written tensors are used both before it and from it on.
+std::vector<int> state_crossing(const GraphData& graph, std::span<const size_t> places) {
+  std::unordered_map<uint32_t, std::pair<size_t, size_t>> uses;
   for (size_t n = 0; n < graph.nodes.size(); ++n) {
     for (const ValueId input : graph.nodes[n].inputs) {
       if (!graph.is_written_state(input)) continue;
-      size_t& last = last_use.try_emplace(graph[input].storage, n).first->second;
-      ++count[std::exchange(last, n) + 1];
-      --count[n + 1];
+      auto& [first, last] =
+          uses.try_emplace(graph[input].storage, places[n], places[n]).first->second;
+      first = std::min(first, places[n]);
+      last = std::max(last, places[n]);
     }
+  }
+  std::vector<int> count(graph.nodes.size() + 1);
+  for (const auto& [storage, use] : uses) {
+    ++count[use.first + 1];
+    --count[use.second + 1];
   }
   std::partial_sum(count.begin(), count.end(), count.begin());
   return count;
 }
 
 /// The first and the last stand for the ends of the graph.
-std::vector<Border> find_borders(const GraphData& graph, std::span<const BlockCall> calls,
+std::vector<Border> find_borders(const GraphData& graph, const Places& places,
                                  std::span<const double> costs) {
   std::vector<double> before(costs.size() + 1);
-  std::partial_sum(costs.begin(), costs.end(), before.begin() + 1);
-  const std::vector<double> traffic = bytes_crossing(graph);
+  for (size_t n = 0; n < costs.size(); ++n) before[places.of_nodes[n] + 1] += costs[n];
+  std::partial_sum(before.begin(), before.end(), before.begin());
+  const std::vector<double> traffic = bytes_crossing(graph, places.of_nodes);
+  const std::vector<int> state = state_crossing(graph, places.of_nodes);
   std::vector<Border> borders(1);
-  const std::vector<int> state = state_crossing(graph);
-  for (const BlockCall& call : calls) {
-    if (state[call.begin] > 0) continue;
-    if (before[call.begin] > borders.back().cost_before && before[call.begin] < before.back())
-      borders.push_back({call.begin, before[call.begin], traffic[call.begin]});
+  for (const BlockCall& block : places.of_blocks) {
+    if (state[block.begin] > 0) continue;
+    if (before[block.begin] > borders.back().cost_before && before[block.begin] < before.back())
+      borders.push_back({block.begin, before[block.begin], traffic[block.begin]});
   }
   borders.push_back({costs.size(), before.back()});
   return borders;
@@ -138,9 +128,17 @@ BackwardCosts backward_costs(const GraphData& graph, const MemoryModel& memory,
                              std::span<const double> forward) {
   std::vector<double> costs(graph.nodes.size());
   std::vector<double> recomputed = costs;
+  std::vector<double> weights = costs;
   const auto has_gradient = [&](ValueId id) { return graph[id].type.requires_grad; };
+  const auto is_trained = [&](ValueId id) {
+    return has_gradient(id) && graph.base_of(id).role == Role::kParameter;
+  };
   for (size_t n = 0; n < costs.size(); ++n) {
-    if (std::ranges::any_of(graph.nodes[n].outputs, has_gradient)) costs[n] = 2 * forward[n];
+    if (std::ranges::none_of(graph.nodes[n].outputs, has_gradient)) continue;
+    costs[n] = 2 * forward[n];
+    if (std::ranges::any_of(graph.nodes[n].inputs, is_trained) &&
+        multiply_adds(graph, graph.nodes[n]) > 0)
+      weights[n] = forward[n];
   }
   const std::vector<NodeId> nodes = all_nodes(graph);
   for (const BlockCall& region : checkpoint_regions(graph, nodes)) {
@@ -150,33 +148,49 @@ BackwardCosts backward_costs(const GraphData& graph, const MemoryModel& memory,
       recomputed[index(node)] += forward[index(node)];
     }
   }
-  return {std::move(costs), std::move(recomputed)};
+  return {std::move(costs), std::move(recomputed), std::move(weights)};
 }
 
-std::vector<std::pair<const Scope*, int>> choose_stages(const GraphData& graph,
-                                                        const ConfigSet& eligible,
-                                                        std::span<const double> costs, int stages) {
+Balancer::Balancer(const GraphData& graph, const ConfigSet& eligible,
+                   std::span<const double> costs) {
+  for (Places& places : ways_to_place(graph, eligible)) {
+    std::vector<Border> borders = find_borders(graph, places, costs);
+    most_stages_ = std::max(most_stages_, static_cast<int>(borders.size()) - 1);
+    ways_.push_back({std::move(places.of_blocks), std::move(borders)});
+  }
+}
+
+std::vector<std::pair<const Scope*, int>> Balancer::choose(int stages) const {
   constexpr double kSlack = 1.02;
-  const std::vector<BlockCall> calls = movable_calls(graph, eligible);
-  const std::vector<Border> borders = find_borders(graph, calls, costs);
-  if (std::ssize(borders) <= stages) {
+  if (stages > most_stages_) {
     fail(
         "balance_stages: the model can be cut into at most {} stages, not {}. A stage begins with "
-        "a block that is called once and whose ops are not guesses, and not between two uses of a "
+        "a block whose ops are not guesses and whose calls do not feed each other, and not between "
+        "two uses of a "
         "buffer that forward changes.",
-        borders.size() - 1, stages);
+        most_stages_, stages);
   }
-  const std::vector<size_t> cuts =
-      cheapest_cuts(borders, stages, least_bottleneck(borders, stages) * kSlack);
+  const Way* best = nullptr;
+  double least = 0;
+  for (const Way& way : ways_) {
+    if (std::ssize(way.borders) <= stages) continue;
+    const double bottleneck = least_bottleneck(way.borders, stages);
+    if (best == nullptr || bottleneck * kSlack < least)
+      std::tie(best, least) = std::pair(&way, bottleneck);
+  }
+  const std::vector<size_t> cuts = cheapest_cuts(best->borders, stages, least * kSlack);
   const auto stage_at = [&](size_t position) {
     return static_cast<int>(std::ranges::upper_bound(cuts, position) - cuts.begin());
   };
   std::vector<std::pair<const Scope*, int>> chosen;
-  size_t covered = 0;
-  for (const BlockCall& call : calls) {
-    if (call.begin < covered || stage_at(call.begin) != stage_at(call.end - 1)) continue;
-    chosen.emplace_back(call.scope, stage_at(call.begin));
-    covered = call.end;
+  ConfigSet settled;
+  for (const BlockCall& block : best->blocks) {
+    const Scope* around = block.scope;
+    while (around != nullptr && !settled.contains(&around->config()))
+      around = around->previous().get();
+    if (around != nullptr || stage_at(block.begin) != stage_at(block.end - 1)) continue;
+    chosen.emplace_back(block.scope, stage_at(block.begin));
+    settled.insert(&block.scope->config());
   }
   return chosen;
 }

@@ -1,8 +1,27 @@
 #pragma once
 
-#include "blockgraph/lazy/graph/block_calls.h"
+#include "blockgraph/lazy/planning/stage_memory.h"
 
 namespace blockgraph::detail {
+
+/// A call that could be checkpointed.
+struct CheckpointOption {
+  BlockCall call;
+  /// The bytes that it would give up on balance, and the bytes of its inputs that it would keep.
+  int64_t saving = 0, added = 0;
+  /// The estimated cost of what would run again.
+  double cost = 0;
+};
+
+/// Returns those among `eligible` that would save memory, by their first node.
+std::vector<CheckpointOption> checkpoint_options(const GraphData& graph, const MemoryModel& model,
+                                                 const ConfigSet& eligible, double per_byte);
+
+/// Returns the blocks that keep a stage within `budget` at little recomputation, or nullopt if none
+/// do.
+std::optional<std::vector<const Scope*>> checkpoint_stage(const StageMemory& stage,
+                                                          std::span<const CheckpointOption> options,
+                                                          int64_t budget);
 
 struct CheckpointChoice {
   std::vector<const Scope*> blocks;

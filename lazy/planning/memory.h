@@ -10,11 +10,13 @@ struct MemoryUse {
   int64_t peak = 0;
   /// Parameters, buffers and constants, and the gradients that backward leaves on them.
   int64_t weights = 0, gradients = 0;
-  /// The size of all other tensors: those held between forward and backward, and the most at any
-  /// time.
-  int64_t held = 0, working = 0;
+  /// The size of the other tensors, the working memory, between forward and backward.
+  int64_t held = 0;
   /// The peak during each node's forward or backward.
   std::vector<int64_t> at_node;
+  /// The most working memory during the forward of each node, and then during its backward, the
+  /// last node first.
+  std::vector<int64_t> working_at;
 };
 
 /// How memory goes up and down over such a step, and what it holds at its peak.

@@ -22,6 +22,7 @@ class MemoryModel::Simulation {
         frames_(regions.size()),
         steps_(nodes.size()) {
     use_.at_node.resize(nodes.size());
+    use_.working_at.resize(2 * nodes.size());
     assign_to_frames();
   }
 
@@ -97,8 +98,7 @@ class MemoryModel::Simulation {
                     model_.footprints_[index(nodes_[position])].inner_bytes);
   }
 
-  void note_history(size_t position, int64_t extra) {
-    const size_t moment = in_backward_ ? 2 * nodes_.size() - 1 - position : position;
+  void note_history(size_t position, size_t moment, int64_t extra) {
     history_->bytes[moment] = std::max(history_->bytes[moment], live_ + extra);
     if (live_ + extra != known_peak_ || !history_->at_peak.empty()) return;
     history_->peak = moment;
@@ -111,10 +111,12 @@ class MemoryModel::Simulation {
   }
 
   void note_peak(size_t position, int64_t extra = 0) {
-    if (history_) note_history(position, extra);
+    const size_t moment = in_backward_ ? 2 * nodes_.size() - 1 - position : position;
+    if (history_) note_history(position, moment, extra);
     use_.at_node[position] = std::max(use_.at_node[position], live_ + extra);
     use_.peak = std::max(use_.peak, live_ + extra);
-    use_.working = std::max(use_.working, live_ + extra - use_.weights - use_.gradients);
+    int64_t& working = use_.working_at[moment];
+    working = std::max(working, live_ + extra - use_.weights - use_.gradients);
   }
 
   std::span<const NodeId> nodes_of(int frame) const {

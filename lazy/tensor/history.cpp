@@ -14,6 +14,11 @@ bool is_custom_function(const torch::autograd::Node& node) {
   return std::string_view(typeid(node).name()).find("CppNode") != std::string_view::npos;
 }
 
+bool has_gradient_hooks(const at::Tensor& leaf) {
+  const torch::autograd::AutogradMeta* meta = torch::autograd::impl::get_autograd_meta(leaf);
+  return meta != nullptr && (!meta->hooks_.empty() || meta->post_acc_grad_hooks_);
+}
+
 bool asks_for_grad(const at::Tensor& tensor) {
   const auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
   return meta != nullptr && meta->requires_grad_;

@@ -29,6 +29,9 @@ bool is_custom_function(const torch::autograd::Node& node);
 /// The flag that set_requires_grad sets, as opposed to having a history.
 bool asks_for_grad(const at::Tensor& tensor);
 
+/// Whether a leaf has a hook that runs before or after its gradient is accumulated.
+bool has_gradient_hooks(const at::Tensor& leaf);
+
 /// Some ops choose their kernel by requires_grad, and only a non-leaf may be written to.
 struct GradFlags {
   bool requires_grad = false;

@@ -8,6 +8,7 @@
 namespace blockgraph::detail {
 
 class Recipe;
+struct Shards;
 using HostPages = std::unique_ptr<void, void (*)(void*)>;
 
 /// While one lives, the lazy storages that this thread makes belong to one recording.
@@ -41,6 +42,8 @@ struct LazyState {
   std::shared_ptr<Recipe> recipe;
   uint32_t recipe_storage = 0;
   std::unique_ptr<const NamedShape> named;
+  /// For a sharded parameter, see shards.h.
+  std::shared_ptr<Shards> shards;
 };
 
 /// False for a sparse, a quantized or a oneDNN tensor, which stays real while tracing.

@@ -89,4 +89,6 @@ ProgramResult run_program(std::vector<std::string> arguments, std::string_view i
   return {status == 0, output.contents(), errors.contents(), timed_out};
 }
 
+int64_t process_id() { return getpid(); }
+
 }  // namespace blockgraph::detail

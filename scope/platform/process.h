@@ -19,4 +19,7 @@ struct ProgramResult {
 ProgramResult run_program(std::vector<std::string> arguments, std::string_view input,
                           std::chrono::milliseconds limit);
 
+/// Returns the number of this process, which differs in a forked child.
+int64_t process_id();
+
 }  // namespace blockgraph::detail
