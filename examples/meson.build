@@ -22,3 +22,10 @@ test(
   args: ['--steps', '20', '--compare', files('../LICENSE')],
   timeout: 600,
 )
+test(
+  'train_resumed',
+  find_program('../tests/resume_example.sh'),
+  args: [programs['train'], files('../LICENSE')],
+  is_parallel: false,
+  timeout: 600,
+)

@@ -1,10 +1,13 @@
-// Trains a small GPT on the bytes of some text, in two checkpointed stages: on two threads, or
-// under `torchrun --no-python --nproc-per-node 2` on two processes.
+// Trains a small GPT on padded pieces of some text, with clipping, in two checkpointed stages.
+// Those are threads, or processes under torchrun. More processes than stages make replicas:
 //
-// usage: train [--steps N] [--device NAME] [--compare] [FILE_OR_FOLDER]
+//   torchrun --no-python --nproc-per-node 4 train --checkpoint run
+//
+// --checkpoint saves to a folder every ten steps, and resumes from it under any layout.
 // --device runs the stages there. With "cuda", each process takes the GPU of its local rank.
-// --compare turns dropout off, and checks each loss against eager gradient accumulation.
+// --compare turns dropout off, and checks each loss against one eager process.
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <blockgraph/blockgraph.h>
 
 #include <charconv>
@@ -24,32 +27,52 @@ namespace {
 
 constexpr int64_t kBatch = 16;
 constexpr int64_t kLength = 64;
-constexpr int kMicroBatches = 4;
+constexpr int kLayers = 4;
+constexpr int64_t kPadding = -100;
 constexpr double kRate = 5e-4;
+constexpr double kLargestNorm = 1;
+constexpr int kSaveEvery = 10;
 
 struct Settings {
-  int steps = 200;
-  bool compare = false;
+  int steps = 200, stages = 2;
+  bool compare = false, sharded = false;
+  bg::Schedule schedule = bg::Schedule::k1F1B;
   torch::Device device = torch::kCPU;
   fs::path text = BLOCKGRAPH_DOCS;
+  std::optional<fs::path> checkpoint;
 };
+
+int parse_count(std::string_view flag, std::string_view word, int most) {
+  int count = 0;
+  const auto [end, error] = std::from_chars(word.begin(), word.end(), count);
+  if (error != std::errc() || end != word.end() || count < 1 || count > most)
+    throw std::runtime_error(std::format("{} takes a number from 1 to {}", flag, most));
+  return count;
+}
 
 Settings parse(std::span<char*> words) {
   Settings settings;
   for (size_t i = 1; i < words.size(); ++i) {
     const std::string_view word = words[i];
+    const bool has_value = i + 1 < words.size();
     if (word == "--compare") {
       settings.compare = true;
-    } else if (word == "--steps" && i + 1 < words.size()) {
-      const std::string_view count = words[++i];
-      const auto [end, error] = std::from_chars(count.begin(), count.end(), settings.steps);
-      if (error != std::errc() || end != count.end() || settings.steps < 1)
-        throw std::runtime_error("--steps takes a positive number");
-    } else if (word == "--device" && i + 1 < words.size()) {
+    } else if (word == "--sharded") {
+      settings.sharded = true;
+    } else if (word == "--zero-bubble") {
+      settings.schedule = bg::Schedule::kZeroBubble;
+    } else if (word == "--steps" && has_value) {
+      settings.steps = parse_count(word, words[++i], std::numeric_limits<int>::max());
+    } else if (word == "--stages" && has_value) {
+      settings.stages = parse_count(word, words[++i], kLayers);
+    } else if (word == "--device" && has_value) {
       settings.device = torch::Device(words[++i]);
+    } else if (word == "--checkpoint" && has_value) {
+      settings.checkpoint = words[++i];
     } else if (word.starts_with("--")) {
       throw std::runtime_error(
-          "usage: train [--steps N] [--device NAME] [--compare] [FILE_OR_FOLDER]");
+          "usage: train [--steps N] [--stages N] [--sharded] [--zero-bubble] [--checkpoint FOLDER] "
+          "[--device NAME] [--compare] [FILE_OR_FOLDER]");
     } else {
       settings.text = word;
     }
@@ -79,8 +102,35 @@ Tensor read_text(const fs::path& path) {
   return torch::from_blob(text.data(), {std::ssize(text)}, torch::kByte).clone();
 }
 
-Tensor loss_of(models::Gpt2Impl& model, const Tensor& x, const Tensor& y) {
-  return torch::cross_entropy_loss(model.forward(x).flatten(0, 1), y.flatten());
+/// Returns the inputs and the targets of a step's whole batch, which are the same on every rank.
+std::pair<Tensor, Tensor> batch_of(const Tensor& text, int64_t step) {
+  const at::Generator generator = at::detail::createCPUGenerator(step);
+  const Tensor starts =
+      torch::randint(text.size(0) - kLength, {kBatch, 1}, generator, torch::kLong);
+  const Tensor lengths =
+      torch::randint(kLength / 4, kLength + 1, {kBatch, 1}, generator, torch::kLong);
+  const Tensor places = starts + torch::arange(kLength);
+  const Tensor is_padding = torch::arange(kLength) >= lengths;
+  return {text.take(places).to(torch::kLong).masked_fill(is_padding, 0),
+          text.take(places + 1).to(torch::kLong).masked_fill(is_padding, kPadding)};
+}
+
+bg::Loss loss_of(models::Gpt2Impl& model, const Tensor& x, const Tensor& y) {
+  const Tensor logits = model.forward(x).flatten(0, 1);
+  const Tensor count = (y != kPadding).sum();
+  return {.sum = torch::cross_entropy_loss(logits, y.flatten(), {}, at::Reduction::Sum, kPadding),
+          .count = count,
+          .metrics = {{"right", (logits.argmax(1) == y.flatten()).sum()}, {"targets", count}}};
+}
+
+models::Gpt2 construct(const Settings& settings) {
+  torch::manual_seed(0);
+  return models::Gpt2(models::Gpt2Config{.vocabulary = 256,
+                                         .context = kLength,
+                                         .width = 96,
+                                         .layers = kLayers,
+                                         .heads = 4,
+                                         .dropout = settings.compare ? 0 : 0.1});
 }
 
 /// The same training with no blockgraph in it.
@@ -89,70 +139,82 @@ class Eager {
   explicit Eager(const models::Gpt2& model)
       : model_(model), optimizer_(model->parameters(), kRate) {}
 
-  float step(const Tensor& x, const Tensor& y) {
-    optimizer_.zero_grad();
-    float mean = 0;
-    for (int m = 0; m < kMicroBatches; ++m) {
-      const Tensor loss =
-          loss_of(*model_, x.chunk(kMicroBatches)[m], y.chunk(kMicroBatches)[m]) / kMicroBatches;
+  /// Trains up to and including `step`, and returns that step's loss.
+  float train_until(const Tensor& text, int64_t step) {
+    Tensor loss;
+    while (done_ < step) {
+      const auto [x, y] = batch_of(text, ++done_);
+      optimizer_.zero_grad();
+      loss = torch::cross_entropy_loss(model_->forward(x).flatten(0, 1), y.flatten());
       loss.backward();
-      mean += loss.item<float>();
+      torch::nn::utils::clip_grad_norm_(model_->parameters(), kLargestNorm);
+      optimizer_.step();
     }
-    optimizer_.step();
-    return mean;
+    return loss.item<float>();
   }
 
  private:
   models::Gpt2 model_;
   torch::optim::AdamW optimizer_;
+  int64_t done_ = 0;
 };
 
 bool train(const Settings& settings) {
   const Tensor text = read_text(settings.text);
   const auto backend =
       std::getenv("RANK") != nullptr ? bg::connect_ranks({.device = settings.device}) : nullptr;
-  const bool speaks = !backend || backend->getRank() == 0;
-  const auto construct = [&] {
-    torch::manual_seed(0);  // Every rank builds the same model, and draws the same batches.
-    return models::Gpt2(models::Gpt2Config{.vocabulary = 256,
-                                           .context = kLength,
-                                           .width = 96,
-                                           .layers = 4,
-                                           .heads = 4,
-                                           .dropout = settings.compare ? 0 : 0.1});
+  const int rank = backend ? backend->getRank() : 0;
+  const int replicas = backend ? std::max(1, backend->getSize() / settings.stages) : 1;
+  const auto own_share = [&](const Tensor& whole) {
+    return whole.tensor_split(replicas)[rank / settings.stages % replicas];
   };
   std::optional<Eager> eager;
-  if (settings.compare) eager.emplace(construct());
+  if (settings.compare && rank == 0) eager.emplace(construct(settings));
 
-  const auto net = bg::wrap(bg::defer(construct));
-  net["h.2"].config().stage_id(1);
+  const auto net = bg::wrap(bg::defer([&] { return construct(settings); }));
+  for (int stage = 1; stage < settings.stages; ++stage)
+    net["h"].children()[stage * kLayers / settings.stages].config().stage_id(stage);
   net["h"].config().activation_checkpointing(true);
-  const auto pipeline = net.pipeline(loss_of, {.micro_batches = kMicroBatches,
-                                               .devices = {settings.device, settings.device},
-                                               .backend = backend});
-  const Tensor shape = bg::lazy_tensor({kBatch, kLength}, torch::kLong);
-  pipeline.prepare(shape, shape.variable_data());
-  bg::materialize(pipeline.part(), {.device = settings.device});
+  if (settings.sharded) net.config().sharded(true);
+  const auto pipeline =
+      net.pipeline(loss_of, {.schedule = settings.schedule,
+                             .devices = std::vector(settings.stages, settings.device),
+                             .backend = backend,
+                             .replicas = replicas});
+  const auto [first_x, first_y] = batch_of(text, 1);
+  pipeline.prepare(own_share(first_x), own_share(first_y));
   torch::optim::AdamW optimizer(pipeline.parameters(), kRate);
 
+  int64_t done = 0;
+  if (settings.checkpoint && bg::has_checkpoint(*settings.checkpoint)) {
+    done = pipeline.load(*settings.checkpoint, optimizer).at("step").toInt();
+    if (rank == 0) std::cout << "Resuming after step " << done << ".\n";
+  } else {
+    bg::materialize(pipeline.part(), {.device = settings.device});
+  }
+
   float worst = 0;
-  for (int step = 1; step <= settings.steps; ++step) {
-    const Tensor starts = torch::randint(text.size(0) - kLength, {kBatch, 1}, torch::kLong);
-    const Tensor places = starts + torch::arange(kLength);
-    const Tensor x = text.take(places).to(torch::kLong);
-    const Tensor y = text.take(places + 1).to(torch::kLong);
+  for (int64_t step = done + 1; step <= settings.steps; ++step) {
+    const auto [x, y] = batch_of(text, step);
     optimizer.zero_grad();
-    const auto loss = pipeline.step(x, y).item<float>();
+    const auto loss = pipeline.step(own_share(x), own_share(y)).item<float>();
+    const double norm = pipeline.clip_grad_norm(kLargestNorm);
     optimizer.step();
-    if (eager) worst = std::max(worst, std::abs(loss - eager->step(x, y)));
-    if (!speaks) continue;
-    const bool keep = step == 1 || step % 50 == 0 || step == settings.steps;
-    std::cout << std::format("\rstep {:>4} of {}  loss {:.4f}{}", step, settings.steps, loss,
-                             keep ? "\n" : "")
+    if (settings.checkpoint && (step % kSaveEvery == 0 || step == settings.steps))
+      pipeline.save(*settings.checkpoint, optimizer, {{"step", step}});
+    if (eager) worst = std::max(worst, std::abs(loss - eager->train_until(text, step)));
+    if (rank != 0) continue;
+    const auto metrics = pipeline.metrics();
+    const bool keep = step == done + 1 || step % 50 == 0 || step == settings.steps;
+    std::cout << std::format(
+                     "\rstep {:>4} of {}  loss {:.4f}  right {:4.1f}%  gradient norm {:5.2f}{}",
+                     step, settings.steps, loss,
+                     100 * metrics.at("right").item<double>() /
+                         metrics.at("targets").item<double>(),
+                     norm, keep ? "\n" : "")
               << std::flush;
   }
-  if (eager && speaks)
-    std::cout << std::format("The losses differ from eager's by at most {:.1e}.\n", worst);
+  if (eager) std::cout << std::format("The losses differ from eager's by at most {:.1e}.\n", worst);
   return worst < 1e-3;
 }
 

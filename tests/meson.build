@@ -50,6 +50,10 @@ suites = {
     ['lazy/run/checkpoint_test', 'lazy/planning/planning_test'],
     ['lazy/pipeline/pipeline_test', 'lazy/pipeline/ranks_test', 'lazy/pipeline/pipeline_memory_test'],
   ],
+  'scale': [
+    ['lazy/pipeline/everyday_test', 'lazy/pipeline/zero_bubble_test', 'lazy/planning/training_plan_test'],
+    ['lazy/pipeline/replicas_test', 'lazy/pipeline/sharding_test', 'blocks/resume_test'],
+  ],
   'live': [
     ['lazy/live/live_test', 'lazy/live/live_checkpoint_test', 'lazy/live/verify_test'],
     ['lazy/trace/value_dependence_test', 'lazy/pipeline/pipeline_state_test'],
@@ -169,7 +173,7 @@ foreach name, units : suite_units
       name,
       program,
       env: {'ORT_DISABLE_TELEMETRY': '1'},
-      is_parallel: name != 'training',
+      is_parallel: name not in ['training', 'scale'],
       protocol: 'gtest',
       timeout: 900,
     )
@@ -247,7 +251,7 @@ test(
 # `./dev bench` builds these, with optimisation, and `./dev lint` checks that they compile.
 benchmarks = {}
 every_benchmark = []
-foreach name : ['bench', 'inference', 'live', 'pictures', 'training'] + (has_onnx ? ['export'] : [])
+foreach name : ['bench', 'inference', 'live', 'pictures', 'scale', 'training'] + (has_onnx ? ['export'] : [])
   benchmarks += {
     name: executable(
       name == 'bench' ? 'benchmarks' : name + '_benchmarks',

@@ -7,6 +7,7 @@
 #include <iostream>
 
 #include "../support/memory.h"
+#include "layers.h"
 #include "measure.h"
 #include "models/gpt2.h"
 #include "models/resnet.h"
@@ -17,18 +18,8 @@ namespace {
 namespace bg = blockgraph;
 namespace nn = torch::nn;
 using bench::Action;
-
-nn::Sequential transformer_layers(int count) {
-  torch::manual_seed(0);
-  nn::Sequential model;
-  for (int i = 0; i < count; ++i)
-    model->push_back(models::Gpt2Block(models::Gpt2Config{.width = 256, .heads = 4, .dropout = 0}));
-  return model;
-}
-
-constexpr auto kMeanSquare = [](auto& model, const torch::Tensor& x) {
-  return model.forward(x).square().mean();
-};
+using bench::kMeanSquare;
+using bench::transformer_layers;
 
 /// Through net(...), or with "replay" through a trace. All but "plain" checkpoint each layer.
 Action checkpointing_step(const std::string& mode) {

@@ -100,12 +100,12 @@ def measure_here(mode: str, unit: str) -> float:
     return statistics.median(times)
 
 
-def measure(program: list[str], mode: str, unit: str) -> float:
+def measure(program: list[str], mode: str, unit: str, two_ranks: bool = False) -> float:
     environment = dict(os.environ, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
     if unit == "megabytes":  # So that malloc gives every tensor back when it is freed.
         environment["MALLOC_MMAP_THRESHOLD_"] = "65536"
     launcher = []
-    if mode == "processes":
+    if two_ranks or mode == "processes":
         torchrun = str(Path(sys.executable).with_name("torchrun"))
         launcher = [
             torchrun,

@@ -34,8 +34,8 @@ struct Two : nn::Module {
 };
 
 float loss_on(const Devices& devices, const std::shared_ptr<Two>& model, int steps = 1) {
-  const auto pipeline =
-      bg::wrap(model).pipeline(kForward, {.micro_batches = 2, .devices = devices});
+  const auto pipeline = bg::wrap(model).pipeline(
+      kForward, {.micro_batches = 2, .split_dims = {0}, .devices = devices});
   Tensor loss;
   for (int step = 0; step < steps; ++step) loss = pipeline.step(torch::ones({4, 2}));
   return loss.item<float>();
@@ -152,6 +152,12 @@ TEST(DevicePipeline, ThreadsOnCardsMatchTheCpu) {
     EXPECT_TRUE(close(expected, two_steps(gpt_on(at::kCPU), {.devices = devices})));
 }
 
+TEST(DevicePipeline, ZeroBubbleOnCardsMatchesTheCpu) {
+  EXPECT_TRUE(close(two_steps(gpt_on(at::kCPU), {}),
+                    two_steps(gpt_on(at::kCPU),
+                              {.schedule = bg::Schedule::kZeroBubble, .devices = {card0, card1}})));
+}
+
 TEST(DevicePipeline, DropoutRepeatsUnderCheckpointingAndAnySchedule) {
   EXPECT_TRUE(close(two_steps(gpt_on(at::kCPU, 0.3), {.devices = {card0, card0}}),
                     two_steps(gpt_on(at::kCPU, 0.3),
@@ -180,6 +186,52 @@ TEST(DeviceRanks, ReceivedTensorsMoveToWhereTheirStageRuns) {
       expect_own_part(expected,
                       two_steps(gpt_on(at::kCPU), {.devices = {card0, card1}, .backend = backend}));
       EXPECT_THAT(fake::take_streams_used(), testing::ElementsAre(std::pair(own.index(), 0)));
+    }
+  });
+}
+
+TEST(DeviceRanks, ReplicasShardsAndCheckpointsWorkOnCards) {
+  support::on_ranks(4, [](const Backend& gloo) {
+    const int replica = gloo->getRank() / 2;
+    const at::Device own = gloo->getRank() % 2 == 0 ? card0 : card1;
+    const Backend nccl = c10::make_intrusive<fake::Nccl>(gloo, own);
+    for (const auto& [backend, sharded, schedule] :
+         {std::tuple(nccl, false, bg::Schedule::k1F1B),
+          std::tuple(nccl, true, bg::Schedule::kZeroBubble),
+          std::tuple(gloo, true, bg::Schedule::k1F1B)}) {
+      const auto eager = gpt_on(at::kCPU);
+      torch::optim::SGD eager_optimizer(eager->parameters(),
+                                        torch::optim::SGDOptions(0.1).momentum(0.9));
+      const Tensor x = support::tokens(6);
+      const Tensor y = support::padded(x);
+      const auto folder = support::shared_folder() / c10::str(backend->getBackendName(), sharded);
+      // Each step is made by a new model, which resumes from the one before.
+      for (int step = 0; step < 2; ++step) {
+        const auto net = bg::wrap(gpt_on(at::kCPU));
+        support::split_evenly(net, 2);
+        net["h"].config().activation_checkpointing(true);
+        net.config().sharded(sharded);
+        const auto pipeline = net.pipeline(support::summed_loss, {.micro_batches = 2,
+                                                                  .schedule = schedule,
+                                                                  .devices = {card0, card1},
+                                                                  .backend = backend,
+                                                                  .replicas = 2});
+        pipeline.prepare(x.chunk(2)[replica], y.chunk(2)[replica]);
+        torch::optim::SGD optimizer(pipeline.parameters(),
+                                    torch::optim::SGDOptions(0.1).momentum(0.9));
+        if (step > 0) pipeline.load(folder, optimizer);
+        eager->zero_grad();
+        EXPECT_TRUE(close({pipeline.step(x.chunk(2)[replica], y.chunk(2)[replica]).cpu()},
+                          {differentiated(next_token_loss(*eager, x, y))}));
+        EXPECT_TRUE(pipeline.has_finite_gradients());
+        EXPECT_NEAR(pipeline.clip_grad_norm(0.1),
+                    nn::utils::clip_grad_norm_(eager->parameters(), 0.1), 1e-4);
+        optimizer.step();
+        eager_optimizer.step();
+        EXPECT_EQ(pipeline.parameters()[0].device(), own);
+        EXPECT_TRUE(support::holds_part_of(*eager, pipeline, replica, 2));
+        pipeline.save(folder, optimizer);
+      }
     }
   });
 }

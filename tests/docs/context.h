@@ -33,4 +33,3 @@ extern Tensors cache;
 torch::Tensor decode(GptImpl& gpt, const torch::Tensor& next, Tensors& past);
 extern torch::Tensor (*loss)(GptImpl&, torch::Tensor, torch::Tensor);
 extern torch::optim::AdamW optimizer;
-extern std::string shard, optimizer_shard;

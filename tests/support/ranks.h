@@ -23,38 +23,89 @@ inline int free_port() {
   return ntohs(address.sin_port);
 }
 
-/// Every rank must pass, but for `killed`, which must end by a signal.
-inline void on_ranks(int size, const std::function<void(const Backend&)>& body, int killed = -1) {
-  if (std::getenv("BLOCKGRAPH_TEST_FOLDER") != nullptr) {
-    alarm(120);  // A hang is a failure.
+/// The processes of one run. Every rank must pass, but for `killed`, which must end by a signal.
+struct Job {
+  int size = 1;
+  std::function<void(const Backend&)> body;
+  int killed = -1;
+};
+
+/// A folder that all ranks of all the test's jobs share.
+inline std::filesystem::path shared_folder() { return std::getenv("BLOCKGRAPH_TEST_FOLDER"); }
+
+/// Runs one job after the other.
+inline void in_turn(const std::vector<Job>& jobs) {
+  if (const char* number = std::getenv("BLOCKGRAPH_TEST_JOB")) {
+    alarm(240);  // A hang is a failure.
     torch::set_num_threads(1);
-    return body(bg::connect_ranks({.timeout = std::chrono::seconds(60)}));
+    return jobs[std::stoi(number)].body(bg::connect_ranks({.timeout = std::chrono::seconds(60)}));
   }
   const support::Scratch scratch;
   const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
-  const int port = free_port();
-  std::vector<pid_t> children(size);
-  for (int rank = 0; rank < size; ++rank) {
-    std::vector<std::string> words{
-        "env",
-        c10::str("RANK=", rank),
-        c10::str("WORLD_SIZE=", size),
-        "MASTER_ADDR=127.0.0.1",
-        c10::str("MASTER_PORT=", port),
-        "BLOCKGRAPH_TEST_FOLDER=" + scratch.path().string(),
-        std::filesystem::read_symlink("/proc/self/exe"),
-        c10::str("--gtest_filter=", test.test_suite_name(), '.', test.name()),
-        "--gtest_brief=1"};
-    std::vector<char*> arguments;
-    for (std::string& word : words) arguments.push_back(word.data());
-    arguments.push_back(nullptr);
-    ASSERT_EQ(posix_spawnp(&children[rank], "env", nullptr, nullptr, arguments.data(), environ), 0);
-  }
-  for (int rank = 0; rank < size; ++rank) {
-    int status = 0;
-    waitpid(children[rank], &status, 0);
-    EXPECT_EQ(status, rank == killed ? SIGKILL : 0) << "rank " << rank;
+  for (size_t number = 0; number < jobs.size(); ++number) {
+    const Job& job = jobs[number];
+    const int port = free_port();
+    std::vector<pid_t> children(job.size);
+    for (int rank = 0; rank < job.size; ++rank) {
+      std::vector<std::string> words{
+          "env",
+          c10::str("RANK=", rank),
+          c10::str("WORLD_SIZE=", job.size),
+          "MASTER_ADDR=127.0.0.1",
+          c10::str("MASTER_PORT=", port),
+          c10::str("BLOCKGRAPH_TEST_JOB=", number),
+          "BLOCKGRAPH_TEST_FOLDER=" + scratch.path().string(),
+          std::filesystem::read_symlink("/proc/self/exe"),
+          c10::str("--gtest_filter=", test.test_suite_name(), '.', test.name()),
+          "--gtest_brief=1"};
+      std::vector<char*> arguments;
+      for (std::string& word : words) arguments.push_back(word.data());
+      arguments.push_back(nullptr);
+      ASSERT_EQ(posix_spawnp(&children[rank], "env", nullptr, nullptr, arguments.data(), environ),
+                0);
+    }
+    for (int rank = 0; rank < job.size; ++rank) {
+      int status = 0;
+      waitpid(children[rank], &status, 0);
+      EXPECT_EQ(status, rank == job.killed ? SIGKILL : 0)
+          << "rank " << rank << " of job " << number;
+    }
   }
 }
+
+inline void on_ranks(int size, const std::function<void(const Backend&)>& body, int killed = -1) {
+  in_turn({{size, body, killed}});
+}
+
+/// As NCCL does, it matches a send and a receive by their order alone.
+class TaglessBackend : public c10d::Backend {
+ public:
+  using Work = c10::intrusive_ptr<c10d::Work>;
+  explicit TaglessBackend(support::Backend inner)
+      : Backend(inner->getRank(), inner->getSize()), inner_(std::move(inner)) {}
+  // NOLINTNEXTLINE(readability-const-return-type)
+  const std::string getBackendName() const override { return "tagless"; }
+  // Both block, which is the worst that a backend may do.
+  Work send(std::vector<Tensor>& tensors, int peer, int /*tag*/) override {
+    return finish(inner_->send(tensors, peer, 0));
+  }
+  Work recv(std::vector<Tensor>& tensors, int peer, int /*tag*/) override {
+    return finish(inner_->recv(tensors, peer, 0));
+  }
+  Work allgather(std::vector<std::vector<Tensor>>& outputs, std::vector<Tensor>& inputs,
+                 const c10d::AllgatherOptions& options) override {
+    return inner_->allgather(outputs, inputs, options);
+  }
+
+ private:
+  struct Done : c10d::Work {
+    bool wait(std::chrono::milliseconds /*timeout*/) override { return true; }
+  };
+  static Work finish(const Work& work) {
+    work->wait();
+    return c10::make_intrusive<Done>();
+  }
+  support::Backend inner_;
+};
 
 }  // namespace support

@@ -22,6 +22,22 @@ inline Tensor tokens(int64_t batch, int64_t length = 8) {
   return torch::randint(50, {batch, length}, torch::kLong);
 }
 
+inline constexpr int64_t kPadding = -100;
+
+/// Returns targets for `x` of which every row but the first ends in more padding than the one
+/// before.
+inline Tensor padded(const Tensor& x) {
+  const Tensor lengths = x.size(1) - 2 * torch::arange(x.size(0)).unsqueeze(1);
+  return x.roll(1, 1).masked_fill(torch::arange(x.size(1)) >= lengths, kPadding);
+}
+
+inline bg::Loss summed_loss(models::Gpt2Impl& model, const Tensor& x, const Tensor& y) {
+  const Tensor logits = model.forward(x).flatten(0, 1);
+  return {.sum = torch::cross_entropy_loss(logits, y.flatten(), {}, at::Reduction::Sum),
+          .count = (y != kPadding).sum(),
+          .metrics = {{"right", (logits.argmax(1) == y.flatten()).sum()}}};
+}
+
 /// Marks the layers at which stages 1 and up begin.
 inline void split_evenly(const bg::Block& net, int stages) {
   const std::vector<bg::Block> layers = net["h"].children();
@@ -58,6 +74,33 @@ inline std::vector<Tensor> gradients_of(const std::vector<Tensor>& parameters) {
   std::vector<Tensor> gradients;
   for (const Tensor& parameter : parameters) gradients.push_back(parameter.grad());
   return gradients;
+}
+
+/// Returns the rows of `whole` that a replica holds of a sharded parameter.
+inline Tensor rows_of(const Tensor& whole, int replica, int replicas) {
+  const int64_t each = (whole.size(0) + replicas - 1) / replicas;
+  return whole.slice(0, each * replica, each * (replica + 1));
+}
+
+/// Compares the parameters that a rank trains, and their gradients, with those of an eager model.
+template <class Pipeline>
+testing::AssertionResult holds_part_of(const nn::Module& eager, const Pipeline& pipeline,
+                                       int replica = 0, int replicas = 1) {
+  const std::vector<Tensor> own = pipeline.parameters();
+  auto next = own.begin();
+  for (const bg::Block& block : pipeline.part().tensors()) {
+    if (block.type() != bg::BlockType::kParameter) continue;
+    const Tensor whole = eager.named_parameters()[block.path()];
+    const bool is_shard = bg::is_lazy(block.origin().tensor);
+    const auto part = [&](const Tensor& t) {
+      return !t.defined() ? t : is_shard ? rows_of(t.to_dense(), replica, replicas) : t.to_dense();
+    };
+    const Tensor& held = *next++;
+    if (auto same = close({part(whole), part(whole.grad())}, {held, held.grad()}); !same)
+      return same << " of " << block.path();
+  }
+  return own.empty() ? testing::AssertionFailure() << "it has no parameters"
+                     : testing::AssertionSuccess();
 }
 
 /// Three stages, with a skip connection, an integer tensor and a mask that cross them.

@@ -285,8 +285,7 @@ TEST(PipelineFaults, BadStagesAreRefusedUpFrontByBlock) {
       refuses(prepare({}), {"h.2.ln_1 (gpt2.h:", "in stage 0 reads", "h.1 (", "earlier stage"}));
   net["h.2"].config().stage_id(std::nullopt);
   EXPECT_NO_THROW(prepare({})());
-  EXPECT_TRUE(
-      refuses(prepare({.micro_batches = 5}), {"argument 0 has 4 samples", "5 micro-batches"}));
+
   EXPECT_TRUE(refuses(prepare({.micro_batches = 0}), {"micro_batches is 0"}));
   EXPECT_TRUE(refuses(prepare({.workers = 3}), {"2 stages", "1 from h.1", "workers is 3"}));
   EXPECT_TRUE(refuses(prepare({.split_dims = {0}}), {"2 arguments"}));

@@ -13,38 +13,8 @@ using support::free_port;
 using support::next_token_loss;
 using support::on_ranks;
 using support::refuses;
+using support::TaglessBackend;
 using Gpt = models::Gpt2Impl;
-
-/// As NCCL does, it matches a send and a receive by their order alone.
-class TaglessBackend : public c10d::Backend {
- public:
-  using Work = c10::intrusive_ptr<c10d::Work>;
-  explicit TaglessBackend(ranks_test::Backend inner)
-      : Backend(inner->getRank(), inner->getSize()), inner_(std::move(inner)) {}
-  // NOLINTNEXTLINE(readability-const-return-type)
-  const std::string getBackendName() const override { return "tagless"; }
-  // Both block, which is the worst that a backend may do.
-  Work send(std::vector<Tensor>& tensors, int peer, int /*tag*/) override {
-    return finish(inner_->send(tensors, peer, 0));
-  }
-  Work recv(std::vector<Tensor>& tensors, int peer, int /*tag*/) override {
-    return finish(inner_->recv(tensors, peer, 0));
-  }
-  Work allgather(std::vector<std::vector<Tensor>>& outputs, std::vector<Tensor>& inputs,
-                 const c10d::AllgatherOptions& options) override {
-    return inner_->allgather(outputs, inputs, options);
-  }
-
- private:
-  struct Done : c10d::Work {
-    bool wait(std::chrono::milliseconds /*timeout*/) override { return true; }
-  };
-  static Work finish(const Work& work) {
-    work->wait();
-    return c10::make_intrusive<Done>();
-  }
-  ranks_test::Backend inner_;
-};
 
 /// A deferred GPT of which this process fills its own part.
 struct Trainer {
@@ -81,8 +51,8 @@ TEST(Ranks, EachHoldsItsOwnStagesAndGetsTheBitsOfThreads) {
   on_ranks(2, [](const Backend& gloo) {
     for (const Backend& backend : {gloo, Backend(c10::make_intrusive<TaglessBackend>(gloo))}) {
       for (const auto& [schedule, stages] :
-           {std::pair(bg::Schedule::k1F1B, 2), std::pair(bg::Schedule::kGPipe, 4),
-            std::pair(bg::Schedule::kInterleaved1F1B, 4)}) {
+           {std::pair(bg::Schedule::k1F1B, 2), std::pair(bg::Schedule::kZeroBubble, 2),
+            std::pair(bg::Schedule::kGPipe, 4), std::pair(bg::Schedule::kInterleaved1F1B, 4)}) {
         const Trainer threads(nullptr, stages, schedule, 0.2);
         const Trainer rank(backend, stages, schedule, 0.2);
         bg::materialize(threads.net);
@@ -117,8 +87,7 @@ TEST(Ranks, LossesMatchEagerAndAShardResumes) {
     const Trainer first(backend, 2, bg::Schedule::k1F1B, 0);
     bg::materialize(first.pipeline.part());
     EXPECT_TRUE(close(first.train(1), train_eagerly(1)));
-    const std::string shard =
-        c10::str(std::getenv("BLOCKGRAPH_TEST_FOLDER"), '/', backend->getRank(), ".safetensors");
+    const auto shard = support::shared_folder() / c10::str(backend->getRank(), ".safetensors");
     bg::save_weights(first.pipeline.part(), shard);
 
     const Trainer second(backend, 2, bg::Schedule::k1F1B, 0);
@@ -247,6 +216,18 @@ TEST(Ranks, ABadEnvironmentIsNamed) {
   setenv("MASTER_ADDR", "127.0.0.1", 1);
   setenv("MASTER_PORT", std::to_string(free_port()).c_str(), 1);
   EXPECT_TRUE(refuses([] { bg::connect_ranks({.timeout = 500ms}); }, {"rank 0 of 2 did not meet"}));
+}
+
+TEST(Ranks, TheyMeetAgainThoughTheirAgentsCountRestartsDifferently) {
+  on_ranks(2, [](const Backend& first) {
+    setenv("TORCHELASTIC_RESTART_COUNT", first->getRank() == 0 ? "0" : "2", 1);
+    // The store is the same, and still has the keys of the first meeting.
+    for (int again = 0; again < 2; ++again) {
+      std::vector one{torch::ones(1)};
+      bg::connect_ranks({.timeout = 20s})->allreduce(one)->wait();
+      EXPECT_EQ(one[0].item<float>(), 2);
+    }
+  });
 }
 
 TEST(Ranks, EachGetsTheTimelineOfAll) {

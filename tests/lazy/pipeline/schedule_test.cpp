@@ -64,6 +64,30 @@ TEST(Schedule, BubblesAreThePublishedOnes) {
   EXPECT_DOUBLE_EQ(bubble(Schedule::kInterleaved1F1B, 4, 2, 8), 3.0 / 16);
 }
 
+// Qi and others, 2024: ZB-H1 idles for (p - 1)(F + B - W), within the memory of 1F1B's first stage.
+TEST(Schedule, ZeroBubbleHasThePublishedBubbleAndMemory) {
+  for (int workers = 1; workers <= 8; ++workers) {
+    for (int count = 1; count <= 20; ++count) {
+      const Timetable timetable = make_timetable(Schedule::kZeroBubble, workers, workers, count);
+      for (int worker = 0; worker < workers; ++worker) {
+        std::map<blockgraph::Timeline::Kind, int> done;
+        int live = 0;
+        for (const Action& action : timetable[worker]) {
+          ASSERT_EQ(action.micro_batch, done[action.kind()]++);
+          live += !action.backward ? 1 : action.weights || worker == 0 ? -1 : 0;
+          ASSERT_LE(live, workers);
+        }
+        ASSERT_EQ(live, 0);
+      }
+      std::vector<StageTimes> times(workers, {1, 1, 1});
+      times[0] = {1, 2};
+      const double end = std::ranges::max(simulate(timetable, times), {}, &TimedAction::end).end;
+      EXPECT_TRUE(count < workers || end == 3 * count + workers - 1)
+          << workers << " workers, " << count << ": " << end;
+    }
+  }
+}
+
 TEST(Schedule, ADeadlockIsFound) {
   Timetable timetable = make_timetable(Schedule::k1F1B, 2, 2, 2);
   std::swap(timetable[1][0], timetable[1][1]);
