@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ostream>
+#include <ranges>
 #include <set>
 
 #include "blockgraph/blocks/config_change.h"

@@ -87,7 +87,7 @@ struct Scale : torch::autograd::Function<Scale> {
   static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
                                                  const torch::autograd::variable_list& given) {
     const auto saved = context->get_saved_variables();
-    return {given[0] * saved[1], (given[0] * saved[0]).sum({0, 1})};
+    return {given[0] * saved[1], (given[0] * saved[0]).sum_to_size(saved[1].sizes())};
   }
 };
 
