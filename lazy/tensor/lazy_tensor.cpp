@@ -13,12 +13,16 @@ namespace detail {
 namespace {
 
 // An explicit instantiation may name a private member, and so hands it to this friend.
-template <auto kMember>
+template <auto kThrows, auto kRefresh>
 struct PoisonAccess {
-  friend bool& throws_on_access(at::StorageImpl& storage) { return storage.*kMember; }
+  friend void stop_throwing(at::StorageImpl& storage) {
+    storage.*kThrows = false;
+    (storage.*kRefresh)();
+  }
 };
-bool& throws_on_access(at::StorageImpl& storage);
-template struct PoisonAccess<&at::StorageImpl::throw_on_immutable_data_ptr_>;
+void stop_throwing(at::StorageImpl& storage);
+template struct PoisonAccess<&at::StorageImpl::throw_on_immutable_data_ptr_,
+                             &at::StorageImpl::refresh_has_data_ptr_check>;
 
 thread_local uint64_t session = 0;
 
@@ -55,11 +59,11 @@ void open_to_pointers(const at::Storage& storage, const at::Storage& values) {
   auto* state = new LazyState{.session = lazy_state(storage)->session, .values = values};
   at::StorageImpl& impl = *storage.unsafeGetStorageImpl();
   impl.set_data_ptr_noswap({values.mutable_data(), state, &delete_state, storage.device()});
-  throws_on_access(impl) = false;
+  stop_throwing(impl);
 }
 
 void reopen_to_pointers(const at::Storage& storage) {
-  throws_on_access(*storage.unsafeGetStorageImpl()) = false;
+  stop_throwing(*storage.unsafeGetStorageImpl());
 }
 
 void poison(const at::Storage& storage, std::string_view message) {
