@@ -2,8 +2,8 @@
 
 #include "blockgraph/blocks/part_access.h"
 #include "blockgraph/blocks/recurrent_weights.h"
-#include "blockgraph/blocks/sharding.h"
 #include "blockgraph/lazy/defer/recipe.h"
+#include "blockgraph/lazy/tensor/shards.h"
 #include "blockgraph/lazy/trace/construction.h"
 #include "blockgraph/scope/text.h"
 

@@ -153,13 +153,12 @@ void write_back(std::remove_reference_t<Argument>& argument, Changed& changed) {
   }
 }
 
-/// `runner.call` turns an Invocation into an Outcome.
+/// `run` gets a tuple of the held arguments, and returns the call's Outcome.
 template <class Result, class... Args>
-Result call_through(auto& runner, const std::function<Result(Held<Args>&...)>* function,
-                    Args&&... args) {
+Result call_on_held(const auto& run, Args&&... args) {
   using Arguments = std::tuple<Held<Args>...>;
   Arguments held(hold(args)...);
-  Outcome outcome = runner.call(make_invocation<Result, Held<Args>...>(function, held));
+  Outcome outcome = run(held);
   std::span<at::Tensor> tensors = outcome.tensors;
   const auto update_arguments = [&] {
     if (!outcome.arguments) return;
@@ -175,6 +174,16 @@ Result call_through(auto& runner, const std::function<Result(Held<Args>&...)>* f
     update_arguments();
     return result;
   }
+}
+
+/// `runner.call` turns an Invocation into an Outcome.
+template <class Result, class... Args>
+Result call_through(auto& runner, const std::function<Result(Held<Args>&...)>* function,
+                    Args&&... args) {
+  const auto run = [&](std::tuple<Held<Args>...>& held) {
+    return runner.call(make_invocation<Result, Held<Args>...>(function, held));
+  };
+  return call_on_held<Result>(run, std::forward<Args>(args)...);
 }
 
 }  // namespace blockgraph::detail

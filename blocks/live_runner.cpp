@@ -39,7 +39,7 @@ LiveRunner::LiveRunner(const Block& root) : state_(new State{.root = root}) {}
 LiveRunner::~LiveRunner() = default;
 
 void LiveRunner::run(std::type_index type, std::span<const at::Tensor* const> arguments,
-                     c10::function_ref<void()> body) {
+                     c10::function_ref<void()> body, LiveWatcher* watcher) {
   // Inside a trace, the function's ops belong to that.
   if (is_lazy_mode()) return body();
   State& state = *state_;
@@ -50,6 +50,7 @@ void LiveRunner::run(std::type_index type, std::span<const at::Tensor* const> ar
   if (has_builders) tree.require_unchanged("forward");
   const auto tensors = [&] { return tree.tensors(); };
   LiveOptions options{tree.modules, tensors, arguments, tree.has_checkpoint_flags(), has_builders};
+  options.watcher = watcher;
   {
     const std::scoped_lock lock(state.mutex);
     const bool known = state.bring_to_front(type);

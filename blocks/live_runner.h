@@ -10,6 +10,8 @@
 
 namespace blockgraph::detail {
 
+class LiveWatcher;
+
 /// Runs functions of one model for real, with its blocks' config applied. For each type of call, it
 /// remembers which blocks the ops ran in. Safe to call from several threads.
 class BLOCKGRAPH_API LiveRunner {
@@ -24,7 +26,7 @@ class BLOCKGRAPH_API LiveRunner {
   /// `type` stands for the types of the function and its arguments. `arguments` has, for each of
   /// those, the tensor that it is, or null.
   void run(std::type_index type, std::span<const at::Tensor* const> arguments,
-           c10::function_ref<void()> body);
+           c10::function_ref<void()> body, LiveWatcher* watcher = nullptr);
 
   size_t size() const;
   void set_capacity(size_t capacity);

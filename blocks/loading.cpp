@@ -7,10 +7,10 @@
 
 #include "blockgraph/blocks/part_access.h"
 #include "blockgraph/blocks/recurrent_weights.h"
-#include "blockgraph/blocks/sharding.h"
 #include "blockgraph/blocks/tree.h"
 #include "blockgraph/blocks/weight_matching.h"
 #include "blockgraph/lazy/defer/recipe.h"
+#include "blockgraph/lazy/tensor/shards.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
 
@@ -67,7 +67,7 @@ at::Tensor read_checked(const Checkpoint& checkpoint, const Load& load,
                         std::optional<at::Device> device) {
   const bool is_sharded = shards_of(load.target) != nullptr;
   if (is_sharded && !load.source.transpose && load.tied.empty())
-    return own_rows(load.target, checkpoint, *load.source.stored, device);
+    return read_own_rows(load.target, checkpoint, *load.source.stored, device);
   const at::Tensor data = read(checkpoint, load.source);
   require_same_values(checkpoint, load, data);
   require_room(load, data);
@@ -88,6 +88,17 @@ void add_unregistered_tensors(const Part& part, std::vector<at::Tensor>& tensors
 }
 
 }  // namespace
+
+at::Tensor read_own_rows(const at::Tensor& parameter, const Checkpoint& checkpoint,
+                         const StoredTensor& stored, std::optional<at::Device> device,
+                         std::optional<at::ScalarType> dtype) {
+  const ShardLayout& layout = shards_of(parameter)->layout;
+  const auto first_row = [&](int replica) { return layout.first_row(parameter.size(0), replica); };
+  return as_shard(
+      parameter,
+      checkpoint.read_rows(stored, first_row(layout.replica), first_row(layout.replica + 1)),
+      device, dtype);
+}
 
 Loading::Loading(const Part& part, const std::filesystem::path& source, const LoadOptions& options,
                  const KeepData& keep)

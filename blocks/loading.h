@@ -1,12 +1,19 @@
 #pragma once
 
 #include "blockgraph/blocks/weights.h"
+#include "blockgraph/blocks/weights/safetensors.h"
 
 namespace blockgraph::detail {
 
 /// Is offered the `data` for a deferred `target`, in the target's layout. If it returns true, the
 /// target stays deferred.
 using KeepData = std::function<bool(const at::Tensor& target, const at::Tensor& data)>;
+
+/// Returns this replica's rows of a stored tensor with the sizes of a sharded `parameter`, without
+/// reading the others. They are laid out as its shard, and by default have its device and dtype.
+at::Tensor read_own_rows(const at::Tensor& parameter, const Checkpoint& checkpoint,
+                         const StoredTensor& stored, std::optional<at::Device> device,
+                         std::optional<at::ScalarType> dtype = std::nullopt);
 
 /// Does what `load_weights` does, in two parts, so that a failure while reading changes nothing.
 class Loading {

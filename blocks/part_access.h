@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "blockgraph/blocks/part.h"
 
 namespace blockgraph {
@@ -8,6 +10,11 @@ struct PartAccess {
   static Part of_stages(const Block& root, const Graph& graph,
                         const std::function<bool(int)>& has_stage) {
     return {root, graph, has_stage};
+  }
+  /// Returns `part` with more of its model's tensors.
+  static Part with(Part part, std::span<const Block> more) {
+    part.tensors_.insert(part.tensors_.end(), more.begin(), more.end());
+    return part;
   }
   /// The block, or for a stage the root.
   static const Block& block(const Part& part) { return part.block_; }

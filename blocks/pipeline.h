@@ -1,60 +1,16 @@
 #pragma once
 
-#include <filesystem>
-
-#include "blockgraph/blocks/invocation.h"
 #include "blockgraph/blocks/loss.h"
-#include "blockgraph/blocks/part.h"
-#include "blockgraph/lazy/pipeline/options.h"
-#include "blockgraph/lazy/pipeline/timeline.h"
-
-namespace torch::optim {
-class Optimizer;
-}
+#include "blockgraph/blocks/pipeline_runner.h"
 
 namespace blockgraph {
 
-/// Your own values in a checkpoint, such as the step: integers, doubles, bools, strings and
-/// tensors.
-using SavedValues = std::map<std::string, c10::IValue>;
-
-/// Whether `Pipeline::save` has completed in this folder. Throws if it holds other weights.
-BLOCKGRAPH_API bool has_checkpoint(const std::filesystem::path& folder);
-
-namespace detail {
-
-/// All of a pipeline that does not depend on its function's types.
-class BLOCKGRAPH_API PipelineRunner {
- public:
-  enum class Kind : uint8_t { kPrepare, kStep, kForward };
-
-  PipelineRunner(const Block& root, PipelineOptions options);
-  PipelineRunner(const PipelineRunner&) = delete;
-  PipelineRunner& operator=(const PipelineRunner&) = delete;
-  ~PipelineRunner();
-
-  Outcome run(Kind kind, const Invocation& call, bool returns_loss);
-  Part part() const;
-  std::vector<at::Tensor> parameters() const;
-  Timeline timeline() const;
-  std::map<std::string, at::Tensor> metrics() const;
-  double clip_grad_norm(double max_norm);
-  bool has_finite_gradients();
-  void save(const std::filesystem::path& folder, const torch::optim::Optimizer& optimizer,
-            const SavedValues& values);
-  SavedValues load(const std::filesystem::path& folder, torch::optim::Optimizer& optimizer);
-
- private:
-  struct State;
-  std::unique_ptr<State> state_;
-};
-
-}  // namespace detail
-
-/// Runs function(module, args...) on micro-batches, cut by the blocks' stages. The function runs
-/// lazily once for each micro-batch, and the stages then run its ops. With several processes, each
-/// makes the same calls; a tensor that a process's stages do not read may be lazy there. With
-/// replicas, each passes its own share of the batch, and "the whole batch" is all shares together.
+/// Runs function(module, args...) once for each micro-batch. Without stages it runs for real, as in
+/// `Net::call_with`. With stages it runs lazily, and the stages then run its ops.
+///
+/// With several processes, each makes the same calls; a tensor that a process's stages do not read
+/// may be lazy there. With replicas, each passes its own share of the batch, and "the whole batch"
+/// is all shares together.
 template <class Module, class Function>
 class Pipeline {
  public:
@@ -82,17 +38,14 @@ class Pipeline {
     return call(Kind::kForward, std::forward<Args>(args)...);
   }
 
-  /// Traces and checks all that a step would, and runs nothing. Tensors may be lazy, and the model
-  /// deferred. It leaves the model as `Net::trace` does.
+  /// Finds which tensors this process holds, shards those that are to be, and runs nothing. With
+  /// stages, it traces and checks all that a step would. Tensors may be lazy, and the model deferred.
+  /// It leaves the model as `Net::trace` does.
   template <class... Args>
   void prepare(Args&&... args) const {
     const auto bound = bind<Args...>();
     std::tuple<detail::Held<Args>...> held(detail::hold(args)...);
-    runner_->run(
-        Kind::kPrepare,
-        detail::make_invocation<detail::ResultOf<Function, Module, Args...>, detail::Held<Args>...>(
-            &bound, held),
-        kReturnsLoss<Args...>);
+    runner_->run(detail::make_pipeline_call(Kind::kPrepare, kReturnsLoss<Args...>, &bound, held));
   }
 
   /// Returns the tensors of this process's stages, to materialize, load or save. Call `prepare`,
@@ -101,7 +54,11 @@ class Pipeline {
   /// Returns the parameters of this process's stages, for the optimizer. With ranks, call
   /// `prepare`, `step` or `forward` first. With threads, these are all the parameters. For a
   /// sharded parameter it has this replica's rows.
-  std::vector<at::Tensor> parameters() const { return runner_->parameters(); }
+  std::vector<at::Tensor> parameters() const { return named_parameters().values(); }
+  /// Returns the same parameters by their paths, as for groups with and without weight decay.
+  torch::OrderedDict<std::string, at::Tensor> named_parameters() const {
+    return runner_->named_parameters();
+  }
 
   /// Returns the metrics of the last call's `Loss`, summed over the whole batch.
   std::map<std::string, at::Tensor> metrics() const { return runner_->metrics(); }
@@ -109,21 +66,44 @@ class Pipeline {
   /// Scales the gradients so that the norm of the whole model's is at most `max_norm`, and returns
   /// the norm that they had. If that is not finite, they stay as they are. Every rank has to call
   /// this.
-  double clip_grad_norm(double max_norm) const { return runner_->clip_grad_norm(max_norm); }
+  double clip_grad_norm(double max_norm) const { return runner_->clip_grad_norm(max_norm, nullptr); }
+  /// Does the same for the gradients of a subset. Each rank passes those of its `parameters()` that
+  /// belong to it, which may be none. With an infinite `max_norm`, this only measures.
+  double clip_grad_norm(double max_norm, const std::vector<at::Tensor>& subset) const {
+    return runner_->clip_grad_norm(max_norm, &subset);
+  }
   /// Whether no gradient on any rank has an infinity or a NaN. Every rank has to call this.
   bool has_finite_gradients() const { return runner_->has_finite_gradients(); }
 
-  /// Saves the weights, the optimizer's state and learning rates, the CPU generator and rank 0's
-  /// `values`. Every rank has to call this with the same folder. Whichever is killed, and whenever,
-  /// the folder holds the earlier checkpoint or the new one.
-  void save(const std::filesystem::path& folder, const torch::optim::Optimizer& optimizer,
-            const SavedValues& values = {}) const {
-    runner_->save(folder, optimizer, values);
+  /// Makes the model whole on every rank, for as long as the result lives, so that it can be called,
+  /// traced, served, exported or saved. Training goes on after that. With a `filter`, only the
+  /// parameters and buffers that it accepts are gathered. Every rank has to call this.
+  Gathered gather(const std::function<bool(const Block& tensor)>& filter = nullptr) const {
+    return runner_->gather(filter);
   }
-  /// Loads what `save` has written under any stages, replicas and sharding, and returns its values.
-  /// If that does not fit on some rank, this throws on all of them, with nothing changed.
-  SavedValues load(const std::filesystem::path& folder, torch::optim::Optimizer& optimizer) const {
-    return runner_->load(folder, optimizer);
+
+  /// Saves the weights, `state`, and each rank's generators and `values`. Every rank has to call
+  /// this with the same folder. Whichever is killed, and whenever, the folder holds the earlier
+  /// checkpoint or the new one.
+  void save(const std::filesystem::path& folder, const TrainingState& state,
+            const SavedValues& values = {}) const {
+    runner_->save(folder, state, values);
+  }
+  /// Saves a run whose state is one optimizer.
+  template <std::derived_from<torch::optim::Optimizer> Optimizer>
+  void save(const std::filesystem::path& folder, const Optimizer& optimizer,
+            const SavedValues& values = {}) const {
+    save(folder, {.optimizers = {optimizer}}, values);
+  }
+  /// Loads what `save` has written under any stages, replicas and sharding, and returns this rank's
+  /// values. If that does not fit on some rank, this throws on all of them, with nothing changed.
+  SavedValues load(const std::filesystem::path& folder, const TrainingState& state) const {
+    return runner_->load(folder, state);
+  }
+  /// Loads a run whose state is one optimizer.
+  template <std::derived_from<torch::optim::Optimizer> Optimizer>
+  SavedValues load(const std::filesystem::path& folder, Optimizer& optimizer) const {
+    return load(folder, {.optimizers = {optimizer}});
   }
 
   /// Returns the measured timeline of the last step or forward, with all stages of this replica.
@@ -133,7 +113,7 @@ class Pipeline {
  private:
   template <class>
   friend class Net;
-  using Kind = detail::PipelineRunner::Kind;
+  using Kind = detail::PipelineCall::Kind;
   template <class... Args>
   static constexpr bool kReturnsLoss =
       std::same_as<detail::ResultOf<Function, Module, Args...>, Loss>;
@@ -160,17 +140,11 @@ class Pipeline {
 
   template <class... Args>
   auto call(Kind kind, Args&&... args) const {
-    struct {
-      detail::Outcome call(const detail::Invocation& call) const {
-        return runner.run(kind, call, returns_loss);
-      }
-      detail::PipelineRunner& runner;
-      Kind kind;
-      bool returns_loss;
-    } const caller{*runner_, kind, kReturnsLoss<Args...>};
     const auto bound = bind<Args...>();
-    return detail::call_through<detail::ResultOf<Function, Module, Args...>>(
-        caller, &bound, std::forward<Args>(args)...);
+    const auto run = [&](auto& held) {
+      return runner_->run(detail::make_pipeline_call(kind, kReturnsLoss<Args...>, &bound, held));
+    };
+    return detail::call_on_held<detail::ResultOf<Function, Module, Args...>>(run, std::forward<Args>(args)...);
   }
 
   std::shared_ptr<Module> module_;

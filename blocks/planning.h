@@ -28,7 +28,7 @@ struct CheckpointReport {
 /// Describes the pipeline for which stages are planned. The traced call stands for one micro-batch.
 /// The micro-batches, the schedule and the workers mean what they do in `PipelineOptions`.
 struct StageOptions {
-  int micro_batches = 8;
+  std::optional<int> micro_batches = 8;
   Schedule schedule = Schedule::k1F1B;
   std::optional<int> workers = std::nullopt;
   /// If this is set, its measured times replace the estimated costs of the ops.

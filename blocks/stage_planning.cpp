@@ -29,8 +29,8 @@ void require_backward(std::string_view operation, const GraphData& graph) {
 
 StagePlanner::StagePlanner(const Block& root, const Graph& graph, const StageOptions& options)
     : root_(root), graph_(GraphAccess::data(graph)), memory_(graph_) {
-  if (options.micro_batches < 1 || options.micro_batches > kMaxMicroBatches)
-    fail("stages: micro_batches is {}, and must be from 1 to {}.", options.micro_batches,
+  if (options.micro_batches && (options.micro_batches < 1 || options.micro_batches > kMaxMicroBatches))
+    fail("stages: micro_batches is {}, and must be from 1 to {}.", *options.micro_batches,
          kMaxMicroBatches);
   if (options.replicas < 1)
     fail("stages: replicas is {}, and must be at least 1.", options.replicas);
@@ -56,7 +56,8 @@ PlannedStages StagePlanner::stages(const StageOptions& options) const {
   const int workers = options.workers.value_or(default_workers(options.schedule, stages));
   if (!can_share(options.schedule, stages, workers))
     fail("stages: there are {}, but workers is {}. {}", stages, workers, kSharingRule);
-  planned.timetable = make_timetable(options.schedule, stages, workers, options.micro_batches);
+  planned.micro_batches = options.micro_batches.value_or(default_micro_batches(stages > 1));
+  planned.timetable = make_timetable(options.schedule, stages, workers, planned.micro_batches);
 
   std::vector<int> under_way(stages);
   std::vector<int> most(stages);
@@ -77,7 +78,7 @@ PlannedStages StagePlanner::stages(const StageOptions& options) const {
   for (int stage = 0; stage < stages; ++stage) {
     planned.memory.emplace_back(graph_, memory_, planned.cut.nodes[stage], is_sharded,
                                 StageMemory::Setting{options.replicas, options.optimizer_tensors,
-                                                     most[stage], options.micro_batches > 1});
+                                                     most[stage], planned.micro_batches > 1});
   }
   return planned;
 }
@@ -100,7 +101,7 @@ StageCosts StagePlanner::costs_of(const PlannedStages& stages, Schedule schedule
 StageReport StagePlanner::report(const StageOptions& options) const {
   const PlannedStages planned = stages(options);
   const std::vector<StageTimes> times = costs_of(planned, options.schedule).times;
-  StageReport report{.micro_batches = options.micro_batches};
+  StageReport report{.micro_batches = planned.micro_batches};
   double total = 0;
   for (size_t s = 0; std::string& path : first_blocks(graph_, planned.cut)) {
     const double load = times[s].forward + times[s].backward + times[s].weights;
@@ -117,7 +118,7 @@ StageReport StagePlanner::report(const StageOptions& options) const {
   const double duration =
       std::ranges::max(simulate(planned.timetable, times), {}, &TimedAction::end).end;
   report.bubble =
-      std::max(0.0, 1 - total * options.micro_batches / (duration * std::ssize(planned.timetable)));
+      std::max(0.0, 1 - total * planned.micro_batches / (duration * std::ssize(planned.timetable)));
   return report;
 }
 

@@ -17,6 +17,7 @@ void require_backward(std::string_view operation, const GraphData& graph);
 /// The stages as they were set, with what each does and holds in a step.
 struct PlannedStages {
   Cut cut;
+  int micro_batches = 1;
   Timetable timetable;
   std::vector<StageMemory> memory;
 };

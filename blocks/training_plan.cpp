@@ -114,7 +114,7 @@ class LayoutSearch {
       const double forwards_before = (workers - 1) / (3.0 * stages_for(workers));
       layout.seconds =
           cost *
-          (static_cast<double>(stage_options(layout).micro_batches) / workers + forwards_before) /
+          (static_cast<double>(*stage_options(layout).micro_batches) / workers + forwards_before) /
           options_.multiply_adds_per_second;
       all.push_back(layout);
       layout.sharded = true;

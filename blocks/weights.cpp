@@ -6,7 +6,7 @@
 #include "blockgraph/blocks/part_access.h"
 #include "blockgraph/blocks/ties.h"
 #include "blockgraph/blocks/weights/safetensors.h"
-#include "blockgraph/lazy/tensor/shards.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph {
@@ -36,11 +36,12 @@ void save_weights(const Part& part, const std::filesystem::path& file, const Sav
   std::vector<std::pair<std::string, at::Tensor>> tensors;
   Progress progress;
   for (const auto& [block, tensor] : detail::weights_to_save(part, options.filter)) {
-    if (detail::shards_of(tensor) != nullptr)
+    if (is_lazy(tensor) && !detail::lazy_state(tensor)->absence.empty())
       detail::fail(
-          "save_weights: {} is sharded over the replicas. Call the pipeline's save, whose folder "
+          "save_weights: this rank has no data for {}, which {}. Keep the result of "
+          "pipeline.gather() while you save, or call the pipeline's save, whose folder "
           "load_weights reads.",
-          block.path());
+          block.path(), detail::lazy_state(tensor)->absence);
     if (is_lazy(tensor))
       detail::fail(
           "save_weights: {} has no data yet. Call blockgraph::materialize or load_weights first.",

@@ -34,6 +34,7 @@ folders += {
     'history.cpp',
     'lazy_tensor.cpp',
     'pointer_watch.cpp',
+    'shards.cpp',
     'storage.cpp',
   ],
   'lazy/members': [
@@ -100,6 +101,7 @@ folders += {
   'lazy/live': [
     'live_call.cpp',
     'live_checkpointing.cpp',
+    'op_log.cpp',
     'verify.cpp',
   ],
   'lazy/planning': [
@@ -138,24 +140,32 @@ folders += {
     'step_op_rules.cpp',
     'weight_store.cpp',
   ],
-  'lazy/pipeline': [
+  'lazy/distributed': [
     'agreement.cpp',
-    'collectives.cpp',
     'connect.cpp',
+    'exchange_order.cpp',
+    'gathered_weights.cpp',
+    'gradient_sums.cpp',
+    'group.cpp',
+    'launch.cpp',
+    'ranks.cpp',
+    'replica_exchange.cpp',
+    'synced_norm.cpp',
+    'units.cpp',
+  ],
+  'lazy/pipeline': [
     'cut.cpp',
     'executor.cpp',
-    'gathered_weights.cpp',
-    'launch.cpp',
     'link.cpp',
-    'replica_gradients.cpp',
-    'sample_mixing.cpp',
+    'loss_count.cpp',
+    'sample_flow.cpp',
     'saved_state.cpp',
     'schedule.cpp',
-    'shard_events.cpp',
     'stage_run.cpp',
     'stage_weights.cpp',
     'staged_graph.cpp',
     'step.cpp',
+    'step_gradients.cpp',
     'timekeeper.cpp',
     'timeline.cpp',
     'weight_backward.cpp',
@@ -216,6 +226,7 @@ configure_file(
 run_command('ln', '-sf', meson.current_build_dir() / 'backward_fields.inc', links, check: true)
 
 public_headers += [
+  'lazy/distributed/connect.h',
   'lazy/draw/activation_options.h',
   'lazy/draw/draw.h',
   'lazy/draw/profile.h',

@@ -33,12 +33,21 @@ class BLOCKGRAPH_API BlockConfig {
     return *this;
   }
 
+  std::optional<bool> sync_batch_norm() const { return sync_batch_norm_; }
+  /// Sets whether the block's batch norms take their statistics over all replicas of a pipeline. An
+  /// explicit false cancels an inherited true, and `std::nullopt` unsets the flag.
+  BlockConfig& sync_batch_norm(std::optional<bool> on) {
+    sync_batch_norm_ = on;
+    return *this;
+  }
+
   bool operator==(const BlockConfig&) const = default;
 
  private:
   std::optional<int> stage_id_;
   std::optional<bool> activation_checkpointing_;
   std::optional<bool> sharded_;
+  std::optional<bool> sync_batch_norm_;
 };
 
 }  // namespace blockgraph

@@ -11,27 +11,27 @@ thread_local bool lazy = false;
 thread_local detail::Placer* current_placer = nullptr;
 thread_local ScopePtr current;
 
-}  // namespace
-
-std::optional<int> Scope::stage_id() const {
-  for (const Scope* scope = this; scope != nullptr; scope = scope->previous().get()) {
-    if (const auto id = scope->config().stage_id()) return id;
+/// Returns the value of a setting in the nearest scope that sets it.
+template <class T>
+std::optional<T> nearest(const Scope* scope, std::optional<T> (BlockConfig::*setting)() const) {
+  for (; scope != nullptr; scope = scope->previous().get()) {
+    if (const std::optional<T> value = (scope->config().*setting)()) return value;
   }
   return std::nullopt;
 }
 
+}  // namespace
+
+std::optional<int> Scope::stage_id() const { return nearest<int>(this, &BlockConfig::stage_id); }
+
 bool Scope::activation_checkpointing() const {
-  for (const Scope* scope = this; scope != nullptr; scope = scope->previous().get()) {
-    if (const auto on = scope->config().activation_checkpointing()) return *on;
-  }
-  return false;
+  return nearest<bool>(this, &BlockConfig::activation_checkpointing).value_or(false);
 }
 
-bool Scope::sharded() const {
-  for (const Scope* scope = this; scope != nullptr; scope = scope->previous().get()) {
-    if (const auto on = scope->config().sharded()) return *on;
-  }
-  return false;
+bool Scope::sharded() const { return nearest<bool>(this, &BlockConfig::sharded).value_or(false); }
+
+bool Scope::sync_batch_norm() const {
+  return nearest<bool>(this, &BlockConfig::sync_batch_norm).value_or(false);
 }
 
 ScopePtr current_scope() { return current; }
@@ -57,6 +57,8 @@ void ScopeGuard::enter_region(std::string_view name, const BlockConfig& config) 
   if (name.empty() || name.find('.') != std::string_view::npos) {
     detail::fail("ScopeGuard: the region name \"{}\" is empty or has a dot.", name);
   }
+  if (config.sync_batch_norm())
+    detail::fail("ScopeGuard: the region {} sets sync_batch_norm. Set that on a block.", name);
   if (current_placer == nullptr) return;
   current_placer->enter_region(name, config);
   enter(std::make_shared<Scope>(current, detail::region_label(current->path(), name, config)));

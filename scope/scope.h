@@ -73,6 +73,8 @@ class BLOCKGRAPH_API Scope {
   bool activation_checkpointing() const;
   /// Returns the sharding flag of the nearest scope that sets it, or false if none does.
   bool sharded() const;
+  /// Returns the `sync_batch_norm` flag of the nearest scope that sets it, or false if none does.
+  bool sync_batch_norm() const;
 
  private:
   friend class ScopeGuard;

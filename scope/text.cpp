@@ -46,6 +46,8 @@ std::string config_text(const BlockConfig& config) {
   if (const auto on = config.activation_checkpointing())
     settings.push_back(fmt::format("activation_checkpointing={}", *on));
   if (const auto on = config.sharded()) settings.push_back(fmt::format("sharded={}", *on));
+  if (const auto on = config.sync_batch_norm())
+    settings.push_back(fmt::format("sync_batch_norm={}", *on));
   return fmt::to_string(fmt::join(settings, " "));
 }
 

@@ -78,7 +78,7 @@ suites = {
       'lazy/graph/op_facts_test',
       'lazy/defer/twister_test',
       'lazy/dims/formula_search_test',
-      'lazy/pipeline/launch_test',
+      'lazy/distributed/launch_test',
       'lazy/pipeline/schedule_test',
       'blocks/weights/safetensors_test',
     ],

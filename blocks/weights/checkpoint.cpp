@@ -18,6 +18,9 @@ namespace {
 
 using namespace safetensors;
 
+/// A process may have as few as 256 files open, and a checkpoint more shards than that.
+constexpr size_t kMaxOpenFiles = 64;
+
 /// A file outranks its index. The writer relies on that to switch between them in one step.
 fs::path file_or_index(const fs::path& file) {
   return is_absent(file) && !is_absent(index_of(file)) ? index_of(file) : file;
@@ -91,8 +94,9 @@ Checkpoint::Checkpoint(const fs::path& path) {
 
 std::vector<StoredTensor> Checkpoint::open(const fs::path& file) {
   refuse_dangling_link(file);
-  const auto& opened = files_[file] =
-      std::make_shared<const File>(kFormatName, file, File::Mode::kRead);
+  const auto opened = std::make_shared<File>(kFormatName, file, File::Mode::kRead);
+  files_[file] = opened;
+  if (files_.size() > kMaxOpenFiles) opened->close_between_reads();
   if (!is_zip(*opened)) return read_header(*opened);
   const auto& archive = archives_[file] = std::make_shared<const TorchArchive>(opened);
   state_dicts_ = archive->state_dicts();

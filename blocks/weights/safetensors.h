@@ -31,8 +31,8 @@ struct StoredTensor {
 };
 
 /// A file or a set of shards, in safetensors or as torch.save writes them, with every header
-/// validated and no data read yet. The files stay open, so a later save to the same path does not
-/// change what this reads.
+/// validated and no data read yet. A later save to the same path does not change what this reads:
+/// the first 64 files stay open, and a read of any other throws once it has been replaced.
 class Checkpoint {
  public:
   /// `path` is a file, the `.index.json` of some shards, or a folder that holds one checkpoint or

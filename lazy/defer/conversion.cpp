@@ -11,10 +11,6 @@
 namespace blockgraph::detail {
 namespace {
 
-struct KeyAccess : at::TensorImpl {
-  static auto member() { return &KeyAccess::key_set_; }
-};
-
 /// Answers `to` on a deferred tensor with one over a converted copy of its whole storage.
 bool convert(const c10::OperatorHandle& op, Stack& stack) {
   if (!facts_of(op).is("to")) return false;
@@ -59,8 +55,7 @@ bool convert(const c10::OperatorHandle& op, Stack& stack) {
 
 void let_convert(const at::Tensor& deferred) {
   set_fallback_sink(&convert);
-  c10::DispatchKeySet& keys = deferred.unsafeGetTensorImpl()->*KeyAccess::member();
-  keys = keys.add(kUpperKey);
+  add_upper_key(*deferred.unsafeGetTensorImpl());
 }
 
 }  // namespace blockgraph::detail

@@ -156,6 +156,23 @@ void withhold(const at::Tensor& tensor, std::string_view name) {
   tensor.unsafeGetTensorImpl()->shallow_copy_from(lazy.getIntrusivePtr());
 }
 
+void leave_to_other_rank(std::span<const at::Tensor> tied) {
+  constexpr std::string_view kAbsence = "another rank's stage holds";
+  if (is_lazy(tied.front()) && lazy_state(tied.front())->absence == kAbsence) return;
+  const at::Tensor lazy = lazy_like(tied.front(), tied.front().device());
+  LazyState& state = *lazy_state(lazy);
+  state.absence = kAbsence;
+  state.recipe = std::make_shared<Recipe>();
+  Recipe::Entry& entry = state.recipe->storages[0] = {.loaded_elsewhere = true};
+  poison(lazy.storage(),
+         "another rank's stage has the trained values of this tensor, so here it has a shape and no "
+         "data. To use the whole model, keep the result of pipeline.gather() while you do.");
+  for (const at::Tensor& tensor : tied) {
+    entry.tensors.emplace_back(tensor.getIntrusivePtr());
+    tensor.unsafeGetTensorImpl()->shallow_copy_from(lazy.getIntrusivePtr());
+  }
+}
+
 void note_loaded_elsewhere(const at::Tensor& lazy) {
   const LazyState& state = *lazy_state(lazy);
   state.recipe->storages.at(state.recipe_storage).loaded_elsewhere = true;

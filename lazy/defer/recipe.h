@@ -58,6 +58,10 @@ at::Tensor values_of_deferred(const at::Tensor& lazy);
 /// happened was to give it others. `name` is for the message that it throws when it is used.
 void withhold(const at::Tensor& tensor, std::string_view name);
 
+/// Drops the values of tensors over one memory, since another rank has newer ones. They can be
+/// loaded again, but not materialized.
+void leave_to_other_rank(std::span<const at::Tensor> tied);
+
 /// Keeps `fill_deferred` from computing a deferred tensor, since an optimized model has its values.
 void note_loaded_elsewhere(const at::Tensor& lazy);
 

@@ -284,6 +284,9 @@ std::string Picture::kind_text(int group) const {
   std::string name = g.scope->class_name();
   const bool was_sharded = g.parent != kNone && groups[g.parent].scope->sharded();
   if (g.scope->sharded() != was_sharded) name += was_sharded ? ", not sharded" : ", sharded";
+  const bool was_synced = g.parent != kNone && groups[g.parent].scope->sync_batch_norm();
+  if (g.scope->sync_batch_norm() != was_synced)
+    name += was_synced ? ", norms not synced" : ", synced norms";
   if (is_checkpointed(group)) return name + ", checkpointed";
   return g.scope->config().activation_checkpointing() ? name + ", not checkpointed" : name;
 }

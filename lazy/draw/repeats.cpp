@@ -49,7 +49,7 @@ bool Repeats::looks_alike(size_t a, size_t b, Kind kind, Wiring& wiring) const {
               ? s.class_name() == t.class_name()
               : s.path() == t.path() && x.site.location.line == y.site.location.line) &&
          s.activation_checkpointing() == t.activation_checkpointing() &&
-         s.sharded() == t.sharded() &&
+         s.sharded() == t.sharded() && s.sync_batch_norm() == t.sync_batch_norm() &&
          (x.site.placement == Placement::kGuessed) == (y.site.placement == Placement::kGuessed) &&
          (stages_.empty() || stages_[a] == stages_[b]) &&
          std::ranges::equal(x.inputs, y.inputs, same_type) &&

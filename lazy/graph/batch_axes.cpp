@@ -57,10 +57,9 @@ class BatchTracker {
   BatchTracker(const GraphData& graph, int64_t samples)
       : graph_(graph), samples_(samples), axes_(graph.values.size()) {}
 
-  std::vector<MaybeAxis> track(int64_t dim) {
-    for (const ValueId input : graph_.inputs) {
-      const auto& sizes = graph_[input].type.sizes;
-      if (dim < std::ssize(sizes) && sizes[dim] == samples_) axes_[index(input)] = {dim, 1};
+  std::vector<MaybeAxis> track(std::span<const std::optional<int64_t>> dims) {
+    for (size_t i = 0; i < dims.size(); ++i) {
+      if (dims[i]) axes_[index(graph_.inputs[i])] = {*dims[i], 1};
     }
     for (const NodeData& node : graph_.nodes) {
       for (size_t result = 0; result < node.outputs.size(); ++result) {
@@ -192,7 +191,19 @@ class BatchTracker {
 
 std::vector<std::optional<BatchAxis>> batch_axes(const GraphData& graph, int64_t dim,
                                                  int64_t samples) {
-  return BatchTracker(graph, samples).track(dim);
+  std::vector<std::optional<int64_t>> dims;
+  for (const ValueId input : graph.inputs) {
+    const auto& sizes = graph[input].type.sizes;
+    const bool has_samples = dim < std::ssize(sizes) && sizes[dim] == samples;
+    dims.push_back(has_samples ? std::optional(dim) : std::nullopt);
+  }
+  return batch_axes(graph, dims, samples);
+}
+
+std::vector<std::optional<BatchAxis>> batch_axes(const GraphData& graph,
+                                                 std::span<const std::optional<int64_t>> dims,
+                                                 int64_t samples) {
+  return BatchTracker(graph, samples).track(dims);
 }
 
 at::Tensor batch_first(const at::Tensor& tensor, BatchAxis axis, int64_t samples) {

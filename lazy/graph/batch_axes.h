@@ -20,6 +20,11 @@ struct BatchAxis {
 std::vector<std::optional<BatchAxis>> batch_axes(const GraphData& graph, int64_t dim,
                                                  int64_t samples);
 
+/// Does the same for inputs that each have the samples along the dimension in `dims`, if any.
+std::vector<std::optional<BatchAxis>> batch_axes(const GraphData& graph,
+                                                 std::span<const std::optional<int64_t>> dims,
+                                                 int64_t samples);
+
 /// `tensor` with the samples along its first dimension, and nothing else there.
 at::Tensor batch_first(const at::Tensor& tensor, BatchAxis axis, int64_t samples);
 

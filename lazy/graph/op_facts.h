@@ -85,6 +85,14 @@ enum class Fact : uint8_t {
   kReduces,
   /// It is a loss with the arguments `target`, `weight`, `reduction` and `ignore_index`.
   kIgnoresTargets,
+  /// It adds, subtracts, negates, converts or copies its tensors, and so is linear in each.
+  kLinear,
+  /// It picks elements of its first argument by indices or a mask, or finds such indices.
+  kSelects,
+  /// It makes a tensor of given sizes, and takes only the dtype and the device of its argument.
+  kTakesOptions,
+  /// It exchanges values with other ranks, and so must never be run a second time.
+  kCommunicates,
 
   /// Nothing general is known, but some code asks for the op by its name.
   kNamed,
@@ -100,7 +108,8 @@ inline constexpr auto kOpFacts = std::to_array<FactRow>({
     {Fact::kUpdatesStatistics,
      "batch_norm instance_norm native_batch_norm cudnn_batch_norm miopen_batch_norm "
      "_batch_norm_impl_index _batch_norm_with_update _native_batch_norm_legit "
-     "batch_norm_update_stats batch_norm_gather_stats batch_norm_gather_stats_with_counts"},
+     "batch_norm_update_stats batch_norm_gather_stats batch_norm_gather_stats_with_counts "
+     "blockgraph::sync_batch_norm"},
     {Fact::kOverwrites, "fill_ zero_ copy_ uniform_ normal_ random_ bernoulli_"},
     {Fact::kUninitialised,
      "empty empty_like empty_strided empty_permuted empty_quantized new_empty new_empty_strided "
@@ -162,10 +171,14 @@ inline constexpr auto kOpFacts = std::to_array<FactRow>({
     {Fact::kReduces,
      "sum mean prod max min amax amin std var std_mean var_mean median norm linalg_vector_norm"},
     {Fact::kIgnoresTargets, "cross_entropy_loss nll_loss nll_loss2d nll_loss_nd"},
+    {Fact::kLinear, "add add_ sub sub_ rsub neg to _to_copy type_as copy_ stack cat"},
+    {Fact::kSelects, "index index_select masked_select gather take take_along_dim nonzero argwhere"},
+    {Fact::kTakesOptions, "new_zeros new_ones new_full new_empty"},
+    {Fact::kCommunicates, "blockgraph::sync_batch_norm"},
 
     {Fact::kNamed,
      "_has_compatible_shallow_copy_type _neg_view _to_copy addbmm addbmm_ alias allclose angle "
-     "batch_norm div slice stack "
+     "batch_norm div div_ slice stack select unbind nansum nanmean "
      "bilinear conv_tbc convolution einsum embedding equal gelu_ hardswish_ hardtanh_ layer_norm "
      "leaky_relu_ linalg_matrix_power logit matrix_power max_pool2d mean mul mul_ neg one_hot pow "
      "relu relu_ relu6 relu6_ repeat_interleave rsqrt scaled_dot_product_attention set_ set_data "

@@ -5,6 +5,8 @@
 #include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/graph/block_calls.h"
 #include "blockgraph/lazy/live/live_checkpointing.h"
+#include "blockgraph/lazy/run/generators.h"
+#include "blockgraph/lazy/run/random_streams.h"
 #include "blockgraph/lazy/shapes/dispatch.h"
 #include "blockgraph/lazy/tensor/dispatch_keys.h"
 #include "blockgraph/scope/live_placer.h"
@@ -27,6 +29,15 @@ struct CallRoute {
 
 namespace {
 
+/// Makes the `call` of an op, which draws from this thread's random stream if there is one.
+void draw_live(const c10::OperatorHandle& op, const Stack& stack, Call call) {
+  if (!RandomStream::is_in_force() || !op.hasTag(at::Tag::nondeterministic_seeded)) return call();
+  const NodeData node{
+      .op = op, .arguments = describe_arguments(stack, [](const at::Tensor&) { return kNoValue; })};
+  const at::Device device = result_device(op, stack);
+  draw(generator_of(node, device.is_meta() ? at::kCPU : device), node, call);
+}
+
 class LiveCall : public LiveSink {
  public:
   LiveCall(const LiveOptions& options, const void* entry)
@@ -37,16 +48,21 @@ class LiveCall : public LiveSink {
         root_(std::make_shared<Scope>(outer_, options.index.labels.front())),
         modes_(Modes::current()),
         placed_(modes_.grad && (options.flagged || root_->activation_checkpointing())),
-        observed_(placed_ || options.observed),
+        watcher_(options.watcher != nullptr || outer_call_ == nullptr ? options.watcher
+                                                                      : outer_call_->watcher_),
+        observed_(placed_ || options.observed ||
+                  (options.watcher != nullptr && options.watcher->wants_sites)),
         route_(placed_ && options.route && options.route->outer == outer_ ? options.route.get()
                                                                           : nullptr),
-        placer_(options.index, entry) {
+        kept_placer_(std::make_shared<Placer>(options.index, entry)) {
     placer_.walks_at_guards = observed_;
     if (observed_ || options.has_builders) model_ = options.tensors();
     if (placed_) checkpointing_.emplace(model_, options.arguments);
-    if (!modes_.grad) return;
+    if (options.watcher != nullptr && observed_)
+      watcher_->sites = [placer = kept_placer_, outer = outer_] { return placer->place(outer); };
     placer_.on_guard = [this](const Scope& scope) {
-      if (checkpointing_ || !scope.activation_checkpointing()) return;
+      if (watcher_ != nullptr) watcher_->on_guard(scope);
+      if (checkpointing_ || !modes_.grad || !scope.activation_checkpointing()) return;
       if (model_.empty()) model_ = options_.tensors();
       checkpointing_.emplace(model_, options_.arguments);
       LiveInterception::start();
@@ -58,7 +74,7 @@ class LiveCall : public LiveSink {
   void run(c10::function_ref<void()> body, ThrowSite& thrown) {
     const RootScope scope(&placer_, root_, RootScope::Ops::kReal);
     const LiveInterception interception(*this);
-    if (observed_ || options_.has_builders || options_.around) LiveInterception::start();
+    if (observed_ || options_.has_builders || options_.around || watcher_ != nullptr) LiveInterception::start();
     watch_throws(entry_, thrown, body);
     const UnseenOps unseen;
     if (checkpointing_) checkpointing_->finish();
@@ -72,18 +88,27 @@ class LiveCall : public LiveSink {
         replace_tensors(argument, [&](const at::Tensor& tensor) { return stand_in(tensor); });
     }
     // A custom op is C++ code like forward: it may keep state, and so is never run twice.
-    if (!is_aten(op) && !options_.around) return descend();
+    if (!is_aten(op) && !options_.around) {
+      if (watcher_ == nullptr) return descend();
+      return watcher_->on_op(op, stack, kNone, [&](const c10::OperatorHandle&) { descend(); });
+    }
     const UnseenOps unseen;
     const int number = observed_ ? observe(op, stack) : kNone;
-    const auto call = [&] { op.callBoxed(stack); };
-    try {
+    const auto run = [&](const c10::OperatorHandle& chosen) {
+      const auto call = [&] { chosen.callBoxed(stack); };
       if (options_.around) {
-        options_.around(op, stack, call);
+        options_.around(chosen, stack, call);
       } else if (checkpointing_) {
-        checkpointing_->run(op, stack, site_of(number));
+        checkpointing_->run(chosen, stack, site_of(number));
       } else {
-        call();
+        draw_live(chosen, stack, call);
       }
+    };
+    try {
+      // The numbers of a model that is called inside another's forward mean nothing out there.
+      watcher_ != nullptr
+          ? watcher_->on_op(op, stack, options_.watcher != nullptr ? number : kNone, run)
+          : run(op);
     } catch (...) {
       failed_op_ = number;
       failed_name_ = op.operator_name().name;
@@ -177,10 +202,12 @@ class LiveCall : public LiveSink {
   Modes modes_;
   /// Whether ops need their blocks as they run. Without flags, only guards can make a region.
   bool placed_;
+  LiveWatcher* watcher_;
   bool observed_;
   /// The route that this call follows, or null once it has left it.
   const CallRoute* route_;
-  Placer placer_;
+  std::shared_ptr<Placer> kept_placer_;
+  Placer& placer_ = *kept_placer_;
   ModelTensors model_;
   std::optional<LivePlacer> live_placer_;
   std::optional<LiveCheckpointing> checkpointing_;
@@ -198,7 +225,7 @@ std::shared_ptr<const CallRoute> run_live(const LiveOptions& options,
                                           c10::function_ref<void()> body) {
   // A model with no config of its own is a part of the forward that calls it.
   if (LiveCall::current() != nullptr && !options.flagged && !options.has_builders &&
-      !options.around) {
+      !options.around && options.watcher == nullptr) {
     body();
     return options.route;
   }

@@ -12,6 +12,26 @@ namespace blockgraph::detail {
 /// their places from here and walks no stack.
 struct CallRoute;
 
+/// Sees a forward as it runs, beside the config that is applied to it.
+class LiveWatcher {
+ public:
+  /// Runs an op on the stack, with checkpointing where that is on.
+  using Run = c10::function_ref<void(const c10::OperatorHandle&)>;
+  /// Returns the site of each op of the call, by its number.
+  using Sites = std::function<std::vector<Site>()>;
+
+  virtual ~LiveWatcher() = default;
+  /// Gets each outermost op, and the ops inside a custom one. It may change the arguments, and has
+  /// to call `run` once. `number` is kNone unless the op is placed.
+  virtual void on_op(const c10::OperatorHandle& op, Stack& stack, int number, Run run) = 0;
+  /// Gets the scope of each guard that forward enters.
+  virtual void on_guard(const Scope& scope) = 0;
+
+  /// Whether ops are to be placed. If so, `sites` is set as the call begins, and outlives it.
+  bool wants_sites = false;
+  Sites sites;
+};
+
 struct LiveOptions {
   const ModuleIndex& index;
   /// Gives the model's tensors. It is called only if ops are placed or builders applied.
@@ -26,6 +46,7 @@ struct LiveOptions {
   std::shared_ptr<const CallRoute> route;
   /// If set, it is given each outermost op and has to call the last argument once.
   std::function<void(const c10::OperatorHandle&, Stack&, c10::function_ref<void()>)> around;
+  LiveWatcher* watcher = nullptr;
 };
 
 /// Calls `body`, and returns the route for the next call, which may be null. An exception comes out

@@ -13,8 +13,7 @@
 #include <latch>
 
 #include "blockgraph/lazy/graph/devices.h"
-#include "blockgraph/lazy/pipeline/agreement.h"
-#include "blockgraph/lazy/pipeline/replica_gradients.h"
+#include "blockgraph/lazy/distributed/agreement.h"
 #include "blockgraph/lazy/pipeline/stage_run.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
@@ -74,7 +73,6 @@ class Execution {
         order_(simulate(step.timetable, std::vector<StageTimes>(step.stages()))),
         runs_(step.timetable.size()),
         arguments_(step.timetable.size()) {
-    if (step.train && step.has_replicas()) replicas_.emplace(step, weights);
     for (size_t turn = 0; turn < order_.size(); ++turn) {
       const Action& action = order_[turn];
       const StagedGraph& staged = *step.batches[action.micro_batch].staged;
@@ -99,6 +97,20 @@ class Execution {
       if (step_.worker_of(order_[turn].stage) == worker) turns.push_back(turn);
     }
     Runs& runs = runs_[worker];
+    GradientSlots of_shards(/*holds_hooks_back=*/false);
+    std::optional<GradientSlots::InPlace> in_place;
+    // It ends before the slots do, and also if a rank is lost.
+    const auto close = c10::make_scope_exit([&] {
+      if (step_.replicated != nullptr) replicas_.reset();
+    });
+    if (step_.replicated != nullptr) {
+      for (const at::Tensor& parameter : step_.replicated->sharded) {
+        if (parameter.requires_grad()) of_shards.add(parameter);
+      }
+      in_place.emplace(of_shards);
+      replicas_.emplace(*step_.ranks(), *step_.replicated,
+                        [&](const at::Tensor& tensor) { return weights_.stand_ins(tensor); });
+    }
     auto arrival = arrivals_.begin();
     for (size_t i = 0; i < turns.size(); ++i) {
       if (step_.link != nullptr) {
@@ -109,13 +121,16 @@ class Execution {
       }
       perform(order_[turns[i]], runs, /*is_last=*/i + 1 == turns.size());
     }
-    if (replicas_) replicas_->finish();
+    if (!replicas_ || !step_.train) return;
+    Gradients sums = replicas_->finish();
+    replicas_.reset();
+    for (auto& [tensor, sum] : sums) weights_.give_gradient(tensor, std::move(sum));
   }
 
   /// Fails the step with the exception that is being handled, and frees this rank's activations.
   void give_up() {
     mailbox_.stop(std::current_exception());
-    runs_[step_.link->rank()].clear();
+    runs_[step_.ranks()->worker()].clear();
   }
 
   /// Throws on every rank if a stage has failed.
@@ -129,7 +144,8 @@ class Execution {
     std::vector<std::string> texts;
     if (step_.link != nullptr) {
       step_.link->finish_sends();
-      texts = step_.link->gather(own);
+      texts = step_.ranks()->gather(own);
+      step_.link->confirm_transfers();
       if (!std::ranges::all_of(texts, &std::string::empty)) step_.link->forget_kinds();
     }
     if (mailbox_.error()) std::rethrow_exception(mailbox_.error());
@@ -147,7 +163,7 @@ class Execution {
           return kept.survivor.output == i;
         };
         if (i >= step_.results && std::ranges::none_of(batch.survivors, is_kept)) continue;
-        for (int to = 0; to < step_.link->size(); ++to) {
+        for (int to = 0; to < step_.ranks()->workers(); ++to) {
           Route route{tags_++,
                       step_.worker_of(batch.staged->cut().output_stages[i]),
                       to,
@@ -155,11 +171,11 @@ class Execution {
                       c10::get_hash(batch.staged->digest(), i)};
           if (route.from == to) continue;
           land_on(route, to);
-          if (route.from == step_.link->rank()) {
+          if (route.from == step_.ranks()->worker()) {
             step_.link->send(
                 route, mailbox_.is_stopped() ? Parcel() : Parcel(std::vector{batch.outputs[i]}));
           }
-          if (to != step_.link->rank()) continue;
+          if (to != step_.ranks()->worker()) continue;
           step_.link->expect(route);
           awaited.emplace_back(&batch.outputs[i], route);
         }
@@ -181,16 +197,11 @@ class Execution {
 
   int free_tag() const { return tags_; }
 
-  void commit(StageWeights& weights, double factor) const {
-    std::vector<at::Tensor> roots;
-    std::vector<at::Tensor> gradients;
-    for (const auto& of_worker : arguments_) {
-      for (const auto& [root, gradient] : of_worker) {
-        roots.push_back(root);
-        gradients.push_back(gradient);
-      }
-    }
-    weights.commit(std::move(roots), std::move(gradients), factor);
+  void commit(double factor) {
+    Gradients of_arguments;
+    for (Gradients& of_worker : arguments_)
+      std::ranges::move(of_worker, std::back_inserter(of_arguments));
+    weights_.commit(std::move(of_arguments), factor);
     for (const MicroBatch& batch : step_.batches) {
       for (size_t i = 0; i < batch.written.size(); ++i) {
         if (batch.written[i].defined()) batch.origins[i].detach().copy_(batch.written[i]);
@@ -249,18 +260,18 @@ class Execution {
     bool computed = false;
     const auto run =
         runs.try_emplace({action.stage, action.micro_batch}, step_, action, weights_).first;
-    run->second.begin(action);
-    guarded(action, [&] {
+    const auto compute_unless_stopped = [&] {
       if (mailbox_.is_stopped()) return;
-      // A weight may get several gradients in the second part of a split backward. And among the
-      // messages of shards, a bucket would have no place that all replicas agree on.
-      if (is_last && replicas_ && !action.weights && !step_.has_shards)
-        replicas_->begin_last_backward(action.stage);
       step_.time({action.kind(), action.stage, action.micro_batch},
                  [&] { lists = compute(action, run->second, std::move(lists)); });
       computed = true;
+    };
+    guarded(action, [&] {
+      if (!replicas_) return compute_unless_stopped();
+      replicas_->run({c10::get_hash(action.stage, action.weights, step_.train), action.backward,
+                      is_last && action.backward},
+                     compute_unless_stopped);
     });
-    run->second.end();
     if (run->second.ends_with(action)) runs.erase(run);
     for (size_t i = 0; const size_t transfer : sent_by(action)) {
       const Route& route = route_of(action, transfer);
@@ -309,8 +320,8 @@ class Execution {
   }
 
   PipelineStep& step_;
-  const StageWeights& weights_;
-  std::optional<ReplicaGradients> replicas_;
+  StageWeights& weights_;
+  std::optional<ReplicaExchange> replicas_;
   /// One order of all actions that every rank agrees on, and in which each comes after all it
   /// needs.
   std::vector<TimedAction> order_;
@@ -322,7 +333,7 @@ class Execution {
   Mailbox mailbox_;
   /// For each worker, its micro-batches under way, and the gradients of the call's arguments.
   std::vector<Runs> runs_;
-  std::vector<std::vector<std::pair<at::Tensor, at::Tensor>>> arguments_;
+  std::vector<Gradients> arguments_;
 };
 
 /// A device of the kind that the step uses besides the CPU, or else the CPU.
@@ -373,13 +384,10 @@ void Executor::run_on_threads(size_t workers, at::Device device,
 
 void Executor::run(PipelineStep& step) {
   StageWeights weights(step);
-  if (step.has_replicas() && (step.has_shards || step.link->size() > 1)) {
-    agree(step.link, "step", [&] {
-      return Statements{
-          {weights.digest_of_ties(), Statement::Among::kAll,
-           "which stages share a parameter, as after taking different paths"},
-          {GatheredWeights::digest(step), Statement::Among::kWorker,
-           "the order in which forward reads sharded parameters, as after taking different paths"}};
+  if (step.replicated != nullptr && step.ranks()->workers() > 1) {
+    agree(step.ranks(), "step", [&] {
+      return Statements{{weights.digest_of_ties(), Statement::Among::kAll,
+                         "which stages share a parameter, as after taking different paths"}};
     });
   }
   if (step.link != nullptr && step.train && !ties_checked_) {
@@ -393,7 +401,7 @@ void Executor::run(PipelineStep& step) {
     });
     if (step.link != nullptr) {
       step.link->on_failure = [&] { execution.give_up(); };
-      execution.work(step.link->rank());
+      execution.work(step.ranks()->worker());
       execution.share_results();
     } else if (step.timetable.size() == 1) {
       execution.work(0);
@@ -404,7 +412,7 @@ void Executor::run(PipelineStep& step) {
     weights.exchange(execution.free_tag());
     execution.hand_over_results();
     execution.check();
-    execution.commit(weights, step.conclude());
+    execution.commit(step.conclude());
   } catch (const std::exception&) {
     weights.roll_back();
     throw;

@@ -5,7 +5,6 @@
 
 #include <c10/util/strides.h>
 
-#include "blockgraph/lazy/graph/devices.h"
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/tensor/storage.h"
 #include "blockgraph/scope/text.h"
@@ -90,36 +89,6 @@ Parcel unpack(const Route& route, const at::Tensor& buffer, std::span<const uint
 
 }  // namespace
 
-Link::Link(c10::intrusive_ptr<c10d::Backend> backend, std::chrono::milliseconds timeout,
-           std::optional<at::Device> device, int replicas)
-    : backend_(std::move(backend)), timeout_(timeout), replicas_(replicas) {
-  const bool is_nccl = backend_->getBackendName().starts_with("nccl");
-  if (heeds_tags() || !(is_nccl || backend_->getBoundDeviceId())) return;
-  device_ = resolved(backend_->getBoundDeviceId().value_or(device.value_or(at::kCUDA)));
-  // Its watchdog would otherwise give up after the time that was allowed for connecting.
-  backend_->setTimeout(timeout_);
-}
-
-void Link::attempt(std::optional<int> peer, c10::function_ref<void()> action) {
-  if (broken_) throw LinkError(*broken_);
-  try {
-    action();
-  } catch (const c10::OutOfMemoryError&) {
-    broken_ = fmt::format(
-        "pipeline: rank {} ran out of memory for a message that others wait for. Restart every "
-        "rank, with smaller micro-batches.",
-        world_rank());
-    throw;
-  } catch (const std::exception& error) {
-    broken_ = fmt::format(
-        "pipeline: rank {} lost {}, or heard nothing within the timeout of {} ms. Restart every "
-        "rank. The backend says: {}",
-        world_rank(), peer ? fmt::format("rank {}", world_rank_of(*peer)) : "another rank",
-        timeout_.count(), message_of(error));
-    throw LinkError(*broken_);
-  }
-}
-
 void Link::await(c10::intrusive_ptr<c10d::Work> work) {
   if (device_.is_cpu()) return void(work->wait(timeout_));
   work->wait();
@@ -178,7 +147,7 @@ void Link::expect(const Route& route) {
   attempt(route.from, [&] {
     Pending& pending = receives_[route.tag];
     pending.buffer = {buffer.defined() ? buffer : allocate(route)};
-    pending.work = backend_->recv(pending.buffer, world_rank_of(route.from), route.tag);
+    pending.work = backend_.recv(pending.buffer, ranks_.rank_of(route.from), route.tag);
   });
 }
 
@@ -219,7 +188,7 @@ void Link::send(const Route& route, const Parcel& parcel, int lane) {
   }
   attempt(route.to, [&] {
     pending.buffer = {buffer.defined() ? buffer : pack(route, std::nullopt)};
-    pending.work = backend_->send(pending.buffer, world_rank_of(route.to), route.tag);
+    pending.work = backend_.send(pending.buffer, ranks_.rank_of(route.to), route.tag);
   });
 }
 
@@ -228,77 +197,10 @@ void Link::finish_sends() {
   sends_.clear();
 }
 
-Link::Swap Link::start_swap(std::span<const at::Tensor> outgoing,
-                            std::span<const at::Tensor> incoming) {
-  constexpr int kTags = 1 << 30;
-  const int tag = swaps_ = (swaps_ + 1) % kTags;
-  Swap swap;
-  const auto post = [&](const at::Tensor& tensor, int other, bool sends) {
-    if (!tensor.defined() || tensor.numel() == 0) return;
-    Pending& pending = swap.emplace_back();
-    const int peer = other * size() + rank();
-    if (!sends && tensor.device() != device_) pending.destination = tensor;
-    const at::Tensor carried = pending.destination.defined()
-                                   ? at::empty_like(tensor, tensor.options().device(device_))
-                                   : tensor.to(device_);
-    pending.buffer = {carried.view({-1}).view(at::kByte)};
-    pending.work = sends ? backend_->send(pending.buffer, peer, tag)
-                         : backend_->recv(pending.buffer, peer, tag);
-  };
-  attempt(std::nullopt, [&] {
-    // Of each pair the lower replica sends first, so that a backend which blocks cannot deadlock.
-    for (int other = 0; other < replicas_; ++other) {
-      if (other < replica()) post(incoming[other], other, /*sends=*/false);
-      if (other != replica()) post(outgoing[other], other, /*sends=*/true);
-      if (other > replica()) post(incoming[other], other, /*sends=*/false);
-    }
-  });
-  return swap;
-}
-
-void Link::finish_swap(Swap swap) {
-  attempt(std::nullopt, [&] {
-    for (auto& [buffer, work, destination] : swap) {
-      await(std::move(work));
-      if (destination.defined())
-        destination.view({-1}).copy_(buffer[0].view(destination.scalar_type()));
-    }
-  });
-}
-
 void Link::confirm_transfers() {
-  attempt(std::nullopt, [&] {
+  ranks_.connection().attempt(std::nullopt, [&] {
     for (const auto& work : std::exchange(unconfirmed_, {})) work->wait(timeout_);
   });
-}
-
-std::vector<std::string> Link::of_this_replica(const std::vector<std::string>& texts) const {
-  return {texts.begin() + world_rank_of(0), texts.begin() + world_rank_of(size())};
-}
-
-std::vector<std::string> Link::gather(const std::string& text, int64_t bytes) {
-  const int ranks = backend_->getSize();
-  std::vector<std::string> texts;
-  attempt(std::nullopt, [&] {
-    const c10::InferenceMode writable(false);
-    const int64_t total = (ranks + 1) * (bytes + 1);
-    if (!gather_buffer_.defined() || gather_buffer_.numel() < total)
-      gather_buffer_ = at::empty({total}, at::dtype(at::kByte).device(device_));
-    const at::Tensor rows = gather_buffer_.narrow(0, 0, total).view({ranks + 1, bytes + 1});
-    const at::Tensor own = at::zeros({bytes + 1}, at::kByte);
-    text.copy(static_cast<char*>(own.mutable_data_ptr()), bytes);
-    // A blocking copy would wait, with no timeout, for the transfers that the stream waits for.
-    std::vector<at::Tensor> inputs{rows[ranks].copy_(own, /*non_blocking=*/true)};
-    std::vector<std::vector<at::Tensor>> outputs{rows.narrow(0, 0, ranks).unbind()};
-    c10d::AllgatherOptions options;
-    options.timeout = timeout_;
-    backend_->allgather(outputs, inputs, options)->wait(timeout_);
-    for (const auto& work : std::exchange(unconfirmed_, {})) work->wait(timeout_);
-    const at::Tensor all = rows.cpu();
-    for (int r = 0; r < ranks; ++r)
-      texts.emplace_back(static_cast<const char*>(all[r].const_data_ptr()));
-  });
-  return texts;
 }
 
 }  // namespace blockgraph::detail

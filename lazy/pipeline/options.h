@@ -1,11 +1,11 @@
 #pragma once
 
 #include <chrono>
+#include <limits>
 #include <optional>
-#include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <vector>
 
-#include "blockgraph/scope/api.h"
+#include "blockgraph/lazy/distributed/connect.h"
 
 namespace blockgraph {
 
@@ -25,15 +25,19 @@ enum class Schedule : uint8_t {
   kZeroBubble,
 };
 
+/// In `split_dims`, this splits a std::vector by its items, of which there is one for each sample.
+inline constexpr int64_t kListItems = std::numeric_limits<int64_t>::min();
+
 // NOLINTBEGIN(readability-redundant-member-init): with it, a caller may leave a field out unwarned.
 struct PipelineOptions {
-  int micro_batches = 4;
+  /// Into how many parts a batch is split. The default is 1 without stages, and 4 with them.
+  std::optional<int> micro_batches = std::nullopt;
   Schedule schedule = Schedule::k1F1B;
   /// The number of threads. Stage s runs on thread s % workers. The default is one for each stage,
   /// and half as many when interleaved. With a backend, a replica's ranks are the workers.
   std::optional<int> workers = std::nullopt;
-  /// For each argument, the dimension along which its tensors are split, or nullopt to pass it
-  /// whole. By default every tensor that has a first dimension is split along that.
+  /// For each argument, the dimension along which its tensors are split, `kListItems`, or nullopt
+  /// to pass it whole. By default every tensor that has a first dimension is split along that.
   std::vector<std::optional<int64_t>> split_dims = {};
   /// For each stage, the device on which all its ops run. The stage's parameters and buffers are
   /// moved there.
@@ -48,20 +52,10 @@ struct PipelineOptions {
   /// Into how many copies of the pipeline the backend's ranks are divided. With w workers in each,
   /// rank r is worker r % w of replica r / w. Each replica is given its own share of the batch.
   int replicas = 1;
+  /// With both stages and replicas, the backend is split into groups over this store. A backend
+  /// from `connect_ranks` needs none.
+  c10::intrusive_ptr<c10d::Store> store = nullptr;
 };
 // NOLINTEND(readability-redundant-member-init)
-
-struct ConnectOptions {
-  /// This rank's device, which becomes the thread's current one. Without an index it is the one of
-  /// the local rank. A CUDA device selects NCCL. Otherwise the backend is Gloo, with a warning for
-  /// any device but the CPU.
-  at::Device device = at::kCPU;
-  /// How long the ranks wait to meet.
-  std::chrono::milliseconds timeout = std::chrono::minutes(5);
-};
-
-/// Joins the processes that `torchrun --no-python`, `mpirun` or `srun` has started, or that RANK,
-/// WORLD_SIZE, MASTER_ADDR and MASTER_PORT describe.
-BLOCKGRAPH_API c10::intrusive_ptr<c10d::Backend> connect_ranks(const ConnectOptions& options = {});
 
 }  // namespace blockgraph

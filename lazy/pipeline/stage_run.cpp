@@ -1,11 +1,11 @@
 #include "blockgraph/lazy/pipeline/stage_run.h"
 
 #include <ATen/autocast_mode.h>
-#include <c10/util/hash.h>
 #include <torch/csrc/autograd/function.h>
 
 #include <algorithm>
 
+#include "blockgraph/lazy/pipeline/sample_flow.h"
 #include "blockgraph/lazy/pipeline/saved_state.h"
 #include "blockgraph/lazy/run/random_streams.h"
 #include "blockgraph/lazy/tensor/history.h"
@@ -18,41 +18,21 @@ at::Tensor new_leaf(const at::Tensor& tensor) {
   return tensor.variable_data().set_requires_grad(tensor.requires_grad());
 }
 
-/// The sender may have saved it.
+/// Returns a copy for a stage to write to, since the sender may have saved the original for its
+/// backward.
 at::Tensor writable_copy(const at::Tensor& tensor) {
   return at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options()).copy_(tensor);
-}
-
-/// Ends a stage's backward. A leaf would round otherwise than eager's activation does: autocast
-/// caches its casts, and its gradient is given other strides.
-struct Inlet : torch::autograd::Node {
-  torch::autograd::variable_list apply(torch::autograd::variable_list&& gradients) override {
-    gradient = std::move(gradients)[0];
-    return {};
-  }
-  at::Tensor gradient;
-};
-
-at::Tensor gradient_at(const AutogradNode& inlet) {
-  return inlet ? dynamic_cast<const Inlet&>(*inlet).gradient : at::Tensor();
 }
 
 }  // namespace
 
 uint64_t StageRun::seed(bool backward) const {
-  // Streams that are near in (stage, micro-batch) must be far apart in the seed's low word.
-  return c10::twang_mix64(
-      step_.seed ^
-      c10::twang_mix64((uint64_t(step_.link != nullptr ? step_.link->replica() : 0) << 49) +
-                       (uint64_t(action_.stage) << 33) + 2 * uint64_t(action_.micro_batch) +
-                       backward));
+  return stream_seed(step_.seed, step_.link != nullptr ? step_.ranks()->replica() : 0,
+                     {action_.stage, action_.micro_batch, backward});
 }
 
 at::Tensor StageRun::admit(const at::Tensor& tensor) const {
-  at::Tensor here = step_.bring(tensor.variable_data(), action_.stage);
-  if (tensor.requires_grad())
-    torch::autograd::create_gradient_edge(here, make_autograd_node<Inlet>());
-  return here;
+  return with_inlet(step_.bring(tensor.variable_data(), action_.stage), tensor.requires_grad());
 }
 
 std::vector<at::Tensor> StageRun::gather(Lists received) {
@@ -75,9 +55,8 @@ std::vector<at::Tensor> StageRun::gather(Lists received) {
                             ? step_.bring(tensor, action_.stage)
                             : step_.batches[earlier].outputs[outputs.at(action_.stage)]);
     } else if (graph[id].role != Role::kInput) {
-      const at::Tensor whole = gathered_.find(id);
-      sources.push_back(whole.defined() ? whole : weights_.get(graph[id], action_.stage));
-      if (is_split()) later_.add_weight(sources.back(), /*keeps_data=*/!whole.defined());
+      sources.push_back(weights_.get(graph[id], action_.stage));
+      if (is_split()) later_.add_weight(sources.back());
     } else {
       const size_t position = std::ranges::find(graph.inputs, id) - graph.inputs.begin();
       const at::Tensor input = batch_.origins[position].is_leaf()
@@ -91,10 +70,21 @@ std::vector<at::Tensor> StageRun::gather(Lists received) {
   return sources;
 }
 
-void StageRun::begin(const Action& action) {
-  using enum ShardPass;
-  const auto backward = action.weights ? kWeightBackward : is_split() ? kInputBackward : kBackward;
-  gathered_.begin(action.backward ? backward : kForward);
+Around StageRun::count_targets_within(Around outer) {
+  const GraphData& graph = batch_.staged->graph();
+  const auto has_targets = [&](NodeId id) { return graph[id].has(Fact::kIgnoresTargets); };
+  if (!step_.is_split() || step_.loss_count ||
+      std::ranges::none_of(batch_.staged->cut().nodes[action_.stage], has_targets))
+    return outer;
+  return [this, &graph, outer = std::move(outer)](NodeId id, std::span<const at::Tensor> inputs,
+                                                  RunNode run) {
+    if (at::Tensor count = count_targets(graph[id], inputs); count.defined()) {
+      static std::mutex mutex;  // Two stages may have a loss, and run on two threads.
+      const std::scoped_lock lock(mutex);
+      batch_.targets[id] = std::move(count);
+    }
+    outer ? outer(id, inputs, run) : void(run());
+  };
 }
 
 StageRun::Lists StageRun::forward(Lists received) {
@@ -112,12 +102,16 @@ StageRun::Lists StageRun::forward(Lists received) {
                                    action = action_](c10::function_ref<void()> work) {
     step.time({Timeline::Kind::kRecompute, action.stage, action.micro_batch}, work);
   };
-  Around around = gathered_.watch(state.watch(stage_.checkpointing.start(time_recomputation)));
+  Around around = count_targets_within(state.watch(stage_.checkpointing.start(time_recomputation)));
   if (is_split()) around = later_.watch(std::move(around));
   std::vector<at::Tensor> outputs = stage_.plan.run(std::move(sources), std::exchange(around, {}));
-  gathered_.detach_outputs(outputs);
+  for (at::Tensor& output : outputs) {
+    // A view of a sharded parameter has no data once the pass has ended.
+    if (OnDemand::of(output) != nullptr) output = output.clone();
+  }
   // Autocast would keep its casts of the whole parameters until the step ends.
-  if (!gathered_.empty()) at::autocast::clear_cache();
+  if (step_.replicated != nullptr && !step_.replicated->sharded.empty())
+    at::autocast::clear_cache();
   state.copy();
   auto next = outputs.begin();
   Lists lists;
@@ -151,9 +145,9 @@ StageRun::Lists StageRun::backward(const Lists& gradients) {
   torch::autograd::edge_list roots;
   std::vector<at::Tensor> seeds;
   // The mean over an empty share is not a number, which even a weight of zero would pass on.
-  if (loss_.defined() && loss_.requires_grad() && (step_.loss_factor || batch_.weight > 0)) {
+  if (loss_.defined() && loss_.requires_grad() && (step_.loss_count || batch_.weight > 0)) {
     roots.push_back(torch::autograd::impl::gradient_edge(loss_));
-    seeds.push_back(at::full_like(loss_, step_.loss_factor.value_or(batch_.weight)));
+    seeds.push_back(seed_of(loss_, batch_.weight, step_.loss_count));
   }
   // The last reader first, as eager's backward would come to them.
   for (size_t t = sent_.size(); t-- > 0;) {
@@ -173,15 +167,13 @@ StageRun::Lists StageRun::backward(const Lists& gradients) {
   return lists;
 }
 
-void StageRun::weight_backward() {
-  later_.run([&](size_t position) { gathered_.reach(position); });
-}
-
-std::vector<std::pair<at::Tensor, at::Tensor>> StageRun::argument_gradients() const {
-  std::vector<std::pair<at::Tensor, at::Tensor>> gradients;
+Gradients StageRun::argument_gradients() const {
+  Gradients gradients;
   for (const auto& [origin, input] : arguments_) {
     const at::Tensor gradient = input.is_leaf() ? input.grad() : gradient_at(history_of(input));
-    if (gradient.defined()) gradients.emplace_back(origin, gradient.to(origin.device()));
+    // An inlet's gradient may be expanded or shared, and is still to be scaled in place.
+    if (gradient.defined())
+      gradients.emplace_back(origin, gradient.to(origin.options(), false, /*copy=*/true));
   }
   return gradients;
 }

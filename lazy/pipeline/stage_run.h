@@ -1,6 +1,6 @@
 #pragma once
 
-#include "blockgraph/lazy/pipeline/gathered_weights.h"
+#include "blockgraph/lazy/pipeline/stage_weights.h"
 #include "blockgraph/lazy/pipeline/weight_backward.h"
 #include "blockgraph/lazy/tensor/history.h"
 
@@ -17,30 +17,27 @@ class StageRun {
         action_(action),
         batch_(step.batches[action.micro_batch]),
         stage_(batch_.staged->stages()[action.stage]),
-        weights_(weights),
-        gathered_(step, action, weights) {}
-
-  /// These two go around each action, whether or not it is computed.
-  void begin(const Action& action);
-  void end() { gathered_.end(); }
+        weights_(weights) {}
 
   Lists forward(Lists received);
   /// From the gradients of what it sent to those of what it received.
   Lists backward(const Lists& gradients);
   /// The second part of a split backward.
-  void weight_backward();
+  void weight_backward() { later_.run(); }
   /// Whether no action of this run follows `action`.
   bool ends_with(const Action& action) const {
     return !step_.train || (is_split() ? action.weights : action.backward);
   }
 
   /// After backward: the call's arguments that need a gradient, each with this stage's part of it.
-  std::vector<std::pair<at::Tensor, at::Tensor>> argument_gradients() const;
+  Gradients argument_gradients() const;
 
  private:
   /// `tensor` on this stage's device, and if it requires grad, with a node that keeps its gradient.
   at::Tensor admit(const at::Tensor& tensor) const;
   std::vector<at::Tensor> gather(Lists received);
+  /// Notes how many targets each mean loss counts. For the forward, inside `outer`.
+  Around count_targets_within(Around outer);
   bool is_split() const { return step_.train && splits_backward(step_.schedule, action_.stage); }
   uint64_t seed(bool backward) const;
 
@@ -49,7 +46,6 @@ class StageRun {
   MicroBatch& batch_;
   const StagedGraph::Stage& stage_;
   const StageWeights& weights_;
-  GatheredWeights gathered_;
   WeightBackward later_;
   /// For each tensor that the stage received, the node that collects its gradient, or null.
   std::vector<std::vector<AutogradNode>> inlets_;

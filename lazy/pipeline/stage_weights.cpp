@@ -2,7 +2,6 @@
 
 #include <c10/util/hash.h>
 #include <c10/util/strides.h>
-#include <torch/csrc/autograd/autograd.h>
 
 #include <algorithm>
 #include <set>
@@ -24,12 +23,6 @@ void add_to(at::Tensor& sum, const at::Tensor& gradient, at::Device device) {
   sum = !sum.defined() ? part : sum.is_sparse() ? part + sum : sum.add_(part);
 }
 
-/// Whether autograd would do nothing but copy `gradient` to the tensor's grad().
-bool can_become_gradient(const at::Tensor& tensor, const at::Tensor& gradient) {
-  return tensor.is_leaf() && !tensor.grad().defined() && !gradient.is_sparse() &&
-         gradient.strides() == tensor.strides() && !has_gradient_hooks(tensor);
-}
-
 }  // namespace
 
 StageWeights::StageWeights(const PipelineStep& step) : step_(step) {
@@ -46,7 +39,7 @@ StageWeights::StageWeights(const PipelineStep& step) : step_(step) {
         const at::Tensor tensor = value.source.get();
         const auto [position, is_new] =
             positions_.try_emplace(tensor.unsafeGetTensorImpl(), weights_.size());
-        if (is_new) weights_.push_back({held_part_of(tensor), value.name});
+        if (is_new) weights_.push_back({held_part_of(tensor), value.name, shards_of(tensor) != nullptr});
         Weight& weight = weights_[position->second];
         weight.written |= plan.writes(i);
         weight.registered |= value.role != Role::kConstant;
@@ -76,14 +69,9 @@ bool StageWeights::move_home(std::span<Weight* const> tied) const {
       std::ranges::find_if(first.copies, [&](auto& c) { return step_.is_local(c.first); });
   const auto belongs = [](const Weight* weight) { return weight->registered || weight->written; };
   if (home == first.copies.end() || std::ranges::none_of(tied, belongs)) return false;
-  const at::Tensor moved = step_.bring(first.tensor, home->first);
-  if (moved.is_same(first.tensor)) return false;
-  for (const Weight* weight : tied) {
-    const at::Tensor& tensor = weight->tensor;
-    if (tensor.requires_grad()) tensor.mutable_grad() = step_.bring(tensor.grad(), home->first);
-    tensor.set_data(moved);
-  }
-  return true;
+  std::vector<at::Tensor> tensors;
+  for (const Weight* weight : tied) tensors.push_back(weight->tensor);
+  return !step_.devices.empty() && move_to_device(tensors, step_.devices[home->first]);
 }
 
 void StageWeights::prepare(Weight& weight) {
@@ -107,38 +95,29 @@ void StageWeights::prepare(Weight& weight) {
 }
 
 at::Tensor StageWeights::get(const ValueData& value, int stage) const {
-  const at::Tensor tensor =
-      shards_of(value.source.get()) != nullptr ? value.source.get() : fetch_source(value);
+  const at::Tensor tensor = fetch_source(value);
   if (value.source.temporary) return step_.bring(tensor, stage);
   const Weight& weight = weights_[positions_.at(tensor.unsafeGetTensorImpl())];
   const at::Tensor& copy = weight.copies.at(stage);
-  return copy.defined() ? copy : weight.tensor;
+  return copy.defined() && !weight.sharded ? copy : tensor;
 }
 
-at::Tensor StageWeights::stand_in(const at::Tensor& parameter, int stage) const {
-  const auto position = positions_.find(parameter.unsafeGetTensorImpl());
-  if (position == positions_.end()) return {};
-  const auto copy = weights_[position->second].copies.find(stage);
-  return copy != weights_[position->second].copies.end() ? copy->second : at::Tensor();
-}
-
-at::Tensor StageWeights::take_gradient(const at::Tensor& parameter) {
-  at::Tensor sum;
-  for (int stage = 0; stage < step_.stages(); ++stage) {
-    const at::Tensor leaf = stand_in(parameter, stage);
-    if (leaf.defined()) add_to(sum, std::exchange(leaf.mutable_grad(), {}), parameter.device());
+std::vector<at::Tensor> StageWeights::stand_ins(const at::Tensor& tensor) const {
+  std::vector<at::Tensor> leaves;
+  const auto position = positions_.find(tensor.unsafeGetTensorImpl());
+  if (position == positions_.end()) return leaves;
+  for (const auto& [stage, copy] : weights_[position->second].copies) {
+    if (copy.defined()) leaves.push_back(copy);
   }
-  return sum;
+  return leaves;
 }
 
 void StageWeights::give_gradient(const at::Tensor& parameter, at::Tensor gradient) {
-  for (int stage = 0; stage < step_.stages(); ++stage) {
-    const at::Tensor leaf = stand_in(parameter, stage);
-    if (!leaf.defined()) continue;
-    leaf.mutable_grad() = std::move(gradient);
-    return;
+  if (const std::vector<at::Tensor> leaves = stand_ins(parameter); !leaves.empty()) {
+    leaves.front().mutable_grad() = std::move(gradient);
+  } else {
+    unread_.emplace_back(held_part_of(parameter), std::move(gradient));
   }
-  unread_.emplace_back(parameter, gradient.to(parameter.device()));
 }
 
 uint64_t StageWeights::digest_of_ties() const {
@@ -161,18 +140,15 @@ void StageWeights::check_ties() const {
   for (const Weight& weight : weights_) {
     if (!spans_ranks(weight)) continue;
     std::string own;
-    if (std::ranges::any_of(weight.copies, [&](auto& c) { return step_.is_local(c.first); })) {
-      const at::Tensor data = weight.tensor.detach().cpu().contiguous();
-      own = std::to_string(std::hash<std::string_view>()(
-          {static_cast<const char*>(data.const_data_ptr()), data.nbytes()}));
-    }
-    const std::vector<std::string> all = step_.link->gather(own);
+    if (std::ranges::any_of(weight.copies, [&](auto& c) { return step_.is_local(c.first); }))
+      own = std::to_string(digest_of_values(weight.tensor));
+    const std::vector<std::string> all = step_.ranks()->gather(own);
     // Replicas hold different shards, so each is compared with itself.
     std::set<std::pair<size_t, std::string>> values;
     for (size_t rank = 0; rank < all.size(); ++rank) {
-      if (!all[rank].empty()) values.emplace(rank / step_.link->size(), all[rank]);
+      if (!all[rank].empty()) values.emplace(rank / step_.ranks()->workers(), all[rank]);
     }
-    if (std::ssize(values) == step_.link->replicas()) continue;
+    if (std::ssize(values) == step_.ranks()->replicas()) continue;
     fail(
         "pipeline: the ranks that share {} hold different values of it. Construct the model under "
         "one seed on every rank, or load it from one checkpoint.",
@@ -189,7 +165,7 @@ void StageWeights::exchange(int tag) {
       if (copy.defined()) weight.gradients[stage] = copy.grad();
     }
     if (!spans_ranks(weight)) continue;
-    if (!holders.contains(step_.link->rank())) {
+    if (!holders.contains(step_.ranks()->worker())) {
       tag += static_cast<int>(weight.copies.size() * holders.size());
       continue;
     }
@@ -200,8 +176,8 @@ void StageWeights::exchange(int tag) {
       for (const int to : holders) {
         const Route route{tag++, step_.worker_of(stage), to, {type}};
         if (route.from == to) continue;
-        if (route.from == step_.link->rank()) step_.link->send(route, std::vector{copy.grad()});
-        if (to != step_.link->rank()) continue;
+        if (route.from == step_.ranks()->worker()) step_.link->send(route, std::vector{copy.grad()});
+        if (to != step_.ranks()->worker()) continue;
         step_.link->expect(route);
         awaited.emplace_back(stage, route);
       }
@@ -217,28 +193,16 @@ void StageWeights::exchange(int tag) {
   }
 }
 
-void StageWeights::commit(std::vector<at::Tensor> roots, std::vector<at::Tensor> gradients,
-                          double factor) {
-  for (at::Tensor& gradient : gradients) gradient = factor == 1 ? gradient : gradient * factor;
-  const auto add = [&](const at::Tensor& tensor, at::Tensor sum) {
-    if (!sum.defined()) return;
-    if (factor != 1) sum.mul_(factor);
-    if (can_become_gradient(tensor, sum)) {
-      tensor.mutable_grad() = sum.variable_data();
-    } else {
-      roots.push_back(tensor);
-      gradients.push_back(std::move(sum));
-    }
-  };
+void StageWeights::commit(Gradients others, double factor) {
   for (Weight& weight : weights_) {
     at::Tensor sum;
     for (const auto& [stage, gradient] : std::exchange(weight.gradients, {}))
       add_to(sum, gradient, weight.tensor.device());
     weight.copies.clear();
-    add(weight.tensor, std::move(sum));
+    others.emplace_back(weight.tensor, std::move(sum));
   }
-  for (const auto& [parameter, gradient] : unread_) add(parameter, gradient);
-  if (!roots.empty()) torch::autograd::backward(roots, gradients);
+  std::ranges::move(unread_, std::back_inserter(others));
+  add_gradients(std::move(others), factor);
 }
 
 void StageWeights::roll_back() const {

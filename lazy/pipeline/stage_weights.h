@@ -3,6 +3,7 @@
 #include <map>
 
 #include "blockgraph/lazy/pipeline/step.h"
+#include "blockgraph/lazy/pipeline/step_gradients.h"
 #include "blockgraph/lazy/tensor/backup.h"
 
 namespace blockgraph::detail {
@@ -19,10 +20,8 @@ class StageWeights {
   /// What `stage` reads for a parameter, a buffer or a constant. Safe from any thread.
   at::Tensor get(const ValueData& value, int stage) const;
 
-  /// Returns the leaf that collects a parameter's gradient on `stage`, if that has one of its own.
-  at::Tensor stand_in(const at::Tensor& parameter, int stage) const;
-  /// Returns the sum of what this process's stages have collected for a parameter, and forgets it.
-  at::Tensor take_gradient(const at::Tensor& parameter);
+  /// Returns the leaves that collect a tensor's gradient on this process's stages.
+  std::vector<at::Tensor> stand_ins(const at::Tensor& tensor) const;
   /// Has `gradient` count as what they have collected.
   void give_gradient(const at::Tensor& parameter, at::Tensor gradient);
 
@@ -32,8 +31,8 @@ class StageWeights {
   void check_ties() const;
   /// Sums the shared gradients across ranks. `tag` is the first that is free.
   void exchange(int tag);
-  /// Adds the collected gradients to the model, and `gradients` to `roots`, each times `factor`.
-  void commit(std::vector<at::Tensor> roots, std::vector<at::Tensor> gradients, double factor);
+  /// Adds the collected gradients to the model, and `others` to their tensors, each times `factor`.
+  void commit(Gradients others, double factor);
   /// Puts gradients and buffers back as they were before the step.
   void roll_back() const;
 
@@ -42,7 +41,7 @@ class StageWeights {
     /// For a sharded parameter, this is the shard.
     at::Tensor tensor;
     std::string name;
-    bool written = false, registered = false;
+    bool sharded = false, written = false, registered = false;
     /// For each stage that reads it, what stands in for it there, if anything.
     std::map<int, at::Tensor> copies;
     std::map<int, at::Tensor> gradients;
@@ -59,9 +58,9 @@ class StageWeights {
   std::vector<Weight> weights_;
   std::unordered_map<const at::TensorImpl*, size_t> positions_;
   std::vector<Backup> backups_;
-  std::vector<std::pair<at::Tensor, at::Tensor>> earlier_gradients_;
+  Gradients earlier_gradients_;
   /// The gradients of parameters that only other replicas have read.
-  std::vector<std::pair<at::Tensor, at::Tensor>> unread_;
+  Gradients unread_;
 };
 
 }  // namespace blockgraph::detail

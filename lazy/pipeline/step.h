@@ -1,5 +1,6 @@
 #pragma once
 
+#include "blockgraph/lazy/distributed/replica_exchange.h"
 #include "blockgraph/lazy/pipeline/link.h"
 #include "blockgraph/lazy/pipeline/schedule.h"
 #include "blockgraph/lazy/pipeline/staged_graph.h"
@@ -23,6 +24,7 @@ struct MicroBatch {
     bool written_later = false;
   };
 
+  /// It is null in a step that runs live.
   std::shared_ptr<const StagedGraph> staged;
   /// For each of the graph's inputs: the data, and what its gradient flows back through, if any.
   std::vector<at::Tensor> inputs, origins;
@@ -34,7 +36,12 @@ struct MicroBatch {
   std::vector<at::Tensor> written;
   std::unordered_map<ValueId, Given> given;
   std::vector<Kept> survivors;
+  /// For each mean loss that this process has run on a split batch, how many targets counted.
+  std::map<NodeId, at::Tensor> targets;
 };
+
+/// Returns the seed of the random stream for one action of one replica, in a step with this `seed`.
+uint64_t stream_seed(uint64_t seed, int replica, const Action& action);
 
 /// One call of a pipeline, as each of its processes knows it.
 struct PipelineStep {
@@ -52,11 +59,10 @@ struct PipelineStep {
   Link* link = nullptr;
   /// The timekeeper is null unless the call is timed.
   Timekeeper* timekeeper = nullptr;
-  /// If it is set, every micro-batch's backward begins with this in place of its weight.
-  std::optional<double> loss_factor;
-  /// With replicas, this worker's trainable parameters that are not sharded, in one order on all.
-  std::vector<at::Tensor> replicated_parameters;
-  bool has_shards = false;
+  /// For a `Loss`, what every micro-batch's backward divides by, in place of using its weight.
+  std::optional<double> loss_count;
+  /// What the replicas exchange. It is null without them.
+  const ReplicatedTensors* replicated = nullptr;
 
   /// Is called once the model's tensors are on their stages' devices, if any had to be moved.
   std::function<void()> after_moving = [] {};
@@ -66,14 +72,16 @@ struct PipelineStep {
   /// gradients still need.
   std::function<double()> conclude = [] { return 1.0; };
 
-  bool has_replicas() const { return link != nullptr && link->replicas() > 1; }
+  Ranks* ranks() const { return link != nullptr ? &link->ranks() : nullptr; }
   /// Whether the gradients need work at the end, and so are collected apart from the model's.
-  bool holds_gradients_back() const { return loss_factor || has_replicas(); }
+  bool holds_gradients_back() const { return loss_count || replicated != nullptr; }
+  /// Whether a micro-batch is less than the whole batch.
+  bool is_split() const { return batches.size() > 1 || replicated != nullptr; }
   /// Returns the batches' plans, without repeats of the one before.
   std::vector<const StagedGraph*> plans() const;
   int stages() const { return static_cast<int>(batches[0].staged->stages().size()); }
   int worker_of(int stage) const { return stage % static_cast<int>(timetable.size()); }
-  bool is_local(int stage) const { return link == nullptr || worker_of(stage) == link->rank(); }
+  bool is_local(int stage) const { return link == nullptr || worker_of(stage) == ranks()->worker(); }
   /// `tensor` on the stage's device, with its strides.
   at::Tensor bring(const at::Tensor& tensor, int stage) const;
   /// Runs `work`, and notes it as `event` if the call is timed.

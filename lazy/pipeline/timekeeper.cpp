@@ -9,17 +9,18 @@
 namespace blockgraph::detail {
 namespace {
 
-std::vector<Timeline::Event> events_of_all(std::span<const Timeline::Event> own, Link& link) {
+std::vector<Timeline::Event> events_of_all(std::span<const Timeline::Event> own, Ranks& ranks) {
   std::string text;
   for (const Timeline::Event& e : own) {
     text += fmt::format("{} {} {} {} {} {}\n", static_cast<int>(e.kind), e.stage, e.micro_batch,
                         e.start, e.end, e.from);
   }
   int64_t longest = 0;
-  for (const std::string& size : link.gather(std::to_string(text.size())))
+  for (const std::string& size : ranks.gather(std::to_string(text.size())))
     longest = std::max<int64_t>(longest, std::stoll(size));
+  const std::vector<std::string> texts = ranks.gather(text, longest);
   std::istringstream all(
-      fmt::to_string(fmt::join(link.of_this_replica(link.gather(text, longest)), "")));
+      fmt::to_string(fmt::join(std::span(texts).subspan(ranks.rank_of(0), ranks.workers()), "")));
   all.imbue(std::locale::classic());
   std::vector<Timeline::Event> events;
   Timeline::Event e;
@@ -40,8 +41,8 @@ void Timekeeper::time(Timeline::Event event, at::Device device, c10::function_re
   events_.push_back(event);
 }
 
-Timeline Timekeeper::finish(int workers, Link* link) {
-  Timeline timeline{link != nullptr ? events_of_all(events_, *link) : std::move(events_), workers,
+Timeline Timekeeper::finish(int workers, Ranks* ranks) {
+  Timeline timeline{ranks != nullptr ? events_of_all(events_, *ranks) : std::move(events_), workers,
                     /*measured=*/true, /*in_seconds=*/true};
   const SendingTimes sent(timeline);
   for (Timeline::Event& event : timeline.events) {

@@ -2,7 +2,7 @@
 
 #include <mutex>
 
-#include "blockgraph/lazy/pipeline/link.h"
+#include "blockgraph/lazy/distributed/ranks.h"
 #include "blockgraph/lazy/pipeline/timeline.h"
 #include "blockgraph/lazy/run/stopwatch.h"
 
@@ -15,7 +15,7 @@ class Timekeeper {
   /// Runs `work`, and notes it as `event`. A transfer is noted with all the waiting before it.
   void time(Timeline::Event event, at::Device device, c10::function_ref<void()> work);
   /// Returns the timeline with the events of every rank. All ranks have to call it.
-  Timeline finish(int workers, Link* link);
+  Timeline finish(int workers, Ranks* ranks);
 
  private:
   Stopwatch clock_;

@@ -1,10 +1,8 @@
 #include "blockgraph/lazy/pipeline/weight_backward.h"
 
-#include <c10/core/AutogradState.h>
-#include <c10/util/ScopeExit.h>
-#include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
+#include "blockgraph/lazy/pipeline/step_gradients.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
@@ -45,13 +43,13 @@ class WeightBackward::Keeper : public torch::autograd::FunctionPreHook {
   Split& split_;
 };
 
-void WeightBackward::add_weight(const at::Tensor& leaf, bool keeps_data) {
+void WeightBackward::add_weight(const at::Tensor& leaf) {
   // A hook has to get the whole of a gradient at once.
   if (leaf.requires_grad() && torch::autograd::impl::hooks(leaf).empty())
-    weights_[leaf.unsafeGetTensorImpl()] = keeps_data;
+    weights_.insert(leaf.unsafeGetTensorImpl());
 }
 
-bool WeightBackward::leads_to_weight(const Edge& edge, bool needs_data) const {
+bool WeightBackward::leads_to_weight(const Edge& edge) const {
   torch::autograd::Node* node = edge.function.get();
   while (node != nullptr && node->tensor_pre_hooks().empty() &&
          is_one_of(*node, {"TBackward0", "TransposeBackward0", "ToCopyBackward0", "ViewBackward0",
@@ -59,14 +57,12 @@ bool WeightBackward::leads_to_weight(const Edge& edge, bool needs_data) const {
                            "ReshapeAliasBackward0"}))
     node = node->next_edge(0).function.get();
   const auto* accumulator = dynamic_cast<const torch::autograd::AccumulateGrad*>(node);
-  if (accumulator == nullptr) return false;
-  const auto weight = weights_.find(accumulator->variable.unsafeGetTensorImpl());
-  return weight != weights_.end() && (weight->second || !needs_data);
+  return accumulator != nullptr && weights_.contains(accumulator->variable.unsafeGetTensorImpl());
 }
 
 Around WeightBackward::watch(Around outer) {
-  return [this, outer = std::move(outer), position = size_t{0}](
-             NodeId id, std::span<const at::Tensor> inputs, RunNode run) mutable {
+  return [this, outer = std::move(outer)](
+             NodeId id, std::span<const at::Tensor> inputs, RunNode run) {
     const auto watched = [&] {
       const AutogradMark mark;
       const std::span<const at::Tensor> outputs = run();
@@ -74,7 +70,7 @@ Around WeightBackward::watch(Around outer) {
         if (!is_one_of(*node,
                        {"MmBackward0", "AddmmBackward0", "BmmBackward0", "ConvolutionBackward0"}))
           continue;
-        Split& split = splits_.emplace_back(node, position);
+        Split& split = splits_.emplace_back(node);
         for (const SavedTensor& saved :
              saved_tensors({&node, 1}, inputs, outputs, /*with_scalars=*/true))
           split.variables.push_back(saved.variable);
@@ -82,18 +78,13 @@ Around WeightBackward::watch(Around outer) {
       return outputs;
     };
     outer ? outer(id, inputs, watched) : void(watched());
-    ++position;
   };
 }
 
 void WeightBackward::hold_back() {
   for (auto split = splits_.begin(); split != splits_.end();) {
-    // A convolution's kernel reads its weight for any gradient.
-    const bool needs_data = is_one_of(*split->node, {"ConvolutionBackward0"});
-    const bool may_split = !needs_data || leads_to_weight(split->node->next_edge(1), needs_data);
     for (Edge& edge : split->node->next_edges())
-      split->edges.push_back(
-          may_split && leads_to_weight(edge, needs_data) ? std::exchange(edge, {}) : Edge());
+      split->edges.push_back(leads_to_weight(edge) ? std::exchange(edge, {}) : Edge());
     if (std::ranges::none_of(split->edges, &Edge::is_valid)) {
       split = splits_.erase(split);
     } else {
@@ -103,7 +94,7 @@ void WeightBackward::hold_back() {
   }
 }
 
-void WeightBackward::run(c10::function_ref<void(size_t)> before) {
+void WeightBackward::run() {
   const at::NoGradGuard no_grad;
   for (; !splits_.empty(); splits_.pop_back()) {
     Split& split = splits_.back();
@@ -114,7 +105,6 @@ void WeightBackward::run(c10::function_ref<void(size_t)> before) {
           "needs for {}. Have it make a new tensor, or use Schedule::k1F1B.",
           split.node->name());
     }
-    before(split.position);
     for (size_t i = 0; i < split.saved.size(); ++i)
       *split.variables[i] = SavedVariable(split.saved[i], /*is_output=*/false);
     split.node->next_edges() = split.edges;
@@ -129,17 +119,6 @@ void WeightBackward::run(c10::function_ref<void(size_t)> before) {
     }
     run_backward(roots, seeds);
   }
-}
-
-void run_backward(const torch::autograd::edge_list& roots, const std::vector<at::Tensor>& seeds) {
-  if (roots.empty()) return;
-  // On one of autograd's threads for a device, a draw would not find this thread's random stream.
-  c10::AutogradState& state = c10::AutogradState::get_tls_state();
-  const auto restore = c10::make_scope_exit(
-      [&, was = state.get_multithreading_enabled()] { state.set_multithreading_enabled(was); });
-  state.set_multithreading_enabled(false);
-  torch::autograd::Engine::get_default_engine().execute(
-      roots, seeds, /*keep_graph=*/false, /*create_graph=*/false, /*accumulate_grad=*/true);
 }
 
 }  // namespace blockgraph::detail

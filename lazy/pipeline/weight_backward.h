@@ -1,6 +1,7 @@
 #pragma once
 
 #include <list>
+#include <unordered_set>
 
 #include "blockgraph/lazy/run/plan.h"
 #include "blockgraph/lazy/run/saved_tensors.h"
@@ -12,21 +13,18 @@ namespace blockgraph::detail {
 /// without its edges to weights, and again later with those alone, on the tensors that it had then.
 class WeightBackward {
  public:
-  /// Says that a leaf is one of the model's weights. Without `keeps_data`, it has no data when the
-  /// later part runs.
-  void add_weight(const at::Tensor& leaf, bool keeps_data);
+  /// Says that a leaf is one of the model's weights.
+  void add_weight(const at::Tensor& leaf);
   /// Finds the nodes to split. For the forward, inside `outer`. This must outlive the result.
   Around watch(Around outer);
   /// Is called before the ordinary backward.
   void hold_back();
-  /// Adds the gradients that were held back to the weights. `before` gets the position, among the
-  /// stage's nodes, of each op whose turn has come.
-  void run(c10::function_ref<void(size_t)> before);
+  /// Adds the gradients that were held back to the weights.
+  void run();
 
  private:
   struct Split {
     AutogradNode node;
-    size_t position;
     std::vector<torch::autograd::SavedVariable*> variables;
     /// The node's edges that lead to weights, with invalid ones in place of the others.
     torch::autograd::edge_list edges;
@@ -37,13 +35,10 @@ class WeightBackward {
   };
   class Keeper;
 
-  bool leads_to_weight(const torch::autograd::Edge& edge, bool needs_data) const;
+  bool leads_to_weight(const torch::autograd::Edge& edge) const;
 
-  std::unordered_map<const at::TensorImpl*, bool> weights_;
+  std::unordered_set<const at::TensorImpl*> weights_;
   std::list<Split> splits_;
 };
-
-/// Runs autograd's engine on this thread, and adds to the leaves' gradients.
-void run_backward(const torch::autograd::edge_list& roots, const std::vector<at::Tensor>& seeds);
 
 }  // namespace blockgraph::detail

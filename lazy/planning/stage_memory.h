@@ -1,6 +1,7 @@
 #pragma once
 
-#include "blockgraph/lazy/pipeline/shard_events.h"
+#include "blockgraph/lazy/distributed/units.h"
+#include "blockgraph/lazy/graph/block_calls.h"
 #include "blockgraph/lazy/planning/memory.h"
 
 namespace blockgraph::detail {
@@ -46,12 +47,25 @@ class StageMemory {
   /// `MemoryUse::working_at`.
   std::vector<int64_t> parameter_bytes(const ConfigSet& checkpointed) const;
 
+  /// Adds to `changes` the units that are whole or on their way during a pass. It has the moment of
+  /// each op that reads units, the position of its node, and whether it is recomputed.
+  using Reads = std::vector<std::tuple<size_t, size_t, bool>>;
+  void add_gathers(const Reads& reads, size_t begin, size_t end, std::vector<int64_t>& changes) const;
+
   const GraphData* graph_;
   const MemoryModel* model_;
   std::vector<NodeId> nodes_;
   Setting setting_;
-  std::unordered_set<ValueId> sharded_;
-  std::vector<ParameterUse> whole_;
+  /// Each parameter, with the positions of the first and the last node that read its memory.
+  struct Use {
+    int64_t bytes = 0;
+    bool is_trained = false;
+    size_t first = 0, last = 0;
+  };
+  std::vector<Use> sharded_, whole_;
+  /// The units of the sharded ones, and for each node those that it reads.
+  Units units_;
+  std::vector<c10::SmallVector<size_t, 2>> units_at_;
   Parameters parameters_;
   int64_t whole_frozen_ = 0;
 };

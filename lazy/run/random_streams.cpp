@@ -39,6 +39,8 @@ RandomStream::RandomStream(uint64_t seed)
 
 RandomStream::~RandomStream() { current_stream = outer_; }
 
+bool RandomStream::is_in_force() { return current_stream != nullptr; }
+
 at::Generator RandomStream::instead_of(const at::Generator& usual) {
   const auto known = std::ranges::find(generators_, usual.device(), &at::Generator::device);
   if (known != generators_.end()) return *known;

@@ -10,7 +10,7 @@ namespace blockgraph::detail {
 
 using Call = c10::function_ref<void()>;
 
-/// While one lives, the ops that this thread replays draw from it and not from the default
+/// While one lives, the ops that this thread replays or watches draw from it and not from the default
 /// generators.
 class RandomStream {
  public:
@@ -18,6 +18,8 @@ class RandomStream {
   RandomStream(const RandomStream&) = delete;
   RandomStream& operator=(const RandomStream&) = delete;
   ~RandomStream();
+
+  static bool is_in_force();
 
   /// Returns this stream's generator for the device of `usual`.
   at::Generator instead_of(const at::Generator& usual);

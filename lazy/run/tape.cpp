@@ -211,7 +211,9 @@ void Tape::release_unheld() {
 }
 
 bool Tape::can_repeat(const NodeData& node, std::span<const at::Tensor> inputs) const {
-  if (node.kind != NodeData::Kind::kOp || !std::ranges::all_of(inputs, is_plain)) return false;
+  if (node.kind != NodeData::Kind::kOp || node.has(Fact::kCommunicates) ||
+      !std::ranges::all_of(inputs, is_plain))
+    return false;
   const auto is_opaque = [](const Argument& argument) {
     return argument.constant.isStorage() || argument.constant.isObject();
   };

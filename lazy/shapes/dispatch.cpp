@@ -12,6 +12,7 @@
 #include "blockgraph/lazy/run/random_streams.h"
 #include "blockgraph/lazy/shapes/infer.h"
 #include "blockgraph/lazy/tensor/dispatch_keys.h"
+#include "blockgraph/lazy/tensor/shards.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
@@ -71,7 +72,48 @@ void descend(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& sta
   op.redispatchBoxed(below_upper(keys), &stack);
 }
 
+/// Gives the sharded parameters among an op's arguments their data, for as long as it lives.
+class OpenedParameters {
+ public:
+  OpenedParameters() = default;
+  OpenedParameters(const OpenedParameters&) = delete;
+  OpenedParameters& operator=(const OpenedParameters&) = delete;
+  ~OpenedParameters() {
+    for (OnDemand* memory : opened_) memory->close();
+  }
+
+  void open(const c10::OperatorHandle& op, const Stack& stack) {
+    const std::vector<c10::Argument>& formals = op.schema().arguments();
+    for (size_t i = 0; i < formals.size(); ++i) {
+      for_each_tensor(stack[stack.size() - formals.size() + i], [&](const at::Tensor& tensor) {
+        OnDemand* memory = tensor.key_set().has(kUpperKey) ? OnDemand::of(tensor) : nullptr;
+        if (memory == nullptr) return;
+        const c10::AliasInfo* alias = formals[i].alias_info();
+        if (facts_of(op).has(Fact::kSetsAutogradFlag)) return;
+        if ((alias != nullptr && alias->isWrite()) || (i == 0 && is_set_data(op)))
+          fail("it writes to a sharded parameter. Set sharded(false) on that before the first call.");
+        memory->open();
+        opened_.push_back(memory);
+      });
+    }
+  }
+
+ private:
+  c10::SmallVector<OnDemand*, 4> opened_;
+};
+
+/// Carries out `zero_` on the lazy gradient of a sharded parameter, by zeroing its shard's.
+bool zero_shard_gradient(const c10::OperatorHandle& op, const Stack& stack) {
+  const LazyState* state = facts_of(op).is("zero_") ? lazy_state(stack[0].toTensor()) : nullptr;
+  if (state == nullptr || !state->mark) return false;
+  const at::Tensor& shard = state->mark->shard;
+  if (shard.defined() && shard.grad().defined()) shard.grad().zero_();
+  return true;
+}
+
 void upper_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  OpenedParameters parameters;
+  if (current_sink == nullptr) parameters.open(op, *stack);
   if (substitute_generator(op, *stack)) return op.redispatchBoxed(below_upper(keys), stack);
   // A deferred tensor brings the key along, also where the live sink is not to see the op.
   if (current_sink == nullptr && live_sink != nullptr &&
@@ -85,7 +127,7 @@ void upper_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack
     const RealOps real;
     return with_own_stack(op, *stack, [&](Stack& own) {
       const auto sink = fallback_sink.load();
-      if (sink == nullptr || !sink(op, own)) op.callBoxed(own);
+      if (!zero_shard_gradient(op, own) && (sink == nullptr || !sink(op, own))) op.callBoxed(own);
     });
   }
   with_own_stack(op, *stack, [&](Stack& own) {
@@ -93,8 +135,8 @@ void upper_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack
   });
 }
 
-/// A key takes one fallback in a process. This one is registered when it is first needed, and
-/// stays.
+}  // namespace
+
 void claim_upper_key() {
   static const auto* const registration = [] {
     c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
@@ -110,8 +152,6 @@ void claim_upper_key() {
   }();
   static_cast<void>(registration);
 }
-
-}  // namespace
 
 Interception::Interception(OpSink& sink) : outer_(current_sink), keys_(kBothKeys) {
   claim_upper_key();

@@ -69,6 +69,10 @@ class LiveInterception {
   bool was_started_;
 };
 
+/// Registers the kernel of the upper key, unless that has been done. A key takes one fallback in a
+/// process, so this throws if another library holds it.
+void claim_upper_key();
+
 /// Sets a function for the ops that come with the upper key while nothing traces. If it returns
 /// true, it has replaced the arguments on the stack with the results.
 void set_fallback_sink(bool (*sink)(const c10::OperatorHandle&, Stack&));

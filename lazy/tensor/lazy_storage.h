@@ -9,6 +9,7 @@ namespace blockgraph::detail {
 
 class Recipe;
 struct Shards;
+class GradientMark;
 using HostPages = std::unique_ptr<void, void (*)(void*)>;
 
 /// While one lives, the lazy storages that this thread makes belong to one recording.
@@ -44,6 +45,10 @@ struct LazyState {
   std::unique_ptr<const NamedShape> named;
   /// For a sharded parameter, see shards.h.
   std::shared_ptr<Shards> shards;
+  /// For the lazy gradient of a sharded parameter, see shards.h.
+  std::shared_ptr<GradientMark> mark;
+  /// For a tensor that this rank leaves to others, why it has no data here. It continues "which ".
+  std::string_view absence;
 };
 
 /// False for a sparse, a quantized or a oneDNN tensor, which stays real while tracing.

@@ -1,13 +1,20 @@
 #include "blockgraph/lazy/tensor/storage.h"
 
+#include <c10/util/hash.h>
+
+#include <map>
+
 #include "blockgraph/lazy/graph/type_checks.h"
+#include "blockgraph/lazy/tensor/dispatch_keys.h"
+#include "blockgraph/lazy/tensor/shards.h"
 
 namespace blockgraph::detail {
 namespace {
 
 at::Tensor tensor_over(at::Storage storage, caffe2::TypeMeta dtype) {
-  const c10::DispatchKeySet keys(
+  c10::DispatchKeySet keys(
       c10::computeDispatchKey(dtype.toScalarType(), at::kStrided, storage.device()));
+  if (OnDemand::of(storage) != nullptr) keys = keys.add(kUpperKey);
   return at::detail::make_tensor<at::TensorImpl>(std::move(storage), keys, dtype);
 }
 
@@ -55,6 +62,12 @@ at::Tensor copy_with_storage(const at::Tensor& tensor) {
   return over_storage(tensor, copy_of(tensor.storage()));
 }
 
+uint64_t digest_of_values(const at::Tensor& tensor) {
+  const at::Tensor data = tensor.detach().to_dense().cpu().contiguous();
+  const std::string_view bytes(static_cast<const char*>(data.const_data_ptr()), data.nbytes());
+  return c10::get_hash(data.scalar_type(), data.sizes(), bytes);
+}
+
 at::Storage copy_of(const at::Storage& storage) { return as_bytes(storage).clone().storage(); }
 
 at::Storage copy_of(const at::Storage& storage, at::Device device) {
@@ -76,6 +89,26 @@ at::Tensor on_device(const at::Tensor& tensor, at::Device device) {
     moved = span.as_strided(tensor.sizes(), tensor.strides()).variable_data();
   }
   return moved.set_requires_grad(tensor.requires_grad());
+}
+
+bool move_to_device(std::span<const at::Tensor> tied, at::Device device) {
+  const at::Tensor moved = on_device(tied.front(), device);
+  if (moved.is_same(tied.front())) return false;
+  for (const at::Tensor& tensor : tied) {
+    if (tensor.requires_grad()) tensor.mutable_grad() = on_device(tensor.grad(), device);
+    tensor.set_data(moved);
+  }
+  return true;
+}
+
+std::vector<std::vector<at::Tensor>> group_tied(std::span<const at::Tensor> tensors) {
+  std::vector<std::vector<at::Tensor>> groups;
+  std::map<Extent, size_t> positions;
+  for (const at::Tensor& tensor : tensors) {
+    const auto [position, is_new] = positions.try_emplace(Extent(tensor), groups.size());
+    (is_new ? groups.emplace_back() : groups[position->second]).push_back(tensor);
+  }
+  return groups;
 }
 
 void show_device(const at::Tensor& tensor, at::Device device) {

@@ -2,6 +2,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <span>
+
 // Works on the memory of tensors without an op that autograd or a trace would see.
 namespace blockgraph::detail {
 
@@ -26,12 +28,20 @@ at::Tensor as_bytes(const at::Storage& storage);
 /// `tensor` over a copy of its whole storage, so that every stride and offset stays right.
 at::Tensor copy_with_storage(const at::Tensor& tensor);
 
+/// Returns a hash of a tensor's dtype, sizes and values, whatever its device and its strides.
+uint64_t digest_of_values(const at::Tensor& tensor);
+
 /// A new storage with the bytes of `storage`, on the same device.
 at::Storage copy_of(const at::Storage& storage);
 /// A new storage with the bytes of `storage`, on `device`.
 at::Storage copy_of(const at::Storage& storage, at::Device device);
 /// `tensor` itself if it is on `device`, and otherwise a leaf there with its strides.
 at::Tensor on_device(const at::Tensor& tensor, at::Device device);
+/// Moves tensors that are the same elements of one memory to `device`, with their gradients. They
+/// stay the tensors that they are. Returns whether they were elsewhere.
+bool move_to_device(std::span<const at::Tensor> tied, at::Device device);
+/// Returns the tensors in groups of those with the same `Extent`, in the order of their first.
+std::vector<std::vector<at::Tensor>> group_tied(std::span<const at::Tensor> tensors);
 /// Has `tensor` report `device` while its storage stays where it is. No op may run on it until this
 /// is called again with the storage's device.
 void show_device(const at::Tensor& tensor, at::Device device);

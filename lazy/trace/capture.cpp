@@ -35,13 +35,19 @@ std::string describe_data_access(const CallStack& stack) {
 }
 
 Failure describe_failure(const std::exception& error, Recorder& recorder, Placer& placer,
-                         CallStack stack) {
+                         CallStack stack, std::string_view without_values) {
   Failure failure{std::current_exception(), "failed: " + message_of(error), recorder.failed_op()};
   if (dynamic_cast<const NeedsData*>(&error) != nullptr) {
     failure.text = error.what();
   } else if (is_data_access(error)) {
     failure.text = describe_data_access(stack);
     failure.wants_pointer = true;
+  }
+  if (!without_values.empty() && (failure.wants_pointer || !recorder.unknown_value.empty())) {
+    failure.text = fmt::format(
+        "{}. {}",
+        failure.wants_pointer ? "takes a tensor's data pointer" : "reads " + recorder.unknown_value,
+        without_values);
   }
   if (failure.op == kNone) failure.op = placer.observe(std::move(stack), "throw");
   placer.op(failure.op).failed = true;
@@ -181,7 +187,7 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
     const RootScope lazy(&placer, graph.root, RootScope::Ops::kLazy);
     watch_throws(entry, thrown, [&] { run_call(recorder, inputs, names, call); });
   } catch (const std::exception& error) {
-    failure = describe_failure(error, recorder, placer, std::move(thrown.stack));
+    failure = describe_failure(error, recorder, placer, std::move(thrown.stack), options.without_values);
   } catch (...) {
     failure = {std::current_exception()};
   }

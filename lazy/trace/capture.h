@@ -60,6 +60,9 @@ struct CaptureOptions {
   /// Whether the graph serves only to be compared with another. That is quicker: its nodes get no
   /// blocks and lines, and an op that repeats an earlier one is not inferred again.
   bool only_to_compare = false;
+  /// If it is set, it follows the cause in place of a trace's remedies when forward needs values
+  /// that it cannot have.
+  std::string_view without_values;
   /// Destroys what the call returned besides its tensors. Empty if that is still needed.
   std::function<void()> drop_results;
   /// Whether another thread is waiting to call the model, and so may have written to it.

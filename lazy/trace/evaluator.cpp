@@ -18,8 +18,10 @@ at::Tensor Evaluator::evaluate(ValueId value) {
   catch_up();
   if (const ValueId lazy = lack_of(value); lazy != kNoValue) {
     const std::string& name = graph_[lazy].name;
-    throw NeedsData(fmt::format("a value computed from {}, which has no data while tracing",
-                                name.empty() ? "a lazy tensor" : name));
+    const LazyState* state = lazy_state(graph_[lazy].source.get());
+    throw NeedsData(fmt::format(
+        "a value computed from {}, which {}", name.empty() ? "a lazy tensor" : name,
+        state != nullptr && !state->absence.empty() ? state->absence : "has no data while tracing"));
   }
   const RealOps real;
   run(take_nodes_for(value));

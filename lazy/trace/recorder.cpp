@@ -291,7 +291,12 @@ at::Tensor Recorder::evaluate(ValueId value) {
     });
     evaluator_->keeps_draws = keeps_draws;
   }
-  return evaluator_->evaluate(value);
+  try {
+    return evaluator_->evaluate(value);
+  } catch (const NeedsData& lack) {
+    unknown_value = lack.what();
+    throw;
+  }
 }
 
 }  // namespace blockgraph::detail

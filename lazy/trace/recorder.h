@@ -92,6 +92,8 @@ class Recorder : public OpSink {
   /// Whether every op is computed at once, so that forward can take pointers to the results. The
   /// graph does not show what it does with those.
   bool computes_all = false;
+  /// Describes the last value that `evaluate` could not compute, if there was one.
+  std::string unknown_value;
   /// If it is set, an op that repeats an earlier one takes its type from here.
   std::optional<KnownResults> known_results;
 

@@ -89,7 +89,7 @@ torch_alone = declare_dependency(
   dependencies: torch_linking,
 )
 
-# See lazy/pipeline/gloo_declarations.h.
+# See lazy/distributed/gloo_declarations.h.
 if not cpp.has_header('gloo/config.h', dependencies: torch)
   foreach name : ['algorithm', 'common/error', 'context', 'rendezvous/store', 'transport/device']
     stub = own_include / 'gloo' / name + '.h'

@@ -10,6 +10,7 @@
 #include <cerrno>
 #include <cstdlib>
 #include <system_error>
+#include <utility>
 
 #include "blockgraph/scope/error.h"
 
@@ -18,6 +19,8 @@ namespace {
 
 /// Some systems refuse a single transfer of 2 GiB.
 constexpr int64_t kMaxTransfer = int64_t{1} << 30;
+
+constexpr const char* kLockFile = ".blockgraph.lock";
 
 template <class Call>
 auto uninterrupted(Call call) {
@@ -49,11 +52,21 @@ File::File(std::string_view operation, std::filesystem::path path, Mode mode)
     refuse("this is not a regular file.");
   }
   size_ = status.st_size;
+  identity_ = {static_cast<int64_t>(status.st_ino), status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
 }
 
-File::~File() { ::close(descriptor_); }
+File::~File() { close_between_reads(); }
+
+void File::close_between_reads() {
+  if (descriptor_ >= 0) ::close(std::exchange(descriptor_, -1));
+}
 
 void File::read(int64_t offset, void* data, int64_t bytes) const {
+  if (descriptor_ < 0) {
+    const File again(operation_, path_, Mode::kRead);
+    if (again.identity_ != identity_) refuse("the file was replaced while it was being read.");
+    return again.read(offset, data, bytes);
+  }
   for (int64_t done = 0; done < bytes;) {
     const auto wanted = static_cast<size_t>(std::min(bytes - done, kMaxTransfer));
     const auto got = uninterrupted([&] {
@@ -92,9 +105,40 @@ FolderLock::FolderLock(const std::filesystem::path& folder, Mode mode)
   const int operation =
       (mode == Mode::kShared ? LOCK_SH : LOCK_EX) | (mode == Mode::kExclusiveIfFree ? LOCK_NB : 0);
   held_ = descriptor_ >= 0 && uninterrupted([&] { return ::flock(descriptor_, operation); }) == 0;
+  if (mode == Mode::kShared || descriptor_ < 0 || (!held_ && errno == EWOULDBLOCK)) return;
+  if (lock_file(operation) || !held_) return;
+  ::flock(descriptor_, LOCK_UN);
+  held_ = false;
+}
+
+bool FolderLock::lock_file(int operation) {
+  for (;;) {
+    const int file = ::openat(descriptor_, kLockFile, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
+    if (file < 0) return true;
+    if (uninterrupted([&] { return ::flock(file, operation); }) != 0) {
+      const bool is_taken = errno == EWOULDBLOCK;
+      ::close(file);
+      if (!is_taken) ::unlinkat(descriptor_, kLockFile, 0);
+      return !is_taken;
+    }
+    // Its last holder removes it, so the one that we have waited for may no longer be the folder's.
+    struct stat own = {};
+    struct stat named = {};
+    if (::fstat(file, &own) == 0 && ::fstatat(descriptor_, kLockFile, &named, 0) == 0 &&
+        own.st_ino == named.st_ino) {
+      file_ = file;
+      return true;
+    }
+    ::close(file);
+  }
 }
 
 FolderLock::~FolderLock() {
+  if (file_ >= 0) {
+    ::unlinkat(descriptor_, kLockFile, 0);
+    ::flock(file_, LOCK_UN);
+    ::close(file_);
+  }
   // Closing alone would leave the lock with any child forked in the meantime.
   if (held_) ::flock(descriptor_, LOCK_UN);
   if (descriptor_ >= 0) ::close(descriptor_);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <string>
@@ -23,6 +24,10 @@ class File {
   /// Returns the size that the file had when it was opened.
   int64_t size() const { return size_; }
 
+  /// Closes the file, so that it takes none of the process's descriptors. Each read then opens it
+  /// again, and throws if it has been replaced.
+  void close_between_reads();
+
   void read(int64_t offset, void* data, int64_t bytes) const;
   std::string read(int64_t offset, int64_t bytes) const;
   void append(const void* data, int64_t bytes);
@@ -38,10 +43,15 @@ class File {
   std::filesystem::path path_;
   int descriptor_ = -1;
   int64_t size_ = 0;
+  /// The inode and the time of its last change, which tell it from a later file of the same name.
+  std::array<int64_t, 3> identity_{};
 };
 
 /// An advisory lock on a folder, which the kernel drops when its process dies. Where the file
 /// system has no locks it is simply not held.
+///
+/// On a shared file system such as NFS, the lock of a folder holds within one host, and that of a
+/// regular file among all. So an exclusive lock also holds a hidden file in the folder.
 class FolderLock {
  public:
   enum class Mode : uint8_t { kShared, kExclusive, kExclusiveIfFree };
@@ -56,7 +66,10 @@ class FolderLock {
   void sync() const;
 
  private:
-  int descriptor_ = -1;
+  /// Returns false if another process holds the hidden file.
+  bool lock_file(int operation);
+
+  int descriptor_ = -1, file_ = -1;
   bool held_ = false;
 };
 

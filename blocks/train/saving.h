@@ -1,0 +1,15 @@
+#pragma once
+
+#include "blockgraph/blocks/train/holdings.h"
+#include "blockgraph/blocks/training_state.h"
+
+// Does what `Pipeline::save` and `Pipeline::load` do. Every rank has to call these. `ranks` may be
+// null.
+namespace blockgraph::detail {
+
+void save_training(const Holdings& holdings, Ranks* ranks, const std::filesystem::path& folder,
+                   const TrainingState& state, const SavedValues& values);
+SavedValues load_training(const Holdings& holdings, Ranks* ranks,
+                          const std::filesystem::path& folder, const TrainingState& state);
+
+}  // namespace blockgraph::detail

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <c10/util/flat_hash_map.h>
+
+#include "blockgraph/blocks/train/synced_norms.h"
+#include "blockgraph/lazy/live/live_call.h"
+#include "blockgraph/lazy/live/op_log.h"
+#include "blockgraph/lazy/pipeline/step.h"
+#include "blockgraph/lazy/pipeline/step_gradients.h"
+#include "blockgraph/lazy/tensor/backup.h"
+
+namespace blockgraph::detail {
+
+/// Sees the ops of the forwards of one live step. It keeps what they overwrite, finds the trainable
+/// tensors that come from outside the model, and writes the ops down for the checks of a split.
+class StepWatch final : public LiveWatcher {
+ public:
+  /// A tensor that requires grad and that the function was neither given nor has made.
+  struct Outside {
+    at::Tensor tensor;
+    /// The leaf that ops get. It is the tensor itself unless that has a history.
+    at::Tensor leaf;
+  };
+
+  /// With a `device`, operands that forward has left on the CPU are brought there. If it `is_split`,
+  /// the ops are placed and logged.
+  StepWatch(const SyncedNorms& norms, std::optional<at::Device> device, bool is_split);
+
+  /// Says that a tensor is not to count as from outside, and returns whether that is news.
+  bool know(const at::Tensor& tensor) { return known_.insert(tensor.unsafeGetTensorImpl()).second; }
+  /// Is called before the forward of `batch`, whose `targets` and `written` this fills in.
+  void begin(MicroBatch& batch, bool counts_targets);
+  /// Is called after that forward. Returns its ops if it `is_split`.
+  std::optional<GraphData> end(std::span<const at::Tensor> outputs);
+  /// Returns a function that names a node of that forward's graph, with its block and line.
+  std::function<std::string(NodeId)> describer(const GraphData& graph);
+
+  /// Returns the tensors from outside that have been found since the last call of this.
+  std::vector<Outside> take_outside() { return std::exchange(outside_, {}); }
+  bool has_written(const at::Tensor& tensor) const;
+  bool has_drawn() const { return has_drawn_; }
+  /// Whether a guard has named a stage other than the first.
+  bool has_seen_stages() const { return has_seen_stages_; }
+  /// Puts back what the forwards have written. A write that only the first of several forwards made
+  /// stays, since it belongs to a setup whose flag has been set.
+  void roll_back() const;
+
+ private:
+  struct Written {
+    Backup backup;
+    /// The last forward that wrote to it.
+    int forward;
+  };
+
+  void on_op(const c10::OperatorHandle& op, Stack& stack, int number, Run run) override;
+  void on_guard(const Scope& scope) override { has_seen_stages_ |= scope.config().stage_id() > 0; }
+
+  /// Returns each tensor that the op is to write to and that had to be brought, with its copy.
+  Gradients bring_operands(const c10::OperatorHandle& op, Stack& stack) const;
+  void find_outside(Stack& stack);
+  void before_write(const at::Tensor& tensor);
+
+  const SyncedNorms& norms_;
+  std::optional<at::Device> device_;
+  uint64_t first_history_ = at::sequence_number::peek();
+  int graph_task_;
+
+  /// The tensors that are not from outside, and the memory that the step's ops have made. An address
+  /// may be here after its owner has gone, and is then no older tensor's either.
+  ska::flat_hash_set<const void*> known_;
+  std::vector<Outside> outside_;
+  std::unordered_map<const at::TensorImpl*, Outside> with_history_;
+  std::vector<Written> written_;
+  /// The positions among those, by storage, offset and number of elements.
+  std::map<std::tuple<const void*, int64_t, int64_t>, size_t> written_at_;
+  std::unordered_set<const void*> written_addresses_;
+  bool has_drawn_ = false, has_seen_stages_ = false;
+
+  /// How many forwards have ended.
+  int forwards_ = 0;
+  MicroBatch* batch_ = nullptr;
+  bool counts_targets_ = false;
+  /// How many custom ops are running, of which only the outermost is logged.
+  int custom_ops_ = 0;
+  std::optional<OpLog> log_;
+  /// For each logged node, the number of its op.
+  std::vector<int> numbers_;
+};
+
+}  // namespace blockgraph::detail

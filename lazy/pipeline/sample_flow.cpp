@@ -1,0 +1,402 @@
+#include "blockgraph/lazy/pipeline/sample_flow.h"
+
+#include <ATen/core/Reduction.h>
+
+#include <algorithm>
+
+#include "blockgraph/lazy/graph/slice.h"
+
+namespace blockgraph::detail {
+namespace {
+
+using SampleAxes = std::vector<std::optional<BatchAxis>>;
+
+const Argument* argument_named(const NodeData& node, std::string_view name) {
+  const auto position = node.op ? node.op->schema().argumentIndexWithName(name) : std::nullopt;
+  return position ? &node.arguments[*position] : nullptr;
+}
+
+/// Returns the axis of an op's first input along which a sequence runs, if it is a layer for those.
+std::optional<int64_t> time_axis(const GraphData& graph, const NodeData& node, bool begins_call) {
+  const auto rank = std::ssize(graph[node.inputs[0]].type.sizes);
+  if (node.has(Fact::kAttention)) return rank - 2;
+  if (rank != 3) return std::nullopt;
+  const Argument* batch_first = argument_named(node, "batch_first");
+  if (node.has(Fact::kRecurrentLayer) && batch_first != nullptr)
+    return batch_first->constant.toBool() ? 1 : 0;
+  return begins_call && node.site.scope->class_name().ends_with("MultiheadAttention")
+             ? std::optional(0)
+             : std::nullopt;
+}
+
+std::optional<NodeId> find_split_sequence(const GraphData& graph, const SampleAxes& axes,
+                                          int64_t samples) {
+  const Scope* last = nullptr;
+  for (size_t n = 0; n < graph.nodes.size(); ++n) {
+    const NodeData& node = graph.nodes[n];
+    if (node.inputs.empty() || !axes[index(node.inputs[0])]) continue;
+    const BatchAxis axis = *axes[index(node.inputs[0])];
+    const at::DimVector& sizes = graph[node.inputs[0]].type.sizes;
+    const bool begins_call = std::exchange(last, node.site.scope.get()) != node.site.scope.get();
+    // One sample could as well lie along any other axis of the size 1.
+    const bool is_certain =
+        sizes[axis.dim] == samples && (samples > 1 || std::ranges::count(sizes, 1) == 1);
+    if (is_certain && time_axis(graph, node, begins_call) == axis.dim) return NodeId(n);
+  }
+  return std::nullopt;
+}
+
+/// Whether a product has one factor's samples for its rows and the other's for its columns.
+bool pairs_samples(const GraphData& graph, const NodeData& node, const SampleAxes& axes) {
+  if (!(node.has(Fact::kMatrixProduct) || node.is("linear") || node.is("cdist")) ||
+      node.inputs.size() < 2)
+    return false;
+  const auto from_end = [&](size_t operand) {
+    const auto& axis = axes[index(node.inputs[operand])];
+    return axis ? std::ssize(graph[node.inputs[operand]].type.sizes) - axis->dim : 0;
+  };
+  return from_end(0) == 2 && from_end(1) == (node.has(Fact::kMatrixProduct) ? 1 : 2);
+}
+
+/// Returns the dimensions of its first input along which an op works, or nullopt if it names none.
+/// An empty list stands for all of them.
+std::optional<std::vector<int64_t>> dims_of(const GraphData& graph, const NodeData& node) {
+  const Argument* along = argument_named(node, "dim");
+  if (along == nullptr && !node.has(Fact::kBroadcasts)) along = argument_named(node, "dims");
+  if (along == nullptr || !(along->constant.isInt() || along->constant.isIntList()))
+    return std::nullopt;
+  std::vector<int64_t> dims = along->constant.isInt() ? std::vector{along->constant.toInt()}
+                                                      : along->constant.toIntVector();
+  for (int64_t& dim : dims) dim += dim < 0 ? std::ssize(graph[node.inputs[0]].type.sizes) : 0;
+  return dims;
+}
+
+std::optional<int64_t> reduction_of(const NodeData& node) {
+  const Argument* reduction = argument_named(node, "reduction");
+  return reduction != nullptr && reduction->constant.isInt()
+             ? std::optional(reduction->constant.toInt())
+             : std::nullopt;
+}
+
+bool is_division(const NodeData& node) { return node.is("div") || node.is("div_"); }
+bool is_product(const NodeData& node) { return node.is("mul") || node.is("mul_"); }
+
+/// Whether a node is a mean loss over the class indices that are not its `ignore_index`.
+bool may_ignore_targets(const NodeData& node) {
+  return node.has(Fact::kIgnoresTargets) && reduction_of(node) == at::Reduction::Mean;
+}
+
+class FlowAnalysis {
+ public:
+  FlowAnalysis(const GraphData& graph, std::span<const InputSamples> inputs, int64_t samples)
+      : graph_(graph), samples_(samples), states_(graph.values.size()) {
+    std::vector<std::optional<int64_t>> dims;
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      using enum InputSamples::Kind;
+      const auto [kind, where] = inputs[i];
+      dims.push_back(kind == kAlong ? std::optional(where) : std::nullopt);
+      states_[index(graph.inputs[i])] = {.kind = kind == kAlong  ? Kind::kEach
+                                                 : kind == kItem ? Kind::kOne
+                                                 : kind == kRows ? Kind::kSelected
+                                                                 : Kind::kFixed,
+                                         .sample = where};
+    }
+    axes_ = batch_axes(graph, dims, samples);
+  }
+
+  SampleFlow run(std::span<const ValueId> results, std::span<const ValueId> averaged) && {
+    flow_.sequence = find_split_sequence(graph_, axes_, samples_);
+    is_averaged_.resize(graph_.nodes.size());
+    for (const NodeId id : slice(graph_, averaged)) is_averaged_[index(id)] = true;
+    for (const NodeId id : slice(graph_, results)) visit(id);
+    for (const ValueId result : averaged) {
+      const State state = pooled(state_of(result), graph_[result].producer);
+      flow_.sums.insert(flow_.sums.end(), state.sums.begin(), state.sums.end());
+    }
+    return std::move(flow_);
+  }
+
+ private:
+  /// The later a kind, the more it prevails among the operands of an op.
+  enum class Kind : uint8_t {
+    /// The value does not depend on the samples.
+    kFixed,
+    /// It belongs to one sample.
+    kOne,
+    /// It has an equal part for each sample, along an axis that may not be known.
+    kEach,
+    /// It has rows of some samples, as many as their values decide.
+    kSelected,
+    /// It follows from all the samples together.
+    kPooled
+  };
+  struct State {
+    Kind kind = Kind::kFixed;
+    int64_t sample = 0;
+    /// For a fixed value, whether it follows from a draw.
+    bool is_random = false;
+    /// For a value that is not pooled, how the last ops have scaled it.
+    double scale = 1;
+    bool is_divided = false;
+    std::vector<SampleFlow::Sum> sums = {};
+  };
+
+  State state_of(ValueId id) const {
+    const ValueData& value = graph_[id];
+    const State& state = states_[index(id)];
+    if (state.kind != Kind::kFixed) return state;
+    // No op that was seen made it, as with the result of autograd::grad.
+    if (!value.producer && value.role == Role::kActivation) return {Kind::kEach};
+    const auto written = written_.find(value.storage);
+    return written != written_.end() ? written->second : state;
+  }
+
+  /// Returns a state as a term of a pooled value. One sample's value is a sum of one term.
+  static State pooled(State state, std::optional<NodeId> node) {
+    if (state.kind == Kind::kOne && node) state.sums = {{*node, state.scale, 0, state.is_divided}};
+    return {.kind = Kind::kPooled, .sums = std::move(state.sums)};
+  }
+
+  void note_mixing(NodeId id) {
+    if (!flow_.mixing) flow_.mixing = id;
+  }
+  void note_weighted_mean(NodeId id) {
+    if (!flow_.weighted_mean && is_averaged_[index(id)]) flow_.weighted_mean = id;
+  }
+
+  void visit(NodeId id) {
+    const NodeData& node = graph_[id];
+    // The other operands of view_as, type_as and the like lend no values.
+    const bool reads_first_alone = only_rearranges(graph_, node) || node.is("type_as") ||
+                                   node.is("to") || node.has(Fact::kUpdatesStatistics);
+    std::vector<State> operands;
+    for (size_t i = 0; i < node.inputs.size() && !node.has(Fact::kTakesOptions); ++i) {
+      const bool is_overwritten = i == 0 && node.has(Fact::kOverwrites);
+      operands.push_back(is_overwritten || (i > 0 && reads_first_alone) ? State()
+                                                                        : state_of(node.inputs[i]));
+    }
+    State state = derive(id, operands);
+    for (size_t result = 0; result < node.outputs.size(); ++result) {
+      if (state.kind == Kind::kOne && node.is("unbind") && operands[0].kind == Kind::kEach)
+        state.sample = static_cast<int64_t>(result);
+      states_[index(node.outputs[result])] = state;
+    }
+    for (const ValueId written : node.writes) {
+      if (state.kind == Kind::kFixed || node.has(Fact::kUpdatesStatistics)) continue;
+      State& memory = written_[graph_[written].storage];
+      const bool has_other_sample = memory.kind != Kind::kFixed && memory.sample != state.sample;
+      const bool fills_a_row = state.kind == Kind::kOne && graph_[written].view_of;
+      memory = has_other_sample || fills_a_row ? State{std::max(state.kind, Kind::kEach)} : state;
+    }
+  }
+
+  State derive(NodeId id, std::span<const State> operands) {
+    const NodeData& node = graph_[id];
+    std::vector<State> dependent;
+    std::ranges::copy_if(operands, std::back_inserter(dependent),
+                         [](const State& state) { return state.kind != Kind::kFixed; });
+    if (dependent.empty())
+      return {.is_random = node.random || std::ranges::any_of(operands, &State::is_random)};
+    if (dependent.size() == 1 &&
+        (is_product(node) || (is_division(node) && operands[0].kind != Kind::kFixed)))
+      return scaled(node, dependent[0]);
+
+    const auto count = [&](Kind kind) { return std::ranges::count(dependent, kind, &State::kind); };
+    const bool has_several_samples = std::ranges::any_of(dependent, [&](const State& state) {
+      return state.kind == Kind::kOne && state.sample != dependent[0].sample;
+    });
+    const bool joins = node.has(Fact::kConcatenates) || node.is("stack");
+    if (count(Kind::kOne) == std::ssize(dependent)) {
+      if (joins && (has_several_samples || (samples_ == 1 && node.inputs.size() == 1)))
+        return {Kind::kSelected};
+      if (!has_several_samples) return of_one_sample(node, dependent);
+    }
+    if (count(Kind::kOne) + count(Kind::kPooled) == std::ssize(dependent))
+      return combine_pooled(id, operands);
+    if (count(Kind::kPooled) > 0) {
+      const bool divides_by_count = is_division(node) && operands.back().kind == Kind::kPooled &&
+                                    !operands.back().sums.empty() &&
+                                    !graph_[node.inputs.back()].type.requires_grad;
+      divides_by_count ? note_weighted_mean(id) : void();
+      note_mixing(id);
+      return {count(Kind::kSelected) > 0 ? Kind::kSelected : Kind::kEach};
+    }
+    return per_sample(id, operands, std::ranges::max(dependent, {}, &State::kind));
+  }
+
+  /// Returns the state of a product or a quotient of `state` and something fixed.
+  State scaled(const NodeData& node, State state) const {
+    const c10::IValue& number = node.arguments[1].constant;
+    if (!number.isInt() && !number.isDouble()) return state;
+    const double given = number.toScalar().toDouble();
+    const double factor = is_division(node) ? 1 / given : given;
+    const auto divides_by = [&](int64_t count) {
+      return std::abs(factor * static_cast<double>(count) - 1) < 1e-6;
+    };
+    state.scale *= factor;
+    state.is_divided |= divides_by(samples_);
+    for (SampleFlow::Sum& sum : state.sums) {
+      sum.scale *= factor;
+      sum.is_divided |= divides_by(samples_) || divides_by(sum.elements);
+    }
+    return state;
+  }
+
+  bool is_linear(const NodeData& node) const {
+    return node.has(Fact::kLinear) || only_rearranges(graph_, node) || node.is("sum") ||
+           node.is("mean");
+  }
+
+  State of_one_sample(const NodeData& node, std::span<const State> dependent) const {
+    State state{Kind::kOne, dependent[0].sample};
+    if (!is_linear(node)) return state;
+    state.scale = dependent[0].scale;
+    state.is_divided = std::ranges::all_of(dependent, &State::is_divided);
+    return state;
+  }
+
+  State combine_pooled(NodeId id, std::span<const State> operands) {
+    const NodeData& node = graph_[id];
+    State state{Kind::kPooled};
+    if (!is_linear(node)) note_mixing(id);
+    if (is_division(node) && operands.back().kind == Kind::kPooled) {
+      if (!graph_[node.inputs.back()].type.requires_grad) note_weighted_mean(id);
+      return state;
+    }
+    for (const State& operand : operands) {
+      for (const SampleFlow::Sum& sum : pooled(operand, id).sums) {
+        // A loop over the samples adds a term for each, and those are alike.
+        const auto is_alike = [&](const SampleFlow::Sum& other) {
+          return other.scale == sum.scale && other.is_divided == sum.is_divided &&
+                 other.elements == sum.elements;
+        };
+        if (std::ranges::none_of(state.sums, is_alike)) state.sums.push_back(sum);
+      }
+    }
+    return state;
+  }
+
+  /// Whether a product sums over the axis that has the samples.
+  bool contracts_samples(const NodeData& node) const {
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      const std::optional<BatchAxis>& axis = axes_[index(node.inputs[i])];
+      if (!axis) continue;
+      const int64_t rank = std::ssize(graph_[node.inputs[i]].type.sizes);
+      if (node.is("dot") || (node.is("einsum") && !axes_[index(node.outputs[0])]) ||
+          (node.has(Fact::kMatrixProduct) &&
+           axis->dim == std::max<int64_t>(i == 0 ? rank - 1 : rank - 2, 0)))
+        return true;
+    }
+    return false;
+  }
+
+  /// Returns the state of an op that picks or scatters elements by indices.
+  State indexed(NodeId id, std::span<const State> operands, Kind kind, bool along_samples) {
+    const NodeData& node = graph_[id];
+    if (!node.has(Fact::kSelects))
+      return {operands[0].kind == Kind::kEach ? Kind::kEach : std::max(kind, Kind::kEach)};
+    bool is_masked = node.has(Fact::kListsPositions);
+    for (size_t i = 1; i < operands.size(); ++i)
+      is_masked |= graph_[node.inputs[i]].type.dtype == at::kBool && operands[i].kind != Kind::kFixed;
+    if (is_masked) return {Kind::kSelected};
+    const std::optional<BatchAxis>& axis = axes_[index(node.inputs[0])];
+    if (node.is("index") && axis) {
+      const ValueIds& indices = node.arguments[1].values;
+      along_samples = axis->dim < std::ssize(indices) && indices[axis->dim] != kNoValue;
+    }
+    // The samples are shuffled, as for mixup.
+    if (along_samples && std::ranges::any_of(operands, &State::is_random)) note_mixing(id);
+    return {kind};
+  }
+
+  /// Returns the state of an op on samples that are still apart. `most` is its operand of the
+  /// latest kind.
+  State per_sample(NodeId id, std::span<const State> operands, const State& most) {
+    const NodeData& node = graph_[id];
+    if (node.outputs.empty()) return {most.kind};
+    const TensorType& first = graph_[node.inputs[0]].type;
+    const std::optional<BatchAxis> axis =
+        operands[0].kind == Kind::kSelected ? std::optional(BatchAxis())
+        : operands[0].kind == Kind::kEach   ? axes_[index(node.inputs[0])]
+                                            : std::nullopt;
+    const std::optional<std::vector<int64_t>> dims = dims_of(graph_, node);
+    const bool along_samples = axis && dims && (dims->empty() || std::ranges::count(*dims, axis->dim) > 0);
+
+    if (along_samples && (node.is("select") || node.is("unbind")) && most.kind == Kind::kEach &&
+        first.sizes[axis->dim] == samples_) {
+      const int64_t sample = node.is("select") ? node.arguments[2].constant.toInt() : 0;
+      return {Kind::kOne, sample < 0 ? sample + samples_ : sample};
+    }
+    if (only_rearranges(graph_, node) || node.has(Fact::kLinear) || node.has(Fact::kConcatenates))
+      return std::ranges::count(operands, Kind::kFixed, &State::kind) + 1 == std::ssize(operands)
+                 ? most
+                 : State{most.kind};
+    if (node.has(Fact::kSelects) || argument_named(node, "index") != nullptr ||
+        argument_named(node, "indices") != nullptr)
+      return indexed(id, operands, most.kind, along_samples);
+    if (node.is("repeat_interleave")) return {node.inputs.size() > 1 ? Kind::kSelected : most.kind};
+
+    const bool gives_scalar = graph_[node.outputs[0]].type.sizes.empty() && !first.sizes.empty();
+    const std::optional<int64_t> reduction = reduction_of(node);
+    if (contracts_samples(node) || ((gives_scalar || along_samples) &&
+                                    (node.is("sum") || node.is("nansum") ||
+                                     reduction == at::Reduction::Sum))) {
+      const int64_t results = std::max<int64_t>(graph_[node.outputs[0]].type.numel(), 1);
+      return {.kind = Kind::kPooled,
+              .sums = {{id, node.is("sum") ? most.scale : 1,
+                        most.kind == Kind::kEach ? first.numel() / results : 0,
+                        node.is("sum") && most.is_divided}}};
+    }
+    if ((gives_scalar || along_samples) && (node.is("mean") || reduction == at::Reduction::Mean)) {
+      note_mean(id, most.kind);
+      return {Kind::kPooled};
+    }
+    if (gives_scalar && node.is("nanmean")) note_weighted_mean(id);
+    // Rows that values have selected are often sorted or matched within each sample.
+    const bool mixes = (along_samples && most.kind == Kind::kEach) || gives_scalar ||
+                       (most.kind == Kind::kEach && pairs_samples(graph_, node, axes_));
+    if (mixes) note_mixing(id);
+    return {gives_scalar || (along_samples && node.has(Fact::kReduces)) ? Kind::kPooled : most.kind};
+  }
+
+  void note_mean(NodeId id, Kind kind) {
+    const NodeData& node = graph_[id];
+    if (!is_averaged_[index(id)]) return;
+    ValueId terms = node.inputs[0];
+    bool has_indices = false;
+    if (may_ignore_targets(node)) {
+      const ValueId target = argument_named(node, "target")->values[0];
+      has_indices = !at::isFloatingType(graph_[target].type.dtype);
+      if (has_indices && !argument_named(node, "weight")->values.empty()) note_weighted_mean(id);
+      if (has_indices) terms = target;
+    }
+    const int64_t count = graph_[terms].type.numel();
+    if (has_indices || kind == Kind::kSelected)
+      flow_.means.push_back({id, count, kind == Kind::kSelected ? samples_ : count});
+  }
+
+  const GraphData& graph_;
+  int64_t samples_;
+  SampleAxes axes_;
+  std::vector<State> states_;
+  /// For each storage into which something that depends on the samples was written, its state.
+  std::unordered_map<uint32_t, State> written_;
+  /// For each node, whether it is behind a result that is taken to be a mean.
+  std::vector<bool> is_averaged_;
+  SampleFlow flow_;
+};
+
+}  // namespace
+
+SampleFlow follow_samples(const GraphData& graph, std::span<const InputSamples> inputs,
+                          int64_t samples, std::span<const ValueId> results,
+                          std::span<const ValueId> averaged) {
+  return FlowAnalysis(graph, inputs, samples).run(results, averaged);
+}
+
+at::Tensor count_targets(const NodeData& node, std::span<const at::Tensor> inputs) {
+  if (!may_ignore_targets(node) || inputs[1].is_floating_point()) return {};
+  return inputs[1].ne(argument_named(node, "ignore_index")->constant.toInt()).sum();
+}
+
+}  // namespace blockgraph::detail
