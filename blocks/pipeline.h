@@ -39,8 +39,8 @@ class Pipeline {
   }
 
   /// Finds which tensors this process holds, shards those that are to be, and runs nothing. With
-  /// stages, it traces and checks all that a step would. Tensors may be lazy, and the model deferred.
-  /// It leaves the model as `Net::trace` does.
+  /// stages, it traces and checks all that a step would. Tensors may be lazy, and the model
+  /// deferred. It leaves the model as `Net::trace` does.
   template <class... Args>
   void prepare(Args&&... args) const {
     const auto bound = bind<Args...>();
@@ -66,7 +66,9 @@ class Pipeline {
   /// Scales the gradients so that the norm of the whole model's is at most `max_norm`, and returns
   /// the norm that they had. If that is not finite, they stay as they are. Every rank has to call
   /// this.
-  double clip_grad_norm(double max_norm) const { return runner_->clip_grad_norm(max_norm, nullptr); }
+  double clip_grad_norm(double max_norm) const {
+    return runner_->clip_grad_norm(max_norm, nullptr);
+  }
   /// Does the same for the gradients of a subset. Each rank passes those of its `parameters()` that
   /// belong to it, which may be none. With an infinite `max_norm`, this only measures.
   double clip_grad_norm(double max_norm, const std::vector<at::Tensor>& subset) const {
@@ -75,9 +77,9 @@ class Pipeline {
   /// Whether no gradient on any rank has an infinity or a NaN. Every rank has to call this.
   bool has_finite_gradients() const { return runner_->has_finite_gradients(); }
 
-  /// Makes the model whole on every rank, for as long as the result lives, so that it can be called,
-  /// traced, served, exported or saved. Training goes on after that. With a `filter`, only the
-  /// parameters and buffers that it accepts are gathered. Every rank has to call this.
+  /// Makes the model whole on every rank, for as long as the result lives, so that it can be
+  /// called, traced, served, exported or saved. Training goes on after that. With a `filter`, only
+  /// the parameters and buffers that it accepts are gathered. Every rank has to call this.
   Gathered gather(const std::function<bool(const Block& tensor)>& filter = nullptr) const {
     return runner_->gather(filter);
   }
@@ -144,7 +146,8 @@ class Pipeline {
     const auto run = [&](auto& held) {
       return runner_->run(detail::make_pipeline_call(kind, kReturnsLoss<Args...>, &bound, held));
     };
-    return detail::call_on_held<detail::ResultOf<Function, Module, Args...>>(run, std::forward<Args>(args)...);
+    return detail::call_on_held<detail::ResultOf<Function, Module, Args...>>(
+        run, std::forward<Args>(args)...);
   }
 
   std::shared_ptr<Module> module_;

@@ -38,7 +38,8 @@ template <class Result, class... Args>
 PipelineCall make_pipeline_call(PipelineCall::Kind kind, bool returns_loss,
                                 const std::function<Result(Args&...)>* function,
                                 std::tuple<Args...>& arguments) {
-  PipelineCall call{kind, returns_loss, make_invocation<Result, Args...>(function, arguments), {}, {}};
+  PipelineCall call{
+      kind, returns_loss, make_invocation<Result, Args...>(function, arguments), {}, {}};
   const auto note_length = [&]<class T>(const T& argument) {
     auto& length = call.lengths.emplace_back();
     if constexpr (kIsList<T>) length = argument.size();

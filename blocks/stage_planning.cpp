@@ -29,7 +29,8 @@ void require_backward(std::string_view operation, const GraphData& graph) {
 
 StagePlanner::StagePlanner(const Block& root, const Graph& graph, const StageOptions& options)
     : root_(root), graph_(GraphAccess::data(graph)), memory_(graph_) {
-  if (options.micro_batches && (options.micro_batches < 1 || options.micro_batches > kMaxMicroBatches))
+  if (options.micro_batches &&
+      (options.micro_batches < 1 || options.micro_batches > kMaxMicroBatches))
     fail("stages: micro_batches is {}, and must be from 1 to {}.", *options.micro_batches,
          kMaxMicroBatches);
   if (options.replicas < 1)

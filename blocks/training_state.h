@@ -57,8 +57,8 @@ struct TrainingState {
   std::vector<OptimizerRef> optimizers = {};
   std::vector<SchedulerRef> schedulers = {};
   /// Named lists with a tensor for each of `pipeline.parameters()`, in that order and of its sizes,
-  /// such as float32 master weights or a moving average. An entry may be undefined. An optimizer may
-  /// train these in place of the parameters.
+  /// such as float32 master weights or a moving average. An entry may be undefined. An optimizer
+  /// may train these in place of the parameters.
   std::map<std::string, std::vector<at::Tensor>> copies = {};
 };
 // NOLINTEND(readability-redundant-member-init)

@@ -25,7 +25,7 @@ test(
 test(
   'train_resumed',
   find_program('../tests/resume_example.sh'),
-  args: [programs['train'], files('../LICENSE')],
+  args: [programs['train'], files('../LICENSE'), programs['moe']],
   is_parallel: false,
   timeout: 600,
 )

@@ -1,8 +1,14 @@
 // Draws a small mixture of experts, and trains it with checkpointing beside an eager twin.
 // usage: moe [OUT]
+//
+// Under torchrun it trains on sharded replicas, each of which routes its own tokens. It saves to
+// OUT/moe_run every ten steps, and resumes from there:
+//
+//   torchrun --no-python --nproc-per-node 2 --max-restarts 3 moe out
 
 #include "models/moe.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <blockgraph/blockgraph.h>
 
 #include <algorithm>
@@ -14,6 +20,7 @@ namespace {
 
 constexpr int64_t kTokens = 250;
 constexpr int kSteps = 60;
+constexpr int kStepsOnReplicas = 150;
 constexpr models::MoeConfig kConfig{.layers = 2};
 
 torch::Tensor loss_of(models::MoeImpl& model, const torch::Tensor& x, const torch::Tensor& y) {
@@ -25,16 +32,22 @@ models::Moe make_model() {
   return models::Moe(kConfig);
 }
 
-/// Learns which of the first features is the largest. Returns the losses, then the parameters.
+/// Returns tokens, and as their labels which of the first features is the largest.
+std::pair<torch::Tensor, torch::Tensor> draw_batch(std::optional<at::Generator> generator = {}) {
+  const torch::Tensor x = torch::randn({kTokens, kConfig.features}, std::move(generator));
+  return {x, x.slice(1, 0, kConfig.classes).argmax(1)};
+}
+
+/// Returns the losses, and then the parameters.
 template <class Loss>
 std::vector<torch::Tensor> train(const models::Moe& model, Loss loss) {
   torch::manual_seed(1);
   torch::optim::AdamW optimizer(model->parameters(), 3e-3);
   std::vector<torch::Tensor> history;
   for (int step = 0; step < kSteps; ++step) {
-    const torch::Tensor x = torch::randn({kTokens, kConfig.features});
+    const auto [x, y] = draw_batch();
     optimizer.zero_grad();
-    history.push_back(loss(x, x.slice(1, 0, kConfig.classes).argmax(1)));
+    history.push_back(loss(x, y));
     history.back().backward();
     optimizer.step();
   }
@@ -42,10 +55,50 @@ std::vector<torch::Tensor> train(const models::Moe& model, Loss loss) {
   return history;
 }
 
+/// Returns whether the trained model, once gathered, has the loss that the replicas report for it.
+bool train_on_replicas(const std::filesystem::path& folder) {
+  const auto backend = bg::connect_ranks();
+  const int rank = backend->getRank();
+  const int replicas = backend->getSize();
+  models::Moe model = make_model();
+  const auto net = bg::wrap(model);
+  net.config().sharded(true);
+  net["layers"].config().activation_checkpointing(true);
+  const auto pipeline = net.pipeline(loss_of, {.backend = backend, .replicas = replicas});
+  const auto share = [&](const torch::Tensor& whole) { return whole.tensor_split(replicas)[rank]; };
+  const auto [test_x, test_y] = draw_batch(at::detail::createCPUGenerator(0));
+  pipeline.prepare(share(test_x), share(test_y));
+  torch::optim::AdamW optimizer(pipeline.parameters(), 3e-3);
+  torch::optim::StepLR scheduler(optimizer, /*step_size=*/50, /*gamma=*/0.5);
+  const bg::TrainingState state{.optimizers = {optimizer}, .schedulers = {scheduler}};
+
+  int64_t step = bg::has_checkpoint(folder) ? pipeline.load(folder, state).at("step").toInt() : 0;
+  if (rank == 0 && step > 0) std::cout << "Resuming after step " << step << ".\n" << std::flush;
+  while (++step <= kStepsOnReplicas) {
+    const auto [x, y] = draw_batch(at::detail::createCPUGenerator(step));
+    optimizer.zero_grad();
+    pipeline.step(share(x), share(y));
+    optimizer.step();
+    scheduler.step();
+    if (step % 10 == 0) pipeline.save(folder, state, {{"step", step}});
+  }
+
+  model->eval();
+  const auto reported = pipeline.forward(share(test_x), share(test_y)).item<double>();
+  const bg::Gathered whole = pipeline.gather();
+  const auto eager = loss_of(*model, test_x, test_y).item<double>();
+  if (rank == 0) {
+    std::cout << "Test loss: " << reported << " on " << replicas << " sharded replicas, and "
+              << eager << " in eager once gathered.\n";
+  }
+  return std::abs(reported - eager) < 1e-5;
+}
+
 }  // namespace
 
 int main(int argc, char** argv) try {
   const std::filesystem::path out = argc > 1 ? argv[1] : "out";
+  if (std::getenv("RANK") != nullptr) return train_on_replicas(out / "moe_run") ? 0 : 1;
   const models::Moe model = make_model();
   const auto net = bg::wrap(model);
   net["layers"].config().activation_checkpointing(true);

@@ -52,7 +52,11 @@ suites = {
   ],
   'scale': [
     ['lazy/pipeline/everyday_test', 'lazy/pipeline/zero_bubble_test', 'lazy/planning/training_plan_test'],
-    ['lazy/pipeline/replicas_test', 'lazy/pipeline/sharding_test', 'blocks/resume_test'],
+    ['lazy/distributed/replicas_test', 'lazy/distributed/sharding_test', 'blocks/train/resume_test'],
+  ],
+  'steps': [
+    ['blocks/train/any_model_test', 'blocks/train/defaults_test'],
+    ['blocks/train/gather_test', 'blocks/train/training_state_test', 'lazy/distributed/synced_norm_test'],
   ],
   'live': [
     ['lazy/live/live_test', 'lazy/live/live_checkpoint_test', 'lazy/live/verify_test'],
@@ -85,7 +89,7 @@ suites = {
   ],
   'device': [
     ['device/fake_runtime', 'device/fake_kernels'],
-    ['device/fake_device_test', 'device/device_test', 'device/device_pipeline_test'],
+    ['device/fake_device_test', 'device/device_test', 'device/device_pipeline_test', 'device/device_replicas_test'],
   ],
   'gpu': [['gpu/cuda_test', 'gpu/cuda_training_test']],
 }
@@ -173,7 +177,7 @@ foreach name, units : suite_units
       name,
       program,
       env: {'ORT_DISABLE_TELEMETRY': '1'},
-      is_parallel: name not in ['training', 'scale'],
+      is_parallel: name not in ['training', 'scale', 'steps'],
       protocol: 'gtest',
       timeout: 900,
     )

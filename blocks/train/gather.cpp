@@ -91,8 +91,8 @@ struct Item {
   bool is_here = false, is_registered = true;
 };
 
-std::vector<Item> items_of(const Holdings& holdings, const std::function<bool(const Block&)>& filter,
-                           uint64_t& digest) {
+std::vector<Item> items_of(const Holdings& holdings,
+                           const std::function<bool(const Block&)>& filter, uint64_t& digest) {
   std::unordered_set<const at::TensorImpl*> here;
   for (const Block& block : holdings.part().tensors()) {
     here.insert(block.origin().tensor.unsafeGetTensorImpl());
@@ -111,8 +111,9 @@ std::vector<Item> items_of(const Holdings& holdings, const std::function<bool(co
   std::vector<Item> items;
   for (std::vector<at::Tensor>& tied : group_tied(tensors)) {
     const auto any_in = [&](const auto& set) {
-      return std::ranges::any_of(
-          tied, [&](const at::Tensor& tensor) { return set.contains(tensor.unsafeGetTensorImpl()); });
+      return std::ranges::any_of(tied, [&](const at::Tensor& tensor) {
+        return set.contains(tensor.unsafeGetTensorImpl());
+      });
     };
     const bool is_here = any_in(here);
     if (any_in(wanted)) items.push_back({std::move(tied), is_here});
@@ -134,7 +135,8 @@ std::vector<int> find_holders(std::span<const Item> items, Ranks& ranks) {
   std::vector<int> holders;
   for (size_t i = 0; i < items.size(); ++i) {
     const auto holds = [&](const std::string& flags) { return flags[i] == '1'; };
-    holders.push_back(static_cast<int>((std::ranges::find_if(all, holds) - all.begin()) % ranks.workers()));
+    holders.push_back(
+        static_cast<int>((std::ranges::find_if(all, holds) - all.begin()) % ranks.workers()));
   }
   return holders;
 }
@@ -156,7 +158,8 @@ std::shared_ptr<void> gather_model(const Holdings& holdings, Ranks* ranks,
     for (const auto& [tied, is_here, is_registered] : items) {
       const at::Tensor& first = tied.front();
       const at::Device home = device.value_or(held_part_of(first).device());
-      const bool is_ready = is_here && !is_lazy(first) && (first.device() == home || !is_registered);
+      const bool is_ready =
+          is_here && !is_lazy(first) && (first.device() == home || !is_registered);
       wholes.push_back(is_ready ? first : room_for(first, home));
       if (!is_ready && is_here && !is_lazy(first)) wholes.back().copy_(first);
     }

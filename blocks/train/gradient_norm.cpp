@@ -25,9 +25,9 @@ std::vector<HeldGradient> held_gradients(const Holdings& holdings, const Ranks* 
   for (const Block& block : holdings.part().tensors()) {
     if (block.type() != BlockType::kParameter) continue;
     const at::Tensor parameter = block.origin().tensor;
-    trained.emplace_back(held_part_of(parameter),
-                         (is_first_replica || shards_of(parameter) != nullptr) &&
-                             holdings.is_first_holder(block));
+    trained.emplace_back(
+        held_part_of(parameter),
+        (is_first_replica || shards_of(parameter) != nullptr) && holdings.is_first_holder(block));
   }
   for (const Holdings::Unregistered& other : holdings.unregistered()) {
     if (other.tensor.requires_grad())
@@ -68,7 +68,8 @@ double sum_of_squared_norms(std::span<const HeldGradient> gradients, double orde
 
 }  // namespace
 
-double clip_gradients(const Holdings& holdings, Ranks* ranks, double max_norm, const std::vector<at::Tensor>* subset) {
+double clip_gradients(const Holdings& holdings, Ranks* ranks, double max_norm,
+                      const std::vector<at::Tensor>* subset) {
   const at::NoGradGuard no_grad;
   std::vector<HeldGradient> gradients;
   const auto all = agree(ranks, "clip_grad_norm", [&] {

@@ -8,7 +8,8 @@ namespace blockgraph::detail {
 
 /// Scales the gradients so that their norm is at most `max_norm`, and returns the norm that they
 /// had. With a `subset`, it looks at the gradients of those tensors alone.
-double clip_gradients(const Holdings& holdings, Ranks* ranks, double max_norm, const std::vector<at::Tensor>* subset);
+double clip_gradients(const Holdings& holdings, Ranks* ranks, double max_norm,
+                      const std::vector<at::Tensor>* subset);
 bool are_gradients_finite(const Holdings& holdings, Ranks* ranks);
 
 }  // namespace blockgraph::detail

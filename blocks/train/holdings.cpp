@@ -61,7 +61,8 @@ std::vector<Holdings::Unregistered> Holdings::unregistered() const {
 }
 
 void Holdings::add_unregistered(const Unregistered& other) {
-  std::erase_if(unregistered_, [](const WeakUnregistered& known) { return known.tensor.expired(); });
+  std::erase_if(unregistered_,
+                [](const WeakUnregistered& known) { return known.tensor.expired(); });
   unregistered_.push_back(
       {WeakTensor(other.tensor.getIntrusivePtr()), other.is_here, other.is_first_holder});
 }
@@ -91,12 +92,14 @@ void require_held_data(const at::Tensor& tensor, std::string_view name) {
   if (state == nullptr) return;
   if (!state->absence.empty()) {
     fail(
-        "pipeline: this rank is to read {}, which {}. To change the stages of a trained model, call "
+        "pipeline: this rank is to read {}, which {}. To change the stages of a trained model, "
+        "call "
         "save, and then load with the new ones.",
         name, state->absence);
   }
   fail(
-      "pipeline: {} has no data yet. Call prepare, and then blockgraph::materialize or load_weights "
+      "pipeline: {} has no data yet. Call prepare, and then blockgraph::materialize or "
+      "load_weights "
       "on the pipeline's part().",
       name);
 }

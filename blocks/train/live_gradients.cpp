@@ -20,8 +20,8 @@ void LiveGradients::before_forward() {
   seen_.clear();
   for (const auto& [leaf, earlier] : earlier_) {
     const at::Tensor& gradient = leaf.grad();
-    seen_.push_back(gradient.defined() && !is_lazy(gradient) ? Seen{gradient, VersionCheck(gradient)}
-                                                             : Seen());
+    seen_.push_back(
+        gradient.defined() && !is_lazy(gradient) ? Seen{gradient, VersionCheck(gradient)} : Seen());
   }
 }
 
@@ -34,7 +34,8 @@ void LiveGradients::after_forward(std::vector<StepWatch::Outside> found, bool is
         !gradient.to_dense().any().item<bool>())
       continue;
     fail(
-        "pipeline: the function adds to a parameter's grad(), as by calling backward, where it sees "
+        "pipeline: the function adds to a parameter's grad(), as by calling backward, where it "
+        "sees "
         "only a part of the batch. Return one loss, and use torch::autograd::grad for any other "
         "gradient.");
   }
@@ -54,8 +55,9 @@ GradientSlots::InPlace LiveGradients::in_place() {
 
 std::vector<at::Tensor> LiveGradients::collect(std::optional<Gradients> sums) {
   of_known_ = slots_.take();
-  of_found_.assign(std::make_move_iterator(of_known_.begin() + static_cast<ptrdiff_t>(known_slots_)),
-                   std::make_move_iterator(of_known_.end()));
+  of_found_.assign(
+      std::make_move_iterator(of_known_.begin() + static_cast<ptrdiff_t>(known_slots_)),
+      std::make_move_iterator(of_known_.end()));
   of_known_.resize(known_slots_);
   if (sums) of_known_ = std::move(*sums);
   for (size_t i = 0; i < of_found_.size(); ++i) of_found_[i].first = std::move(found_[i].tensor);
@@ -97,8 +99,8 @@ void LiveGradients::commit(Gradients others, double factor) {
     for (auto& [tensor, gradient] : std::exchange(*gradients, {})) {
       if (holds_back_ || !tensor.is_leaf()) {
         others.emplace_back(held_part_of(tensor), std::move(gradient));
-      } else if (at::Tensor& own = tensor.mutable_grad(); own.defined() && gradient.defined() &&
-                 !own.is_sparse() && !gradient.is_sparse()) {
+      } else if (at::Tensor& own = tensor.mutable_grad();
+                 own.defined() && gradient.defined() && !own.is_sparse() && !gradient.is_sparse()) {
         own.detach().copy_(gradient);  // It may be a view of a buffer of the user's.
       } else if (gradient.defined()) {
         own = std::move(gradient);

@@ -6,7 +6,8 @@
 namespace blockgraph::detail {
 
 /// The gradients of one live step. Backward accumulates them in the model's own tensors, with those
-/// tensors' earlier gradients set aside, and they join the earlier ones once the step has succeeded.
+/// tensors' earlier gradients set aside, and they join the earlier ones once the step has
+/// succeeded.
 class LiveGradients {
  public:
   /// If it `holds_back`, the step's gradients still need work at the end, so hooks wait for that.

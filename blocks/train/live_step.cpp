@@ -143,13 +143,15 @@ class LiveStep {
       std::optional<RandomStream> stream;
       if (state_.replicas) stream.emplace(stream_seed(seed_, ranks_->replica(), action));
       if (!state_.options.timeline) return work();
-      timekeeper_.time({action.kind(), 0, action.micro_batch},
-                       device_.value_or(batches_[0].inputs.empty() ? at::Device(at::kCPU)
-                                                                   : batches_[0].inputs[0].device()),
-                       work);
+      timekeeper_.time(
+          {action.kind(), 0, action.micro_batch},
+          device_.value_or(batches_[0].inputs.empty() ? at::Device(at::kCPU)
+                                                      : batches_[0].inputs[0].device()),
+          work);
     };
     const bool is_last = action.backward && action.micro_batch + 1 == split_->count();
-    attempt([&] { exchange_ ? exchange_->run({trains_, action.backward, is_last}, timed) : timed(); });
+    attempt(
+        [&] { exchange_ ? exchange_->run({trains_, action.backward, is_last}, timed) : timed(); });
   }
 
   void run_passes() {
@@ -183,11 +185,12 @@ class LiveStep {
     MicroBatch batch = split_->micro_batch(number);
     const std::vector<at::Tensor> given = batch.inputs;
     for (size_t i = 0; i < given.size(); ++i) {
-      const size_t first = std::ranges::find_if(given, [&](const at::Tensor& other) {
-                             return other.is_same(given[i]);
-                           }) - given.begin();
+      const size_t first =
+          std::ranges::find_if(given,
+                               [&](const at::Tensor& other) { return other.is_same(given[i]); }) -
+          given.begin();
       const at::Tensor here = device_ && first == i ? on_device(given[i], *device_) : given[i];
-      batch.inputs[i] = first < i ? batch.inputs[first]
+      batch.inputs[i] = first < i            ? batch.inputs[first]
                         : given[i].is_leaf() ? here
                                              : with_inlet(here, /*requires_grad=*/true);
     }
@@ -274,7 +277,8 @@ class LiveStep {
         continue;
       const at::Tensor gradient = input.is_leaf() ? input.grad() : gradient_at(history_of(input));
       if (gradient.defined())
-        of_arguments_.emplace_back(batch.origins[i], gradient.to(batch.origins[i].options(), false, /*copy=*/true));
+        of_arguments_.emplace_back(batch.origins[i],
+                                   gradient.to(batch.origins[i].options(), false, /*copy=*/true));
     }
   }
 
@@ -314,11 +318,13 @@ class LiveStep {
         return;
       }
       const auto [count, is_known] = predict_count();
-      own = {count, is_known ? 0. : 1., split_->count() > 1 || state_.replicas ? runs_users_backward(forwards_[0].loss) : false};
+      const bool has_such_code = split_->is_split() && runs_users_backward(forwards_[0].loss);
+      own = {count, is_known ? 0. : 1., has_such_code ? 1. : 0.};
     });
     if (state_.replicas) {
       Group& peers = ranks_->peers();
-      const at::Tensor sums = peers.finish_on_host(peers.all_reduce(at::tensor(at::ArrayRef<double>(own))));
+      const at::Tensor sums =
+          peers.finish_on_host(peers.all_reduce(at::tensor(at::ArrayRef<double>(own))));
       std::copy_n(sums.const_data_ptr<double>(), own.size(), own.begin());
     }
     depends_on_scale_ |= own[2] > 0;
@@ -369,8 +375,9 @@ class LiveStep {
     if (state_.replicas) {
       means.compare(*ranks_, all, 1);
       if (trains_) gradients_->sum_found(ranks_->peers());
-      state_.replicas->conclude([&](const at::Tensor& tensor) { return watch_->has_written(tensor); },
-                                joins->reduced_among(results));
+      state_.replicas->conclude(
+          [&](const at::Tensor& tensor) { return watch_->has_written(tensor); },
+          joins->reduced_among(results));
       // The seed of the replicas' streams counts as one draw.
       if (holds_for_any(2)) draw_from_cpu(at::detail::getDefaultCPUGenerator());
     }
@@ -385,7 +392,8 @@ class LiveStep {
     if (factor != 1 && (depends_on_scale_ || *loss_count_ == 0)) {
       fail(
           "pipeline: the count of the bg::Loss is {}, but its ops in the first micro-batch gave {} "
-          "for the whole batch, which set the scale of backward. Compute it from the arguments with "
+          "for the whole batch, which set the scale of backward. Compute it from the arguments "
+          "with "
           "the same tensor ops in every micro-batch, or use one micro-batch.",
           count.item<double>(), *loss_count_);
     }

@@ -60,9 +60,12 @@ void BatchSplit::count_samples() {
   }
   for (size_t i = 0; i < arguments.tensors.size(); ++i) {
     if (const std::optional<int64_t> dim = dim_of(arguments, i))
-      sources.push_back({arguments.names[i], argument_of(arguments, i), arguments.tensors[i].size(*dim)});
+      sources.push_back(
+          {arguments.names[i], argument_of(arguments, i), arguments.tensors[i].size(*dim)});
   }
-  const auto is_list = [&](const Source& source) { return call_.lengths[source.argument].has_value(); };
+  const auto is_list = [&](const Source& source) {
+    return call_.lengths[source.argument].has_value();
+  };
   const auto first_list = std::ranges::find_if(call_.lengths, &std::optional<size_t>::has_value);
   if (sources.empty() && first_list == call_.lengths.end())
     fail("pipeline: no argument has a tensor to split into micro-batches.");
@@ -79,7 +82,8 @@ void BatchSplit::count_samples() {
   if (count_ > 1 || !has_default_dims_) {
     if (first == nullptr) fail("pipeline: no argument has a tensor to split into micro-batches.");
     fail(
-        "pipeline: {} has {} samples, but {} has {}. Say in split_dims which arguments to split, and "
+        "pipeline: {} has {} samples, but {} has {}. Say in split_dims which arguments to split, "
+        "and "
         "along which dimension.{}",
         first->name, samples_, other->name, other->samples,
         is_list(*other) ? " For a list with an item for each sample, that is bg::kListItems." : "");
@@ -114,7 +118,8 @@ void BatchSplit::take_shares(const Ranks& ranks,
     if (statements[rank][1] != statements[0][1]) {
       fail(
           "pipeline: the replicas do not agree on whether their lists or the tensors in those hold "
-          "the samples. Set split_dims, with bg::kListItems for a list with an item for each sample.");
+          "the samples. Set split_dims, with bg::kListItems for a list with an item for each "
+          "sample.");
     }
   }
   if (all_samples_ == 0) fail("pipeline: no replica has any samples.");

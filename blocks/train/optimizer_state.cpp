@@ -56,17 +56,22 @@ struct OptimizerKind {
   std::unique_ptr<optim::OptimizerParamState> (*make)();
   StateFields (*fields)(optim::OptimizerParamState&);
   std::map<std::string, bool> (*optional)(const optim::OptimizerOptions&);
-  /// Returns the size of libtorch's class if the optimizer is of that or derives from it, or else 0.
+  /// Returns the size of libtorch's class if the optimizer is of that or derives from it, or else
+  /// 0.
   size_t (*class_bytes)(const optim::Optimizer&);
   const std::type_info* type;
 
   template <class Optimizer, class Options, class State>
   static OptimizerKind of(std::string_view name) {
     return {
-        name, &typeid(Options), &typeid(State),
+        name,
+        &typeid(Options),
+        &typeid(State),
         []() -> std::unique_ptr<optim::OptimizerParamState> { return std::make_unique<State>(); },
         [](optim::OptimizerParamState& state) { return fields_of(dynamic_cast<State&>(state)); },
-        [](const optim::OptimizerOptions& given) { return optional_fields(dynamic_cast<const Options&>(given)); },
+        [](const optim::OptimizerOptions& given) {
+          return optional_fields(dynamic_cast<const Options&>(given));
+        },
         [](const optim::Optimizer& given) {
           return dynamic_cast<const Optimizer*>(&given) != nullptr ? sizeof(Optimizer) : 0;
         },
@@ -80,7 +85,8 @@ const OptimizerKind* find_kind(const optim::Optimizer& optimizer) {
       OptimizerKind::of<optim::AdamW, optim::AdamWOptions, optim::AdamWParamState>("AdamW"),
       OptimizerKind::of<optim::SGD, optim::SGDOptions, optim::SGDParamState>("SGD"),
       OptimizerKind::of<optim::RMSprop, optim::RMSpropOptions, optim::RMSpropParamState>("RMSprop"),
-      OptimizerKind::of<optim::Adagrad, optim::AdagradOptions, optim::AdagradParamState>("Adagrad")};
+      OptimizerKind::of<optim::Adagrad, optim::AdagradOptions, optim::AdagradParamState>(
+          "Adagrad")};
   const optim::OptimizerOptions& options = optimizer.defaults();
   const auto* found = std::ranges::find_if(
       kKinds, [&](const OptimizerKind& kind) { return *kind.options == typeid(options); });
@@ -90,7 +96,8 @@ const OptimizerKind* find_kind(const optim::Optimizer& optimizer) {
 void require_no_members(const OptimizerRef& given, const OptimizerKind* kind) {
   const optim::Optimizer& optimizer = *given.optimizer;
   if (kind != nullptr && *kind->type == typeid(optimizer)) return;
-  const size_t base = std::max(kind != nullptr ? kind->class_bytes(optimizer) : 0, sizeof(optim::Optimizer));
+  const size_t base =
+      std::max(kind != nullptr ? kind->class_bytes(optimizer) : 0, sizeof(optim::Optimizer));
   if (given.class_bytes == base) return;
   fail(
       "pipeline: the optimizer {} {}, which a checkpoint would lose. Leave it out of the "
@@ -144,7 +151,8 @@ ParameterStates states_of(const OptimizerRef& given) {
 }
 
 std::function<void()> prepare_to_restore(
-    optim::Optimizer& optimizer, const ParameterStates& states, c10::function_ref<std::string(const at::Tensor&)> name_of) {
+    optim::Optimizer& optimizer, const ParameterStates& states,
+    c10::function_ref<std::string(const at::Tensor&)> name_of) {
   const OptimizerKind* kind = find_kind(optimizer);
   const auto restored = std::make_shared<std::remove_reference_t<decltype(optimizer.state())>>();
   std::vector<std::pair<optim::OptimizerOptions*, double>> rates;
@@ -171,13 +179,15 @@ std::function<void()> prepare_to_restore(
         const bool is_kept = option == optional.end() || option->second;
         if (saved.contains(name) == is_kept) return is_kept;
         fail(
-            "pipeline: the optimizer {} a {} for {}, and the checkpoint {}. {} Nothing has changed.",
+            "pipeline: the optimizer {} a {} for {}, and the checkpoint {}. {} Nothing has "
+            "changed.",
             is_kept ? "needs" : "has no use for", name, name_of(parameter),
             is_kept ? "lacks it" : "has one",
             option == optional.end() ? "Its state file is damaged."
                                      : "Give the optimizer the options that it was saved with.");
       };
-      if (fields.step != nullptr && require("step")) *fields.step = saved.at("step").item<int64_t>();
+      if (fields.step != nullptr && require("step"))
+        *fields.step = saved.at("step").item<int64_t>();
       for (const auto& [name, tensor] : fields.tensors) {
         if (require(name)) *tensor = saved.at(name);
       }

@@ -22,8 +22,8 @@ std::vector<at::Tensor> tensors_of(const torch::optim::Optimizer& optimizer);
 /// Throws if the optimizer keeps anything else, in members or in a state of an unknown type.
 ParameterStates states_of(const OptimizerRef& given);
 
-/// Checks that the optimizer can take these states of its tensors, and returns a function that gives
-/// them to it and cannot fail. `name_of` gives a tensor's name for messages.
+/// Checks that the optimizer can take these states of its tensors, and returns a function that
+/// gives them to it and cannot fail. `name_of` gives a tensor's name for messages.
 std::function<void()> prepare_to_restore(torch::optim::Optimizer& optimizer,
                                          const ParameterStates& states,
                                          c10::function_ref<std::string(const at::Tensor&)> name_of);

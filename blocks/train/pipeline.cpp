@@ -42,9 +42,9 @@ PipelineOptions checked(PipelineOptions options) {
 
 /// Returns the device of this process's first stage, if the options name one.
 std::optional<at::Device> own_device(const PipelineOptions& options) {
-  const size_t worker = options.backend ? options.backend->getRank() %
-                                              (options.backend->getSize() / options.replicas)
-                                        : 0;
+  const size_t worker =
+      options.backend ? options.backend->getRank() % (options.backend->getSize() / options.replicas)
+                      : 0;
   return worker < options.devices.size() ? std::optional(options.devices[worker]) : std::nullopt;
 }
 
@@ -96,8 +96,9 @@ bool guards_set_stages(const Block& root, const Invocation& call) {
   const Gate::Alone alone(*Tree::of(root).gate, "pipeline");
   try {
     const Trace trace(root, call, {{}, /*watch_gradients=*/true});
-    return std::ranges::any_of(trace.recording().data().nodes,
-                               [](const NodeData& node) { return node.site.scope->stage_id() > 0; });
+    return std::ranges::any_of(trace.recording().data().nodes, [](const NodeData& node) {
+      return node.site.scope->stage_id() > 0;
+    });
   } catch (const Error& error) {
     log(LogLevel::kPhases, "forward cannot be traced, and so has no stages: {}", message_of(error));
     return false;
@@ -141,7 +142,8 @@ bool PipelineState::runs_in_step() const {
   const auto is_sharded = [](const BlockData& block) {
     return block.type == BlockType::kParameter && block.scope->sharded();
   };
-  return replicas && (norms.digest() != 0 || std::ranges::any_of(Tree::of(root).blocks, is_sharded));
+  return replicas &&
+         (norms.digest() != 0 || std::ranges::any_of(Tree::of(root).blocks, is_sharded));
 }
 
 Statement PipelineState::same_options(const PipelineCall& call, bool has_stages) const {
@@ -178,7 +180,8 @@ Outcome PipelineRunner::run(const PipelineCall& call) {
   const at::AutoGradMode grad(call.kind != Kind::kForward && at::GradMode::is_enabled());
   state.buffer_members.register_assigned();
   if (state.replicas) state.norms = SyncedNorms(Tree::of(state.root));
-  Outcome outcome = has_stages(state, call) ? run_staged_step(state, call) : run_live_step(state, call);
+  Outcome outcome =
+      has_stages(state, call) ? run_staged_step(state, call) : run_live_step(state, call);
   if (call.kind == Kind::kPrepare) return outcome;
   state.sharding.mark_gradients();
   state.replicas ? state.replicas->share_assigned(state.buffer_members)

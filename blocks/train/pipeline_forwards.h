@@ -3,8 +3,8 @@
 #include <deque>
 #include <unordered_set>
 
-#include "blockgraph/blocks/train/pipeline_plans.h"
 #include "blockgraph/blocks/recording.h"
+#include "blockgraph/blocks/train/pipeline_plans.h"
 #include "blockgraph/lazy/pipeline/step.h"
 
 namespace blockgraph::detail {

@@ -83,7 +83,8 @@ std::shared_ptr<const StagedGraph> PipelinePlans::plan(const Graph& traced) {
   if (found != entries_.end()) {
     entries_.splice(entries_.begin(), entries_, found);
   } else {
-    entries_.push_front({graph, ConfigWatch(data), std::make_shared<StagedGraph>(norms_.applied_to(graph), devices_)});
+    entries_.push_front({graph, ConfigWatch(data),
+                         std::make_shared<StagedGraph>(norms_.applied_to(graph), devices_)});
     if (entries_.size() > kMaxPlans) entries_.pop_back();
   }
   return entries_.front().staged;

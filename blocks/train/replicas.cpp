@@ -10,7 +10,8 @@ void for_each_copy(const Holdings& holdings,
                    c10::function_ref<void(const at::Tensor&, std::string_view)> visit) {
   std::unordered_set<const at::TensorImpl*> seen;
   const auto take = [&](const at::Tensor& tensor, std::string_view name) {
-    if (!is_lazy(tensor) && has_lazy_form(tensor) && seen.insert(tensor.unsafeGetTensorImpl()).second)
+    if (!is_lazy(tensor) && has_lazy_form(tensor) &&
+        seen.insert(tensor.unsafeGetTensorImpl()).second)
       visit(tensor, name);
   };
   for (const Block& block : holdings.part().tensors()) take(block.origin().tensor, block.path());

@@ -48,7 +48,8 @@ std::optional<int64_t> ResultJoins::plain_dim(std::span<const GraphData* const> 
   std::vector<std::optional<int64_t>> dims;
   for (const auto& [kind, dim] : split_.samples_in(0))
     dims.push_back(kind == InputSamples::Kind::kAlong ? std::optional(dim) : std::nullopt);
-  const std::optional<BatchAxis> axis = batch_axes(graph, dims, size)[index(graph.outputs[position])];
+  const std::optional<BatchAxis> axis =
+      batch_axes(graph, dims, size)[index(graph.outputs[position])];
   if (!axis || sizes[axis->dim] != size) return std::nullopt;
   for (int number = 0; number < split_.count(); ++number) {
     sizes[axis->dim] = split_.size_of(number);
@@ -80,7 +81,8 @@ int64_t ResultJoins::find_dim(std::span<const GraphData* const> graphs, size_t p
     compared = fmt::format(" and {} for {}", type.to_string(), kLargerTimes * size);
   }
   fail(
-      "pipeline: result {} is {} for {} samples{}, so its parts can be neither joined nor averaged. "
+      "pipeline: result {} is {} for {} samples{}, so its parts can be neither joined nor "
+      "averaged. "
       "Return a tensor with one dimension for the samples, a scalar mean, or sums in a bg::Loss.",
       position, first.to_string(), size, compared);
 }
@@ -89,7 +91,8 @@ uint64_t ResultJoins::digest(const GraphData& graph, std::span<const std::string
   uint64_t digest = 0;
   for (size_t position = 0; position < dims_.size(); ++position) {
     if (is_reduced(position))
-      digest = c10::get_hash(digest, names[position], at::IntArrayRef(type_in(graph, position).sizes));
+      digest =
+          c10::get_hash(digest, names[position], at::IntArrayRef(type_in(graph, position).sizes));
   }
   return digest;
 }

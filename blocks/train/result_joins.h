@@ -19,8 +19,8 @@ class ResultJoins {
   bool is_reduced(size_t position) const { return !dims_[position]; }
   /// Returns a digest of the names and the sizes of the reduced results.
   uint64_t digest(const GraphData& graph, std::span<const std::string> names) const;
-  /// Returns the results for this replica's samples. The reduced ones have at least the precision of
-  /// float32 or int64.
+  /// Returns the results for this replica's samples. The reduced ones have at least the precision
+  /// of float32 or int64.
   std::vector<at::Tensor> join(std::span<const MicroBatch> batches) const;
   /// Returns the places of the reduced ones among `results`.
   std::vector<at::Tensor*> reduced_among(std::vector<at::Tensor>& results) const;

@@ -64,7 +64,8 @@ SavedValues ValuesOfRanks::in_place_of(std::span<const int> ranks) const {
              (other.second->type == first.type &&
               digest_of_values(other.second->tensor) == digest_of_values(first.tensor));
     };
-    const bool are_alike = found.size() == ranks.size() && std::ranges::all_of(found, is_like_first);
+    const bool are_alike =
+        found.size() == ranks.size() && std::ranges::all_of(found, is_like_first);
     for (const auto& [rank, value] : found) {
       chosen.try_emplace(are_alike ? name : fmt::format("{}@{}", name, rank),
                          decode_value(value->type, value->tensor));

@@ -15,8 +15,8 @@ class ValuesOfRanks {
  public:
   /// Reads `stored` if it is a value.
   void read(int rank, const Checkpoint& file, const StoredTensor& stored);
-  /// Returns the values for a rank that takes the place of `ranks`. Where those differ in a value, it
-  /// is listed for each of them as "NAME@RANK".
+  /// Returns the values for a rank that takes the place of `ranks`. Where those differ in a value,
+  /// it is listed for each of them as "NAME@RANK".
   SavedValues in_place_of(std::span<const int> ranks) const;
 
  private:

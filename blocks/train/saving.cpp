@@ -42,7 +42,8 @@ uint64_t next_draw_of(const at::Generator& generator) {
 
 /// Returns the default generators of the CPU and of this rank's device, by the start of their keys.
 std::map<std::string, at::Generator> generators_of(const Holdings& holdings) {
-  std::map<std::string, at::Generator> generators{{"random/", at::detail::getDefaultCPUGenerator()}};
+  std::map<std::string, at::Generator> generators{
+      {"random/", at::detail::getDefaultCPUGenerator()}};
   for (const Block& block : holdings.part().tensors()) {
     const at::Device device =
         holdings.home_of(block).value_or(held_part_of(block.origin().tensor).device());
@@ -88,7 +89,8 @@ class Contribution {
       for (const auto& [name, value] : state_of(given.schedulers[k])) {
         schedulers = c10::get_hash(schedulers, value);
         if (place.rank() == 0)
-          state.push_back({fmt::format("scheduler/{}/{}", k, name), at::scalar_tensor(value, at::kDouble)});
+          state.push_back(
+              {fmt::format("scheduler/{}/{}", k, name), at::scalar_tensor(value, at::kDouble)});
       }
     }
     for (const auto& [prefix, generator] : generators_of(holdings))
@@ -107,7 +109,8 @@ class Contribution {
     const at::Tensor whole = is_scalar ? at::Tensor() : owner.sharded();
     if (whole.defined()) sharded = c10::get_hash(sharded, key, tensor.scalar_type());
     if (whole.defined() || place_.replica == 0)
-      entries.push_back({std::move(key), tensor, whole.defined() ? std::optional(whole.size(0)) : std::nullopt});
+      entries.push_back(
+          {std::move(key), tensor, whole.defined() ? std::optional(whole.size(0)) : std::nullopt});
   }
 
   const Holdings& holdings_;
@@ -182,13 +185,15 @@ class StateReader {
       copies_.erase(copy);
     } else if (key.starts_with("unregistered") && !has_own_workers_) {
       fail(
-          "pipeline: {} holds tensors that no module registers, and so loads only with as many ranks "
+          "pipeline: {} holds tensors that no module registers, and so loads only with as many "
+          "ranks "
           "in a replica as it was saved with. Register them in the model, or list master weights "
           "among the copies of the bg::TrainingState.",
           folder_.string());
     } else if (const auto found = trained_.find(prefix); found != trained_.end()) {
       const auto [k, entry] = found->second;
-      at::Tensor tensor = is_scalar_state(name) ? file.read(stored) : read_like(*entry, name, file, stored);
+      at::Tensor tensor =
+          is_scalar_state(name) ? file.read(stored) : read_like(*entry, name, file, stored);
       if (name == kOwnValue) return void(loads_.emplace_back(entry->tensor, std::move(tensor)));
       states_[k][entry->tensor.unsafeGetTensorImpl()][name] = std::move(tensor);
     } else if (key.starts_with("optimizer") && paths_.contains(owner.substr(0, owner.size() - 1))) {
@@ -273,11 +278,12 @@ class StateReader {
 void require_same_state(const Manifest& saved, const Manifest& given,
                         const std::filesystem::path& folder) {
   for (const auto& [what, member] :
-       {std::pair("optimizers", &Manifest::optimizers), std::pair("schedulers", &Manifest::schedulers),
-        std::pair("copies", &Manifest::copies)}) {
+       {std::pair("optimizers", &Manifest::optimizers),
+        std::pair("schedulers", &Manifest::schedulers), std::pair("copies", &Manifest::copies)}) {
     if (saved.*member == given.*member) continue;
     fail(
-        "pipeline: {} was saved with the {} [{}], and this call has [{}]. Pass the same, or read the "
+        "pipeline: {} was saved with the {} [{}], and this call has [{}]. Pass the same, or read "
+        "the "
         "weights alone with load_weights.",
         folder.string(), what, fmt::join(saved.*member, ", "), fmt::join(given.*member, ", "));
   }
@@ -320,7 +326,8 @@ void save_training(const Holdings& holdings, Ranks* ranks, const std::filesystem
         {own->sharded, kWorker, "the sharded parameters that have a copy or an optimizer's state"},
         {own->schedulers, kAll, "the state of a scheduler"},
         {own->unregistered, kWorker,
-         "the values of an optimizer's tensors that are not among pipeline.parameters(). If those are "
+         "the values of an optimizer's tensors that are not among pipeline.parameters(). If those "
+         "are "
          "master weights, list them among the copies of a bg::TrainingState"}};
   });
   manifest.save = static_cast<int64_t>(all[0][0]);
@@ -372,12 +379,14 @@ SavedValues load_training(const Holdings& holdings, Ranks* ranks,
   // Replicas that the program has given different seeds must not begin to draw the same batches.
   if (!has_own_replica && all[place.rank()][0] != all[place.worker][0]) {
     const uint64_t seed = next_draw_of(reader->generators.front().second) + place.replica;
-    for (auto& [usual, loaded] : reader->generators) loaded.set_current_seed(c10::twang_mix64(seed));
+    for (auto& [usual, loaded] : reader->generators)
+      loaded.set_current_seed(c10::twang_mix64(seed));
   }
   on_all_ranks(ranks, "load", [&] {
     std::move(*weights).apply();
     reader->apply();
-    holdings.drop_stale([](const at::Tensor& tensor) { return tensor.requires_grad() || is_lazy(tensor); });
+    holdings.drop_stale(
+        [](const at::Tensor& tensor) { return tensor.requires_grad() || is_lazy(tensor); });
   });
   return std::move(reader->values);
 }

@@ -41,24 +41,29 @@ std::string_view kind_of(const SchedulerRef& scheduler) {
 }
 
 SchedulerState state_of(const SchedulerRef& scheduler) {
-  if (scheduler.by_steps != nullptr) return {{"step_count", StepCountAccess::of(*scheduler.by_steps)}};
+  if (scheduler.by_steps != nullptr)
+    return {{"step_count", StepCountAccess::of(*scheduler.by_steps)}};
   const PlateauFields fields = plateau_fields(*scheduler.on_plateau);
   SchedulerState state{{"best", fields.best}};
   for (const auto& [name, counter] : fields.counters) state[name] = *counter;
   return state;
 }
 
-std::function<void()> prepare_to_restore(const SchedulerRef& scheduler, const SchedulerState& state) {
+std::function<void()> prepare_to_restore(const SchedulerRef& scheduler,
+                                         const SchedulerState& state) {
   for (const auto& [name, now] : state_of(scheduler)) {
     const auto saved = state.find(name);
     if (saved == state.end() ||
-        (name != "best" && !(saved->second >= 0 && saved->second <= std::numeric_limits<int>::max())))
-      fail("pipeline: the checkpoint is damaged: a scheduler's {} is missing or out of range.", name);
+        (name != "best" &&
+         !(saved->second >= 0 && saved->second <= std::numeric_limits<int>::max())))
+      fail("pipeline: the checkpoint is damaged: a scheduler's {} is missing or out of range.",
+           name);
   }
   if (scheduler.by_steps == nullptr) {
     return [fields = plateau_fields(*scheduler.on_plateau), state] {
       fields.best = static_cast<float>(state.at("best"));
-      for (const auto& [name, counter] : fields.counters) *counter = static_cast<int>(state.at(name));
+      for (const auto& [name, counter] : fields.counters)
+        *counter = static_cast<int>(state.at(name));
     };
   }
   LRScheduler& own = *scheduler.by_steps;

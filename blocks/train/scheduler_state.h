@@ -15,6 +15,7 @@ std::string_view kind_of(const SchedulerRef& scheduler);
 SchedulerState state_of(const SchedulerRef& scheduler);
 /// Checks that the scheduler can take `state`, and returns a function that gives it that. The
 /// function may change the learning rates.
-std::function<void()> prepare_to_restore(const SchedulerRef& scheduler, const SchedulerState& state);
+std::function<void()> prepare_to_restore(const SchedulerRef& scheduler,
+                                         const SchedulerState& state);
 
 }  // namespace blockgraph::detail

@@ -23,8 +23,9 @@ uint64_t digest_of_ops(const GraphData& graph, int64_t samples) {
 at::Tensor repeated(const at::Tensor& input, int64_t dim) {
   at::DimVector sizes(input.sizes());
   sizes[dim] *= kLargerTimes;
-  const at::Tensor larger = is_lazy(input) ? lazy_tensor(sizes, input.options())
-                                           : at::cat(std::vector(kLargerTimes, input.detach()), dim);
+  const at::Tensor larger = is_lazy(input)
+                                ? lazy_tensor(sizes, input.options())
+                                : at::cat(std::vector(kLargerTimes, input.detach()), dim);
   return with_grad_like(larger, GradFlags::of(input));
 }
 
@@ -35,9 +36,10 @@ const GraphData* LargerCall::graph() {
     std::vector<at::Tensor> inputs;
     for (const auto& [kind, dim] : split_.samples_in(0)) {
       const at::Tensor& input = inputs_[inputs.size()];
-      const size_t first = std::ranges::find_if(inputs_, [&](const at::Tensor& other) {
-                             return other.is_same(input);
-                           }) - inputs_.begin();
+      const size_t first =
+          std::ranges::find_if(inputs_,
+                               [&](const at::Tensor& other) { return other.is_same(input); }) -
+          inputs_.begin();
       inputs.push_back(first < inputs.size()                ? inputs[first]
                        : kind == InputSamples::Kind::kAlong ? repeated(input, dim)
                                                             : input);
@@ -57,8 +59,10 @@ const GraphData* LargerCall::graph() {
 
 void MeanCounts::refuse(size_t batch, std::optional<NodeId> node) const {
   fail(
-      "pipeline: {} is a mean over only some targets, of which the parts of this batch have different "
-      "shares. So the average of their means is not the whole batch's. Return the sum and the count "
+      "pipeline: {} is a mean over only some targets, of which the parts of this batch have "
+      "different "
+      "shares. So the average of their means is not the whole batch's. Return the sum and the "
+      "count "
       "in a bg::Loss.",
       node ? batches_[batch].first(*node) : "the loss");
 }
@@ -127,12 +131,16 @@ MeanCounts SplitChecks::run(const BatchSplit& split, std::span<const BatchGraph>
       if (graph == nullptr || graph->outputs.size() < results) return entry->second;
       const int64_t more = kLargerTimes * split.size_of(0);
       const SampleFlow other = follow(*graph, 0, more);
-      Comparison& found = entry->second = {
-          true, other.mixing.has_value(), other.weighted_mean.has_value(), !other.sums.empty(),
-          std::nullopt, std::ranges::any_of(graph->nodes, &NodeData::can_miss)};
+      Comparison& found = entry->second = {true,
+                                           other.mixing.has_value(),
+                                           other.weighted_mean.has_value(),
+                                           !other.sums.empty(),
+                                           std::nullopt,
+                                           std::ranges::any_of(graph->nodes, &NodeData::can_miss)};
       const auto is_mean = [&](const SampleFlow::Sum& own, const SampleFlow::Sum& theirs) {
         const double expected = own.scale * static_cast<double>(samples);
-        return std::abs(theirs.scale * static_cast<double>(more) - expected) <= 1e-6 * std::abs(expected);
+        return std::abs(theirs.scale * static_cast<double>(more) - expected) <=
+               1e-6 * std::abs(expected);
       };
       if (other.sums.size() == flow.sums.size())
         found.are_means = std::ranges::equal(flow.sums, other.sums, is_mean);
@@ -167,7 +175,8 @@ void SplitChecks::judge(const BatchSplit& split, const BatchGraph& batch, int64_
   const std::string_view part = split.count() > 1 ? "micro-batch" : "replica";
   if (flow.weighted_mean) {
     fail(
-        "pipeline: {} is a mean that weighs or leaves out targets, and sees only those of one {}. So "
+        "pipeline: {} is a mean that weighs or leaves out targets, and sees only those of one {}. "
+        "So "
         "the average of such means is not the whole batch's. Return the sum and the count in a "
         "bg::Loss.",
         batch.describe(*flow.weighted_mean), part);
@@ -179,8 +188,10 @@ void SplitChecks::judge(const BatchSplit& split, const BatchGraph& batch, int64_
     const Comparison other = is_bare ? Comparison() : compare();
     if (!other.are_means.value_or(are_divided) || (other.reads_values && !are_divided)) {
       fail(
-          "pipeline: {} is a sum over the samples of one {}, but the function's result is averaged as "
-          "a mean over them. Take the mean, or return the sum and what to divide it by in a bg::Loss.",
+          "pipeline: {} is a sum over the samples of one {}, but the function's result is averaged "
+          "as "
+          "a mean over them. Take the mean, or return the sum and what to divide it by in a "
+          "bg::Loss.",
           batch.describe((are_divided ? flow.sums.front() : *undivided).node), part);
     }
   }
@@ -188,7 +199,8 @@ void SplitChecks::judge(const BatchSplit& split, const BatchGraph& batch, int64_
   if (split.count() > 1 && !split.is_asked_for()) {
     fail(
         "pipeline: {} mixes samples, and would see only those of one of the {} micro-batches that "
-        "stages get by default. Set micro_batches: to 1 for the whole batch's result, or to more if "
+        "stages get by default. Set micro_batches: to 1 for the whole batch's result, or to more "
+        "if "
         "that of each part will do.",
         batch.describe(*flow.mixing), split.count());
   }

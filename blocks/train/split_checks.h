@@ -54,7 +54,8 @@ class MeanCounts {
  private:
   [[noreturn]] void refuse(size_t batch, std::optional<NodeId> node) const;
 
-  std::vector<std::pair<std::function<std::string(NodeId)>, std::vector<SampleFlow::Mean>>> batches_;
+  std::vector<std::pair<std::function<std::string(NodeId)>, std::vector<SampleFlow::Mean>>>
+      batches_;
   /// A mean of the first micro-batch that leaves terms out, once `check` has found one.
   mutable std::optional<NodeId> partial_;
 };

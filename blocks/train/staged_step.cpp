@@ -82,7 +82,8 @@ class StagedStep {
     const auto all = agree(ranks_, name, [&] {
       if (!split_) split_.emplace(call_, state_.options, true);
       const uint64_t results = plan();
-      Statements statements{{step_.seed}, {std::bit_cast<uint64_t>(count_ahead_of_stages())}, same_options};
+      Statements statements{
+          {step_.seed}, {std::bit_cast<uint64_t>(count_ahead_of_stages())}, same_options};
       std::ranges::copy(same_graphs(), std::back_inserter(statements));
       statements.push_back({results, Among::kAll, "the names or the shapes of the results"});
       std::ranges::copy(state_.same_tensors(), std::back_inserter(statements));
@@ -151,7 +152,8 @@ class StagedStep {
   /// Returns the count of this replica's `Loss`, or NaN if this rank cannot know it yet.
   double count_ahead_of_stages() const {
     double count = 0;
-    for (size_t number = 0; step_.train && step_.loss_count && number < step_.batches.size(); ++number) {
+    for (size_t number = 0; step_.train && step_.loss_count && number < step_.batches.size();
+         ++number) {
       const GraphData& graph = (*forwards_)[number].data();
       const at::Tensor part = count_ahead(graph, graph.outputs[1], step_.batches[number].inputs);
       if (!part.defined()) return NAN;

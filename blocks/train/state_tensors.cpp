@@ -12,7 +12,8 @@ at::Tensor StateTensors::Entry::sharded() const {
 
 StateTensors::StateTensors(const Holdings& holdings, const TrainingState& state, int worker) {
   std::vector<Block> parameters = holdings.part().tensors();
-  std::erase_if(parameters, [](const Block& block) { return block.type() != BlockType::kParameter; });
+  std::erase_if(parameters,
+                [](const Block& block) { return block.type() != BlockType::kParameter; });
   std::unordered_map<const at::TensorImpl*, Block> stands_for;
   for (const Block& block : parameters)
     stands_for.emplace(held_part_of(block.origin().tensor).unsafeGetTensorImpl(), block);
@@ -28,12 +29,14 @@ StateTensors::StateTensors(const Holdings& holdings, const TrainingState& state,
       const at::Tensor held = held_part_of(parameters[i].origin().tensor);
       if (tensors[i].sizes() != held.sizes() || is_lazy(tensors[i])) {
         fail(
-            "pipeline: the copy {:?} of {} is {}, and must be a real tensor of the sizes [{}], which "
+            "pipeline: the copy {:?} of {} is {}, and must be a real tensor of the sizes [{}], "
+            "which "
             "that has in pipeline.parameters().",
             name, parameters[i].path(), TensorType::of(tensors[i]).to_string(),
             fmt::join(held.sizes(), ", "));
       }
-      copies.push_back({fmt::format("copy/{}/{}", name, parameters[i].path()), tensors[i], parameters[i]});
+      copies.push_back(
+          {fmt::format("copy/{}/{}", name, parameters[i].path()), tensors[i], parameters[i]});
       stands_for.emplace(tensors[i].unsafeGetTensorImpl(), parameters[i]);
     }
   }
@@ -57,8 +60,10 @@ StateTensors::StateTensors(const Holdings& holdings, const TrainingState& state,
       const auto found = stands_for.find(tensor.unsafeGetTensorImpl());
       const Entry& entry = own.entries.emplace_back(
           found != stands_for.end()
-              ? Entry{fmt::format("optimizer{}/{}/", number, found->second.path()), tensor, found->second}
-              : Entry{fmt::format("unregistered{}/{}/{}/", number, worker, unregistered++), tensor});
+              ? Entry{fmt::format("optimizer{}/{}/", number, found->second.path()), tensor,
+                      found->second}
+              : Entry{fmt::format("unregistered{}/{}/{}/", number, worker, unregistered++),
+                      tensor});
       if (!keys.insert(entry.key).second)
         fail("pipeline: one optimizer has {} twice, as itself or as a copy.", entry.name());
     }

@@ -14,7 +14,8 @@ class StateTensors {
     /// For a copy this is its key, and otherwise what the keys of its state begin with.
     std::string key;
     at::Tensor tensor;
-    /// The parameter that it is, or is a shard or a copy of. It is unset for an unregistered tensor.
+    /// The parameter that it is, or is a shard or a copy of. It is unset for an unregistered
+    /// tensor.
     std::optional<Block> parameter;
 
     /// Returns the whole parameter if that is sharded, and otherwise an undefined tensor.

@@ -2,9 +2,9 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 
+#include "blockgraph/blocks/trace.h"
 #include "blockgraph/blocks/train/holdings.h"
 #include "blockgraph/blocks/train/pipeline_devices.h"
-#include "blockgraph/blocks/trace.h"
 #include "blockgraph/lazy/graph/devices.h"
 #include "blockgraph/scope/text.h"
 
@@ -52,8 +52,7 @@ void require_data(const PipelineStep& step) {
       for (const ValueId id : checked->stages()[stage].plan.sources()) {
         const ValueData& value = graph[id];
         const auto input = std::ranges::find(graph.inputs, id);
-        if (input != graph.inputs.end() &&
-            is_lazy(batch.inputs[input - graph.inputs.begin()]))
+        if (input != graph.inputs.end() && is_lazy(batch.inputs[input - graph.inputs.begin()]))
           fail("pipeline: stage {} reads {}, which is lazy. Pass a real tensor.", stage,
                value.name);
         if (!batch.given.contains(id)) require_held_data(value.source.get(), name_of(value));
@@ -168,8 +167,8 @@ int StepPlanner::count_workers(const PipelineStep& step) const {
     fail("pipeline: the model has {} stages ({}), but {} {}. {}{}", step.stages(),
          describe_stages(*step.batches[0].staged),
          ranks != nullptr && ranks->replicas() > 1 ? "the number of ranks in a replica is"
-         : ranks != nullptr   ? "the world size is"
-                             : "workers is",
+         : ranks != nullptr                        ? "the world size is"
+                                                   : "workers is",
          workers, kSharingRule,
          could_replicate ? fmt::format(" For data parallelism, set replicas to {}.",
                                        workers / step.stages() * ranks->replicas())

@@ -72,7 +72,8 @@ void StepWatch::find_outside(Stack& stack) {
       outside_.push_back({tensor, tensor});
     } else if (wants_sites && history->sequence_nr() < first_history_ &&
                history->thread_id() == at::RecordFunction::currentThreadId()) {
-      // The backward of an earlier computation can run only once, and so after the last micro-batch.
+      // The backward of an earlier computation can run only once, and so after the last
+      // micro-batch.
       has_history = true;
       const auto [entry, is_new] = with_history_.try_emplace(tensor.unsafeGetTensorImpl());
       if (!is_new) return;

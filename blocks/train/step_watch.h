@@ -22,8 +22,8 @@ class StepWatch final : public LiveWatcher {
     at::Tensor leaf;
   };
 
-  /// With a `device`, operands that forward has left on the CPU are brought there. If it `is_split`,
-  /// the ops are placed and logged.
+  /// With a `device`, operands that forward has left on the CPU are brought there. If it
+  /// `is_split`, the ops are placed and logged.
   StepWatch(const SyncedNorms& norms, std::optional<at::Device> device, bool is_split);
 
   /// Says that a tensor is not to count as from outside, and returns whether that is news.
@@ -65,8 +65,8 @@ class StepWatch final : public LiveWatcher {
   uint64_t first_history_ = at::sequence_number::peek();
   int graph_task_;
 
-  /// The tensors that are not from outside, and the memory that the step's ops have made. An address
-  /// may be here after its owner has gone, and is then no older tensor's either.
+  /// The tensors that are not from outside, and the memory that the step's ops have made. An
+  /// address may be here after its owner has gone, and is then no older tensor's either.
   ska::flat_hash_set<const void*> known_;
   std::vector<Outside> outside_;
   std::unordered_map<const at::TensorImpl*, Outside> with_history_;

@@ -5,8 +5,8 @@
 
 namespace blockgraph::detail {
 
-/// Says which calls of aten::batch_norm share their statistics across the replicas, under the config
-/// as it is. A call is known by the tensors that it is given.
+/// Says which calls of aten::batch_norm share their statistics across the replicas, under the
+/// config as it is. A call is known by the tensors that it is given.
 class SyncedNorms {
  public:
   /// Shares none.

@@ -53,7 +53,8 @@ std::optional<Manifest> read_manifest(const fs::path& folder) {
     const int version = own.at("version");
     if (version < 1 || version > kCheckpointVersion)
       fail(
-          "pipeline: {} has version {} of the format, and this release reads up to version {}. Use a "
+          "pipeline: {} has version {} of the format, and this release reads up to version {}. Use "
+          "a "
           "newer one.",
           index.string(), version, kCheckpointVersion);
     Manifest manifest{own.at("save"), own.at("ranks"), own.at("replicas")};
@@ -104,13 +105,10 @@ void PendingSave::commit(const Manifest& manifest) const {
     }
   }
   nlohmann::json root = nlohmann::json::parse(safetensors::encode_index(weight_map, total_bytes));
-  root["blockgraph"] = {{"version", kCheckpointVersion},
-                        {"save", number_},
-                        {"ranks", manifest.ranks},
-                        {"replicas", manifest.replicas},
-                        {"optimizers", manifest.optimizers},
-{"schedulers", manifest.schedulers},
-{"copies", manifest.copies}};
+  root["blockgraph"] = {{"version", kCheckpointVersion},     {"save", number_},
+                        {"ranks", manifest.ranks},           {"replicas", manifest.replicas},
+                        {"optimizers", manifest.optimizers}, {"schedulers", manifest.schedulers},
+                        {"copies", manifest.copies}};
   File index(safetensors::kFormatName, folder_ / fmt::format("index-save{}.partial", number_),
              File::Mode::kCreate);
   index.append(root.dump(2) + '\n');

@@ -3,9 +3,9 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/env.h>
 
-#include "blockgraph/lazy/graph/devices.h"
 #include "blockgraph/lazy/distributed/gloo_declarations.h"
 #include "blockgraph/lazy/distributed/launch.h"
+#include "blockgraph/lazy/graph/devices.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
 
@@ -233,7 +233,8 @@ c10::intrusive_ptr<c10d::Store> detail::store_of(const c10::intrusive_ptr<c10d::
 c10::intrusive_ptr<c10d::Backend> detail::split_backend(
     c10d::Backend& backend, const c10::intrusive_ptr<c10d::Store>& store,
     const std::vector<int>& ranks) {
-  // Splitting looks the ranks up in this list, which only a process's first backend may leave empty.
+  // Splitting looks the ranks up in this list, which only a process's first backend may leave
+  // empty.
   const auto options = backend.getBackendOptions();
   if (std::vector<uint64_t>& all = options->global_ranks_in_group; all.empty()) {
     all.resize(backend.getSize());

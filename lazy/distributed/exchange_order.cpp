@@ -42,9 +42,9 @@ List merge(const List& a, const List& b) {
   std::vector<uint32_t> common((a.size() + 1) * width);
   for (size_t i = a.size(); i-- > 0;) {
     for (size_t j = b.size(); j-- > 0;) {
-      common[i * width + j] = a[i] == b[j]
-                                  ? common[(i + 1) * width + j + 1] + 1
-                                  : std::max(common[(i + 1) * width + j], common[i * width + j + 1]);
+      common[i * width + j] =
+          a[i] == b[j] ? common[(i + 1) * width + j + 1] + 1
+                       : std::max(common[(i + 1) * width + j], common[i * width + j + 1]);
     }
   }
   List merged;
@@ -116,7 +116,8 @@ bool ExchangeOrder::negotiate(const std::optional<Exchange>& wanted) {
   std::set<Exchange> requests;
   longest_ = 0;
   for (const int64_t code : std::span(all.const_data_ptr<int64_t>(), group_.size()))
-    code >= 0 ? void(requests.insert(decode(code))) : void(longest_ = std::max(longest_, -1 - code));
+    code >= 0 ? void(requests.insert(decode(code)))
+              : void(longest_ = std::max(longest_, -1 - code));
   if (requests.empty()) return true;
   has_missed_ = true;
 

@@ -66,7 +66,8 @@ GatheredWeights::GatheredWeights(std::span<const at::Tensor> parameters, Group& 
   residency_.emplace(units_);
   for (const at::Tensor& parameter : parameters) add_upper_key(*parameter.unsafeGetTensorImpl());
   for (Memory& memory : memories_) {
-    memory.resting = std::move(memory.storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks());
+    memory.resting =
+        std::move(memory.storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks());
     memory.hold({});
     poison(memory.storage, kOnlyInOps);
   }
@@ -85,8 +86,8 @@ void GatheredWeights::start_gather(size_t unit) {
   const std::vector<size_t>& members = units_.members[unit];
   int64_t row_bytes = 0;
   for (const size_t member : members) row_bytes += memories_[member].part_bytes;
-  const at::Tensor rows = at::empty({group_.size(), row_bytes},
-                                    memories_[members[0]].shard.options().dtype(at::kByte));
+  const at::Tensor rows =
+      at::empty({group_.size(), row_bytes}, memories_[members[0]].shard.options().dtype(at::kByte));
   const at::Tensor own = rows[group_.rank()];
   for (int64_t offset = 0; const size_t member : members) {
     const at::Tensor bytes = as_vector(memories_[member].shard).view(at::kByte);

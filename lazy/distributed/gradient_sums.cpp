@@ -55,7 +55,8 @@ void GradientSums::add_units(bool sharded) {
   for (size_t p = 0; p < parameters_.size(); ++p) {
     if (parameters_[p].is_sharded != sharded) continue;
     const at::Tensor& tensor = parameters_[chosen.emplace_back(p)].tensor;
-    members.push_back({tensor.numel() * tensor.element_size(), tensor.scalar_type(), tensor.device()});
+    members.push_back(
+        {tensor.numel() * tensor.element_size(), tensor.scalar_type(), tensor.device()});
   }
   const Units packed = pack_into_units(members, group_.size());
   for (const std::vector<size_t>& positions : packed.members) {
@@ -150,7 +151,8 @@ at::Tensor GradientSums::pack(const Unit& unit) {
     if (unit.members.size() == 1 && gradient.defined() &&
         gradient.numel() == rows * unit.offsets.back())
       return gradient.view({rows, unit.offsets.back()});
-    if (!matrix.defined()) matrix = at::zeros({rows, unit.offsets.back()}, parameter.tensor.options());
+    if (!matrix.defined())
+      matrix = at::zeros({rows, unit.offsets.back()}, parameter.tensor.options());
     if (!gradient.defined() || gradient.numel() == 0) continue;
     const int64_t part = part_of(parameter);
     const int64_t full = gradient.numel() / part;

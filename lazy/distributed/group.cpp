@@ -121,8 +121,8 @@ at::Tensor Group::finish(Pending pending) {
       result = pending.output[0] + pending.output[1];
       for (int row = 2; row < size(); ++row) result += pending.output[row];
     }
-    result = pending.destination.defined() ? pending.destination.copy_(result)
-                                           : result.to(pending.home);
+    result =
+        pending.destination.defined() ? pending.destination.copy_(result) : result.to(pending.home);
   });
   return result;
 }

@@ -172,7 +172,8 @@ inline constexpr auto kOpFacts = std::to_array<FactRow>({
      "sum mean prod max min amax amin std var std_mean var_mean median norm linalg_vector_norm"},
     {Fact::kIgnoresTargets, "cross_entropy_loss nll_loss nll_loss2d nll_loss_nd"},
     {Fact::kLinear, "add add_ sub sub_ rsub neg to _to_copy type_as copy_ stack cat"},
-    {Fact::kSelects, "index index_select masked_select gather take take_along_dim nonzero argwhere"},
+    {Fact::kSelects,
+     "index index_select masked_select gather take take_along_dim nonzero argwhere"},
     {Fact::kTakesOptions, "new_zeros new_ones new_full new_empty"},
     {Fact::kCommunicates, "blockgraph::sync_batch_norm"},
 

@@ -74,7 +74,8 @@ class LiveCall : public LiveSink {
   void run(c10::function_ref<void()> body, ThrowSite& thrown) {
     const RootScope scope(&placer_, root_, RootScope::Ops::kReal);
     const LiveInterception interception(*this);
-    if (observed_ || options_.has_builders || options_.around || watcher_ != nullptr) LiveInterception::start();
+    if (observed_ || options_.has_builders || options_.around || watcher_ != nullptr)
+      LiveInterception::start();
     watch_throws(entry_, thrown, body);
     const UnseenOps unseen;
     if (checkpointing_) checkpointing_->finish();

@@ -36,12 +36,14 @@ ValueId OpLog::define(const at::Tensor& tensor, Role role) {
 ValueId OpLog::value_of(const at::Tensor& tensor) {
   const auto known = values_.find(tensor.unsafeGetTensorImpl());
   if (known != values_.end()) return known->second.second;
-  // Autograd's engine makes its results out of sight, and data() gives a new tensor over old memory.
+  // Autograd's engine makes its results out of sight, and data() gives a new tensor over old
+  // memory.
   const AutogradNode history = history_of(tensor);
   const auto base = bases_.find(storage_of(tensor));
-  const bool is_derived = (history && history->sequence_nr() >= first_history_) ||
-                          (base != bases_.end() && (graph_[base->second.second].producer ||
-                                                    graph_[base->second.second].role == Role::kInput));
+  const bool is_derived =
+      (history && history->sequence_nr() >= first_history_) ||
+      (base != bases_.end() &&
+       (graph_[base->second.second].producer || graph_[base->second.second].role == Role::kInput));
   return define(tensor, is_derived ? Role::kActivation : Role::kConstant);
 }
 

@@ -12,8 +12,8 @@
 #include <condition_variable>
 #include <latch>
 
-#include "blockgraph/lazy/graph/devices.h"
 #include "blockgraph/lazy/distributed/agreement.h"
+#include "blockgraph/lazy/graph/devices.h"
 #include "blockgraph/lazy/pipeline/stage_run.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"

@@ -24,8 +24,9 @@ struct Route {
   std::optional<uint64_t> kind = std::nullopt;
 };
 
-/// Messages between the workers of one replica, over any c10d backend. Not all backends heed tags, and some block on a
-/// send, so every rank must call `expect` and `send` in one order that all agree on.
+/// Messages between the workers of one replica, over any c10d backend. Not all backends heed tags,
+/// and some block on a send, so every rank must call `expect` and `send` in one order that all
+/// agree on.
 ///
 /// With a backend that works on a device's streams, the host waits only for the first message of
 /// each kind. The receiver of a later one does not learn there that the sender has

@@ -13,8 +13,8 @@ at::Tensor count_ahead(const GraphData& graph, ValueId count, std::span<const at
 /// Whether the ops behind `count` read the values of any input.
 bool counts_values(const GraphData& graph, ValueId count);
 
-/// Returns what gradients still have to be multiplied by, after a backward that divided by `assumed`
-/// where the count is `actual`. A difference that rounding explains is none.
+/// Returns what gradients still have to be multiplied by, after a backward that divided by
+/// `assumed` where the count is `actual`. A difference that rounding explains is none.
 double count_correction(double assumed, double actual);
 
 /// Whether the backward of `loss` runs the user's code, in a hook or a custom Function. Unlike

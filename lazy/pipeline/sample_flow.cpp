@@ -297,7 +297,8 @@ class FlowAnalysis {
       return {operands[0].kind == Kind::kEach ? Kind::kEach : std::max(kind, Kind::kEach)};
     bool is_masked = node.has(Fact::kListsPositions);
     for (size_t i = 1; i < operands.size(); ++i)
-      is_masked |= graph_[node.inputs[i]].type.dtype == at::kBool && operands[i].kind != Kind::kFixed;
+      is_masked |=
+          graph_[node.inputs[i]].type.dtype == at::kBool && operands[i].kind != Kind::kFixed;
     if (is_masked) return {Kind::kSelected};
     const std::optional<BatchAxis>& axis = axes_[index(node.inputs[0])];
     if (node.is("index") && axis) {
@@ -320,7 +321,8 @@ class FlowAnalysis {
         : operands[0].kind == Kind::kEach   ? axes_[index(node.inputs[0])]
                                             : std::nullopt;
     const std::optional<std::vector<int64_t>> dims = dims_of(graph_, node);
-    const bool along_samples = axis && dims && (dims->empty() || std::ranges::count(*dims, axis->dim) > 0);
+    const bool along_samples =
+        axis && dims && (dims->empty() || std::ranges::count(*dims, axis->dim) > 0);
 
     if (along_samples && (node.is("select") || node.is("unbind")) && most.kind == Kind::kEach &&
         first.sizes[axis->dim] == samples_) {
@@ -338,9 +340,9 @@ class FlowAnalysis {
 
     const bool gives_scalar = graph_[node.outputs[0]].type.sizes.empty() && !first.sizes.empty();
     const std::optional<int64_t> reduction = reduction_of(node);
-    if (contracts_samples(node) || ((gives_scalar || along_samples) &&
-                                    (node.is("sum") || node.is("nansum") ||
-                                     reduction == at::Reduction::Sum))) {
+    if (contracts_samples(node) ||
+        ((gives_scalar || along_samples) &&
+         (node.is("sum") || node.is("nansum") || reduction == at::Reduction::Sum))) {
       const int64_t results = std::max<int64_t>(graph_[node.outputs[0]].type.numel(), 1);
       return {.kind = Kind::kPooled,
               .sums = {{id, node.is("sum") ? most.scale : 1,
@@ -356,7 +358,8 @@ class FlowAnalysis {
     const bool mixes = (along_samples && most.kind == Kind::kEach) || gives_scalar ||
                        (most.kind == Kind::kEach && pairs_samples(graph_, node, axes_));
     if (mixes) note_mixing(id);
-    return {gives_scalar || (along_samples && node.has(Fact::kReduces)) ? Kind::kPooled : most.kind};
+    return {gives_scalar || (along_samples && node.has(Fact::kReduces)) ? Kind::kPooled
+                                                                        : most.kind};
   }
 
   void note_mean(NodeId id, Kind kind) {

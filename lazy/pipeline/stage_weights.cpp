@@ -39,7 +39,8 @@ StageWeights::StageWeights(const PipelineStep& step) : step_(step) {
         const at::Tensor tensor = value.source.get();
         const auto [position, is_new] =
             positions_.try_emplace(tensor.unsafeGetTensorImpl(), weights_.size());
-        if (is_new) weights_.push_back({held_part_of(tensor), value.name, shards_of(tensor) != nullptr});
+        if (is_new)
+          weights_.push_back({held_part_of(tensor), value.name, shards_of(tensor) != nullptr});
         Weight& weight = weights_[position->second];
         weight.written |= plan.writes(i);
         weight.registered |= value.role != Role::kConstant;
@@ -176,7 +177,8 @@ void StageWeights::exchange(int tag) {
       for (const int to : holders) {
         const Route route{tag++, step_.worker_of(stage), to, {type}};
         if (route.from == to) continue;
-        if (route.from == step_.ranks()->worker()) step_.link->send(route, std::vector{copy.grad()});
+        if (route.from == step_.ranks()->worker())
+          step_.link->send(route, std::vector{copy.grad()});
         if (to != step_.ranks()->worker()) continue;
         step_.link->expect(route);
         awaited.emplace_back(stage, route);

@@ -8,9 +8,9 @@ namespace blockgraph::detail {
 
 uint64_t stream_seed(uint64_t seed, int replica, const Action& action) {
   // Streams that are near in (stage, micro-batch) must be far apart in the seed's low word.
-  return c10::twang_mix64(seed ^ c10::twang_mix64((uint64_t(replica) << 49) +
-                                                  (uint64_t(action.stage) << 33) +
-                                                  2 * uint64_t(action.micro_batch) + action.backward));
+  return c10::twang_mix64(
+      seed ^ c10::twang_mix64((uint64_t(replica) << 49) + (uint64_t(action.stage) << 33) +
+                              2 * uint64_t(action.micro_batch) + action.backward));
 }
 
 std::vector<const StagedGraph*> PipelineStep::plans() const {

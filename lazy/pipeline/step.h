@@ -81,7 +81,9 @@ struct PipelineStep {
   std::vector<const StagedGraph*> plans() const;
   int stages() const { return static_cast<int>(batches[0].staged->stages().size()); }
   int worker_of(int stage) const { return stage % static_cast<int>(timetable.size()); }
-  bool is_local(int stage) const { return link == nullptr || worker_of(stage) == ranks()->worker(); }
+  bool is_local(int stage) const {
+    return link == nullptr || worker_of(stage) == ranks()->worker();
+  }
   /// `tensor` on the stage's device, with its strides.
   at::Tensor bring(const at::Tensor& tensor, int stage) const;
   /// Runs `work`, and notes it as `event` if the call is timed.

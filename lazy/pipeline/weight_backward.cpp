@@ -61,8 +61,8 @@ bool WeightBackward::leads_to_weight(const Edge& edge) const {
 }
 
 Around WeightBackward::watch(Around outer) {
-  return [this, outer = std::move(outer)](
-             NodeId id, std::span<const at::Tensor> inputs, RunNode run) {
+  return [this, outer = std::move(outer)](NodeId id, std::span<const at::Tensor> inputs,
+                                          RunNode run) {
     const auto watched = [&] {
       const AutogradMark mark;
       const std::span<const at::Tensor> outputs = run();

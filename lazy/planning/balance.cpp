@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <deque>
 #include <numeric>
-#include <unordered_map>
 
 #include "blockgraph/lazy/graph/cost.h"
 #include "blockgraph/lazy/graph/type_checks.h"
@@ -33,27 +32,6 @@ std::vector<double> bytes_crossing(const GraphData& graph, std::span<const size_
   return bytes;
 }
 
-/// For each place, how many of the model's written tensors are used both before it and from it on.
-std::vector<int> state_crossing(const GraphData& graph, std::span<const size_t> places) {
-  std::unordered_map<uint32_t, std::pair<size_t, size_t>> uses;
-  for (size_t n = 0; n < graph.nodes.size(); ++n) {
-    for (const ValueId input : graph.nodes[n].inputs) {
-      if (!graph.is_written_state(input)) continue;
-      auto& [first, last] =
-          uses.try_emplace(graph[input].storage, places[n], places[n]).first->second;
-      first = std::min(first, places[n]);
-      last = std::max(last, places[n]);
-    }
-  }
-  std::vector<int> count(graph.nodes.size() + 1);
-  for (const auto& [storage, use] : uses) {
-    ++count[use.first + 1];
-    --count[use.second + 1];
-  }
-  std::partial_sum(count.begin(), count.end(), count.begin());
-  return count;
-}
-
 /// The first and the last stand for the ends of the graph.
 std::vector<Border> find_borders(const GraphData& graph, const Places& places,
                                  std::span<const double> costs) {
@@ -61,10 +39,10 @@ std::vector<Border> find_borders(const GraphData& graph, const Places& places,
   for (size_t n = 0; n < costs.size(); ++n) before[places.of_nodes[n] + 1] += costs[n];
   std::partial_sum(before.begin(), before.end(), before.begin());
   const std::vector<double> traffic = bytes_crossing(graph, places.of_nodes);
-  const std::vector<int> state = state_crossing(graph, places.of_nodes);
+  const std::vector<bool> barred = barred_places(graph, places.of_nodes);
   std::vector<Border> borders(1);
   for (const BlockCall& block : places.of_blocks) {
-    if (state[block.begin] > 0) continue;
+    if (barred[block.begin]) continue;
     if (before[block.begin] > borders.back().cost_before && before[block.begin] < before.back())
       borders.push_back({block.begin, before[block.begin], traffic[block.begin]});
   }
@@ -166,8 +144,8 @@ std::vector<std::pair<const Scope*, int>> Balancer::choose(int stages) const {
     fail(
         "balance_stages: the model can be cut into at most {} stages, not {}. A stage begins with "
         "a block whose ops are not guesses and whose calls do not feed each other, and not between "
-        "two uses of a "
-        "buffer that forward changes.",
+        "two uses of a generator or of a buffer that forward changes, nor where two views of a "
+        "tensor are still to be written to.",
         most_stages_, stages);
   }
   const Way* best = nullptr;

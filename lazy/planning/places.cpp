@@ -102,7 +102,87 @@ Places with_blocks(std::vector<size_t> places, std::span<const BlockCall> calls,
   return {std::move(places), std::move(blocks)};
 }
 
+/// The places after `first` up to `last`. A stage that begins at one of them parts the two.
+struct Stretch {
+  size_t first = SIZE_MAX, last = 0;
+  void add(size_t place) { *this = {std::min(first, place), std::max(last, place)}; }
+};
+
+/// How the nodes use one storage.
+struct StorageUses {
+  /// For each value over it, the places of the nodes that make or read it.
+  std::vector<Stretch> values;
+  Stretch all;
+  size_t last_write = 0;
+  /// The last place at which its address matters, as to as_strided.
+  size_t last_needed_in_place = 0;
+};
+
+std::vector<StorageUses> uses_of_storages(const GraphData& graph, std::span<const size_t> places) {
+  std::vector<StorageUses> storages(graph.writers.size());
+  std::vector<Stretch> values(graph.values.size());
+  for (size_t n = 0; n < graph.nodes.size(); ++n) {
+    const NodeData& node = graph.nodes[n];
+    for (const ValueId output : node.outputs) values[index(output)].add(places[n]);
+    for (const ValueId written : node.writes) {
+      size_t& last = storages[graph[written].storage].last_write;
+      last = std::max(last, places[n]);
+    }
+    for (const ValueId input : node.inputs) values[index(input)].add(places[n]);
+    if (node.inputs.empty() || !graph[node.inputs[0]].producer) continue;
+    const uint32_t storage = graph[node.inputs[0]].storage;
+    if (node.has(Fact::kReadsOffsets) || (node.is("data") && !graph.writers[storage].empty())) {
+      size_t& last = storages[storage].last_needed_in_place;
+      last = std::max(last, places[n]);
+    }
+  }
+  // A result is taken after the last write to its memory.
+  for (const ValueId output : graph.outputs) {
+    Stretch& life = values[index(output)];
+    life.last = std::max(life.last, storages[graph[output].storage].last_write);
+  }
+  for (uint32_t v = 0; v < values.size(); ++v) {
+    if (values[v].first == SIZE_MAX) continue;
+    StorageUses& uses = storages[graph.values[v].storage];
+    uses.values.push_back(values[v]);
+    uses.all.add(values[v].first);
+    uses.all.add(values[v].last);
+    if (graph.is_written_state(ValueId{v})) uses.last_needed_in_place = uses.all.last;
+    if (graph.base_of(ValueId{v}).role == Role::kInput)
+      uses.last_needed_in_place = std::max(uses.last_needed_in_place, uses.last_write);
+  }
+  return storages;
+}
+
 }  // namespace
+
+std::vector<bool> barred_places(const GraphData& graph, std::span<const size_t> places) {
+  std::vector<int> bars(graph.nodes.size() + 2);
+  const auto bar = [&](const Stretch& stretch) {
+    if (stretch.first >= stretch.last) return;
+    ++bars[stretch.first + 1];
+    --bars[stretch.last + 1];
+  };
+  for (StorageUses& uses : uses_of_storages(graph, places)) {
+    bar({uses.all.first, uses.last_needed_in_place});
+    // A stage gets a copy of each value, so a write to one would not show in another.
+    std::ranges::sort(uses.values, {}, &Stretch::first);
+    for (size_t reach = 0; const Stretch& value : uses.values) {
+      bar({value.first, std::min({value.last, reach, uses.last_write})});
+      reach = std::max(reach, value.last);
+    }
+  }
+  std::unordered_map<const c10::GeneratorImpl*, Stretch> draws;
+  for (size_t n = 0; n < graph.nodes.size(); ++n) {
+    for (const Argument& argument : graph.nodes[n].arguments) {
+      if (argument.constant.isGenerator())
+        draws[argument.constant.toGenerator().unsafeGetGeneratorImpl()].add(places[n]);
+    }
+  }
+  for (const auto& [generator, stretch] : draws) bar(stretch);
+  std::partial_sum(bars.begin(), bars.end(), bars.begin());
+  return {bars.begin(), bars.end()};
+}
 
 std::vector<Places> ways_to_place(const GraphData& graph, const ConfigSet& eligible) {
   const std::vector<BlockCall> calls = block_calls(graph);

@@ -19,4 +19,8 @@ struct Places {
 /// later calls over the first.
 std::vector<Places> ways_to_place(const GraphData& graph, const ConfigSet& eligible);
 
+/// Returns for each place whether a pipeline would refuse a stage that begins there, by the rules
+/// of `cut_by_stage`. `places` has each node's place.
+std::vector<bool> barred_places(const GraphData& graph, std::span<const size_t> places);
+
 }  // namespace blockgraph::detail

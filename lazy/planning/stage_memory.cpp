@@ -13,7 +13,8 @@ StageMemory::StageMemory(const GraphData& graph, const MemoryModel& model,
                          Setting setting)
     : graph_(&graph), model_(&model), nodes_(std::move(nodes)), setting_(setting) {
   std::vector<UnitMember> members;
-  // For each parameter's storage, whether it is sharded, and its position among those or the others.
+  // For each parameter's storage, whether it is sharded, and its position among those or the
+  // others.
   std::unordered_map<uint32_t, std::pair<bool, size_t>> known;
   units_at_.resize(nodes_.size());
   for (size_t n = 0; n < nodes_.size(); ++n) {
@@ -27,7 +28,9 @@ StageMemory::StageMemory(const GraphData& graph, const MemoryModel& model,
         known[value.storage] = {shards, uses.size()};
         uses.push_back({bytes, is_trained, n});
         if (shards) members.push_back({bytes, value.type.dtype});
-        (shards ? parameters_.sharded : is_trained ? parameters_.whole_trained : whole_frozen_) += bytes;
+        (shards       ? parameters_.sharded
+         : is_trained ? parameters_.whole_trained
+                      : whole_frozen_) += bytes;
         if (shards && is_trained) parameters_.sharded_trained += bytes;
       }
       const auto found = known.find(value.storage);
@@ -56,14 +59,16 @@ void StageMemory::add_gathers(const Reads& reads, size_t begin, size_t end,
   for (const auto& [moment, node, recomputed] : reads) {
     const auto drop = [&](size_t unit) { changes[moment] -= units_.bytes[unit]; };
     for (const size_t unit : units_at_[node]) {
-      if (residency.acquire(unit, recomputed, drop)) gathers.emplace_back(moment, units_.bytes[unit]);
+      if (residency.acquire(unit, recomputed, drop))
+        gathers.emplace_back(moment, units_.bytes[unit]);
     }
     for (const size_t unit : units_at_[node]) residency.release(unit);
   }
   residency.clear([&](size_t unit) { changes[end] -= units_.bytes[unit]; });
   int64_t ahead = 0;
   for (size_t arrived = 0, started = 0; started < gathers.size();) {
-    if (const int64_t bytes = gathers[started].second; ahead == 0 || ahead + bytes <= kShardWindowBytes) {
+    if (const int64_t bytes = gathers[started].second;
+        ahead == 0 || ahead + bytes <= kShardWindowBytes) {
       changes[arrived == 0 ? begin : gathers[arrived - 1].first] += bytes;
       ahead += bytes;
       ++started;

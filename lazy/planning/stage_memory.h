@@ -50,7 +50,8 @@ class StageMemory {
   /// Adds to `changes` the units that are whole or on their way during a pass. It has the moment of
   /// each op that reads units, the position of its node, and whether it is recomputed.
   using Reads = std::vector<std::tuple<size_t, size_t, bool>>;
-  void add_gathers(const Reads& reads, size_t begin, size_t end, std::vector<int64_t>& changes) const;
+  void add_gathers(const Reads& reads, size_t begin, size_t end,
+                   std::vector<int64_t>& changes) const;
 
   const GraphData* graph_;
   const MemoryModel* model_;

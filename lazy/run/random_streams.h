@@ -10,8 +10,8 @@ namespace blockgraph::detail {
 
 using Call = c10::function_ref<void()>;
 
-/// While one lives, the ops that this thread replays or watches draw from it and not from the default
-/// generators.
+/// While one lives, the ops that this thread replays or watches draw from it and not from the
+/// default generators.
 class RandomStream {
  public:
   explicit RandomStream(uint64_t seed);

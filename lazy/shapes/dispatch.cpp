@@ -91,7 +91,9 @@ class OpenedParameters {
         const c10::AliasInfo* alias = formals[i].alias_info();
         if (facts_of(op).has(Fact::kSetsAutogradFlag)) return;
         if ((alias != nullptr && alias->isWrite()) || (i == 0 && is_set_data(op)))
-          fail("it writes to a sharded parameter. Set sharded(false) on that before the first call.");
+          fail(
+              "it writes to a sharded parameter. Set sharded(false) on that before the first "
+              "call.");
         memory->open();
         opened_.push_back(memory);
       });

@@ -20,8 +20,9 @@ at::DataPtr OnDemand::data_ptr(void* data, at::Device device) {
 at::Tensor as_shard(const at::Tensor& parameter, const at::Tensor& rows,
                     std::optional<at::Device> device, std::optional<at::ScalarType> dtype) {
   const at::Tensor& like = shards_of(parameter)->leaves.begin()->second.tensor;
-  return at::empty_strided(like.sizes(), like.strides(),
-                           at::device(device.value_or(like.device())).dtype(dtype.value_or(like.scalar_type())))
+  return at::empty_strided(
+             like.sizes(), like.strides(),
+             at::device(device.value_or(like.device())).dtype(dtype.value_or(like.scalar_type())))
       .copy_(rows);
 }
 

@@ -187,7 +187,8 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
     const RootScope lazy(&placer, graph.root, RootScope::Ops::kLazy);
     watch_throws(entry, thrown, [&] { run_call(recorder, inputs, names, call); });
   } catch (const std::exception& error) {
-    failure = describe_failure(error, recorder, placer, std::move(thrown.stack), options.without_values);
+    failure =
+        describe_failure(error, recorder, placer, std::move(thrown.stack), options.without_values);
   } catch (...) {
     failure = {std::current_exception()};
   }

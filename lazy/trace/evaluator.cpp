@@ -19,9 +19,10 @@ at::Tensor Evaluator::evaluate(ValueId value) {
   if (const ValueId lazy = lack_of(value); lazy != kNoValue) {
     const std::string& name = graph_[lazy].name;
     const LazyState* state = lazy_state(graph_[lazy].source.get());
-    throw NeedsData(fmt::format(
-        "a value computed from {}, which {}", name.empty() ? "a lazy tensor" : name,
-        state != nullptr && !state->absence.empty() ? state->absence : "has no data while tracing"));
+    throw NeedsData(
+        fmt::format("a value computed from {}, which {}", name.empty() ? "a lazy tensor" : name,
+                    state != nullptr && !state->absence.empty() ? state->absence
+                                                                : "has no data while tracing"));
   }
   const RealOps real;
   run(take_nodes_for(value));

@@ -113,7 +113,8 @@ FolderLock::FolderLock(const std::filesystem::path& folder, Mode mode)
 
 bool FolderLock::lock_file(int operation) {
   for (;;) {
-    const int file = ::openat(descriptor_, kLockFile, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
+    const int file =
+        ::openat(descriptor_, kLockFile, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
     if (file < 0) return true;
     if (uninterrupted([&] { return ::flock(file, operation); }) != 0) {
       const bool is_taken = errno == EWOULDBLOCK;

@@ -211,11 +211,13 @@ TEST(DeviceRanks, ReplicasShardsAndCheckpointsWorkOnCards) {
         support::split_evenly(net, 2);
         net["h"].config().activation_checkpointing(true);
         net.config().sharded(sharded);
-        const auto pipeline = net.pipeline(support::summed_loss, {.micro_batches = 2,
-                                                                  .schedule = schedule,
-                                                                  .devices = {card0, card1},
-                                                                  .backend = backend,
-                                                                  .replicas = 2});
+        const auto pipeline =
+            net.pipeline(support::summed_loss, {.micro_batches = 2,
+                                                .schedule = schedule,
+                                                .devices = {card0, card1},
+                                                .backend = backend,
+                                                .replicas = 2,
+                                                .store = support::shared_store()});
         pipeline.prepare(x.chunk(2)[replica], y.chunk(2)[replica]);
         torch::optim::SGD optimizer(pipeline.parameters(),
                                     torch::optim::SGDOptions(0.1).momentum(0.9));

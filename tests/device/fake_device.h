@@ -36,6 +36,9 @@ at::Tensor memory_of(const at::Tensor& tensor);
 
 /// How often the host has waited for a card so far.
 int64_t host_waits();
+/// The bytes that tensors on the cards have now, and the most that they had during `work`.
+int64_t bytes_in_use();
+int64_t peak_bytes_of(const std::function<void()>& work);
 /// Makes the allocation on a card that comes after `skipped` others run out of memory.
 void fail_allocation_after(int64_t skipped);
 /// The cards and streams on which ops have run since the last call of this function.

@@ -1,51 +1,85 @@
 #pragma once
 
 #include <c10/core/Event.h>
+#include <c10/util/env.h>
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "device/fake_device.h"
+#include "support/ranks.h"
 
 namespace fake {
 
-/// A backend that is as strict as NCCL, and carries its bytes over Gloo. It takes only tensors on
-/// its card, ignores tags, and works on one stream of its own, on which each send and receive
-/// blocks.
+/// A backend that is as strict as ProcessGroupNCCL, and carries its bytes over Gloo.
+///
+/// - It takes only contiguous tensors on its card, and ignores tags.
+/// - It works on one stream of its own, on which each transfer blocks.
+/// - A work holds its tensors until it is dropped.
+/// - Unless it was connected eagerly, each pair of ranks that sends gets a communicator.
+/// - A failed transfer aborts the process, unless TORCH_NCCL_ASYNC_ERROR_HANDLING was 0 or 2.
 class Nccl : public c10d::Backend {
  public:
-  Nccl(c10::intrusive_ptr<c10d::Backend> gloo, at::Device card)
-      : Backend(gloo->getRank(), gloo->getSize()), gloo_(std::move(gloo)), own_(stream(card, 99)) {
+  using Tensors = std::vector<at::Tensor>;
+  using Work = c10::intrusive_ptr<c10d::Work>;
+
+  Nccl(support::Backend gloo, at::Device card, int64_t stream_id = 99)
+      : Backend(gloo->getRank(), gloo->getSize()),
+        gloo_(std::move(gloo)),
+        own_(stream(card, stream_id)) {
     Backend::setBoundDeviceId(card);
   }
 
   // NOLINTNEXTLINE(readability-const-return-type): as the base class has it.
   const std::string getBackendName() const override { return "fake-nccl"; }
   void setTimeout(std::chrono::milliseconds timeout) override { watchdog_timeout = timeout; }
-
-  c10::intrusive_ptr<c10d::Work> send(std::vector<at::Tensor>& tensors, int to,
-                                      int /*tag*/) override {
-    return post(
-        [gloo = gloo_, data = on_card(tensors), to]() mutable { gloo->send(data, to, 0)->wait(); });
+  void eagerConnectSingleDevice(at::Device /*card*/) override { is_eager_ = true; }
+  c10::intrusive_ptr<Options> getBackendOptions() override { return gloo_->getBackendOptions(); }
+  support::Backend split(const c10::intrusive_ptr<c10d::Store>& store,
+                         const std::vector<int>& ranks,
+                         const c10::intrusive_ptr<Options>& options) override {
+    return c10::make_intrusive<Nccl>(gloo_->split(store, ranks, options), own_.device(),
+                                     own_.id() + 1);
   }
-  c10::intrusive_ptr<c10d::Work> recv(std::vector<at::Tensor>& tensors, int from,
-                                      int /*tag*/) override {
-    return post([gloo = gloo_, data = on_card(tensors), from]() mutable {
-      gloo->recv(data, from, 0)->wait();
+
+  Work send(Tensors& tensors, int to, int /*tag*/) override {
+    if (!is_eager_) pairs_.insert(to);
+    return post(tensors, [gloo = gloo_, to](Tensors& data) { return gloo->send(data, to, 0); });
+  }
+  Work recv(Tensors& tensors, int from, int /*tag*/) override {
+    if (!is_eager_) pairs_.insert(from);
+    return post(tensors, [gloo = gloo_, from](Tensors& data) { return gloo->recv(data, from, 0); });
+  }
+  Work broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
+    return post(tensors,
+                [=, gloo = gloo_](Tensors& data) { return gloo->broadcast(data, options); });
+  }
+  Work allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
+    return post(tensors,
+                [=, gloo = gloo_](Tensors& data) { return gloo->allreduce(data, options); });
+  }
+  Work _allgather_base(at::Tensor& all, at::Tensor& own,
+                       const c10d::AllgatherOptions& options) override {
+    return post({all, own}, [=, gloo = gloo_](Tensors& data) {
+      return gloo->_allgather_base(data[0], data[1], options);
     });
   }
-  c10::intrusive_ptr<c10d::Work> allgather(std::vector<std::vector<at::Tensor>>& outputs,
-                                           std::vector<at::Tensor>& inputs,
-                                           const c10d::AllgatherOptions& /*options*/) override {
-    return post([gloo = gloo_, all = std::vector<std::vector<at::Tensor>>{on_card(outputs[0])},
-                 own = on_card(inputs)]() mutable { gloo->allgather(all, own)->wait(); });
+  Work _reduce_scatter_base(at::Tensor& own, at::Tensor& all,
+                            const c10d::ReduceScatterOptions& options) override {
+    return post({own, all}, [=, gloo = gloo_](Tensors& data) {
+      return gloo->_reduce_scatter_base(data[0], data[1], options);
+    });
   }
+
+  size_t communicators() const { return 1 + pairs_.size(); }
 
   std::chrono::milliseconds watchdog_timeout{};
 
  private:
   /// Without a timeout, waiting holds back the current stream and not the host.
   struct Posted : c10d::Work {
-    explicit Posted(c10::Stream stream) : card(stream.device()) { end.record(stream); }
+    Posted(c10::Stream stream, Tensors tensors) : card(stream.device()), held(std::move(tensors)) {
+      end.record(stream);
+    }
     bool isCompleted() override { return end.query(); }
     bool wait(std::chrono::milliseconds timeout) override {
       end.block(current_stream(card));
@@ -53,28 +87,37 @@ class Nccl : public c10d::Backend {
       return true;
     }
     at::Device card;
+    Tensors held;
     c10::Event end{kCard};
   };
 
-  std::vector<at::Tensor> on_card(const std::vector<at::Tensor>& tensors) const {
-    std::vector<at::Tensor> memory;
+  Work post(const Tensors& tensors, std::function<Work(Tensors&)> transfer) const {
+    Tensors memory;
     for (const at::Tensor& tensor : tensors) {
       TORCH_CHECK(tensor.device() == own_.device(), "Tensors must be on ", own_.device());
+      TORCH_CHECK(tensor.is_contiguous(), "Tensors must be contiguous");
       memory.push_back(memory_of(tensor));
     }
-    return memory;
-  }
-
-  c10::intrusive_ptr<c10d::Work> post(std::function<void()> transfer) const {
     c10::Event ready(kCard);
     ready.record(current_stream(own_.device()));
     ready.block(own_);
-    enqueue(own_, std::move(transfer));
-    return c10::make_intrusive<Posted>(own_);
+    enqueue(own_, [transfer = std::move(transfer), memory, aborts = aborts_]() mutable {
+      try {
+        transfer(memory)->wait();
+      } catch (const std::exception&) {
+        if (aborts) std::abort();
+        throw;
+      }
+    });
+    return c10::make_intrusive<Posted>(own_, tensors);
   }
 
-  c10::intrusive_ptr<c10d::Backend> gloo_;
+  support::Backend gloo_;
   c10::Stream own_;
+  bool is_eager_ = false;
+  std::set<int> pairs_;
+  bool aborts_ =
+      std::stoi(c10::utils::get_env("TORCH_NCCL_ASYNC_ERROR_HANDLING").value_or("3")) % 2 == 1;
 };
 
 }  // namespace fake

@@ -25,8 +25,9 @@ struct Queue {
 struct Runtime {
   std::recursive_mutex mutex;
   std::map<std::pair<int, int64_t>, Queue> queues;
-  /// The host memory behind each address on a card.
-  std::map<const void*, std::shared_ptr<void>> blocks;
+  /// The host memory behind each address on a card, and its size.
+  std::map<const void*, std::pair<std::shared_ptr<void>, int64_t>> blocks;
+  int64_t bytes = 0, peak_bytes = 0;
   std::set<std::pair<int, int64_t>> streams_used;
   int64_t host_waits = 0;
   int64_t until_failure = -1;
@@ -87,7 +88,9 @@ struct CardAllocator final : c10::Allocator {
     std::memset(host.get(), 0xFF, bytes);
     // No process has memory at an address with this bit.
     void* address = std::bit_cast<void*>(std::bit_cast<uintptr_t>(host.get()) | uintptr_t{1} << 55);
-    runtime().blocks[address] = host;
+    runtime().blocks[address] = {host, bytes};
+    runtime().bytes += static_cast<int64_t>(bytes);
+    runtime().peak_bytes = std::max(runtime().peak_bytes, runtime().bytes);
     return {address, address, &release, {kCard, current_card}};
   }
   c10::DeleterFnPtr raw_deleter() const override { return &release; }
@@ -96,7 +99,7 @@ struct CardAllocator final : c10::Allocator {
   }
   static void release(void* address) {
     const std::scoped_lock lock(runtime().mutex);
-    runtime().blocks.erase(address);
+    runtime().bytes -= runtime().blocks.extract(address).mapped().second;
   }
 };
 
@@ -243,7 +246,7 @@ at::Tensor memory_of(const at::Tensor& tensor) {
     return copy;
   }
   const std::scoped_lock lock(runtime().mutex);
-  const std::shared_ptr<void> host = runtime().blocks.at(tensor.storage().mutable_data());
+  const std::shared_ptr<void> host = runtime().blocks.at(tensor.storage().mutable_data()).first;
   const int64_t count = static_cast<int64_t>(tensor.storage().nbytes() / tensor.itemsize());
   return at::from_blob(
              host.get(), {count}, [host](void* /*data*/) {}, at::dtype(tensor.dtype()))
@@ -253,6 +256,17 @@ at::Tensor memory_of(const at::Tensor& tensor) {
 int64_t host_waits() {
   const std::scoped_lock lock(runtime().mutex);
   return runtime().host_waits;
+}
+
+int64_t bytes_in_use() {
+  const std::scoped_lock lock(runtime().mutex);
+  return runtime().bytes;
+}
+
+int64_t peak_bytes_of(const std::function<void()>& work) {
+  runtime().peak_bytes = bytes_in_use();
+  work();
+  return runtime().peak_bytes;
 }
 
 void fail_allocation_after(int64_t skipped) {

@@ -5,6 +5,7 @@
 #include <sys/wait.h>
 
 #include <csignal>
+#include <torch/csrc/distributed/c10d/FileStore.hpp>
 
 #include "support/checks.h"
 
@@ -32,6 +33,13 @@ struct Job {
 
 /// A folder that all ranks of all the test's jobs share.
 inline std::filesystem::path shared_folder() { return std::getenv("BLOCKGRAPH_TEST_FOLDER"); }
+
+/// A store in that folder, for splitting a backend that `connect_ranks` has not made.
+inline c10::intrusive_ptr<c10d::Store> shared_store() {
+  static const auto store = c10::make_intrusive<c10d::FileStore>(
+      shared_folder() / c10::str("store", std::getenv("BLOCKGRAPH_TEST_JOB")), -1);
+  return store;
+}
 
 /// Runs one job after the other.
 inline void in_turn(const std::vector<Job>& jobs) {
@@ -85,23 +93,42 @@ class TaglessBackend : public c10d::Backend {
       : Backend(inner->getRank(), inner->getSize()), inner_(std::move(inner)) {}
   // NOLINTNEXTLINE(readability-const-return-type)
   const std::string getBackendName() const override { return "tagless"; }
-  // Both block, which is the worst that a backend may do.
+  // Every call blocks, which is the worst that a backend may do.
   Work send(std::vector<Tensor>& tensors, int peer, int /*tag*/) override {
     return finish(inner_->send(tensors, peer, 0));
   }
   Work recv(std::vector<Tensor>& tensors, int peer, int /*tag*/) override {
     return finish(inner_->recv(tensors, peer, 0));
   }
-  Work allgather(std::vector<std::vector<Tensor>>& outputs, std::vector<Tensor>& inputs,
-                 const c10d::AllgatherOptions& options) override {
-    return inner_->allgather(outputs, inputs, options);
+  Work broadcast(std::vector<Tensor>& tensors, const c10d::BroadcastOptions& options) override {
+    return finish(inner_->broadcast(tensors, options));
   }
+  Work allreduce(std::vector<Tensor>& tensors, const c10d::AllreduceOptions& options) override {
+    return finish(inner_->allreduce(tensors, options));
+  }
+  Work _allgather_base(Tensor& all, Tensor& own, const c10d::AllgatherOptions& options) override {
+    return finish(inner_->_allgather_base(all, own, options));
+  }
+  Work _reduce_scatter_base(Tensor& own, Tensor& all,
+                            const c10d::ReduceScatterOptions& options) override {
+    return finish(inner_->_reduce_scatter_base(own, all, options));
+  }
+  c10::intrusive_ptr<Options> getBackendOptions() override { return inner_->getBackendOptions(); }
+  support::Backend split(const c10::intrusive_ptr<c10d::Store>& store,
+                         const std::vector<int>& ranks,
+                         const c10::intrusive_ptr<Options>& options) override {
+    return c10::make_intrusive<TaglessBackend>(inner_->split(store, ranks, options));
+  }
+
+  /// How many sends, receives and collectives it has started.
+  int64_t messages = 0;
 
  private:
   struct Done : c10d::Work {
     bool wait(std::chrono::milliseconds /*timeout*/) override { return true; }
   };
-  static Work finish(const Work& work) {
+  Work finish(const Work& work) {
+    ++messages;
     work->wait();
     return c10::make_intrusive<Done>();
   }

@@ -43,6 +43,8 @@ TEST(Launch, EachLauncherYieldsToTheOneThatItMayHaveStarted) {
     const Variables address(std::map<std::string, std::string>{{"MASTER_ADDR", "first"}});
     EXPECT_EQ(launch_with(4), "5 of 8 at first:29500 on 1");
     EXPECT_EQ(launch_with(1), "5 of 8 at first:29500 on 0");
+    const Variables exported(std::map<std::string, std::string>{{"WORLD_SIZE", "8"}});
+    EXPECT_EQ(launch_with(4), "5 of 8 at first:29500 on 1");
   }
   const Variables mpich({{"MPI_LOCALRANKID", "5"}, {"MPI_LOCALNRANKS", "8"}});
   EXPECT_EQ(launch_with(8), "5 of 8 at 127.0.0.1:29500 on 5");

@@ -154,4 +154,24 @@ TEST(Stages, AreNotBalancedBetweenTwoUsesOfAWrittenBuffer) {
   EXPECT_TRUE(refuses([&] { traced.balance_stages(4); }, {"at most 3 stages", "buffer"}));
 }
 
+struct WritesToAView : nn::Module {
+  Tensor forward(Tensor x) {
+    x = a(x).view({-1, 2, 4});
+    x += b(x.flatten(1)).view({-1, 2, 4});
+    return c(x);
+  }
+  nn::Linear a = register_module("a", nn::Linear(16, 8));
+  nn::Linear b = register_module("b", nn::Linear(8, 8));
+  nn::Linear c = register_module("c", nn::Linear(4, 1));
+};
+
+TEST(Stages, AreNotBalancedBetweenTwoViewsOfWhichOneIsWrittenLater) {
+  const torch::NoGradGuard no_grad;
+  const auto model = std::make_shared<WritesToAView>();
+  const auto net = bg::wrap(model);
+  const Tensor x = torch::randn({8, 16});
+  EXPECT_EQ(net.trace(x).balance_stages(2).stages[1].first_block, "c");
+  EXPECT_TRUE(support::close({net.pipeline(support::kForward).forward(x)}, {model->forward(x)}));
+}
+
 }  // namespace pipeline_memory_test

@@ -246,8 +246,8 @@ TEST(Resume, WhatDoesNotFitIsRefusedWithNothingChanged) {
   fs::resize_file(folder / "state-save1-rank0.safetensors", 100);
   EXPECT_TRUE(refuses([&] { pipeline.load(folder, optimizer); }, {"state-save1-rank0"}));
   std::ofstream(folder / "model.safetensors.index.json")
-      << R"({"weight_map": {}, "blockgraph": {"version": 2}})";
-  EXPECT_TRUE(refuses([&] { pipeline.load(folder, optimizer); }, {"version 2"}));
+      << R"({"weight_map": {}, "blockgraph": {"version": 3}})";
+  EXPECT_TRUE(refuses([&] { pipeline.load(folder, optimizer); }, {"version 3"}));
   EXPECT_TRUE(same_bits(before, support::state_of(*model.ptr())));
   EXPECT_EQ(optimizer.state().size(), 6);
 }

@@ -33,9 +33,11 @@ void expect_eager_training(const Backend& backend, int stages, bg::Schedule sche
   net.config().sharded(true);
   net["h.1"].config().sharded(false);
   net["h"].config().activation_checkpointing(checkpointed);
-  const auto pipeline = net.pipeline(
-      support::summed_loss,
-      {.micro_batches = 3, .schedule = schedule, .backend = backend, .replicas = replicas});
+  const auto pipeline = net.pipeline(support::summed_loss, {.micro_batches = 3,
+                                                            .schedule = schedule,
+                                                            .backend = backend,
+                                                            .replicas = replicas,
+                                                            .store = support::shared_store()});
   pipeline.prepare(support::tokens(3), support::tokens(3));
   if (deferred) bg::materialize(pipeline.part());
   const auto options = torch::optim::AdamWOptions(1e-3).eps(1e-3);

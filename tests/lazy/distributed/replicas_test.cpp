@@ -31,9 +31,11 @@ TEST(Replicas, TwoOfTwoStagesTrainAsOneEagerProcess) {
       const auto eager = support::seeded<Gpt>(support::small_gpt());
       const auto net = bg::wrap(support::seeded<Gpt>(support::small_gpt()));
       support::split_evenly(net, stages);
-      const auto pipeline = net.pipeline(
-          support::summed_loss,
-          {.micro_batches = 2, .schedule = schedule, .backend = backend, .replicas = 2});
+      const auto pipeline = net.pipeline(support::summed_loss, {.micro_batches = 2,
+                                                                .schedule = schedule,
+                                                                .backend = backend,
+                                                                .replicas = 2,
+                                                                .store = support::shared_store()});
       pipeline.prepare(support::tokens(3), support::tokens(3));
       torch::optim::SGD eager_optimizer(eager->parameters(), 0.5);
       torch::optim::SGD optimizer(pipeline.parameters(), 0.5);
