@@ -52,7 +52,7 @@ class LiveStep {
   struct Forward {
     at::Tensor loss;
     std::optional<GraphData> graph;
-    std::function<std::string(NodeId)> describe;
+    std::function<void()> place;
   };
 
   void agree_on_step() {
@@ -142,6 +142,8 @@ class LiveStep {
       if (failure_) return;
       std::optional<RandomStream> stream;
       if (state_.replicas) stream.emplace(stream_seed(seed_, ranks_->replica(), action));
+      const auto note_draws =
+          c10::make_scope_exit([&] { has_drawn_ |= stream && stream->has_drawn(); });
       if (!state_.options.timeline) return work();
       timekeeper_.time(
           {action.kind(), 0, action.micro_batch},
@@ -217,7 +219,7 @@ class LiveStep {
     }
     Forward& done = forwards_[number];
     done.graph = watch_->end(outcome_.tensors);
-    if (done.graph) done.describe = watch_->describer(*done.graph);
+    if (done.graph) done.place = watch_->placer_of(*done.graph);
     if (gradients_) gradients_->after_forward(watch_->take_outside(), split_->is_split());
     check_outcome(number, call.arguments);
 
@@ -352,7 +354,7 @@ class LiveStep {
       std::vector<const GraphData*> graphs;
       std::vector<BatchGraph> described;
       for (const Forward& forward : forwards_)
-        described.push_back({graphs.emplace_back(&*forward.graph), forward.describe});
+        described.push_back({graphs.emplace_back(&*forward.graph), forward.place});
       LargerCall larger(state_.root, *split_, batches_[0].inputs, device_, /*has_model=*/false);
       joins.emplace(*split_, graphs, names_.size(), [&] { return larger.graph(); });
       means = state_.checks.run(*split_, described, *joins, names_.size(), larger);
@@ -361,7 +363,7 @@ class LiveStep {
       return Statements{
           {has_history_},
           {means.check(batches_)},
-          {watch_->has_drawn()},
+          {has_drawn_},
           {joins->digest(*graphs[0], names_), kAll, "the names or the shapes of the results"},
           {state_.replicas ? state_.replicas->digest(*state_.holdings) : 0, kAll,
            "the shapes that forward has given to buffers, or which parameters it has frozen"},
@@ -422,6 +424,8 @@ class LiveStep {
   std::vector<std::string> names_;
   /// Whether any micro-batch's loss requires grad.
   bool has_history_ = false;
+  /// Whether this replica has taken numbers from its random streams.
+  bool has_drawn_ = false;
   Gradients of_arguments_;
   std::vector<at::Tensor> found_;
 

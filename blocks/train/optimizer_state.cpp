@@ -184,7 +184,8 @@ std::function<void()> prepare_to_restore(
             is_kept ? "needs" : "has no use for", name, name_of(parameter),
             is_kept ? "lacks it" : "has one",
             option == optional.end() ? "Its state file is damaged."
-                                     : "Give the optimizer the options that it was saved with.");
+                                     : "Give the optimizer the options that it was saved with, "
+                                       "such as amsgrad and momentum.");
       };
       if (fields.step != nullptr && require("step"))
         *fields.step = saved.at("step").item<int64_t>();

@@ -78,7 +78,7 @@ void refuse_changed_arguments(const Outcome& outcome, const Leaves& arguments) {
     refuse_carrying("the function assigns to an argument", "Keep that state in a member.");
 }
 
-void refuse_reads_of_trained_weights(const GraphData& graph) {
+void refuse_reads_of_changing_tensors(const GraphData& graph, bool trains) {
   for (uint32_t n = 0; n < graph.nodes.size(); ++n) {
     const NodeId id{n};
     if (!graph[id].can_miss() || graph[id].assumed) continue;
@@ -95,7 +95,8 @@ void refuse_reads_of_trained_weights(const GraphData& graph) {
     for (const NodeId needed : earlier) read.append(graph[needed].inputs);
     for (const ValueId value : read) {
       const ValueData& base = graph.base_of(value);
-      if (!is_outside_tensor(base) || !base.type.requires_grad) continue;
+      const bool changes = (trains && base.type.requires_grad) || graph.is_written_state(value);
+      if (!is_outside_tensor(base) || !changes) continue;
       fail("pipeline: {} reads a value computed from {}, which only its stage's rank holds. {}",
            where(graph[id].site), name_of(base), kRunsAhead);
     }

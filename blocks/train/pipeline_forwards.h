@@ -72,8 +72,8 @@ class PipelineForwards {
 
 /// Throws if the function has assigned to an argument, of which each micro-batch has a copy.
 void refuse_changed_arguments(const Outcome& outcome, const Leaves& arguments);
-/// Throws if forward reads a value that follows from a trained tensor. The first step could compute
-/// that, but after it only one rank has each stage's weights.
-void refuse_reads_of_trained_weights(const GraphData& graph);
+/// Throws if forward reads a value that follows from a tensor which the call writes to or `trains`.
+/// The first call could compute that, but after it only one rank has each stage's tensors.
+void refuse_reads_of_changing_tensors(const GraphData& graph, bool trains);
 
 }  // namespace blockgraph::detail

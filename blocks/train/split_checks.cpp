@@ -64,7 +64,7 @@ void MeanCounts::refuse(size_t batch, std::optional<NodeId> node) const {
       "shares. So the average of their means is not the whole batch's. Return the sum and the "
       "count "
       "in a bg::Loss.",
-      node ? batches_[batch].first(*node) : "the loss");
+      node ? batches_[batch].first.describe(*node) : "the loss");
 }
 
 uint64_t MeanCounts::check(std::span<const MicroBatch> batches) const {
@@ -148,6 +148,11 @@ MeanCounts SplitChecks::run(const BatchSplit& split, std::span<const BatchGraph>
     };
     if (number == 0 || batch.graph != batches[number - 1].graph) {
       flow = follow(*batch.graph, number, samples);
+      // Only its block shows that a product is that of an attention layer.
+      if (flow.mixing && !has_warned_) {
+        batch.place();
+        flow = follow(*batch.graph, number, samples);
+      }
       judge(split, batch, samples, flow, compare);
     }
     counts.add(batch, flow.means);

@@ -10,8 +10,14 @@ inline constexpr int64_t kLargerTimes = 3;
 /// One micro-batch's ops, from a lazy forward or from one that ran for real.
 struct BatchGraph {
   const GraphData* graph = nullptr;
+  /// For a forward that ran for real, this gives the nodes their sites, which takes time.
+  std::function<void()> place = [] {};
+
   /// Returns "aten::sum in head (model.cpp:12)".
-  std::function<std::string(NodeId)> describe;
+  std::string describe(NodeId node) const {
+    place();
+    return graph->describe(node);
+  }
 };
 
 /// The trace of a call on more samples. It tells what follows the batch's size, which one size
@@ -40,7 +46,7 @@ class MeanCounts {
  public:
   /// Notes the means of the next micro-batch.
   void add(const BatchGraph& batch, std::vector<SampleFlow::Mean> means) {
-    batches_.emplace_back(batch.describe, std::move(means));
+    batches_.emplace_back(batch, std::move(means));
   }
 
   /// Throws unless all micro-batches count the same share of their terms, in which case the average
@@ -54,8 +60,7 @@ class MeanCounts {
  private:
   [[noreturn]] void refuse(size_t batch, std::optional<NodeId> node) const;
 
-  std::vector<std::pair<std::function<std::string(NodeId)>, std::vector<SampleFlow::Mean>>>
-      batches_;
+  std::vector<std::pair<BatchGraph, std::vector<SampleFlow::Mean>>> batches_;
   /// A mean of the first micro-batch that leaves terms out, once `check` has found one.
   mutable std::optional<NodeId> partial_;
 };

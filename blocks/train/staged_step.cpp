@@ -125,8 +125,7 @@ class StagedStep {
     std::vector<const GraphData*> graphs;
     std::vector<BatchGraph> batches;
     for (const MicroBatch& batch : step_.batches) {
-      const GraphData* graph = graphs.emplace_back(&batch.staged->graph());
-      batches.push_back({graph, [graph](NodeId id) { return graph->describe(id); }});
+      batches.push_back({graphs.emplace_back(&batch.staged->graph())});
     }
     LargerCall larger(state_.root, *split_, step_.batches[0].inputs, state_.planner.trace_device(),
                       /*has_model=*/true);

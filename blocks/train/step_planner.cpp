@@ -128,8 +128,8 @@ void StepPlanner::plan(const BatchSplit& split, const SyncedNorms& norms,
     if (recording.results != (*forwards)[0].results || recording.names != (*forwards)[0].names)
       fail("pipeline: micro-batch {} has other results than the first.", number);
     split.check_writes(number, recording.data());
-    if (step.train && step.link != nullptr && step.ranks()->workers() > 1)
-      refuse_reads_of_trained_weights(recording.data());
+    if (step.link != nullptr && step.ranks()->workers() > 1)
+      refuse_reads_of_changing_tensors(recording.data(), step.train);
   }
   forwards->plan(plans_, step);
   step.results = (*forwards)[0].results;

@@ -33,11 +33,17 @@ std::optional<GraphData> StepWatch::end(std::span<const at::Tensor> outputs) {
   return graph;
 }
 
-std::function<std::string(NodeId)> StepWatch::describer(const GraphData& graph) {
-  return [&graph, numbers = std::exchange(numbers_, {}), sites = std::move(sites)](NodeId id) {
-    const int number = numbers[index(id)];
-    if (number == kNone || !sites) return graph[id].name();
-    return fmt::format("{} in {}", graph[id].name(), where(sites()[number]));
+std::function<void()> StepWatch::placer_of(GraphData& graph) {
+  return [&graph, numbers = std::exchange(numbers_, {}), sites = std::move(sites)] {
+    const std::vector<Site> all = sites();
+    for (size_t n = 0; n < numbers.size(); ++n) {
+      // A custom op has no number, and takes the place of the op before it.
+      if (numbers[n] != kNone) {
+        graph.nodes[n].site = all[numbers[n]];
+      } else if (n > 0) {
+        graph.nodes[n].site = {.scope = graph.nodes[n - 1].site.scope};
+      }
+    }
   };
 }
 
@@ -131,7 +137,6 @@ void StepWatch::on_op(const c10::OperatorHandle& op, Stack& stack, int number, R
     find_outside(stack);
     note_effects(op, stack, effects);
     if (is_set_data(op)) effects.written = {stack[0].toTensor()};
-    has_drawn_ |= effects.random && !is_custom;
     if (facts_of(op).has(Fact::kSetsAutogradFlag)) effects.written.clear();
     for (const at::Tensor& tensor : effects.written) before_write(tensor);
     if (log_ && custom_ops_ == 0) {

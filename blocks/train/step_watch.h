@@ -32,13 +32,12 @@ class StepWatch final : public LiveWatcher {
   void begin(MicroBatch& batch, bool counts_targets);
   /// Is called after that forward. Returns its ops if it `is_split`.
   std::optional<GraphData> end(std::span<const at::Tensor> outputs);
-  /// Returns a function that names a node of that forward's graph, with its block and line.
-  std::function<std::string(NodeId)> describer(const GraphData& graph);
+  /// Returns a function that gives the nodes of that forward's graph their blocks and lines.
+  std::function<void()> placer_of(GraphData& graph);
 
   /// Returns the tensors from outside that have been found since the last call of this.
   std::vector<Outside> take_outside() { return std::exchange(outside_, {}); }
   bool has_written(const at::Tensor& tensor) const;
-  bool has_drawn() const { return has_drawn_; }
   /// Whether a guard has named a stage other than the first.
   bool has_seen_stages() const { return has_seen_stages_; }
   /// Puts back what the forwards have written. A write that only the first of several forwards made
@@ -74,7 +73,7 @@ class StepWatch final : public LiveWatcher {
   /// The positions among those, by storage, offset and number of elements.
   std::map<std::tuple<const void*, int64_t, int64_t>, size_t> written_at_;
   std::unordered_set<const void*> written_addresses_;
-  bool has_drawn_ = false, has_seen_stages_ = false;
+  bool has_seen_stages_ = false;
 
   /// How many forwards have ended.
   int forwards_ = 0;

@@ -4,6 +4,7 @@
 
 #include "blockgraph/lazy/distributed/connect.h"
 #include "blockgraph/lazy/graph/devices.h"
+#include "blockgraph/scope/platform/process.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
@@ -25,6 +26,8 @@ Ranks::Ranks(const c10::intrusive_ptr<c10d::Backend>& backend,
       connection_(backend->getRank(), device_of(*backend, device), timeout),
       world_(backend, connection_),
       store_(store ? std::move(store) : store_of(backend)) {
+  // Gloo may write to a rank that has died, which has to come out as an error.
+  survive_closed_sockets();
   if (store_ || workers() == 1 || replicas == 1) return;
   fail(
       "pipeline: with both stages and replicas the backend is split into groups, which needs a "

@@ -38,6 +38,13 @@ void draw_live(const c10::OperatorHandle& op, const Stack& stack, Call call) {
   draw(generator_of(node, device.is_meta() ? at::kCPU : device), node, call);
 }
 
+/// What placing the ops of a call needs, which a watcher may ask for after the call.
+struct Observations {
+  Placer placer;
+  /// The placer's ops refer to the owners of these.
+  ModelTensors model = {};
+};
+
 class LiveCall : public LiveSink {
  public:
   LiveCall(const LiveOptions& options, const void* entry)
@@ -54,12 +61,12 @@ class LiveCall : public LiveSink {
                   (options.watcher != nullptr && options.watcher->wants_sites)),
         route_(placed_ && options.route && options.route->outer == outer_ ? options.route.get()
                                                                           : nullptr),
-        kept_placer_(std::make_shared<Placer>(options.index, entry)) {
+        kept_(std::make_shared<Observations>(Placer(options.index, entry))) {
     placer_.walks_at_guards = observed_;
     if (observed_ || options.has_builders) model_ = options.tensors();
     if (placed_) checkpointing_.emplace(model_, options.arguments);
     if (options.watcher != nullptr && observed_)
-      watcher_->sites = [placer = kept_placer_, outer = outer_] { return placer->place(outer); };
+      watcher_->sites = [kept = kept_, outer = outer_] { return kept->placer.place(outer); };
     placer_.on_guard = [this](const Scope& scope) {
       if (watcher_ != nullptr) watcher_->on_guard(scope);
       if (checkpointing_ || !modes_.grad || !scope.activation_checkpointing()) return;
@@ -207,9 +214,9 @@ class LiveCall : public LiveSink {
   bool observed_;
   /// The route that this call follows, or null once it has left it.
   const CallRoute* route_;
-  std::shared_ptr<Placer> kept_placer_;
-  Placer& placer_ = *kept_placer_;
-  ModelTensors model_;
+  std::shared_ptr<Observations> kept_;
+  Placer& placer_ = kept_->placer;
+  ModelTensors& model_ = kept_->model;
   std::optional<LivePlacer> live_placer_;
   std::optional<LiveCheckpointing> checkpointing_;
   std::vector<uint64_t> marks_;

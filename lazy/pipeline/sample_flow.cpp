@@ -24,7 +24,8 @@ std::optional<int64_t> time_axis(const GraphData& graph, const NodeData& node, b
   const Argument* batch_first = argument_named(node, "batch_first");
   if (node.has(Fact::kRecurrentLayer) && batch_first != nullptr)
     return batch_first->constant.toBool() ? 1 : 0;
-  return begins_call && node.site.scope->class_name().ends_with("MultiheadAttention")
+  return begins_call && node.site.scope &&
+                 node.site.scope->class_name().ends_with("MultiheadAttention")
              ? std::optional(0)
              : std::nullopt;
 }
@@ -145,8 +146,9 @@ class FlowAnalysis {
     const ValueData& value = graph_[id];
     const State& state = states_[index(id)];
     if (state.kind != Kind::kFixed) return state;
-    // No op that was seen made it, as with the result of autograd::grad.
-    if (!value.producer && value.role == Role::kActivation) return {Kind::kEach};
+    // No op that was seen made it, as with the result of data() or of autograd::grad.
+    if (!value.producer && value.role == Role::kActivation)
+      return value.view_of ? state_of(*value.view_of) : State{Kind::kEach};
     const auto written = written_.find(value.storage);
     return written != written_.end() ? written->second : state;
   }

@@ -41,6 +41,14 @@ RandomStream::~RandomStream() { current_stream = outer_; }
 
 bool RandomStream::is_in_force() { return current_stream != nullptr; }
 
+bool RandomStream::has_drawn() const {
+  return std::ranges::any_of(generators_, [](const at::Generator& used) {
+    at::Generator fresh = clone_of(used);
+    fresh.set_current_seed(used.current_seed());
+    return !state_of(fresh).equal(state_of(used));
+  });
+}
+
 at::Generator RandomStream::instead_of(const at::Generator& usual) {
   const auto known = std::ranges::find(generators_, usual.device(), &at::Generator::device);
   if (known != generators_.end()) return *known;

@@ -21,6 +21,9 @@ class RandomStream {
 
   static bool is_in_force();
 
+  /// Whether any op has taken a number from it.
+  bool has_drawn() const;
+
   /// Returns this stream's generator for the device of `usual`.
   at::Generator instead_of(const at::Generator& usual);
 

@@ -89,6 +89,15 @@ ProgramResult run_program(std::vector<std::string> arguments, std::string_view i
   return {status == 0, output.contents(), errors.contents(), timed_out};
 }
 
+void survive_closed_sockets() {
+  struct sigaction action = {};
+  if (::sigaction(SIGPIPE, nullptr, &action) != 0 || action.sa_handler != SIG_DFL) return;
+  // Unlike SIG_IGN, a handler does not pass on to the programs that this one starts.
+  action.sa_handler = [](int /*signal*/) {};
+  action.sa_flags = SA_RESTART;
+  ::sigaction(SIGPIPE, &action, nullptr);
+}
+
 int64_t process_id() { return getpid(); }
 
 }  // namespace blockgraph::detail

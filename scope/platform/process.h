@@ -19,6 +19,10 @@ struct ProgramResult {
 ProgramResult run_program(std::vector<std::string> arguments, std::string_view input,
                           std::chrono::milliseconds limit);
 
+/// Has a write to a closed socket fail, where SIGPIPE would end the process. A program that handles
+/// or ignores that signal keeps its own choice.
+void survive_closed_sockets();
+
 /// Returns the number of this process, which differs in a forked child.
 int64_t process_id();
 

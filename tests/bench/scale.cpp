@@ -1,6 +1,6 @@
 // One measurement of training on two ranks, for scale_peers.py, which has the same layers in
-// Python. With no arguments it times plan_training. usage: scale_benchmarks
-// [replicas|sharded|stage|1f1b|zero_bubble seconds|megabytes|predicted]
+// Python. With no arguments it times the overhead of a step, and plan_training. usage:
+// scale_benchmarks [replicas|sharded|stage|1f1b|zero_bubble seconds|megabytes|predicted]
 
 #include <blockgraph/blockgraph.h>
 
@@ -75,6 +75,54 @@ double measure(const std::string& mode, const std::string& unit) {
   });
 }
 
+/// A small policy network, on which any cost of a step beyond eager's shows.
+void time_small_step() {
+  namespace nn = torch::nn;
+  const nn::Sequential policy(nn::Linear(24, 256), nn::Tanh(), nn::Linear(256, 256), nn::Tanh(),
+                              nn::Linear(256, 6));
+  const torch::Tensor x = torch::randn({64, 24});
+  const auto pipeline = bg::wrap(policy).pipeline(kMeanSquare);
+  const auto many = [&](Action step) {
+    return [&, step = std::move(step)] {
+      for (int i = 0; i < 20; ++i) {
+        policy.ptr()->zero_grad();
+        step();
+      }
+    };
+  };
+  const std::vector<double> times = bench::medians(
+      {many([&] { pipeline.step(x); }), many([&] { kMeanSquare(*policy.ptr(), x).backward(); })},
+      201);
+  bench::report("A step of a 24-256-256-6 policy at batch 64", times[0] / times[1],
+                "of eager's time");
+}
+
+/// All that a staged step does outside its stages, for each op of each micro-batch.
+void time_lazy_forwards() {
+  constexpr int kMicroBatches = 16;
+  const auto net = bg::wrap(bench::transformer_layers(8));
+  net["4"].config().stage_id(1);
+  const torch::Tensor x = torch::randn({2 * kMicroBatches, 4, 256});
+  const auto pipeline =
+      net.pipeline(kMeanSquare, {.micro_batches = kMicroBatches, .timeline = true});
+  const auto trace = [&] { return net.trace_with(kMeanSquare, x.narrow(0, 0, 2)); };
+  const auto ops = static_cast<double>(trace().graph().nodes().size());
+  std::vector<double> outside;
+  for (int step = 0; step < 31; ++step) {
+    net.origin().module->zero_grad();
+    const double whole = bench::milliseconds([&] { pipeline.step(x); });
+    const std::vector<bg::Timeline::Event> events = pipeline.timeline().events;
+    const double stages = std::ranges::max(events, {}, &bg::Timeline::Event::end).end -
+                          std::ranges::min(events, {}, &bg::Timeline::Event::start).start;
+    outside.push_back((whole - 1000 * stages) / kMicroBatches);
+  }
+  std::ranges::sort(outside);
+  bench::report("A repeated lazy forward in a staged step",
+                1000 * outside[outside.size() / 2] / ops, "microseconds an op");
+  bench::report("A trace of the same", 1000 * bench::medians({trace}, 31)[0] / ops,
+                "microseconds an op");
+}
+
 void time_plans() {
   for (const auto& [name, config] :
        {std::pair("70B", models::llama_70b()), std::pair("405B", models::llama_405b())}) {
@@ -106,7 +154,9 @@ int main(int argc, char** argv) try {
   if (argc == 3) {
     std::cout << c10::str(measure(argv[1], argv[2]), '\n');
   } else {
-    time_plans();
+    time_small_step();
+    time_lazy_forwards();
+    if (argc == 1) time_plans();
   }
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

@@ -101,7 +101,9 @@ TEST(DevicePipeline, StagesRunOnTheCallersCardAndStreams) {
   model->to(card1);
   fake::take_streams_used();
   const Tensor x = torch::ones({4, 2}, card1) * 2;
-  EXPECT_EQ(bg::wrap(model).pipeline(kForward, {.micro_batches = 2}).step(x).item<float>(), 4);
+  EXPECT_EQ(
+      bg::wrap(model).pipeline(kForward, {.micro_batches = 2, .workers = 2}).step(x).item<float>(),
+      4);
   EXPECT_EQ(model->a.grad().sum().item<float>(), 2);
   EXPECT_THAT(fake::take_streams_used(), testing::ElementsAre(std::pair(1, 7)));
 }

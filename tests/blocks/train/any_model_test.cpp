@@ -1,6 +1,9 @@
 // Models that no static graph can hold, trained alone, on replicas, sharded and checkpointed.
 
+#include <random>
+
 #include "models/moe.h"
+#include "support/logs.h"
 #include "support/ranks.h"
 #include "support/training.h"
 
@@ -166,8 +169,9 @@ TEST(AnyModel, ADetectorWithAListOfTargetsForEachImage) {
       const bg::Loss expected = detection_loss(*eager, images, targets);
       (expected.sum / expected.count).backward();
       const std::vector<Tensor> own(targets.begin() + 3L * rank, targets.begin() + 3L * rank + 3);
-      EXPECT_TRUE(
-          close({pipeline.step(images.chunk(2)[rank], own)}, {expected.sum / expected.count}));
+      Tensor loss;
+      EXPECT_EQ(support::logged_by([&] { loss = pipeline.step(images.chunk(2)[rank], own); }), "");
+      EXPECT_TRUE(close({loss}, {expected.sum / expected.count}));
       EXPECT_TRUE(holds_part_of(*eager, pipeline, rank, 2));
     }
   });
@@ -258,7 +262,8 @@ TEST(AnyModel, TheMessagesOfAStepDoNotGrowWithTheParametersInAUnit) {
     // The same 64 KiB lie in 16 parameters or in 256.
     const auto messages_with = [&](int parameters, bool sharded) {
       const auto model = std::make_shared<nn::ParameterListImpl>();
-      for (int i = 0; i < parameters; ++i) model->append(torch::ones(16384 / parameters));
+      for (int i = 0; i < parameters; ++i)
+        model->append(torch::ones(16384 / parameters, torch::requires_grad()));
       const auto net = bg::wrap(model);
       net.config().sharded(sharded);
       const auto counted = c10::make_intrusive<support::TaglessBackend>(gloo);

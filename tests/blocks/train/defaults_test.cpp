@@ -157,7 +157,7 @@ TEST(Defaults, AHookOnAnActivationSeesEagersScale) {
 TEST(Defaults, AFloat16GradientDoesNotVanish) {
   for (const int parts : {1, 2}) {
     const auto model = std::make_shared<nn::ParameterListImpl>();
-    model->append(torch::ones(2, torch::kHalf));
+    model->append(torch::ones(2, torch::kHalf).requires_grad_());
     const auto loss = [](nn::ParameterListImpl& list, const Tensor& x) {
       return bg::Loss{.sum = (x * list[0]).mean({1}).to(torch::kFloat).sum(),
                       .count = torch::tensor(x.size(0))};

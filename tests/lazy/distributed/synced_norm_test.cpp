@@ -7,10 +7,11 @@ using support::Backend;
 using support::close;
 using support::on_ranks;
 
-nn::Sequential convolutions() {
+/// A norm with no `momentum` reads its count of batches, which only a live step can.
+nn::Sequential convolutions(std::optional<double> momentum) {
   torch::manual_seed(0);
   nn::Sequential model(nn::Conv2d(2, 4, 3), nn::BatchNorm2d(4), nn::Tanh(), nn::Conv2d(4, 4, 1),
-                       nn::BatchNorm2d(nn::BatchNormOptions(4).momentum(std::nullopt)), nn::Tanh());
+                       nn::BatchNorm2d(nn::BatchNormOptions(4).momentum(momentum)), nn::Tanh());
   model->to(torch::kDouble);
   return model;
 }
@@ -22,8 +23,9 @@ Tensor loss_of(nn::SequentialImpl& model, const Tensor& x) {
 void expect_the_whole_batch(const Backend& backend, int stages, bool sharded, bool checkpointed) {
   SCOPED_TRACE(c10::str("sharded ", sharded, ", checkpointed ", checkpointed));
   const int replica = backend->getRank() / stages;
-  nn::Sequential eager = convolutions();
-  const auto net = bg::wrap(convolutions());
+  const auto momentum = stages > 1 ? std::optional(0.3) : std::nullopt;
+  nn::Sequential eager = convolutions(momentum);
+  const auto net = bg::wrap(convolutions(momentum));
   net["3"].config().stage_id(stages - 1);
   net.config().sync_batch_norm(true).sharded(sharded).activation_checkpointing(checkpointed);
   const auto pipeline =
@@ -51,6 +53,12 @@ TEST(SyncedNorms, SoDoReplicasOfStages) {
   on_ranks(4, [](const Backend& backend) {
     expect_the_whole_batch(backend, 2, false, false);
     expect_the_whole_batch(backend, 2, true, true);
+    const auto net = bg::wrap(convolutions(std::nullopt));
+    net["3"].config().stage_id(1);
+    const auto pipeline =
+        net.pipeline(loss_of, {.micro_batches = 1, .backend = backend, .replicas = 2});
+    EXPECT_TRUE(support::refuses([&] { pipeline.step(torch::ones({2, 2, 5, 5}, torch::kDouble)); },
+                                 {"4.num_batches_tracked", "without stages"}));
   });
 }
 
@@ -59,7 +67,7 @@ TEST(SyncedNorms, ReplicasAtDifferentNormsGetAnError) {
     const auto net = bg::wrap(nn::Sequential(nn::BatchNorm1d(4), nn::BatchNorm1d(4)));
     net.config().sync_batch_norm(true);
     const auto own_norm = [&](nn::SequentialImpl& model, const Tensor& x) {
-      return model.at<nn::BatchNorm1dImpl>(backend->getRank()).forward(x).square().mean();
+      return model[backend->getRank()]->as<nn::BatchNorm1d>()->forward(x).square().mean();
     };
     const auto pipeline = net.pipeline(own_norm, {.backend = backend, .replicas = 2});
     EXPECT_TRUE(support::refuses([&] { pipeline.step(torch::randn({4, 4})); },

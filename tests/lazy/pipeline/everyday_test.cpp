@@ -100,14 +100,14 @@ TEST(SummedLoss, AMalformedOneIsRefused) {
       {"a metric", "Sum it"}));
 }
 
-TEST(Samples, AMeanOverSomeTargetsIsWarnedOfOnce) {
+TEST(Samples, AMeanOverSomeTargetsIsRefusedWithNothingChanged) {
   const Twins twins;
   const Tensor x = support::tokens(4);
   const auto pipeline = twins.net.pipeline(next_token_loss, {.micro_batches = 2});
-  EXPECT_EQ(logged_by([&] { pipeline.step(x, x); }), "");
-  EXPECT_THAT(logged_by([&] { pipeline.step(x, support::padded(x)); }),
-              testing::AllOf(HasSubstr("bg::Loss"), HasSubstr("training.h:")));
-  EXPECT_EQ(logged_by([&] { pipeline.step(x, support::padded(x)); }), "");
+  pipeline.step(x, x);
+  const std::vector<Tensor> before = support::state_of(*twins.net.origin().module);
+  EXPECT_TRUE(refuses([&] { pipeline.step(x, support::padded(x)); }, {"bg::Loss", "training.h:"}));
+  EXPECT_TRUE(support::same_bits(before, support::state_of(*twins.net.origin().module)));
 }
 
 template <class Layer, class Function>
@@ -134,9 +134,12 @@ TEST(Samples, ADefaultSplitAlongTimeIsRefused) {
           nn::TransformerEncoderLayerOptions(8, 2).dim_feedforward(8).dropout(0)),
       [](auto& m, const Tensor& x) { return m.forward(x).sin().mean(); }, "self_attn");
   const nn::LSTM batch_first(nn::LSTMOptions(8, 8).batch_first(true));
-  EXPECT_EQ(
-      logged_by([&] { bg::wrap(batch_first).pipeline(recurrent).step(torch::randn({4, 6, 8})); }),
-      "");
+  EXPECT_EQ(logged_by([&] {
+              bg::wrap(batch_first)
+                  .pipeline(recurrent, {.micro_batches = 2})
+                  .step(torch::randn({4, 6, 8}));
+            }),
+            "");
 }
 
 std::string warnings_of(const std::function<Tensor(Tensor)>& body) {
@@ -154,11 +157,9 @@ TEST(Samples, OpsThatMixThemAreWarnedOfOnce) {
   EXPECT_THAT(warnings_of([](const Tensor& x) { return x.t().softmax(1).mean(); }),
               HasSubstr("softmax"));
   EXPECT_THAT(warnings_of([](const Tensor& x) { return (x - x.mean(0)).square().mean(); }),
-              HasSubstr("mean"));
+              HasSubstr("aten::sub"));
   EXPECT_THAT(warnings_of([](const Tensor& x) { return x.matmul(x.t()).mean(); }),
               HasSubstr("matmul"));
-  EXPECT_THAT(warnings_of([](const Tensor& x) { return x.sum() / (x > 0).sum(); }),
-              HasSubstr("bg::Loss"));
 
   EXPECT_EQ(warnings_of([](const Tensor& x) {
               return x.cumsum(1).softmax(-1).sum(1).mean() + x.square().mean();

@@ -102,9 +102,25 @@ TEST(Pipeline, ATiedParameterGetsTheSumAndItsHookOnce) {
     const Tensor inner = in_stage(0, [&] { return m.w * x; });
     return in_stage(1, [&] { return (m.w * inner).mean(); });
   };
-  bg::wrap(model).pipeline(tied, {.micro_batches = 2}).step(torch::full({2}, 2.0));
+  bg::wrap(model).pipeline(tied, {.micro_batches = 2, .workers = 2}).step(torch::full({2}, 2.0));
   EXPECT_FLOAT_EQ(model->w.grad().item<float>(), 12);
   EXPECT_EQ(hooked, 1);
+}
+
+TEST(Pipeline, StagesThatOnlyGuardsSetAreFoundByPrepareOrByTheFirstCall) {
+  const auto guarded = [](Scalar& m, const Tensor& x) {
+    const Tensor inner = m.w * x;
+    return in_stage(1, [&] { return inner.mean(); });
+  };
+  for (const bool prepares : {false, true}) {
+    const auto pipeline =
+        bg::wrap(std::make_shared<Scalar>()).pipeline(guarded, {.timeline = true});
+    if (prepares) pipeline.prepare(torch::ones(4));
+    for (const int workers : {prepares ? 2 : 1, 2}) {
+      EXPECT_EQ(pipeline.step(torch::ones(4)).item<float>(), 3);
+      EXPECT_EQ(pipeline.timeline().workers, workers);
+    }
+  }
 }
 
 TEST(Pipeline, SkipsIntegersMasksAndArgumentGradients) {
@@ -133,8 +149,8 @@ TEST(Pipeline, AWriteThroughAViewReachesLaterStages) {
   const auto model = std::make_shared<Scalar>();
   const Tensor loss = writing(*eager, x);
   loss.backward();
-  EXPECT_TRUE(
-      close({bg::wrap(model).pipeline(writing).step(x), model->w.grad()}, {loss, eager->w.grad()}));
+  EXPECT_TRUE(close({bg::wrap(model).pipeline(writing, {.workers = 3}).step(x), model->w.grad()},
+                    {loss, eager->w.grad()}));
 }
 
 TEST(Pipeline, DropoutRepeatsUnderOneSeedWhateverTheScheduleOrCheckpointing) {
@@ -166,8 +182,8 @@ TEST(Pipeline, ForwardJoinsAnyResultAlongTheSplitDimension) {
   };
   const Tensor table = torch::randn({3, 1});
   const Tensor x = torch::randn({3, 5});
-  const auto pipeline =
-      net.pipeline(function, {.micro_batches = 2, .split_dims = {std::nullopt, -1, 0}});
+  const auto pipeline = net.pipeline(
+      function, {.micro_batches = 2, .workers = 2, .split_dims = {std::nullopt, -1, 0}});
   const auto [scaled, mean, text] = pipeline.forward(table, x, 2.0);
   EXPECT_TRUE(close({scaled, mean}, {(x * 3 + table) * 2, (x * 3 + table).mean()}));
   EXPECT_FALSE(scaled.requires_grad());
@@ -177,19 +193,23 @@ TEST(Pipeline, ForwardJoinsAnyResultAlongTheSplitDimension) {
 TEST(Pipeline, ForwardFindsTheSamplesInEachResult) {
   const nn::LSTM lstm(nn::LSTMOptions(3, 2).num_layers(2).batch_first(true));
   const Tensor x = torch::randn({8, 2, 3});
-  const auto [output, state] = bg::wrap(lstm).pipeline(kForward).forward(x);
+  const auto [output, state] = bg::wrap(lstm).pipeline(kForward, {.micro_batches = 4}).forward(x);
   const auto [expected, expected_state] = lstm.ptr()->forward(x);
   EXPECT_TRUE(close({output, std::get<0>(state)}, {expected, std::get<0>(expected_state)}));
   const auto net = bg::wrap(std::make_shared<Scalar>());
-  EXPECT_TRUE(
-      refuses([&] { net.pipeline([](Scalar&, const Tensor& t) { return t.sum(0); }).forward(x); },
-              {"neither joined"}));
   EXPECT_TRUE(refuses(
       [&] {
-        net.pipeline([](Scalar&, const Tensor& t) { return t.transpose(0, 1).flatten(); })
+        net.pipeline([](Scalar&, const Tensor& t) { return t.sum(0); }, {.micro_batches = 4})
             .forward(x);
       },
-      {"float32[12] for 2 samples and float32[48] for 8"}));
+      {"neither joined"}));
+  EXPECT_TRUE(refuses(
+      [&] {
+        net.pipeline([](Scalar&, const Tensor& t) { return t.transpose(0, 1).flatten(); },
+                     {.micro_batches = 4})
+            .forward(x);
+      },
+      {"float32[12] for 2 samples and float32[36] for 6"}));
 }
 
 struct Rescaling : nn::Module {
@@ -222,7 +242,7 @@ TEST(Pipeline, BackwardSeesTheStateOfItsOwnForwardAndArgumentsTheirWrites) {
     net.config().activation_checkpointing(how >= 3);
     const Tensor x = torch::randn({8, 3});
     const Tensor copy = x.clone();
-    const auto pipeline = net.pipeline(kForward);
+    const auto pipeline = net.pipeline(kForward, {.micro_batches = 4});
     EXPECT_TRUE(same_bits(
         run_steps(*eager,
                   [&] { return accumulate(4, [&](Tensor t) { return eager->forward(t); }, x); }),
@@ -311,7 +331,15 @@ struct Stateful : Scalar {
 TEST(PipelineFaults, WhatStagesCouldNotKeepApartIsRefused) {
   const auto model = std::make_shared<Stateful>();
   const auto step = [&](auto function) {
-    return [=] { bg::wrap(model).pipeline(function).step(torch::ones({4, 2})); };
+    const auto staged = [=](Stateful& m, const Tensor& x) {
+      const Tensor loss = function(m, x);
+      return in_stage(1, [&] { return loss * 1; });
+    };
+    return [=] {
+      bg::wrap(model)
+          .pipeline(staged, {.micro_batches = 4, .workers = 2})
+          .step(torch::ones({4, 2}));
+    };
   };
   EXPECT_TRUE(refuses(step([](Stateful& m, const Tensor& x) {
                         in_stage(0, [&] { return m.total.add_(1); });
@@ -355,9 +383,13 @@ TEST(PipelineFaults, WhatStagesCouldNotKeepApartIsRefused) {
   const auto adding = [](Stateful& m, const Tensor& x, const Tensor& sum) {
     return sum.add_(x.sum()) * m.w;
   };
-  EXPECT_TRUE(
-      refuses([&] { bg::wrap(model).pipeline(adding).step(torch::ones(4), torch::zeros({})); },
-              {"writes to argument 1"}));
+  EXPECT_TRUE(refuses(
+      [&] {
+        bg::wrap(model)
+            .pipeline(adding, {.micro_batches = 4})
+            .step(torch::ones(4), torch::zeros({}));
+      },
+      {"writes to argument 1"}));
   step([](Stateful& m, const Tensor& x) { return m.offset = (x * m.w).mean(); })();
   step([](Stateful& m, const Tensor& x) { return m.last = (x * m.w).mean(); })();
   EXPECT_EQ(model->last.item<float>(), 3);

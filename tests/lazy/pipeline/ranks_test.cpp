@@ -137,6 +137,7 @@ TEST(Ranks, ACacheThatOneRankFillsReachesAll) {
     const auto pipeline = net.pipeline(support::kForward, {.backend = backend});
     const Tensor x = torch::randn({4, 4});
     const std::vector losses{pipeline.step(x), pipeline.step(x)};
+    const bg::Gathered whole = pipeline.gather();
     EXPECT_TRUE(close(losses, {model->forward(x), model->forward(x)}));
   });
 }

@@ -78,7 +78,7 @@ TEST(ZeroBubble, ConvolutionsSharedWeightsAndHooksMatch1F1B) {
     const auto model = support::seeded<Mixed>();
     model->hooked->weight.register_hook([](const Tensor& gradient) { return gradient.sign(); });
     bg::wrap(model)
-        .pipeline(support::kForward, {.schedule = schedule})
+        .pipeline(support::kForward, {.schedule = schedule, .workers = 2})
         .step(torch::randn({8, 2, 7, 7}));
     return support::state_of(*model);
   };

@@ -181,7 +181,7 @@ TEST(Planning, ReportsAndTimelinesTakeAPipelinesOwnOptions) {
   const Gpt gpt;
   support::split_evenly(gpt.net, 4);
   const auto options = bg::StageOptions::of({.schedule = bg::Schedule::kGPipe, .workers = 2});
-  EXPECT_EQ(gpt.traced.stage_report(options).micro_batches, bg::PipelineOptions().micro_batches);
+  EXPECT_EQ(gpt.traced.stage_report(options).micro_batches, 4);
   EXPECT_EQ(gpt.traced.timeline(options).workers, 2);
   EXPECT_EQ(options.schedule, bg::Schedule::kGPipe);
 }

@@ -27,7 +27,7 @@ TEST(TrainingPlan, TakesTheCheapestRemedyAsMemoryShrinks) {
     const bg::TrainingPlan plan = traced.plan_training(
         {.devices = 8, .device_bytes = bytes, .micro_batches = 64, .link_bytes_per_second = link});
     EXPECT_EQ(*plan.options.workers * plan.options.replicas, 8);
-    EXPECT_EQ(plan.options.micro_batches * plan.options.replicas, 64);
+    EXPECT_EQ(*plan.options.micro_batches * plan.options.replicas, 64);
     // The config is set, so that any later report says the same.
     const bg::StageReport report = traced.stage_report({.micro_batches = plan.options.micro_batches,
                                                         .replicas = plan.options.replicas,
