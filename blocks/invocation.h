@@ -62,10 +62,10 @@ auto call_on(Function& function, Module& module, Args&... args) {
   if constexpr (std::invocable<Function&, Module&, Args&...>) {
     return std::invoke(function, module, args...);
   } else {
-    static_assert(std::invocable<Function&, Module&, Args...>,
-                  "blockgraph: these arguments do not fit. forward must be a method of the wrapped "
-                  "type, and any other function must take that type first, as in "
-                  "[](NetImpl& model, torch::Tensor x).");
+    static_assert(
+        std::invocable<Function&, Module&, Args...>,
+        "blockgraph: these arguments do not fit. forward must be a method of the wrapped type, and "
+        "any other function must take that type first, as in [](NetImpl& model, torch::Tensor x).");
     return std::invoke(function, module, Args(args)...);
   }
 }

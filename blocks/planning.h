@@ -93,6 +93,8 @@ struct TrainingOptions {
   double multiply_adds_per_byte = 70;
   /// How fast a device sends to the others, and receives from them at the same time.
   double link_bytes_per_second = 5e10;
+  /// What the host takes for each op of the lazy forwards that come before the stages of a step.
+  double seconds_per_lazy_op = 1e-5;
 };
 
 /// What `plan_training` chose. Times and sizes are predictions.

@@ -28,6 +28,9 @@ TrainingOptions checked(const TrainingOptions& options) {
     if (!std::isfinite(rate) || rate <= 0)
       fail("plan_training: {} is {}, and must be finite and above 0.", name, rate);
   }
+  if (!std::isfinite(options.seconds_per_lazy_op) || options.seconds_per_lazy_op < 0)
+    fail("plan_training: seconds_per_lazy_op is {}, and must be finite and at least 0.",
+         options.seconds_per_lazy_op);
   return options;
 }
 
@@ -123,8 +126,7 @@ class LayoutSearch {
     if (all.empty()) {
       fail(
           "plan_training: {} devices cannot all be used, since the model has room for {} stages "
-          "and {} micro-batches for as many "
-          "replicas. Use fewer devices, or more micro-batches.",
+          "and {} micro-batches for as many replicas. Use fewer devices, or more micro-batches.",
           options_.devices, most_stages, options_.micro_batches);
     }
     std::ranges::stable_sort(all, {}, &Layout::seconds);
@@ -204,6 +206,9 @@ class LayoutSearch {
     // nothing.
     layout.seconds = (end + 2 * std::reduce(crossing.begin(), crossing.end())) /
                      options_.multiply_adds_per_second;
+    if (times.size() == 1) return;
+    layout.seconds += static_cast<double>(planner_.graph().nodes.size()) * stages.micro_batches *
+                      options_.seconds_per_lazy_op;
   }
 
   Block root_;

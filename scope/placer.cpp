@@ -15,6 +15,19 @@ namespace {
 
 uint64_t hash_text(std::string_view text) { return std::hash<std::string_view>{}(text); }
 
+/// Unlike c10::hash_combine, this spreads each number over all bits, so that digests do not
+/// collide.
+uint64_t mix(uint64_t digest, uint64_t number) {
+  digest = (digest ^ number) * 0x9E3779B97F4A7C15;
+  return digest ^ digest >> 29;
+}
+
+template <class Numbers>
+uint64_t mix_all(uint64_t digest, const Numbers& numbers) {
+  for (const auto number : numbers) digest = mix(digest, static_cast<uint64_t>(number));
+  return mix(digest, numbers.size());
+}
+
 /// Completes the step that `link` leads to, and starts the next link.
 void finish_step(std::vector<Step>& steps, Step& link, Step::Kind kind, uint64_t callee) {
   link.kind = kind;
@@ -51,6 +64,11 @@ std::string where(const Site& site) {
       (site.placement == Placement::kGuessed ? "probably " : "") + display_path(*site.scope);
   if (site.location.line != 0) return fmt::format("{} ({})", block, short_location(site.location));
   return site.opaque ? block + " (compile with -g1 for the line)" : block;
+}
+
+size_t Placer::PathHash::operator()(const PathKey& key) const {
+  const auto& [stack, guards, op_name] = key;
+  return mix_all(mix_all(hash_text(op_name), stack), guards);
 }
 
 int Placer::observe(CallStack stack, std::string_view op_name) {
@@ -184,6 +202,28 @@ Site Placer::resolve(int number) {
 LabelPtr Placer::label_of_region(int region, const Scope& outer) const {
   const Guard& guard = all_guards_[region];
   return guard.label ? guard.label : region_label(outer.path(), guard.name, guard.config);
+}
+
+const std::vector<Site>& Placer::place(const ScopePtr& outer, KnownSites& known) {
+  constexpr size_t kMaxKnownCalls = 8;
+  KnownSites::Key key{.outer = outer};
+  for (const Guard& guard : all_guards_) {
+    key.digest =
+        mix_all(mix_all(mix(key.digest, hash_text(guard.name)), guard.stack), guard.blocks);
+    key.digest = mix(key.digest, guard.in_own_method ? 1 : 0);
+    key.guards.emplace_back(guard.config, guard.label);
+  }
+  for (size_t i = 0; i < ops_.size(); ++i) {
+    const ObservedOp& op = ops_[i];
+    key.digest = mix_all(mix(key.digest, PathHash()(*paths_[i]->key)), op.feeds);
+    for (const std::span<const int> owners : op.owners) key.digest = mix_all(key.digest, owners);
+    key.digest = mix(key.digest, (op.reads_foreign ? 1 : 0) + (op.failed ? 2 : 0));
+  }
+  for (const auto& [other, sites] : known.calls_) {
+    if (other == key) return sites;
+  }
+  if (known.calls_.size() == kMaxKnownCalls) known.calls_.pop_front();
+  return known.calls_.emplace_back(std::move(key), place(outer)).second;
 }
 
 std::vector<Site> Placer::place(const ScopePtr& outer) {

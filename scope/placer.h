@@ -42,6 +42,19 @@ struct Site {
 /// "h.3.attn (gpt.cpp:88)"
 std::string where(const Site& site);
 
+/// The sites that `Placer::place` has found for the last few calls of one model. Placing follows
+/// from what was observed alone, so a call that is observed to be the same gets them from here.
+class KnownSites {
+  friend class Placer;
+  struct Key {
+    uint64_t digest = 0;
+    ScopePtr outer;
+    std::vector<std::pair<BlockConfig, LabelPtr>> guards;
+    bool operator==(const Key&) const = default;
+  };
+  std::deque<std::pair<Key, std::vector<Site>>> calls_;
+};
+
 /// Notes the stack and the guards at each op of one call of a model, and afterwards says where each
 /// ran.
 class Placer {
@@ -68,6 +81,8 @@ class Placer {
 
   /// A site for each op so far. The root's scope inherits from `outer`.
   std::vector<Site> place(const ScopePtr& outer);
+  /// Does the same, unless `known` has a call with the same observations.
+  const std::vector<Site>& place(const ScopePtr& outer, KnownSites& known);
 
   /// Whether guards note their call stack, which only the placing of ops needs.
   bool walks_at_guards = true;
@@ -85,6 +100,9 @@ class Placer {
     LabelPtr label;
   };
   using PathKey = std::tuple<CallStack, std::vector<int>, std::string_view>;
+  struct PathHash {
+    size_t operator()(const PathKey& key) const;
+  };
   struct Path {
     const PathKey* key = nullptr;
     std::vector<Step> steps;
@@ -102,7 +120,7 @@ class Placer {
   std::deque<Guard> all_guards_;
   /// The guards in force, as indices into `all_guards_`.
   std::vector<int> guards_;
-  std::map<PathKey, Path> distinct_;
+  std::unordered_map<PathKey, Path, PathHash> distinct_;
   std::vector<Path*> paths_;
   std::vector<ObservedOp> ops_;
 };

@@ -93,14 +93,12 @@ void require_held_data(const at::Tensor& tensor, std::string_view name) {
   if (!state->absence.empty()) {
     fail(
         "pipeline: this rank is to read {}, which {}. To change the stages of a trained model, "
-        "call "
-        "save, and then load with the new ones.",
+        "call save, and then load with the new ones.",
         name, state->absence);
   }
   fail(
       "pipeline: {} has no data yet. Call prepare, and then blockgraph::materialize or "
-      "load_weights "
-      "on the pipeline's part().",
+      "load_weights on the pipeline's part().",
       name);
 }
 

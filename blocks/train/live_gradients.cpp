@@ -35,9 +35,8 @@ void LiveGradients::after_forward(std::vector<StepWatch::Outside> found, bool is
       continue;
     fail(
         "pipeline: the function adds to a parameter's grad(), as by calling backward, where it "
-        "sees "
-        "only a part of the batch. Return one loss, and use torch::autograd::grad for any other "
-        "gradient.");
+        "sees only a part of the batch. Return one loss, and use torch::autograd::grad for any "
+        "other gradient.");
   }
   seen_.clear();
 }

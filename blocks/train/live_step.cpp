@@ -395,8 +395,7 @@ class LiveStep {
       fail(
           "pipeline: the count of the bg::Loss is {}, but its ops in the first micro-batch gave {} "
           "for the whole batch, which set the scale of backward. Compute it from the arguments "
-          "with "
-          "the same tensor ops in every micro-batch, or use one micro-batch.",
+          "with the same tensor ops in every micro-batch, or use one micro-batch.",
           count.item<double>(), *loss_count_);
     }
     gradients_->commit(std::move(of_arguments_), factor);

@@ -83,8 +83,7 @@ void BatchSplit::count_samples() {
     if (first == nullptr) fail("pipeline: no argument has a tensor to split into micro-batches.");
     fail(
         "pipeline: {} has {} samples, but {} has {}. Say in split_dims which arguments to split, "
-        "and "
-        "along which dimension.{}",
+        "and along which dimension.{}",
         first->name, samples_, other->name, other->samples,
         is_list(*other) ? " For a list with an item for each sample, that is bg::kListItems." : "");
   }

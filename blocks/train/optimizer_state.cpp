@@ -136,8 +136,7 @@ ParameterStates states_of(const OptimizerRef& given) {
       if (kind == nullptr || *kind->state != typeid(own)) {
         fail(
             "pipeline: the optimizer's state is a {}, but only those of Adam, AdamW, SGD, RMSprop "
-            "and Adagrad can be saved by path. "
-            "Use save_weights and torch::save on each rank.",
+            "and Adagrad can be saved by path. Use save_weights and torch::save on each rank.",
             c10::demangle(typeid(own).name()));
       }
       const StateFields fields = kind->fields(own);

@@ -75,8 +75,8 @@ bool is_forked(const PipelineState& state) {
 const Holdings& known_holdings(const PipelineState& state) {
   if (state.holdings) return *state.holdings;
   fail(
-      "pipeline: which stage reads which tensor is not known yet. Call prepare with the "
-      "arguments of a step first.");
+      "pipeline: which stage reads which tensor is not known yet. Call prepare with the arguments "
+      "of a step first.");
 }
 
 /// Whether this process holds the whole model, as it does without stages on ranks or shards.

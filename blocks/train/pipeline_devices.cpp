@@ -79,8 +79,7 @@ at::Device choose_trace_device(const Block& root, const Invocation& call,
   }
   fail(
       "pipeline: the ops of {} depend on the kind of device, and forward can be traced for only "
-      "one "
-      "kind. Put every stage on one kind of device.",
+      "one kind. Put every stage on one kind of device.",
       fmt::join(places, " and of "));
 }
 

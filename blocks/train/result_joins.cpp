@@ -82,8 +82,8 @@ int64_t ResultJoins::find_dim(std::span<const GraphData* const> graphs, size_t p
   }
   fail(
       "pipeline: result {} is {} for {} samples{}, so its parts can be neither joined nor "
-      "averaged. "
-      "Return a tensor with one dimension for the samples, a scalar mean, or sums in a bg::Loss.",
+      "averaged. Return a tensor with one dimension for the samples, a scalar mean, or sums in a "
+      "bg::Loss.",
       position, first.to_string(), size, compared);
 }
 

@@ -186,9 +186,8 @@ class StateReader {
     } else if (key.starts_with("unregistered") && !has_own_workers_) {
       fail(
           "pipeline: {} holds tensors that no module registers, and so loads only with as many "
-          "ranks "
-          "in a replica as it was saved with. Register them in the model, or list master weights "
-          "among the copies of the bg::TrainingState.",
+          "ranks in a replica as it was saved with. Register them in the model, or list master "
+          "weights among the copies of the bg::TrainingState.",
           folder_.string());
     } else if (const auto found = trained_.find(prefix); found != trained_.end()) {
       const auto [k, entry] = found->second;
@@ -283,8 +282,7 @@ void require_same_state(const Manifest& saved, const Manifest& given,
     if (saved.*member == given.*member) continue;
     fail(
         "pipeline: {} was saved with the {} [{}], and this call has [{}]. Pass the same, or read "
-        "the "
-        "weights alone with load_weights.",
+        "the weights alone with load_weights.",
         folder.string(), what, fmt::join(saved.*member, ", "), fmt::join(given.*member, ", "));
   }
 }
@@ -327,8 +325,7 @@ void save_training(const Holdings& holdings, Ranks* ranks, const std::filesystem
         {own->schedulers, kAll, "the state of a scheduler"},
         {own->unregistered, kWorker,
          "the values of an optimizer's tensors that are not among pipeline.parameters(). If those "
-         "are "
-         "master weights, list them among the copies of a bg::TrainingState"}};
+         "are master weights, list them among the copies of a bg::TrainingState"}};
   });
   manifest.save = static_cast<int64_t>(all[0][0]);
   if (place.rank() == 0 || all[place.rank()][1] != all[0][1])

@@ -60,10 +60,8 @@ const GraphData* LargerCall::graph() {
 void MeanCounts::refuse(size_t batch, std::optional<NodeId> node) const {
   fail(
       "pipeline: {} is a mean over only some targets, of which the parts of this batch have "
-      "different "
-      "shares. So the average of their means is not the whole batch's. Return the sum and the "
-      "count "
-      "in a bg::Loss.",
+      "different shares. So the average of their means is not the whole batch's. Return the sum "
+      "and the count in a bg::Loss.",
       node ? batches_[batch].first.describe(*node) : "the loss");
 }
 
@@ -181,8 +179,7 @@ void SplitChecks::judge(const BatchSplit& split, const BatchGraph& batch, int64_
   if (flow.weighted_mean) {
     fail(
         "pipeline: {} is a mean that weighs or leaves out targets, and sees only those of one {}. "
-        "So "
-        "the average of such means is not the whole batch's. Return the sum and the count in a "
+        "So the average of such means is not the whole batch's. Return the sum and the count in a "
         "bg::Loss.",
         batch.describe(*flow.weighted_mean), part);
   }
@@ -194,8 +191,7 @@ void SplitChecks::judge(const BatchSplit& split, const BatchGraph& batch, int64_
     if (!other.are_means.value_or(are_divided) || (other.reads_values && !are_divided)) {
       fail(
           "pipeline: {} is a sum over the samples of one {}, but the function's result is averaged "
-          "as "
-          "a mean over them. Take the mean, or return the sum and what to divide it by in a "
+          "as a mean over them. Take the mean, or return the sum and what to divide it by in a "
           "bg::Loss.",
           batch.describe((are_divided ? flow.sums.front() : *undivided).node), part);
     }
@@ -205,8 +201,7 @@ void SplitChecks::judge(const BatchSplit& split, const BatchGraph& batch, int64_
     fail(
         "pipeline: {} mixes samples, and would see only those of one of the {} micro-batches that "
         "stages get by default. Set micro_batches: to 1 for the whole batch's result, or to more "
-        "if "
-        "that of each part will do.",
+        "if that of each part will do.",
         batch.describe(*flow.mixing), split.count());
   }
   if (std::exchange(has_warned_, true)) return;

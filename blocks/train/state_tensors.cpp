@@ -30,8 +30,7 @@ StateTensors::StateTensors(const Holdings& holdings, const TrainingState& state,
       if (tensors[i].sizes() != held.sizes() || is_lazy(tensors[i])) {
         fail(
             "pipeline: the copy {:?} of {} is {}, and must be a real tensor of the sizes [{}], "
-            "which "
-            "that has in pipeline.parameters().",
+            "which that has in pipeline.parameters().",
             name, parameters[i].path(), TensorType::of(tensors[i]).to_string(),
             fmt::join(held.sizes(), ", "));
       }

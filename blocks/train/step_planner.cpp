@@ -121,7 +121,9 @@ void StepPlanner::plan(const BatchSplit& split, const SyncedNorms& norms,
   require_devices(step.devices, step.ranks());
   begin(split, step);
   plans_.sync(norms);
-  forwards.emplace(model(), options_for(trace_device_));
+  CaptureOptions options = options_for(trace_device_);
+  options.memory = &memory_;
+  forwards.emplace(model(), std::move(options));
   for (int number = 0; number < split.count(); ++number) {
     const Recording& recording = forwards->run(split.call_on(number, step.batches[number].inputs),
                                                number + 1 == split.count());
@@ -210,8 +212,8 @@ void StepPlanner::check_homes(const PipelineStep& step) {
         if (graph.stage_floors.empty()) ranks.insert(step.worker_of(stage));
         if (ranks.empty() || ranks.contains(step.worker_of(stage))) continue;
         fail(
-            "pipeline: a block that begins a stage did not run, and so {} would move to stage "
-            "{}. Set the stage_id of its block too.",
+            "pipeline: a block that begins a stage did not run, and so {} would move to stage {}. "
+            "Set the stage_id of its block too.",
             graph[id].name, stage);
       }
     }

@@ -42,6 +42,7 @@ class StepPlanner {
   const PipelineOptions& options_;
   const Tree& tree_ = Tree::of(root_);
   PipelinePlans plans_{tree_, options_.devices};
+  CaptureMemory memory_;
   /// With `devices`, the one on which forward sees the whole model.
   std::optional<at::Device> trace_device_;
   /// The tensors that modules hold in members, with their holders, as the first call found them.

@@ -47,8 +47,7 @@ std::optional<int64_t> SyncedNorms::id_of(const at::Tensor& weight,
   if (tensorless_) return *tensorless_ ? std::optional<int64_t>(0) : std::nullopt;
   fail(
       "pipeline: batch norms with neither a weight nor running statistics cannot be told apart, "
-      "and "
-      "only some of them set sync_batch_norm. Set it alike on all of those.");
+      "and only some of them set sync_batch_norm. Set it alike on all of those.");
 }
 
 std::optional<int64_t> SyncedNorms::id_of(const c10::OperatorHandle& op,

@@ -54,8 +54,7 @@ std::optional<Manifest> read_manifest(const fs::path& folder) {
     if (version < 1 || version > kCheckpointVersion)
       fail(
           "pipeline: {} has version {} of the format, and this release reads up to version {}. Use "
-          "a "
-          "newer one.",
+          "a newer one.",
           index.string(), version, kCheckpointVersion);
     Manifest manifest{own.at("save"), own.at("ranks"), own.at("replicas")};
     if (version == 1) {

@@ -70,11 +70,9 @@ fs::path find_checkpoint(const fs::path& folder) {
 void refuse_dangling_link(const fs::path& file) {
   std::error_code error;
   if (!is_absent(file) || !fs::is_symlink(file, error)) return;
-  refuse(file,
-         fmt::format(
-             "this is a link to {}, which does not exist. Copy a folder of Hugging Face's cache "
-             "with `cp -L`.",
-             fs::read_symlink(file, error).string()));
+  refuse(file, fmt::format("this is a link to {}, which does not exist. Copy a folder of Hugging "
+                           "Face's cache with `cp -L`.",
+                           fs::read_symlink(file, error).string()));
 }
 
 }  // namespace

@@ -164,10 +164,9 @@ void leave_to_other_rank(std::span<const at::Tensor> tied) {
   state.absence = kAbsence;
   state.recipe = std::make_shared<Recipe>();
   Recipe::Entry& entry = state.recipe->storages[0] = {.loaded_elsewhere = true};
-  poison(
-      lazy.storage(),
-      "another rank's stage has the trained values of this tensor, so here it has a shape and no "
-      "data. To use the whole model, keep the result of pipeline.gather() while you do.");
+  poison(lazy.storage(),
+         "another rank's stage has the trained values of this tensor, so here it has a shape and "
+         "no data. To use the whole model, keep the result of pipeline.gather() while you do.");
   for (const at::Tensor& tensor : tied) {
     entry.tensors.emplace_back(tensor.getIntrusivePtr());
     tensor.unsafeGetTensorImpl()->shallow_copy_from(lazy.getIntrusivePtr());
@@ -179,8 +178,7 @@ void note_loaded_elsewhere(const at::Tensor& lazy) {
   state.recipe->storages.at(state.recipe_storage).loaded_elsewhere = true;
   poison(lazy.storage(),
          "this tensor was loaded into an optimized model, which stores it smaller. Here it has a "
-         "shape and no data. "
-         "Call that model, or blockgraph::load_weights on the wrapped one.");
+         "shape and no data. Call that model, or blockgraph::load_weights on the wrapped one.");
 }
 
 bool can_adopt_data(const at::Tensor& lazy) {

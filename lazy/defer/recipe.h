@@ -8,8 +8,8 @@
 namespace blockgraph::detail {
 
 inline constexpr std::string_view kDeferred =
-    "this tensor was deferred: it has a shape and no data. Call blockgraph::materialize "
-    "or blockgraph::load_weights on the wrapped model first, or do this inside defer.";
+    "this tensor was deferred: it has a shape and no data. Call blockgraph::materialize or "
+    "blockgraph::load_weights on the wrapped model first, or do this inside defer.";
 
 /// How to compute the tensors of one deferred construction. Their lazy storages own it.
 class Recipe {

@@ -101,8 +101,7 @@ void check_nccl_header() {
   if (major == NCCL_MAJOR && minor == NCCL_MINOR) return;
   detail::fail(
       "connect_ranks: blockgraph was built with the nccl.h of NCCL {}.{}, but libtorch with that "
-      "of "
-      "{}.{}. Build blockgraph again with libtorch's version, or with -Dnccl=disabled.",
+      "of {}.{}. Build blockgraph again with libtorch's version, or with -Dnccl=disabled.",
       NCCL_MAJOR, NCCL_MINOR, major, minor);
 }
 

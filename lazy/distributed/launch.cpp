@@ -32,8 +32,7 @@ std::string required_text(const char* name) {
   if (is_set(name)) return environment_text(name);
   fail(
       "connect_ranks: {} is not set. Start the program with `torchrun --no-python`, mpirun or "
-      "srun, "
-      "or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT.",
+      "srun, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT.",
       name);
 }
 

@@ -78,9 +78,9 @@ at::Tensor normalise_together(const at::Tensor& input, const OptionalTensor& wei
 
 TORCH_LIBRARY_FRAGMENT(blockgraph, library) {
   library.def(
-      "sync_batch_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, "
-      "Tensor? running_var, bool training, float momentum, float eps, bool cudnn_enabled, int id) "
-      "-> Tensor",
+      "sync_batch_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? "
+      "running_var, bool training, float momentum, float eps, bool cudnn_enabled, int id) -> "
+      "Tensor",
       &normalise_together);
 }
 

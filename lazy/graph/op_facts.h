@@ -179,11 +179,11 @@ inline constexpr auto kOpFacts = std::to_array<FactRow>({
 
     {Fact::kNamed,
      "_has_compatible_shallow_copy_type _neg_view _to_copy addbmm addbmm_ alias allclose angle "
-     "batch_norm div div_ slice stack select unbind nansum nanmean "
-     "bilinear conv_tbc convolution einsum embedding equal gelu_ hardswish_ hardtanh_ layer_norm "
-     "leaky_relu_ linalg_matrix_power logit matrix_power max_pool2d mean mul mul_ neg one_hot pow "
-     "relu relu_ relu6 relu6_ repeat_interleave rsqrt scaled_dot_product_attention set_ set_data "
-     "sigmoid sigmoid_ silu silu_ tanh tanh_ tensordot zeros"},
+     "batch_norm div div_ slice stack select unbind nansum nanmean bilinear conv_tbc convolution "
+     "einsum embedding equal gelu_ hardswish_ hardtanh_ layer_norm leaky_relu_ linalg_matrix_power "
+     "logit matrix_power max_pool2d mean mul mul_ neg one_hot pow relu relu_ relu6 relu6_ "
+     "repeat_interleave rsqrt scaled_dot_product_attention set_ set_data sigmoid sigmoid_ silu "
+     "silu_ tanh tanh_ tensordot zeros"},
 });
 
 /// Calls `visit` with each name of `row`.

@@ -37,8 +37,7 @@ int default_workers(Schedule schedule, int stages);
 bool can_share(Schedule schedule, int stages, int workers);
 inline constexpr std::string_view kSharingRule =
     "1F1B and zero-bubble need one worker for each stage, and the other schedules need the same "
-    "number of "
-    "stages on each worker.";
+    "number of stages on each worker.";
 
 /// The workers can share the stages.
 Timetable make_timetable(Schedule schedule, int stages, int workers, int micro_batches);

@@ -145,8 +145,8 @@ void claim_upper_key() {
     if (dispatcher.hasBackendFallbackForDispatchKey(kUpperKey)) {
       fail(
           "blockgraph sees a model's ops through libtorch's dispatch key {}, but another library "
-          "in this process holds that key, such as torchdistx or a second copy of blockgraph. "
-          "Load only one of them.",
+          "in this process holds that key, such as torchdistx or a second copy of blockgraph. Load "
+          "only one of them.",
           c10::toString(kUpperKey));
     }
     return new c10::RegistrationHandleRAII(dispatcher.registerFallback(

@@ -57,10 +57,15 @@ bool is_plain_new_tensor(const Stack& arguments, const Stack& results) {
 
 }  // namespace
 
+void KnownResults::refresh() {
+  constexpr size_t kMaxKnown = 1 << 14;
+  if (size_ > kMaxKnown || settings_.find_change()) *this = {};
+}
+
 Effects KnownResults::run(const c10::OperatorHandle& op, Stack& stack) {
   const Modes modes = Modes::current();
-  Signature signature{int64_t{modes.grad}, int64_t{modes.inference},
-                      static_cast<int64_t>(modes.default_dtype)};
+  Signature& signature = signature_ = {int64_t{modes.grad}, int64_t{modes.inference},
+                                       static_cast<int64_t>(modes.default_dtype)};
   const auto describe = [&](const c10::IValue& argument) {
     return describe_for_inference(argument, signature);
   };
@@ -77,7 +82,7 @@ Effects KnownResults::run(const c10::OperatorHandle& op, Stack& stack) {
   const Stack arguments = stack;
   Effects effects = run_lazily(op, stack);
   if (effects.written.empty() && !effects.random && is_plain_new_tensor(arguments, stack))
-    types.emplace(std::move(signature), TensorType::of(stack[0].toTensor()));
+    size_ += types.emplace(signature, TensorType::of(stack[0].toTensor())).second ? 1 : 0;
   return effects;
 }
 

@@ -128,8 +128,7 @@ void complete(const GraphData& graph, std::span<const at::Tensor> inputs, SideEf
       (side_effects.unrepeatable || std::ranges::any_of(graph.nodes, has_effect))) {
     log(LogLevel::kWarnings,
         "trace: forward {}, and tracing cannot safely put that back. So the trace counts as a "
-        "call: "
-        "the model is as after one eager forward.",
+        "call: the model is as after one eager forward.",
         side_effects.unrepeatable.value_or("may have changed memory that cannot be seen"));
   }
   if (options.computes_all) return;
@@ -173,7 +172,11 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
   const void* entry = __builtin_frame_address(0);
   Placer placer(*model.index, entry);
   Recorder recorder(entry, options.only_to_compare ? nullptr : &placer, model.tensors);
-  if (options.only_to_compare) recorder.known_results.emplace();
+  CaptureMemory own_memory;
+  CaptureMemory& memory = options.memory != nullptr ? *options.memory : own_memory;
+  memory.results.refresh();
+  if (options.only_to_compare || options.memory != nullptr)
+    recorder.known_results = &memory.results;
   recorder.assume_unequal = options.assume_unequal;
   recorder.keeps_draws = options.keeps_draws;
   recorder.computes_all = options.computes_all;
@@ -196,8 +199,7 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
   if (options.computes_all) {
     recorder.refuse(
         "takes the data pointer of a tensor, and the graph does not show what it does with that. "
-        "Use "
-        "tensor ops or item(), move that code into a custom op, or call net(...).");
+        "Use tensor ops or item(), move that code into a custom op, or call net(...).");
   }
   refuse_generator_use(recorder, seed, failure.has_value());
   std::vector<UnreadTensor> unread;
@@ -211,7 +213,7 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
   SideEffects side_effects = settle_side_effects(recorder, std::move(members), model, options);
 
   log(LogLevel::kPhases, "placing {} ops", graph.nodes.size());
-  const std::vector<Site> sites = placer.place(model.outer);
+  const std::vector<Site>& sites = placer.place(model.outer, memory.sites);
   const auto site_of = [&](int op) { return op == kNone ? Site{graph.root} : sites[op]; };
   for (uint32_t n = 0; n < graph.nodes.size(); ++n) {
     NodeData& node = graph.nodes[n];

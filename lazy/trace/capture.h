@@ -46,6 +46,12 @@ struct Capture {
   std::vector<std::pair<at::Tensor, at::Tensor>> reshaped;
 };
 
+/// What the earlier captures of one model have found, with which a later one is quicker.
+struct CaptureMemory {
+  KnownResults results;
+  KnownSites sites;
+};
+
 struct CaptureOptions {
   /// Whether attention's `equal(query, key)` may be taken as false without computing either.
   bool assume_unequal = true;
@@ -60,6 +66,7 @@ struct CaptureOptions {
   /// Whether the graph serves only to be compared with another. That is quicker: its nodes get no
   /// blocks and lines, and an op that repeats an earlier one is not inferred again.
   bool only_to_compare = false;
+  CaptureMemory* memory = nullptr;
   /// If it is set, it follows the cause in place of a trace's remedies when forward needs values
   /// that it cannot have.
   std::string_view without_values;

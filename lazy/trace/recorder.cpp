@@ -63,15 +63,15 @@ void Recorder::on_op(const c10::OperatorHandle& op, Stack& stack) {
   autograd_.poll();
   if (torch::autograd::get_current_graph_task_id() != graph_task_) {
     refuse(
-        "runs autograd's engine, through backward() or grad(), which a replay cannot repeat. "
-        "Call net(...), or trace the forward alone and take the gradient of its replay.");
+        "runs autograd's engine, through backward() or grad(), which a replay cannot repeat. Call "
+        "net(...), or trace the forward alone and take the gradient of its replay.");
   }
   // A constructor, which has no placer, may well set these for what comes after it.
   if (const auto setting = placer_ != nullptr ? kernel_settings_.find_change() : std::nullopt) {
-    refuse(fmt::format(
-        "runs after forward has changed {}, which a replay would not do. Set that around the call, "
-        "or call net(...).",
-        *setting));
+    refuse(
+        fmt::format("runs after forward has changed {}, which a replay would not do. Set that "
+                    "around the call, or call net(...).",
+                    *setting));
   }
   // At once, before the optimizer has put a lazy tensor into its state.
   if (placer_ != nullptr && !c10::GradMode::is_enabled() &&
@@ -109,7 +109,7 @@ void Recorder::record(const c10::OperatorHandle& op, Stack& stack) {
       return;
     }
     try {
-      effects = known_results ? known_results->run(op, stack) : run_lazily(op, stack);
+      effects = known_results != nullptr ? known_results->run(op, stack) : run_lazily(op, stack);
     } catch (const NeedsData&) {
       inference = Inference::kSizesFromValues;
     } catch (const ProbeFailure&) {

@@ -95,7 +95,7 @@ class Recorder : public OpSink {
   /// Describes the last value that `evaluate` could not compute, if there was one.
   std::string unknown_value;
   /// If it is set, an op that repeats an earlier one takes its type from here.
-  std::optional<KnownResults> known_results;
+  KnownResults* known_results = nullptr;
 
  protected:
   virtual void recorded(NodeId /*node*/, const Effects& /*effects*/) {}

@@ -21,6 +21,8 @@ struct Batch {
 };
 
 torch::Tensor cross_entropy(const torch::Tensor& logits, const torch::Tensor& targets);
+torch::Tensor match(const torch::Tensor& proposals, const Tensors& boxes);
+std::pair<torch::Tensor, torch::Tensor> next_batch(int rank);
 torch::Tensor rotate(const torch::Tensor& x);
 
 extern models::Gpt2Config config;
