@@ -55,4 +55,51 @@ void BufferMembers::register_assigned() const {
   }
 }
 
+void BufferMembers::assign(const Member& member, const at::Tensor& tensor) {
+  if (tensor.defined() && tensor_in(member).defined())
+    *std::bit_cast<at::Tensor*>(member.word) = tensor;
+}
+
+std::map<std::string, at::Tensor> BufferMembers::others() const {
+  std::map<std::string, at::Tensor> found;
+  for (size_t m = 0; m < members_.size(); ++m) {
+    const at::Tensor held = state_of(m) == State::kOther ? tensor_in(members_[m]) : at::Tensor();
+    if (held.defined() && has_lazy_form(held) && !held.is_nested() && !is_lazy(held))
+      found.emplace(members_[m].block->scope->path(), held.detach());
+  }
+  return found;
+}
+
+void BufferMembers::restore_others(const std::map<std::string, at::Tensor>& others) const {
+  for (size_t m = 0; m < members_.size(); ++m) {
+    const auto saved = others.find(members_[m].block->scope->path());
+    assign(members_[m],
+           saved != others.end() ? saved->second.to(buffer_of(m).device()) : buffer_of(m));
+  }
+}
+
+void BufferMembers::note_forward() {
+  if (forwards_++ > 0) return;
+  for (size_t m = 0; m < members_.size(); ++m) {
+    if (state_of(m) == State::kAssigned)
+      members_[m].after_first.emplace(tensor_in(members_[m]).getIntrusivePtr());
+  }
+}
+
+void BufferMembers::begin_call() {
+  register_assigned();
+  forwards_ = 0;
+  for (Member& member : members_) member.after_first.reset();
+}
+
+void BufferMembers::roll_back() const {
+  for (size_t m = 0; m < members_.size(); ++m) {
+    const Member& member = members_[m];
+    const bool is_setup = forwards_ > 1 && member.after_first &&
+                          at::Tensor(member.after_first->lock()).is_same(tensor_in(member));
+    // A table that has grown may go with a C++ member that has its length, and so stays too.
+    if (state_of(m) == State::kAssigned && !is_setup) assign(member, buffer_of(m));
+  }
+}
+
 }  // namespace blockgraph::detail

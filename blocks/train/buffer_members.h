@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "blockgraph/blocks/tree.h"
 
 namespace blockgraph::detail {
@@ -15,7 +17,7 @@ class BufferMembers {
     kRegistered,
     /// The member has another tensor of the buffer's type.
     kAssigned,
-    /// It has something else, such as a table that has grown, which a new model could not load.
+    /// It has something else, such as a table that has grown, which stays its replica's own.
     kOther
   };
 
@@ -26,16 +28,34 @@ class BufferMembers {
   /// Registers the tensor of each member that has been assigned one of its buffer's type.
   void register_assigned() const;
 
+  /// Returns the real tensors of the members in the state kOther, by their buffers' paths.
+  std::map<std::string, at::Tensor> others() const;
+  /// Gives the members in `others` those tensors, and all the rest their buffers.
+  void restore_others(const std::map<std::string, at::Tensor>& others) const;
+
+  /// Registers what has been assigned before a call of the pipeline.
+  void begin_call();
+  /// Is called after each of the call's forwards.
+  void note_forward();
+  /// Gives the members the tensors that they had before the call. An assignment that only the first
+  /// of several forwards made stays, since it belongs to a setup whose flag has been set.
+  void roll_back() const;
+
  private:
   struct Member {
     const BlockData* block;
     const Word* word;
+    /// What the first forward of the present call has assigned to it.
+    std::optional<WeakTensor> after_first = std::nullopt;
   };
 
   /// Returns the member's tensor, which is undefined if the word is not one.
   static at::Tensor tensor_in(const Member& member);
+  /// Assigns to the member, if its word is still a tensor.
+  static void assign(const Member& member, const at::Tensor& tensor);
 
   std::vector<Member> members_;
+  int forwards_ = 0;
 };
 
 }  // namespace blockgraph::detail

@@ -1,6 +1,9 @@
 #include "blockgraph/blocks/train/gather.h"
 
 #include <c10/util/hash.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <bit>
 
 #include "blockgraph/blocks/part_access.h"
 #include "blockgraph/blocks/tree.h"
@@ -12,6 +15,36 @@
 
 namespace blockgraph::detail {
 namespace {
+
+using AutogradState = std::unique_ptr<c10::AutogradMetaInterface>;
+
+// An explicit instantiation may name a private member, and so hands it to this friend.
+template <auto kState>
+struct AutogradAccess {
+  friend AutogradState& autograd_state_of(at::TensorImpl& tensor) { return tensor.*kState; }
+};
+AutogradState& autograd_state_of(at::TensorImpl& tensor);
+template struct AutogradAccess<&at::TensorImpl::autograd_meta_>;
+
+constexpr std::string_view kGathered =
+    "the model is gathered, so this gradient has a shape and no data. Take the optimizer's step "
+    "before pipeline.gather(), or after its result has been destroyed.";
+
+/// Stops libtorch's optimizers as they ask for the gradient. By the time that they read its data,
+/// they have decayed the weight or the moments.
+struct GatheredGradient final : torch::autograd::AutogradMeta {
+  using AutogradMeta::AutogradMeta;
+  const at::Tensor& grad() const override {
+    // This many bytes of the stack have the return addresses of the few calls that lead here.
+    constexpr uintptr_t kCallersFrames = 256;
+    const auto here = std::bit_cast<uintptr_t>(__builtin_frame_address(0));
+    if (grad_.defined() && !at::GradMode::is_enabled() &&
+        runs_in(capture_stack(std::bit_cast<const void*>(here + kCallersFrames)),
+                "torch::optim::", "step"))
+      fail("{}", kGathered);
+    return grad_;
+  }
+};
 
 /// The tensors that have been given whole values, with what they had before.
 class WholeModel {
@@ -39,10 +72,11 @@ class WholeModel {
   void hide_gradient(const at::Tensor& trained) {
     if (!trained.is_leaf() || !trained.grad().defined()) return;
     const at::Tensor lazy = lazy_like(trained, trained.device());
-    poison(lazy.storage(),
-           "the model is gathered, so this gradient has a shape and no data. Take the optimizer's "
-           "step before pipeline.gather(), or after its result has been destroyed.");
-    hidden_.push_back({trained, std::exchange(trained.mutable_grad(), lazy), lazy.storage()});
+    poison(lazy.storage(), kGathered);
+    at::TensorImpl& impl = *trained.unsafeGetTensorImpl();
+    auto stand_in = std::make_unique<GatheredGradient>(&impl, trained.requires_grad());
+    stand_in->grad_ = lazy;
+    hidden_.push_back({trained, std::exchange(autograd_state_of(impl), std::move(stand_in))});
   }
 
  private:
@@ -52,8 +86,8 @@ class WholeModel {
     bool holds;
   };
   struct Hidden {
-    at::Tensor trained, gradient;
-    at::Storage stand_in;
+    at::Tensor trained;
+    AutogradState state;
   };
 
   void restore() {
@@ -67,9 +101,13 @@ class WholeModel {
       const at::Tensor own = held_part_of(tied.front()).data();
       own.copy_(shards != nullptr ? shards->layout.rows_of(now, shards->layout.replica) : now);
     }
-    for (const auto& [trained, gradient, stand_in] : hidden_) {
-      if (storage_of(trained.grad()) == stand_in.unsafeGetStorageImpl())
-        trained.mutable_grad() = gradient;
+    for (auto& [trained, state] : hidden_) {
+      // What was done to the flag and to the gradient meanwhile, as by zero_grad, stays.
+      const bool requires_grad = trained.requires_grad();
+      const at::Tensor gradient = trained.mutable_grad();
+      autograd_state_of(*trained.unsafeGetTensorImpl()) = std::move(state);
+      trained.set_requires_grad(requires_grad);
+      if (!gradient.defined() || !is_lazy(gradient)) trained.mutable_grad() = gradient;
     }
   }
 
@@ -166,6 +204,9 @@ std::shared_ptr<void> gather_model(const Holdings& holdings, Ranks* ranks,
     return Statements{{digest, Statement::Among::kAll, "the tensors to gather"}};
   });
   const std::vector<int> holders = has_workers ? find_holders(items, *ranks) : std::vector<int>();
+  const bool is_spread = has_workers || std::ranges::any_of(items, [](const Item& item) {
+                           return shards_of(item.tied.front()) != nullptr;
+                         });
   auto model = std::make_shared<WholeModel>();
   for (size_t i = 0; i < items.size(); ++i) {
     const at::Tensor& first = items[i].tied.front();
@@ -185,7 +226,7 @@ std::shared_ptr<void> gather_model(const Holdings& holdings, Ranks* ranks,
   for (size_t i = 0; i < items.size(); ++i) {
     const auto& [tied, is_here, is_registered] = items[i];
     for (const at::Tensor& tensor : tied) {
-      if (is_here) model->hide_gradient(held_part_of(tensor));
+      if (is_here && is_spread) model->hide_gradient(held_part_of(tensor));
     }
     if (!wholes[i].is_same(tied.front())) model->replace(tied, wholes[i], is_here);
   }

@@ -93,6 +93,13 @@ void LiveGradients::sum_found(Group& replicas) {
   }
 }
 
+bool LiveGradients::commits_through_autograd() const {
+  const auto runs_code = [](const auto& entry) {
+    return !entry.first.is_leaf() || has_gradient_hooks(held_part_of(entry.first));
+  };
+  return std::ranges::any_of(of_known_, runs_code) || std::ranges::any_of(of_found_, runs_code);
+}
+
 void LiveGradients::commit(Gradients others, double factor) {
   for (Gradients* gradients : {&of_known_, &of_found_}) {
     for (auto& [tensor, gradient] : std::exchange(*gradients, {})) {

@@ -30,6 +30,8 @@ class LiveGradients {
   /// Sums the gradients of those over the replicas.
   void sum_found(Group& replicas);
 
+  /// Whether `commit` runs hooks, or the backward of an earlier computation.
+  bool commits_through_autograd() const;
   /// Adds the step's gradients to the model, and `others` to their tensors, each times `factor`.
   void commit(Gradients others, double factor);
   /// Gives the model's tensors the gradients that they had before the step.

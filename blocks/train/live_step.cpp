@@ -37,7 +37,7 @@ class LiveStep {
       run_passes();
       conclude();
     } catch (...) {
-      watch_->roll_back();
+      watch_->roll_back(statistics());
       if (gradients_) gradients_->roll_back();
       throw;
     }
@@ -124,6 +124,17 @@ class LiveStep {
     return trained;
   }
 
+  /// Returns the storages of the norms' running statistics.
+  std::unordered_set<const at::StorageImpl*> statistics() const {
+    std::unordered_set<const at::StorageImpl*> storages;
+    for (const BlockData& block : Tree::of(state_.root).blocks) {
+      if (block.type == BlockType::kBuffer &&
+          is_statistic({.role = Role::kBuffer, .name = block.name}))
+        storages.insert(storage_of(block.tensor()));
+    }
+    return storages;
+  }
+
   /// Runs `work`, and keeps its exception for the end if other ranks wait for this one.
   void attempt(c10::function_ref<void()> work) {
     try {
@@ -167,7 +178,10 @@ class LiveStep {
     }
     const BackwardOnThisThread here;
     for (int forwards = 0, backwards = 0; forwards < count;) {
-      run_pass({0, forwards}, [&] { forward(forwards); });
+      run_pass({0, forwards}, [&] {
+        split_->size_of(forwards) > 0 || !state_.replicas ? forward(forwards)
+                                                          : forward_of_nothing();
+      });
       ++forwards;
       if (!trains_) continue;
       if (call_.returns_loss && !loss_count_ && (forwards == 1 || forwards == count))
@@ -217,6 +231,7 @@ class LiveStep {
       const auto clear = c10::make_scope_exit([] { at::autocast::clear_cache(); });
       state_.live.run(call.types, arguments, [&] { outcome_ = call.run(batch.inputs); }, &*watch_);
     }
+    state_.buffer_members.note_forward();
     Forward& done = forwards_[number];
     done.graph = watch_->end(outcome_.tensors);
     if (done.graph) done.place = watch_->placer_of(*done.graph);
@@ -234,6 +249,19 @@ class LiveStep {
       split_->check_write(number, i, "the function");
       if (!same_storage(batch.origins[i], batch.inputs[i]))
         batch.origins[i].detach().copy_(batch.inputs[i].detach());
+    }
+  }
+
+  void forward_of_nothing() {
+    try {
+      forward(0);
+    } catch (const LinkError&) {
+      throw;
+    } catch (const Error& error) {
+      fail(
+          "pipeline: the share of replica {} is empty, and forward does not take that. Give every "
+          "replica a sample, or leave this batch out. {}",
+          ranks_->replica(), error.what());
     }
   }
 
@@ -364,6 +392,7 @@ class LiveStep {
           {has_history_},
           {means.check(batches_)},
           {has_drawn_},
+          {trains_ && (!of_arguments_.empty() || gradients_->commits_through_autograd())},
           {joins->digest(*graphs[0], names_), kAll, "the names or the shapes of the results"},
           {state_.replicas ? state_.replicas->digest(*state_.holdings) : 0, kAll,
            "the shapes that forward has given to buffers, or which parameters it has frozen"},
@@ -383,7 +412,11 @@ class LiveStep {
       // The seed of the replicas' streams counts as one draw.
       if (holds_for_any(2)) draw_from_cpu(at::detail::getDefaultCPUGenerator());
     }
-    if (trains_) commit(call_.returns_loss ? results[1] : at::Tensor());
+    if (trains_) {
+      // A hook of the user's may throw on one rank alone.
+      on_all_ranks(state_.replicas && holds_for_any(3) ? ranks_ : nullptr, "step",
+                   [&] { commit(call_.returns_loss ? results[1] : at::Tensor()); });
+    }
     if (joins) joins->narrow(results, batches_[0]);
     outcome_.tensors = std::move(results);
   }

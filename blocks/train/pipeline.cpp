@@ -1,5 +1,6 @@
 #include "blockgraph/blocks/pipeline.h"
 
+#include <c10/util/ScopeExit.h>
 #include <c10/util/hash.h>
 
 #include "blockgraph/blocks/trace.h"
@@ -178,10 +179,12 @@ Outcome PipelineRunner::run(const PipelineCall& call) {
                  [] { fail("pipeline: step needs grad mode. Call forward instead."); });
   }
   const at::AutoGradMode grad(call.kind != Kind::kForward && at::GradMode::is_enabled());
-  state.buffer_members.register_assigned();
   if (state.replicas) state.norms = SyncedNorms(Tree::of(state.root));
+  state.buffer_members.begin_call();
+  auto undo = c10::make_scope_exit([&] { state.buffer_members.roll_back(); });
   Outcome outcome =
       has_stages(state, call) ? run_staged_step(state, call) : run_live_step(state, call);
+  undo.release();
   if (call.kind == Kind::kPrepare) return outcome;
   state.sharding.mark_gradients();
   state.replicas ? state.replicas->share_assigned(state.buffer_members)
@@ -246,13 +249,15 @@ void PipelineRunner::save(const std::filesystem::path& folder, const TrainingSta
                           const SavedValues& values) {
   const auto lock = enter(*state_);
   state_->buffer_members.register_assigned();
-  save_training(any_holdings(*state_), state_->ranks.get(), folder, state, values);
+  save_training(any_holdings(*state_), state_->buffer_members, state_->ranks.get(), folder, state,
+                values);
 }
 
 SavedValues PipelineRunner::load(const std::filesystem::path& folder, const TrainingState& state) {
   const auto lock = enter(*state_);
   state_->buffer_members.register_assigned();
-  return load_training(any_holdings(*state_), state_->ranks.get(), folder, state);
+  return load_training(any_holdings(*state_), state_->buffer_members, state_->ranks.get(), folder,
+                       state);
 }
 
 }  // namespace blockgraph::detail

@@ -41,7 +41,7 @@ struct PipelineState {
   bool guards_set_stages = false;
 
   /// These plan and run the calls with stages.
-  StepPlanner planner{root, options};
+  StepPlanner planner{root, options, buffer_members};
   Executor executor;
   /// The plan from which `holdings` were taken.
   std::weak_ptr<const StagedGraph> holdings_of;

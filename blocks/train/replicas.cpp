@@ -46,7 +46,9 @@ void Replicas::start(const Holdings& holdings, Sharding& sharding, const SyncedN
     copies_.push_back(tensor);
     if (is_trained(tensor)) replicated_.whole_trained.push_back(tensor);
   });
-  if (!prepares && !std::exchange(has_started_, true)) peers.broadcast(copies_);
+  // Copies that the user makes after prepare have to be alike too.
+  if (!has_started_) peers.broadcast(copies_);
+  has_started_ |= !prepares;
 }
 
 at::Tensor Replicas::sum(std::span<const double> numbers, std::span<at::Tensor* const> tensors) {

@@ -68,14 +68,21 @@ Manifest manifest_of(const TrainingState& state, const RankPlace& place) {
 /// What one rank contributes to a save.
 class Contribution {
  public:
-  Contribution(const Holdings& holdings, const RankPlace& place, const TrainingState& given)
+  Contribution(const Holdings& holdings, const BufferMembers& members, const RankPlace& place,
+               const TrainingState& given)
       : holdings_(holdings), place_(place) {
     for (const auto& [block, tensor] : weights_to_save(holdings.part(), nullptr)) {
       require_held_data(tensor, block.path());
       add(weights, block.path(), held_part_of(tensor), {"", tensor, block});
     }
     const StateTensors tensors(holdings, given, place.worker);
-    for (const Entry& copy : tensors.copies) add(state, copy.key, copy.tensor, copy);
+    for (const Entry& copy : tensors.copies) {
+      add(state, copy.key, copy.tensor, copy);
+      if (place.replicas > 1 && !copy.sharded().defined())
+        copies = c10::get_hash(copies, digest_of_values(copy.tensor));
+    }
+    for (const auto& [path, tensor] : members.others())
+      state.push_back({fmt::format("member/{}/{}", place.rank(), path), tensor});
     for (const auto& [entries, states] : tensors.optimizers) {
       for (const Entry& entry : entries) {
         for (const auto& [name, tensor] : states.at(entry.tensor.unsafeGetTensorImpl()))
@@ -98,8 +105,9 @@ class Contribution {
   }
 
   std::vector<SavedEntry> weights, state;
-  /// These are digests of the sharded entries, of the unregistered tensors and of the schedulers.
-  uint64_t sharded = 0, unregistered = 0, schedulers = 0;
+  /// These are digests of the sharded entries, of the whole copies, of the unregistered tensors and
+  /// of the schedulers.
+  uint64_t sharded = 0, copies = 0, unregistered = 0, schedulers = 0;
 
  private:
   /// Adds a tensor that belongs to `owner`, if it is this rank's to save.
@@ -167,6 +175,8 @@ class StateReader {
   /// Each default generator with a copy in its saved state, the CPU's first.
   GeneratorCopies generators;
   SavedValues values;
+  /// The members that forward had given another type than their buffers', by the buffers' paths.
+  std::map<std::string, at::Tensor> members;
 
  private:
   void read(const Checkpoint& file, const StoredTensor& stored) {
@@ -176,6 +186,9 @@ class StateReader {
     const std::string owner = prefix.substr(prefix.find('/') + 1);
     if (key.starts_with("random")) {
       if (name == std::to_string(predecessor_)) generator_states_[prefix] = file.read(stored);
+    } else if (key.starts_with("member/")) {
+      const std::string own = fmt::format("member/{}/", predecessor_);
+      if (key.starts_with(own)) members[key.substr(own.size())] = file.read(stored);
     } else if (key.starts_with("scheduler/")) {
       for (size_t k = 0; k < schedulers_.size(); ++k) {
         if (owner == fmt::format("{}/", k)) schedulers_[k][name] = file.read(stored).item<double>();
@@ -299,8 +312,9 @@ Part part_to_load(const Holdings& holdings) {
 
 }  // namespace
 
-void save_training(const Holdings& holdings, Ranks* ranks, const std::filesystem::path& folder,
-                   const TrainingState& state, const SavedValues& values) {
+void save_training(const Holdings& holdings, const BufferMembers& members, Ranks* ranks,
+                   const std::filesystem::path& folder, const TrainingState& state,
+                   const SavedValues& values) {
   const at::NoGradGuard no_grad;
   const RankPlace place(ranks);
   Manifest manifest = manifest_of(state, place);
@@ -310,7 +324,7 @@ void save_training(const Holdings& holdings, Ranks* ranks, const std::filesystem
   // The number of the save and the digest of the values come first, since they are read from here.
   const auto all = agree(ranks, "save", [&] {
     using enum Statement::Among;
-    own.emplace(holdings, place, state);
+    own.emplace(holdings, members, place, state);
     own_values = encode_values(values);
     uint64_t digest = 0;
     for (const SavedEntry& value : own_values)
@@ -322,6 +336,9 @@ void save_training(const Holdings& holdings, Ranks* ranks, const std::filesystem
         {c10::get_hash(manifest.optimizers, manifest.schedulers, manifest.copies), kAll,
          "the kinds of optimizer, the schedulers or the names of the copies"},
         {own->sharded, kWorker, "the sharded parameters that have a copy or an optimizer's state"},
+        {own->copies, kWorker,
+         "the values of the copies. Make those after prepare, which gives all replicas the same "
+         "weights"},
         {own->schedulers, kAll, "the state of a scheduler"},
         {own->unregistered, kWorker,
          "the values of an optimizer's tensors that are not among pipeline.parameters(). If those "
@@ -352,7 +369,7 @@ void save_training(const Holdings& holdings, Ranks* ranks, const std::filesystem
   });
 }
 
-SavedValues load_training(const Holdings& holdings, Ranks* ranks,
+SavedValues load_training(const Holdings& holdings, const BufferMembers& members, Ranks* ranks,
                           const std::filesystem::path& folder, const TrainingState& state) {
   const at::NoGradGuard no_grad;
   const RankPlace place(ranks);
@@ -382,6 +399,7 @@ SavedValues load_training(const Holdings& holdings, Ranks* ranks,
   on_all_ranks(ranks, "load", [&] {
     std::move(*weights).apply();
     reader->apply();
+    members.restore_others(reader->members);
     holdings.drop_stale(
         [](const at::Tensor& tensor) { return tensor.requires_grad() || is_lazy(tensor); });
   });

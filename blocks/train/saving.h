@@ -1,5 +1,6 @@
 #pragma once
 
+#include "blockgraph/blocks/train/buffer_members.h"
 #include "blockgraph/blocks/train/holdings.h"
 #include "blockgraph/blocks/training_state.h"
 
@@ -7,9 +8,10 @@
 // null.
 namespace blockgraph::detail {
 
-void save_training(const Holdings& holdings, Ranks* ranks, const std::filesystem::path& folder,
-                   const TrainingState& state, const SavedValues& values);
-SavedValues load_training(const Holdings& holdings, Ranks* ranks,
+void save_training(const Holdings& holdings, const BufferMembers& members, Ranks* ranks,
+                   const std::filesystem::path& folder, const TrainingState& state,
+                   const SavedValues& values);
+SavedValues load_training(const Holdings& holdings, const BufferMembers& members, Ranks* ranks,
                           const std::filesystem::path& folder, const TrainingState& state);
 
 }  // namespace blockgraph::detail

@@ -13,8 +13,14 @@ namespace {
 
 constexpr size_t kMaxComparisons = 256;
 
-uint64_t digest_of_ops(const GraphData& graph, int64_t samples) {
+bool are_all_means(const SampleFlow& flow) {
+  return std::ranges::all_of(flow.sums, &SampleFlow::Sum::is_mean);
+}
+
+uint64_t digest_of_ops(const GraphData& graph, const SampleFlow& flow, int64_t samples) {
   uint64_t digest = samples == 1 ? 1 : 0;
+  for (const SampleFlow::Sum& sum : flow.sums)
+    digest = c10::get_hash(digest, index(sum.node), sum.is_mean, sum.is_divided);
   for (const NodeData& node : graph.nodes) digest = c10::get_hash(digest, node.name());
   return digest;
 }
@@ -48,7 +54,7 @@ const GraphData* LargerCall::graph() {
     if (!has_model_) alone.emplace(*Tree::of(root_).gate, "pipeline");
     try {
       graph_ = Trace(root_, split_.call_on(0, std::move(inputs)),
-                     {{.device = device_}, /*watch_gradients=*/true})
+                     {{.device = device_, .spares_tensors = true}, /*watch_gradients=*/true})
                    .graph();
     } catch (const Error& error) {
       log(LogLevel::kPhases, "forward cannot be traced on more samples: {}", message_of(error));
@@ -124,21 +130,21 @@ MeanCounts SplitChecks::run(const BatchSplit& split, std::span<const BatchGraph>
     const int64_t samples = split.size_of(number);
     const auto compare = [&] {
       if (comparisons_.size() > kMaxComparisons) comparisons_.clear();
-      const auto [entry, is_new] = comparisons_.try_emplace(digest_of_ops(*batch.graph, samples));
+      const auto [entry, is_new] =
+          comparisons_.try_emplace(digest_of_ops(*batch.graph, flow, samples));
       const GraphData* graph = is_new ? larger.graph() : nullptr;
       if (graph == nullptr || graph->outputs.size() < results) return entry->second;
       const int64_t more = kLargerTimes * split.size_of(0);
       const SampleFlow other = follow(*graph, 0, more);
-      Comparison& found = entry->second = {true,
-                                           other.mixing.has_value(),
-                                           other.weighted_mean.has_value(),
-                                           !other.sums.empty(),
-                                           std::nullopt,
-                                           std::ranges::any_of(graph->nodes, &NodeData::can_miss)};
+      Comparison& found =
+          entry->second = {true, other.weighted_mean.has_value(), !are_all_means(other)};
+      if (other.mixing) found.mixing = graph->describe(*other.mixing);
       const auto is_mean = [&](const SampleFlow::Sum& own, const SampleFlow::Sum& theirs) {
-        const double expected = own.scale * static_cast<double>(samples);
-        return std::abs(theirs.scale * static_cast<double>(more) - expected) <=
-               1e-6 * std::abs(expected);
+        // It is 3 for a sum. A weight that is annealed from call to call moves it only a little.
+        const double growth =
+            theirs.scale * static_cast<double>(more) / (own.scale * static_cast<double>(samples));
+        return own.is_mean || (std::abs(std::log(growth)) < std::log(kLargerTimes) / 2 &&
+                               (own.is_divided || !theirs.follows_read));
       };
       if (other.sums.size() == flow.sums.size())
         found.are_means = std::ranges::equal(flow.sums, other.sums, is_mean);
@@ -160,19 +166,23 @@ MeanCounts SplitChecks::run(const BatchSplit& split, std::span<const BatchGraph>
 
 void SplitChecks::judge(const BatchSplit& split, const BatchGraph& batch, int64_t samples,
                         SampleFlow flow, c10::function_ref<Comparison()> compare) {
-  if (flow.sequence && split.count() > 1 && split.has_default_dims()) {
+  if (flow.sequence && split.has_default_dims()) {
     fail(
-        "pipeline: {} takes dimension 0 of the arguments for time, and micro-batches would cut its "
+        "pipeline: {} takes dimension 0 of the arguments for time, and a split batch would cut its "
         "sequences there. Set split_dims to the dimension of each argument that holds the samples, "
         "which is 1 for [time, batch, width].",
         batch.describe(*flow.sequence));
   }
-  // One sample could lie along any dimension of the size 1, so the larger call has the last word.
-  if (samples == 1 && (flow.mixing || flow.weighted_mean || !flow.sums.empty())) {
+  // One sample could lie along any dimension of the size 1, and has no other to be mixed with. So
+  // the larger call has the last word.
+  const bool must_not_mix = split.count() > 1 && !split.is_asked_for();
+  std::string mixing;
+  if (samples == 1 && (must_not_mix || flow.mixing || flow.weighted_mean || !are_all_means(flow))) {
     if (const Comparison other = compare(); other.is_traced) {
-      if (!other.mixes) flow.mixing.reset();
+      flow.mixing.reset();
+      mixing = other.mixing;
       if (!other.weighs) flow.weighted_mean.reset();
-      if (!other.sums) flow.sums.clear();
+      if (!other.doubts_sums) flow.sums.clear();
     }
   }
   const std::string_view part = split.count() > 1 ? "micro-batch" : "replica";
@@ -183,32 +193,35 @@ void SplitChecks::judge(const BatchSplit& split, const BatchGraph& batch, int64_
         "bg::Loss.",
         batch.describe(*flow.weighted_mean), part);
   }
-  if (!flow.sums.empty()) {
+  if (!are_all_means(flow)) {
     const auto undivided = std::ranges::find(flow.sums, false, &SampleFlow::Sum::is_divided);
     const bool are_divided = undivided == flow.sums.end();
     const bool is_bare = !are_divided && undivided->scale == 1;
-    const Comparison other = is_bare ? Comparison() : compare();
-    if (!other.are_means.value_or(are_divided) || (other.reads_values && !are_divided)) {
+    if (is_bare || !compare().are_means.value_or(are_divided)) {
+      const auto blamed =
+          are_divided ? std::ranges::find(flow.sums, false, &SampleFlow::Sum::is_mean) : undivided;
       fail(
-          "pipeline: {} is a sum over the samples of one {}, but the function's result is averaged "
-          "as a mean over them. Take the mean, or return the sum and what to divide it by in a "
-          "bg::Loss.",
-          batch.describe((are_divided ? flow.sums.front() : *undivided).node), part);
+          "pipeline: {} is a {} over the samples of one {}, but the function's result is averaged "
+          "as a plain mean over them. Take the mean, or return the sum and what to divide it by in "
+          "a bg::Loss.",
+          batch.describe(blamed->node),
+          are_divided ? "mean that is scaled by the batch's size, taken" : "sum", part);
     }
   }
-  if (!flow.mixing) return;
-  if (split.count() > 1 && !split.is_asked_for()) {
+  if (flow.mixing && (must_not_mix || !has_warned_)) mixing = batch.describe(*flow.mixing);
+  if (mixing.empty()) return;
+  if (must_not_mix) {
     fail(
         "pipeline: {} mixes samples, and would see only those of one of the {} micro-batches that "
         "stages get by default. Set micro_batches: to 1 for the whole batch's result, or to more "
         "if that of each part will do.",
-        batch.describe(*flow.mixing), split.count());
+        mixing, split.count());
   }
   if (std::exchange(has_warned_, true)) return;
   log(LogLevel::kWarnings,
       "pipeline: {} mixes samples, and sees only those of one {}. So the result is not that of the "
       "whole batch.",
-      batch.describe(*flow.mixing), part);
+      mixing, part);
 }
 
 }  // namespace blockgraph::detail

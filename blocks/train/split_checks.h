@@ -20,8 +20,8 @@ struct BatchGraph {
   }
 };
 
-/// The trace of a call on more samples. It tells what follows the batch's size, which one size
-/// cannot: `sum / 8` may be a mean or not.
+/// The trace of a call on more samples. It tells what follows the batch's size where one size
+/// leaves that in doubt: `0.5 * sum` over two samples may be a mean or not.
 class LargerCall {
  public:
   /// The trace is made on first need, as for `device`, and takes the model to itself.
@@ -76,11 +76,11 @@ class SplitChecks {
  private:
   /// What the larger call has shown of some ops.
   struct Comparison {
-    bool is_traced = false, mixes = false, weighs = false, sums = false;
-    /// Whether its sums are scaled by the inverse of the samples, if they could be paired.
-    std::optional<bool> are_means;
-    /// Whether forward reads values, from which those scales may follow.
-    bool reads_values = false;
+    bool is_traced = false, weighs = false, doubts_sums = false;
+    /// Whether the sums in doubt are scaled by the inverse of the samples, if they could be paired.
+    std::optional<bool> are_means = std::nullopt;
+    /// Describes the op that mixes samples, if there is one.
+    std::string mixing = {};
   };
 
   void judge(const BatchSplit& split, const BatchGraph& batch, int64_t samples, SampleFlow flow,

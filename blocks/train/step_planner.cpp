@@ -127,6 +127,7 @@ void StepPlanner::plan(const BatchSplit& split, const SyncedNorms& norms,
   for (int number = 0; number < split.count(); ++number) {
     const Recording& recording = forwards->run(split.call_on(number, step.batches[number].inputs),
                                                number + 1 == split.count());
+    buffers_.note_forward();
     if (recording.results != (*forwards)[0].results || recording.names != (*forwards)[0].names)
       fail("pipeline: micro-batch {} has other results than the first.", number);
     split.check_writes(number, recording.data());

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "blockgraph/blocks/train/buffer_members.h"
 #include "blockgraph/blocks/train/micro_batches.h"
 #include "blockgraph/blocks/train/pipeline_forwards.h"
 
@@ -11,7 +12,8 @@ namespace blockgraph::detail {
 /// message.
 class StepPlanner {
  public:
-  StepPlanner(const Block& root, const PipelineOptions& options) : root_(root), options_(options) {}
+  StepPlanner(const Block& root, const PipelineOptions& options, BufferMembers& buffers)
+      : root_(root), options_(options), buffers_(buffers) {}
 
   /// Plans `step` from traces, which leave the model as it is.
   void prepare(const BatchSplit& split, const SyncedNorms& norms, PipelineStep& step);
@@ -40,6 +42,7 @@ class StepPlanner {
 
   Block root_;
   const PipelineOptions& options_;
+  BufferMembers& buffers_;
   const Tree& tree_ = Tree::of(root_);
   PipelinePlans plans_{tree_, options_.devices};
   CaptureMemory memory_;

@@ -37,7 +37,7 @@ std::function<void()> StepWatch::placer_of(GraphData& graph) {
   return [&graph, numbers = std::exchange(numbers_, {}), sites = std::move(sites)] {
     const std::vector<Site> all = sites();
     for (size_t n = 0; n < numbers.size(); ++n) {
-      // A custom op has no number, and takes the place of the op before it.
+      // A custom op or an implied one has no number, and takes the block of the op before it.
       if (numbers[n] != kNone) {
         graph.nodes[n].site = all[numbers[n]];
       } else if (n > 0) {
@@ -108,7 +108,7 @@ void StepWatch::before_write(const at::Tensor& tensor) {
   const at::Tensor base = tensor.is_view() ? at::Tensor(tensor._base()) : tensor;
   const auto [position, is_new] = written_at_.try_emplace(
       {storage_of(base), base.storage_offset(), base.numel()}, written_.size());
-  if (is_new) written_.push_back({Backup(base), forwards_});
+  if (is_new) written_.push_back({Backup(base), forwards_, storage_of(base)});
   written_[position->second].forward = forwards_;
   written_addresses_.insert({storage_of(base), base.unsafeGetTensorImpl()});
 }
@@ -118,15 +118,19 @@ bool StepWatch::has_written(const at::Tensor& tensor) const {
          written_addresses_.contains(tensor.unsafeGetTensorImpl());
 }
 
-void StepWatch::roll_back() const {
-  for (const auto& [backup, forward] : written_ | std::views::reverse) {
-    if (forward >= forwards_ - 1) backup.restore();
+void StepWatch::roll_back(const std::unordered_set<const at::StorageImpl*>& statistics) const {
+  for (const auto& [backup, forward, storage] : written_ | std::views::reverse) {
+    if (forward > 0 || forwards_ < 2 || statistics.contains(storage)) backup.restore();
   }
 }
 
 void StepWatch::on_op(const c10::OperatorHandle& op, Stack& stack, int number, Run run) {
   // The ops of a backward that the function itself runs are none of its forward.
-  if (torch::autograd::get_current_graph_task_id() != graph_task_) return run(op);
+  if (torch::autograd::get_current_graph_task_id() != graph_task_) {
+    if (const auto running = torch::autograd::get_current_node(); running && log_)
+      log_->note_backward(*running);
+    return run(op);
+  }
   const bool is_custom = !is_aten(op);
   Effects effects;
   Gradients brought;
@@ -144,7 +148,7 @@ void StepWatch::on_op(const c10::OperatorHandle& op, Stack& stack, int number, R
       node = log_->begin(op, stack, effects, inputs);
       if (at::Tensor count = counts_targets_ ? count_targets(*node, inputs) : at::Tensor();
           count.defined())
-        batch_->targets[NodeId(numbers_.size())] = std::move(count);
+        batch_->targets[log_->next_node()] = std::move(count);
     }
     for_each_tensor(stack, [&](const at::Tensor& tensor) {
       given.append({tensor.unsafeGetTensorImpl(), storage_of(tensor)});
@@ -175,7 +179,7 @@ void StepWatch::on_op(const c10::OperatorHandle& op, Stack& stack, int number, R
     }
   });
   if (!node) return;
-  log_->end(std::move(*node), stack);
+  numbers_.resize(index(log_->end(std::move(*node), stack)), kNone);
   numbers_.push_back(number);
 }
 

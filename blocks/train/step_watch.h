@@ -42,13 +42,15 @@ class StepWatch final : public LiveWatcher {
   bool has_seen_stages() const { return has_seen_stages_; }
   /// Puts back what the forwards have written. A write that only the first of several forwards made
   /// stays, since it belongs to a setup whose flag has been set.
-  void roll_back() const;
+  /// `statistics` are the storages of norms, which are no part of a setup.
+  void roll_back(const std::unordered_set<const at::StorageImpl*>& statistics) const;
 
  private:
   struct Written {
     Backup backup;
     /// The last forward that wrote to it.
     int forward;
+    const at::StorageImpl* storage;
   };
 
   void on_op(const c10::OperatorHandle& op, Stack& stack, int number, Run run) override;

@@ -89,8 +89,11 @@ enum class Fact : uint8_t {
   kLinear,
   /// It picks elements of its first argument by indices or a mask, or finds such indices.
   kSelects,
-  /// It makes a tensor of given sizes, and takes only the dtype and the device of its argument.
+  /// It makes a tensor, and takes no more than the type of its argument.
   kTakesOptions,
+  /// These two are the product and the quotient of the first two arguments, under any name.
+  kMultiplies,
+  kDivides,
   /// It exchanges values with other ranks, and so must never be run a second time.
   kCommunicates,
 
@@ -174,14 +177,19 @@ inline constexpr auto kOpFacts = std::to_array<FactRow>({
     {Fact::kLinear, "add add_ sub sub_ rsub neg to _to_copy type_as copy_ stack cat"},
     {Fact::kSelects,
      "index index_select masked_select gather take take_along_dim nonzero argwhere"},
-    {Fact::kTakesOptions, "new_zeros new_ones new_full new_empty"},
+    {Fact::kTakesOptions,
+     "new_zeros new_ones new_full new_empty zeros_like ones_like full_like empty_like rand_like "
+     "randn_like randint_like"},
+    {Fact::kMultiplies, "mul mul_ multiply multiply_"},
+    {Fact::kDivides, "div div_ divide divide_ true_divide true_divide_"},
     {Fact::kCommunicates, "blockgraph::sync_batch_norm"},
 
     {Fact::kNamed,
      "_has_compatible_shallow_copy_type _neg_view _to_copy addbmm addbmm_ alias allclose angle "
-     "batch_norm div div_ slice stack select unbind nansum nanmean bilinear conv_tbc convolution "
-     "einsum embedding equal gelu_ hardswish_ hardtanh_ layer_norm leaky_relu_ linalg_matrix_power "
-     "logit matrix_power max_pool2d mean mul mul_ neg one_hot pow relu relu_ relu6 relu6_ "
+     "batch_norm where nonzero_numpy cosine_similarity norm linalg_vector_norm pdist cov corrcoef "
+     "narrow slice stack select unbind nansum nanmean bilinear conv_tbc convolution einsum "
+     "embedding equal gelu_ hardswish_ hardtanh_ layer_norm leaky_relu_ linalg_matrix_power logit "
+     "matrix_power max_pool2d mean mul mul_ neg one_hot pow relu relu_ relu6 relu6_ "
      "repeat_interleave rsqrt scaled_dot_product_attention set_ set_data sigmoid sigmoid_ silu "
      "silu_ tanh tanh_ tensordot zeros"},
 });

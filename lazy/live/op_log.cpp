@@ -17,6 +17,7 @@ ValueId OpLog::define(const at::Tensor& tensor, Role role) {
   const ValueId id{static_cast<uint32_t>(graph_.values.size())};
   ValueData value{.role = role, .storage = static_cast<uint32_t>(graph_.writers.size())};
   if (!tensor.is_nested()) value.type = TensorType::of(tensor);
+  if (tensor.has_storage() && !tensor.is_nested()) value.storage_offset = tensor.storage_offset();
   if (role == Role::kConstant) value.source.live.emplace(tensor.getIntrusivePtr());
   if (tensor.has_storage()) {
     const auto [base, is_new] =
@@ -44,7 +45,12 @@ ValueId OpLog::value_of(const at::Tensor& tensor) {
       (history && history->sequence_nr() >= first_history_) ||
       (base != bases_.end() &&
        (graph_[base->second.second].producer || graph_[base->second.second].role == Role::kInput));
-  return define(tensor, is_derived ? Role::kActivation : Role::kConstant);
+  const ValueId value = define(tensor, is_derived ? Role::kActivation : Role::kConstant);
+  if (!differentiated_mean_ || !history || !is_derived) return value;
+  // The gradient of a mean follows the number of its terms, as a product with that mean would.
+  NodeData product = aten_node("mul", "Tensor", {value, *differentiated_mean_});
+  product.results = {define(tensor, Role::kActivation)};
+  return graph_[graph_.append(std::move(product))].results[0];
 }
 
 NodeData OpLog::begin(const c10::OperatorHandle& op, const Stack& arguments, const Effects& effects,
@@ -59,8 +65,16 @@ NodeData OpLog::begin(const c10::OperatorHandle& op, const Stack& arguments, con
 NodeId OpLog::end(NodeData node, const Stack& results) {
   for_each_tensor(results, [&](const at::Tensor& result) {
     node.results.push_back(define(result, Role::kActivation));
+    if (const AutogradNode history = history_of(result); history && node.is("mean"))
+      means_[history->sequence_nr()] = node.results.back();
   });
+  if (results.size() == 1 && results[0].isScalar()) node.expected = results[0];
   return graph_.append(std::move(node));
+}
+
+void OpLog::note_backward(const torch::autograd::Node& running) {
+  if (const auto mean = means_.find(running.sequence_nr()); mean != means_.end())
+    differentiated_mean_ = mean->second;
 }
 
 GraphData OpLog::finish(std::span<const at::Tensor> outputs) && {

@@ -21,12 +21,18 @@ class OpLog {
   NodeId end(NodeData node, const Stack& results);
   /// Returns the graph, with these outputs.
   GraphData finish(std::span<const at::Tensor> outputs) &&;
+  /// Is called for each op of a backward that forward itself runs.
+  void note_backward(const torch::autograd::Node& running);
+  NodeId next_node() const { return NodeId(graph_.nodes.size()); }
 
  private:
   ValueId value_of(const at::Tensor& tensor);
   ValueId define(const at::Tensor& tensor, Role role);
 
   GraphData graph_;
+  /// The results of means, by the sequence numbers of their histories.
+  std::unordered_map<uint64_t, ValueId> means_;
+  std::optional<ValueId> differentiated_mean_;
   uint64_t first_history_ = at::sequence_number::peek();
   /// The weak references keep the addresses, which are the keys, from being used again.
   std::unordered_map<const at::TensorImpl*, std::pair<WeakTensor, ValueId>> values_;

@@ -412,7 +412,9 @@ void Executor::run(PipelineStep& step) {
     weights.exchange(execution.free_tag());
     execution.hand_over_results();
     execution.check();
-    execution.commit(step.conclude());
+    const double factor = step.conclude();
+    // A hook of the user's may throw on one rank alone.
+    on_all_ranks(step.ranks(), "step", [&] { execution.commit(factor); });
   } catch (const std::exception&) {
     weights.roll_back();
     throw;

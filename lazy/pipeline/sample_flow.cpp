@@ -47,16 +47,41 @@ std::optional<NodeId> find_split_sequence(const GraphData& graph, const SampleAx
   return std::nullopt;
 }
 
-/// Whether a product has one factor's samples for its rows and the other's for its columns.
+/// Returns the label that an einsum gives to a dimension of an operand, which is a dot under an
+/// ellipsis.
+char label_of(std::string equation, size_t operand, int64_t dim, int64_t rank) {
+  std::erase(equation, ' ');
+  for (; operand > 0; --operand) equation.erase(0, equation.find(',') + 1);
+  std::string labels = equation.substr(0, equation.find_first_of(",-"));
+  if (const size_t dots = labels.find("..."); dots != std::string::npos)
+    labels.replace(dots, 3, rank + 3 - labels.size(), '.');
+  return labels.at(dim);
+}
+
+/// Whether an op brings every sample together with every other, as a matrix of similarities does.
 bool pairs_samples(const GraphData& graph, const NodeData& node, const SampleAxes& axes) {
-  if (!(node.has(Fact::kMatrixProduct) || node.is("linear") || node.is("cdist")) ||
-      node.inputs.size() < 2)
+  if (node.is("pdist") || node.is("cov") || node.is("corrcoef")) return true;
+  if (node.inputs.size() < 2 || !axes[index(node.inputs[0])] || !axes[index(node.inputs[1])])
     return false;
-  const auto from_end = [&](size_t operand) {
-    const auto& axis = axes[index(node.inputs[operand])];
-    return axis ? std::ssize(graph[node.inputs[operand]].type.sizes) - axis->dim : 0;
+  const auto dim = [&](size_t operand) { return axes[index(node.inputs[operand])]->dim; };
+  const auto rank = [&](size_t operand) {
+    return std::ssize(graph[node.inputs[operand]].type.sizes);
   };
-  return from_end(0) == 2 && from_end(1) == (node.has(Fact::kMatrixProduct) ? 1 : 2);
+  const auto from_end = [&](size_t operand) { return rank(operand) - dim(operand); };
+  if (node.is("einsum")) {
+    const std::string& equation = node.arguments[0].constant.toStringRef();
+    return label_of(equation, 0, dim(0), rank(0)) != label_of(equation, 1, dim(1), rank(1));
+  }
+  if (node.has(Fact::kMatrixProduct) || node.is("linear") || node.is("cdist"))
+    return from_end(0) == 2 && from_end(1) == (node.has(Fact::kMatrixProduct) ? 1 : 2);
+  const bool broadcasts = (node.op && is_elementwise(*node.op)) || node.is("cosine_similarity");
+  return broadcasts && from_end(0) != from_end(1) && graph[node.inputs[0]].type.sizes[dim(0)] > 1;
+}
+
+/// Whether an op gives the positions or the rows that the values of its operands decide on.
+bool lists_by_values(const NodeData& node) {
+  return node.has(Fact::kListsPositions) || node.has(Fact::kGivesLengths) ||
+         node.is("nonzero_numpy") || (node.is("where") && node.arguments.size() == 1);
 }
 
 /// Returns the dimensions of its first input along which an op works, or nullopt if it names none.
@@ -79,8 +104,7 @@ std::optional<int64_t> reduction_of(const NodeData& node) {
              : std::nullopt;
 }
 
-bool is_division(const NodeData& node) { return node.is("div") || node.is("div_"); }
-bool is_product(const NodeData& node) { return node.is("mul") || node.is("mul_"); }
+bool is_division(const NodeData& node) { return node.has(Fact::kDivides); }
 
 /// Whether a node is a mean loss over the class indices that are not its `ignore_index`.
 bool may_ignore_targets(const NodeData& node) {
@@ -108,11 +132,17 @@ class FlowAnalysis {
   SampleFlow run(std::span<const ValueId> results, std::span<const ValueId> averaged) && {
     flow_.sequence = find_split_sequence(graph_, axes_, samples_);
     is_averaged_.resize(graph_.nodes.size());
+    is_needed_.resize(graph_.nodes.size());
     for (const NodeId id : slice(graph_, averaged)) is_averaged_[index(id)] = true;
-    for (const NodeId id : slice(graph_, results)) visit(id);
+    // A read of a value has no result in the graph, and so is behind none.
+    std::vector<NodeId> reads = all_nodes(graph_);
+    std::erase_if(reads, [&](NodeId id) { return graph_[id].expected.isNone(); });
+    for (const NodeId id : slice(graph_, results)) is_needed_[index(id)] = true;
+    for (const NodeId id : slice(graph_, results, reads)) visit(id);
     for (const ValueId result : averaged) {
       const State state = pooled(state_of(result), graph_[result].producer);
-      flow_.sums.insert(flow_.sums.end(), state.sums.begin(), state.sums.end());
+      std::ranges::copy_if(state.sums, std::back_inserter(flow_.sums),
+                           [](const SampleFlow::Sum& sum) { return sum.scale != 0; });
     }
     return std::move(flow_);
   }
@@ -122,7 +152,7 @@ class FlowAnalysis {
   enum class Kind : uint8_t {
     /// The value does not depend on the samples.
     kFixed,
-    /// It belongs to one sample.
+    /// It belongs to one sample, or to a run of them that begins with that one.
     kOne,
     /// It has an equal part for each sample, along an axis that may not be known.
     kEach,
@@ -138,7 +168,7 @@ class FlowAnalysis {
     bool is_random = false;
     /// For a value that is not pooled, how the last ops have scaled it.
     double scale = 1;
-    bool is_divided = false;
+    bool is_divided = false, is_mean = false, follows_read = false;
     std::vector<SampleFlow::Sum> sums = {};
   };
 
@@ -155,12 +185,13 @@ class FlowAnalysis {
 
   /// Returns a state as a term of a pooled value. One sample's value is a sum of one term.
   static State pooled(State state, std::optional<NodeId> node) {
-    if (state.kind == Kind::kOne && node) state.sums = {{*node, state.scale, 0, state.is_divided}};
+    if (state.kind == Kind::kOne && node)
+      state.sums = {{*node, state.scale, 0, state.is_divided, state.is_mean, state.follows_read}};
     return {.kind = Kind::kPooled, .sums = std::move(state.sums)};
   }
 
   void note_mixing(NodeId id) {
-    if (!flow_.mixing) flow_.mixing = id;
+    if (!flow_.mixing && is_needed_[index(id)]) flow_.mixing = id;
   }
   void note_weighted_mean(NodeId id) {
     if (!flow_.weighted_mean && is_averaged_[index(id)]) flow_.weighted_mean = id;
@@ -168,6 +199,10 @@ class FlowAnalysis {
 
   void visit(NodeId id) {
     const NodeData& node = graph_[id];
+    has_read_ |= node.can_miss();
+    if ((node.expected.isDouble() || node.expected.isInt()) && !node.inputs.empty() &&
+        state_of(node.inputs[0]).kind == Kind::kPooled)
+      pooled_numbers_.push_back(node.expected.toScalar().toDouble());
     // The other operands of view_as, type_as and the like lend no values.
     const bool reads_first_alone = only_rearranges(graph_, node) || node.is("type_as") ||
                                    node.is("to") || node.has(Fact::kUpdatesStatistics);
@@ -182,6 +217,8 @@ class FlowAnalysis {
       if (state.kind == Kind::kOne && node.is("unbind") && operands[0].kind == Kind::kEach)
         state.sample = static_cast<int64_t>(result);
       states_[index(node.outputs[result])] = state;
+      if (const auto first = first_of_run(node, result); first && state.kind == Kind::kEach)
+        states_[index(node.outputs[result])] = {Kind::kOne, *first};
     }
     for (const ValueId written : node.writes) {
       if (state.kind == Kind::kFixed || node.has(Fact::kUpdatesStatistics)) continue;
@@ -192,6 +229,20 @@ class FlowAnalysis {
     }
   }
 
+  /// If a result is a slice with only some of the samples, this returns the first of those.
+  std::optional<int64_t> first_of_run(const NodeData& node, size_t result) const {
+    if (node.inputs.empty() || !axes_[index(node.inputs[0])]) return std::nullopt;
+    const ValueData& from = graph_[node.inputs[0]];
+    const ValueData& to = graph_[node.outputs[result]];
+    const auto [dim, inner] = *axes_[index(node.inputs[0])];
+    if (from.storage != to.storage || from.type.strides.empty() || node.has(Fact::kReshapes) ||
+        from.type.sizes.size() != to.type.sizes.size() || from.type.strides[dim] == 0 ||
+        from.type.strides[dim] != to.type.strides[dim] ||
+        to.type.sizes[dim] >= from.type.sizes[dim] || to.type.sizes[dim] % (inner * samples_) == 0)
+      return std::nullopt;
+    return (to.storage_offset - from.storage_offset) / (from.type.strides[dim] * inner);
+  }
+
   State derive(NodeId id, std::span<const State> operands) {
     const NodeData& node = graph_[id];
     std::vector<State> dependent;
@@ -200,8 +251,8 @@ class FlowAnalysis {
     if (dependent.empty())
       return {.is_random = node.random || std::ranges::any_of(operands, &State::is_random)};
     if (dependent.size() == 1 &&
-        (is_product(node) || (is_division(node) && operands[0].kind != Kind::kFixed)))
-      return scaled(node, dependent[0]);
+        (node.has(Fact::kMultiplies) || (is_division(node) && operands[0].kind != Kind::kFixed)))
+      return scaled(id, dependent[0]);
 
     const auto count = [&](Kind kind) { return std::ranges::count(dependent, kind, &State::kind); };
     const bool has_several_samples = std::ranges::any_of(dependent, [&](const State& state) {
@@ -212,13 +263,18 @@ class FlowAnalysis {
       if (joins && (has_several_samples || (samples_ == 1 && node.inputs.size() == 1)))
         return {Kind::kSelected};
       if (!has_several_samples) return of_one_sample(node, dependent);
+      if (!node.outputs.empty() && graph_[node.outputs[0]].type.numel() > 1) {
+        note_mixing(id);
+        return {Kind::kEach};
+      }
     }
     if (count(Kind::kOne) + count(Kind::kPooled) == std::ssize(dependent))
       return combine_pooled(id, operands);
     if (count(Kind::kPooled) > 0) {
-      const bool divides_by_count = is_division(node) && operands.back().kind == Kind::kPooled &&
-                                    !operands.back().sums.empty() &&
-                                    !graph_[node.inputs.back()].type.requires_grad;
+      const bool divides_by_count =
+          is_division(node) && operands.back().kind == Kind::kPooled &&
+          !std::ranges::all_of(operands.back().sums, &SampleFlow::Sum::is_mean) &&
+          !graph_[node.inputs.back()].type.requires_grad;
       divides_by_count ? note_weighted_mean(id) : void();
       note_mixing(id);
       return {count(Kind::kSelected) > 0 ? Kind::kSelected : Kind::kEach};
@@ -227,20 +283,34 @@ class FlowAnalysis {
   }
 
   /// Returns the state of a product or a quotient of `state` and something fixed.
-  State scaled(const NodeData& node, State state) const {
+  State scaled(NodeId id, State state) {
+    const NodeData& node = graph_[id];
     const c10::IValue& number = node.arguments[1].constant;
     if (!number.isInt() && !number.isDouble()) return state;
     const double given = number.toScalar().toDouble();
     const double factor = is_division(node) ? 1 / given : given;
+    const auto is_near = [](double a, double b) { return std::abs(a - b) <= 1e-5 * std::abs(b); };
     const auto divides_by = [&](int64_t count) {
-      return std::abs(factor * static_cast<double>(count) - 1) < 1e-6;
+      return is_near(factor * static_cast<double>(count), 1);
     };
-    state.scale *= factor;
-    state.is_divided |= divides_by(samples_);
-    for (SampleFlow::Sum& sum : state.sums) {
-      sum.scale *= factor;
-      sum.is_divided |= divides_by(samples_) || divides_by(sum.elements);
-    }
+    // A half is too common a factor to be taken for the inverse of two samples.
+    const auto surely_divides_by = [&](int64_t count) {
+      return divides_by(count) && is_division(node) && count != 2 && (number.isInt() || count > 1);
+    };
+    const bool may_follow_samples =
+        divides_by(samples_) || is_near(factor, static_cast<double>(samples_)) ||
+        (number.isInt() && samples_ > 2 && number.toInt() % samples_ == 0);
+    const auto is_given = [&](double read) { return read != 1 && is_near(given, read); };
+    if (is_division(node) && std::ranges::any_of(pooled_numbers_, is_given)) note_weighted_mean(id);
+    const auto apply = [&](auto& term, int64_t elements) {
+      term.scale *= factor;
+      term.follows_read |= has_read_;
+      term.is_mean = term.is_divided ? term.is_mean && !may_follow_samples
+                                     : surely_divides_by(samples_) || surely_divides_by(elements);
+      term.is_divided |= divides_by(samples_) || divides_by(elements);
+    };
+    apply(state, 0);
+    for (SampleFlow::Sum& sum : state.sums) apply(sum, sum.elements);
     return state;
   }
 
@@ -254,6 +324,7 @@ class FlowAnalysis {
     if (!is_linear(node)) return state;
     state.scale = dependent[0].scale;
     state.is_divided = std::ranges::all_of(dependent, &State::is_divided);
+    state.is_mean = std::ranges::all_of(dependent, &State::is_mean);
     return state;
   }
 
@@ -262,7 +333,11 @@ class FlowAnalysis {
     State state{Kind::kPooled};
     if (!is_linear(node)) note_mixing(id);
     if (is_division(node) && operands.back().kind == Kind::kPooled) {
-      if (!graph_[node.inputs.back()].type.requires_grad) note_weighted_mean(id);
+      // Shares of a count, such as those of the tokens that each expert got, are no mean of a loss.
+      const TensorType& quotient = graph_[node.outputs[0]].type;
+      if (!graph_[node.inputs.back()].type.requires_grad &&
+          (quotient.requires_grad || quotient.numel() == 1))
+        note_weighted_mean(id);
       return state;
     }
     for (const State& operand : operands) {
@@ -270,7 +345,7 @@ class FlowAnalysis {
         // A loop over the samples adds a term for each, and those are alike.
         const auto is_alike = [&](const SampleFlow::Sum& other) {
           return other.scale == sum.scale && other.is_divided == sum.is_divided &&
-                 other.elements == sum.elements;
+                 other.is_mean == sum.is_mean && other.elements == sum.elements;
         };
         if (std::ranges::none_of(state.sums, is_alike)) state.sums.push_back(sum);
       }
@@ -295,9 +370,12 @@ class FlowAnalysis {
   /// Returns the state of an op that picks or scatters elements by indices.
   State indexed(NodeId id, std::span<const State> operands, Kind kind, bool along_samples) {
     const NodeData& node = graph_[id];
+    if (node.has(Fact::kScatters) && operands[0].kind == Kind::kFixed && kind == Kind::kEach &&
+        graph_[node.outputs[0]].type.numel() % samples_ != 0)
+      return {.kind = Kind::kPooled, .sums = {{id}}};
     if (!node.has(Fact::kSelects))
       return {operands[0].kind == Kind::kEach ? Kind::kEach : std::max(kind, Kind::kEach)};
-    bool is_masked = node.has(Fact::kListsPositions);
+    bool is_masked = false;
     for (size_t i = 1; i < operands.size(); ++i)
       is_masked |=
           graph_[node.inputs[i]].type.dtype == at::kBool && operands[i].kind != Kind::kFixed;
@@ -320,8 +398,10 @@ class FlowAnalysis {
     const TensorType& first = graph_[node.inputs[0]].type;
     const std::optional<BatchAxis> axis =
         operands[0].kind == Kind::kSelected ? std::optional(BatchAxis())
-        : operands[0].kind == Kind::kEach   ? axes_[index(node.inputs[0])]
-                                            : std::nullopt;
+        : operands[0].kind != Kind::kEach   ? std::nullopt
+        // Where the axis has been lost, a reduction most likely finds the samples along the first.
+        : node.has(Fact::kReduces) ? axes_[index(node.inputs[0])].value_or(BatchAxis())
+                                   : axes_[index(node.inputs[0])];
     const std::optional<std::vector<int64_t>> dims = dims_of(graph_, node);
     const bool along_samples =
         axis && dims && (dims->empty() || std::ranges::count(*dims, axis->dim) > 0);
@@ -331,6 +411,8 @@ class FlowAnalysis {
       const int64_t sample = node.is("select") ? node.arguments[2].constant.toInt() : 0;
       return {Kind::kOne, sample < 0 ? sample + samples_ : sample};
     }
+    if (most.kind == Kind::kEach && pairs_samples(graph_, node, axes_)) note_mixing(id);
+    if (lists_by_values(node)) return {Kind::kSelected};
     if (only_rearranges(graph_, node) || node.has(Fact::kLinear) || node.has(Fact::kConcatenates))
       return std::ranges::count(operands, Kind::kFixed, &State::kind) + 1 == std::ssize(operands)
                  ? most
@@ -344,22 +426,23 @@ class FlowAnalysis {
     const std::optional<int64_t> reduction = reduction_of(node);
     if (contracts_samples(node) ||
         ((gives_scalar || along_samples) &&
-         (node.is("sum") || node.is("nansum") || reduction == at::Reduction::Sum))) {
+         (node.is("sum") || node.is("nansum") || node.is("norm") || node.is("linalg_vector_norm") ||
+          reduction == at::Reduction::Sum))) {
       const int64_t results = std::max<int64_t>(graph_[node.outputs[0]].type.numel(), 1);
       return {.kind = Kind::kPooled,
               .sums = {{id, node.is("sum") ? most.scale : 1,
                         most.kind == Kind::kEach ? first.numel() / results : 0,
-                        node.is("sum") && most.is_divided}}};
+                        node.is("sum") && most.is_divided, node.is("sum") && most.is_mean,
+                        most.follows_read}}};
     }
     if ((gives_scalar || along_samples) && (node.is("mean") || reduction == at::Reduction::Mean)) {
       note_mean(id, most.kind);
-      return {Kind::kPooled};
+      return {.kind = Kind::kPooled,
+              .sums = {{id, 1 / static_cast<double>(samples_), 0, true, true}}};
     }
-    if (gives_scalar && node.is("nanmean")) note_weighted_mean(id);
+    if ((gives_scalar || along_samples) && node.is("nanmean")) note_weighted_mean(id);
     // Rows that values have selected are often sorted or matched within each sample.
-    const bool mixes = (along_samples && most.kind == Kind::kEach) || gives_scalar ||
-                       (most.kind == Kind::kEach && pairs_samples(graph_, node, axes_));
-    if (mixes) note_mixing(id);
+    if ((along_samples && most.kind == Kind::kEach) || gives_scalar) note_mixing(id);
     return {gives_scalar || (along_samples && node.has(Fact::kReduces)) ? Kind::kPooled
                                                                         : most.kind};
   }
@@ -388,6 +471,11 @@ class FlowAnalysis {
   std::unordered_map<uint32_t, State> written_;
   /// For each node, whether it is behind a result that is taken to be a mean.
   std::vector<bool> is_averaged_;
+  /// For each node, whether it is behind any result.
+  std::vector<bool> is_needed_;
+  bool has_read_ = false;
+  /// The values that forward has read of pooled tensors, such as a count of targets.
+  std::vector<double> pooled_numbers_;
   SampleFlow flow_;
 };
 

@@ -22,15 +22,19 @@ struct InputSamples {
 };
 
 struct SampleFlow {
-  /// A sum over the samples that goes into a result.
+  /// A sum over the samples that goes into a result. A mean is a sum that has been divided.
   struct Sum {
     NodeId node;
     /// The product of the numbers that it is multiplied by on the way.
     double scale = 1;
-    /// The number of elements that were summed.
+    /// The number of elements that were summed, or 0 if that does not follow the samples.
     int64_t elements = 0;
     /// Whether it is divided by that number, or by the number of samples.
     bool is_divided = false;
+    /// Whether it is a mean beyond doubt, and none of its factors equals that number by chance.
+    bool is_mean = false;
+    /// Whether forward had read a value before one of those factors, which may follow from it.
+    bool follows_read = false;
   };
   /// A mean whose number of terms need not follow the number of samples.
   struct Mean {

@@ -1,5 +1,7 @@
 #include "blockgraph/lazy/shapes/known_results.h"
 
+#include <torch/csrc/autograd/functions/basic_ops.h>
+
 #include <bit>
 
 #include "blockgraph/lazy/tensor/history.h"
@@ -44,6 +46,19 @@ bool describe_for_inference(const c10::IValue& argument, std::vector<int64_t>& n
   return true;
 }
 
+/// Gives `result` a node that leads to the arguments, so that autograd's engine cannot pass it by.
+void give_history(at::Tensor& result, const Stack& arguments) {
+  torch::autograd::edge_list edges;
+  for_each_tensor(arguments, [&](const at::Tensor& argument) {
+    if (argument.requires_grad()) edges.push_back(torch::autograd::impl::gradient_edge(argument));
+  });
+  torch::autograd::create_gradient_edge(
+      result, make_autograd_node<torch::autograd::Error>(
+                  "it runs autograd's engine, through backward() or grad(), which a lazy forward "
+                  "cannot. Train without stages.",
+                  std::move(edges)));
+}
+
 bool is_plain_new_tensor(const Stack& arguments, const Stack& results) {
   if (results.size() != 1 || !results[0].isTensor()) return false;
   const at::Tensor& result = results[0].toTensor();
@@ -75,8 +90,9 @@ Effects KnownResults::run(const c10::OperatorHandle& op, Stack& stack) {
   auto& types = types_[op];
   if (const auto known = types.find(signature); known != types.end()) {
     const TensorType& type = known->second;
-    stack = {with_grad_like(make_lazy(type.sizes, type.strides, type.dtype, type.device),
-                            {type.requires_grad, /*leaf=*/false})};
+    at::Tensor result = make_lazy(type.sizes, type.strides, type.dtype, type.device);
+    if (type.requires_grad) give_history(result, stack);
+    stack = {std::move(result)};
     return {};
   }
   const Stack arguments = stack;

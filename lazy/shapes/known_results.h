@@ -10,8 +10,8 @@
 namespace blockgraph::detail {
 
 /// Remembers the types that ops have given, since most models repeat a layer and a pipeline repeats
-/// forward. A remembered result that requires grad has a stand-in for its history, which shows no
-/// more than that it has one.
+/// forward. A remembered result that requires grad has a stand-in for its history, which throws if
+/// it is run.
 class KnownResults {
  public:
   /// Is `run_lazily`, unless the op has made one new tensor from such arguments before.

@@ -13,7 +13,8 @@ namespace blockgraph::detail {
 inline constexpr std::string_view kSharded =
     "this parameter is sharded over the replicas, so here it has a shape and no data. Give the "
     "optimizer pipeline.parameters(). To use the whole model, keep the result of pipeline.gather() "
-    "while you do.";
+    "while you do. To call it from another pipeline, set sharded(false), or wrap both models as "
+    "one.";
 
 /// Which of the equal parts of a tensor's rows a replica holds. The last parts may be shorter or
 /// empty.

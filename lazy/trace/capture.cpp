@@ -115,7 +115,7 @@ void refuse_generator_use(Recorder& recorder, const SeedWatch& seed, bool failed
 void complete(const GraphData& graph, std::span<const at::Tensor> inputs, SideEffects& side_effects,
               const CaptureOptions& options) {
   const std::vector<Survivor> survivors = std::move(side_effects.survivors);
-  if (side_effects.undone) {
+  if (side_effects.undone || options.spares_tensors) {
     if (!survivors.empty()) carry_out(graph, inputs, survivors, {});
     return;
   }

@@ -67,6 +67,9 @@ struct CaptureOptions {
   /// blocks and lines, and an op that repeats an earlier one is not inferred again.
   bool only_to_compare = false;
   CaptureMemory* memory = nullptr;
+  /// Whether its writes and draws are left undone even if its C++ effects cannot be put back. That
+  /// suits a trace which follows a real call, and so has no setup to complete.
+  bool spares_tensors = false;
   /// If it is set, it follows the cause in place of a trace's remedies when forward needs values
   /// that it cannot have.
   std::string_view without_values;

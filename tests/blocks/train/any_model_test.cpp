@@ -226,6 +226,17 @@ TEST(AnyModel, AcrossStagesAReadOfTrainedValuesIsRefusedAtOnce) {
   });
 }
 
+TEST(AnyModel, StagesRefuseAGradientInTheLossAndNameTheRemedy) {
+  const auto net = bg::wrap(mlp());
+  net["2"].config().stage_id(1);
+  const auto pipeline = net.pipeline([](nn::SequentialImpl& critic, const Tensor& given) {
+    const Tensor x = given.detach().requires_grad_();
+    return slope(critic.forward(x), x).square().mean();
+  });
+  EXPECT_TRUE(refuses([&] { pipeline.step(torch::randn({8, 4})); },
+                      {"autograd's engine", "without stages"}));
+}
+
 TEST(AnyModel, AReplicaThatThrowsHalfwayLeavesNobodyWaiting) {
   on_ranks(2, [](const Backend& backend) {
     const auto eager = (torch::manual_seed(0), mlp());

@@ -77,6 +77,24 @@ void expect_right_or_refused(int stages, const Backend& replicas = nullptr) {
       [](const Tensor& z, const Tensor&) { return torch::mse_loss(z, z * 0, at::Reduction::Sum); },
       [](const Tensor& z, const Tensor&) { return z.square().sum(); },
       [](const Tensor& z, const Tensor&) { return z.square().sum() / 8; },
+      [](const Tensor& z, const Tensor&) { return z.square().mean() * z.size(0); },
+      [](const Tensor& z, const Tensor&) { return z.norm(1); },
+      [](const Tensor& z, const Tensor&) { return z.repeat({2, 1}).sum(0).mean(); },
+      [](const Tensor& z, const Tensor&) {
+        Tensor total = torch::zeros({});
+        for (const Tensor& row : z.split(1)) total = total + row.mean();
+        return total;
+      },
+      [](const Tensor& z, const Tensor& y) {
+        return torch::zeros({5, 1}).index_add(0, y.clamp_min(0), z.slice(1, 0, 1)).mean();
+      },
+      [&](const Tensor& z, const Tensor& y) {
+        return picked(z, y).index({torch::where(y >= 0)[0]}).mean();
+      },
+      [&](const Tensor& z, const Tensor& y) {
+        const Tensor kept = (y >= 0).to(torch::kFloat);
+        return (picked(z, y) * kept).mean() / kept.mean().item<float>();
+      },
       [](const Tensor& z, const Tensor&) { return z.mean() + 0.1 * z.abs().sum(); },
       mean,
       [](const Tensor& z, const Tensor& y) {
@@ -97,8 +115,17 @@ void expect_right_or_refused(int stages, const Backend& replicas = nullptr) {
         << "loss " << i;
   }
   const std::vector<Criterion> means{
-      mean, [](const Tensor& z, const Tensor&) { return z.square().sum() / z.size(0); },
+      mean,
+      [](const Tensor& z, const Tensor&) { return z.square().sum() / z.size(0); },
       [](const Tensor& z, const Tensor&) { return z.square().sum(1).mean(); },
+      [](const Tensor& z, const Tensor&) { return 1 - z.tanh().mean(); },
+      [](const Tensor& z, const Tensor&) { return z.square().mean() * 4; },
+      [](const Tensor& z, const Tensor&) { return torch::divide(z.square().sum(), z.size(0)); },
+      [](const Tensor& z, const Tensor&) {
+        const Tensor loss = z.square().sum() / (3 * z.size(0));
+        EXPECT_GT(loss.item<float>(), 0);
+        return loss;
+      },
       [](const Tensor& z, const Tensor&) { return z.repeat_interleave(2, 0).square().mean(); },
       [&](const Tensor& z, const Tensor& y) { return picked(z, y).mean() + z.abs().mean(); }};
   for (size_t i = 0; i < means.size(); ++i) {
@@ -134,6 +161,53 @@ TEST(Defaults, ASplitThatNobodyAskedForRefusesToMixSamples) {
                                 {expected, expected}));
             }),
             "");
+}
+
+TEST(Defaults, PairsOfSamplesAreFoundInAnyNotation) {
+  const std::vector<std::function<Tensor(const Tensor&)>> pairings{
+      [](const Tensor& z) { return torch::einsum("id,jd->ij", {z, z.tanh()}); },
+      [](const Tensor& z) { return torch::cosine_similarity(z.unsqueeze(1), z.unsqueeze(0), 2); },
+      [](const Tensor& z) { return z.unsqueeze(1) - z.unsqueeze(0); },
+      [](const Tensor& z) { return z.slice(0, 1) - z.slice(0, 0, -1); },
+      [](const Tensor& z) { return torch::cov(z.t()); },
+      [](const Tensor& z) { return torch::pdist(z); }};
+  for (const auto& pair : pairings) {
+    const auto loss = [&](Model& m, const Tensor& x) { return pair(m.forward(x)).square().mean(); };
+    for (const int64_t samples : {12, 4}) {
+      EXPECT_TRUE(refuses([&] { net_of(2).pipeline(loss).step(torch::randn({samples, 4})); },
+                          {"mixes samples"}))
+          << &pair - pairings.data() << " on " << samples;
+    }
+  }
+  const auto slope_of_mean = [](Model& model, const Tensor& given) {
+    const Tensor x = given.detach().requires_grad_();
+    return torch::autograd::grad({model.forward(x).mean()}, {x}, {}, true, true)[0].abs().mean();
+  };
+  EXPECT_THAT(support::logged_by([&] {
+                net_of(1).pipeline(slope_of_mean, {.micro_batches = 2}).step(torch::randn({8, 4}));
+              }),
+              testing::HasSubstr("mixes samples"));
+}
+
+TEST(Defaults, ASumOverTheBatchsSizeTakesNoExtraCall) {
+  int64_t seen = 0;
+  const auto loss = [&](Model& model, const Tensor& x) {
+    seen += x.size(0);
+    return model.forward(x).square().sum() / x.size(0) * (0.37 * static_cast<double>(seen));
+  };
+  net_of(1).pipeline(loss, {.micro_batches = 2}).step(torch::randn({8, 4}));
+  EXPECT_EQ(seen, 8);
+}
+
+TEST(Defaults, ASumWhoseWeightBeginsAtZeroIsRefusedOnceItCounts) {
+  double weight = 0;
+  const auto loss = [&](Model& model, const Tensor& x) {
+    return model.forward(x).mean() + weight * model.forward(x).square().sum();
+  };
+  const auto pipeline = net_of(1).pipeline(loss, {.micro_batches = 2});
+  pipeline.step(torch::randn({8, 4}));
+  weight = 0.5;
+  EXPECT_TRUE(refuses([&] { pipeline.step(torch::randn({8, 4})); }, {"is a sum"}));
 }
 
 TEST(Defaults, AHookOnAnActivationSeesEagersScale) {
@@ -213,6 +287,56 @@ TEST(Defaults, ABufferThatForwardAssignsIsSharedAndKept) {
       EXPECT_EQ(model->total.item<float>(), run);
       pipeline.save(support::shared_folder(), optimizer);
     }
+  });
+}
+
+TEST(Defaults, ABufferOfAnotherShapeIsKeptForEachReplica) {
+  on_ranks(2, [](const Backend& backend) {
+    const auto widening = [](Totalling& model, const Tensor& x) {
+      model.total = model.total + x.mean(0);
+      return (x * model.weight).mean();
+    };
+    for (const int run : {1, 2}) {
+      const auto model = std::make_shared<Totalling>();
+      const auto pipeline = bg::wrap(model).pipeline(widening, {.backend = backend, .replicas = 2});
+      if (run == 2) pipeline.load(support::shared_folder(), bg::TrainingState());
+      const Tensor x = torch::ones({2, 3}) * (backend->getRank() + 1);
+      pipeline.step(x);
+      EXPECT_TRUE(same_bits(model->total, x[0] * run));
+      pipeline.save(support::shared_folder(), bg::TrainingState());
+    }
+  });
+}
+
+TEST(Defaults, AFailedStepPutsBackAssignedBuffersAndTheStatisticsOfAnyMicroBatch) {
+  for (const int with_norm : {0, 1}) {
+    const auto model = std::make_shared<Totalling>();
+    nn::BatchNorm1d norm = model->register_module("norm", nn::BatchNorm1d(1));
+    int calls = 0;
+    const auto loss = [&](Totalling& m, const Tensor& x) {
+      TORCH_CHECK(calls < 3, "the last micro-batch fails");
+      return m.forward(calls++ == with_norm ? norm(x) + 1 : x);
+    };
+    EXPECT_THROW(bg::wrap(model).pipeline(loss, {.micro_batches = 4}).step(torch::ones({8, 1})),
+                 bg::Error);
+    EXPECT_EQ(model->total.item<float>(), 0);
+    EXPECT_TRUE(same_bits(norm->buffers(), nn::BatchNorm1d(1)->buffers()));
+  }
+}
+
+TEST(Defaults, AHookThatThrowsOnOneRankFailsTheStepOnAll) {
+  on_ranks(2, [](const Backend& backend) {
+    const auto model = std::make_shared<Totalling>();
+    bool throws = backend->getRank() == 1;
+    model->weight.register_hook(
+        [&](const Tensor& /*gradient*/) { TORCH_CHECK(!throws, "from the hook"); });
+    const auto pipeline =
+        bg::wrap(model).pipeline(support::kForward, {.backend = backend, .replicas = 2});
+    EXPECT_THAT([&] { pipeline.step(torch::ones({2, 1})); },
+                testing::ThrowsMessage<std::exception>(testing::HasSubstr("from the hook")));
+    throws = false;
+    pipeline.step(torch::ones({2, 1}));
+    EXPECT_EQ(model->weight.grad().item<float>(), 1);
   });
 }
 

@@ -51,6 +51,7 @@ void expect_whole_model(const Backend& backend, int stages, bool sharded) {
   const auto is_near = [&](const Tensor& logits) {
     return torch::allclose(logits, eager->forward(x), 1e-3, 1e-4);
   };
+  const std::vector<Tensor> trained = pipeline.parameters();
   const auto says_how = testing::ThrowsMessage<std::exception>(testing::HasSubstr("gather()"));
   for (int round = 0; round < 2; ++round) {
     training.step();
@@ -69,7 +70,7 @@ void expect_whole_model(const Backend& backend, int stages, bool sharded) {
     bg::load_weights(bg::wrap(loaded), file);
     EXPECT_TRUE(is_near(loaded->forward(x)));
     EXPECT_TRUE(refuses([&] { pipeline.step(x, x); }, {"still gathered"}));
-    EXPECT_THAT([&] { training.optimizer->step(); },
+    EXPECT_THAT([&] { torch::optim::AdamW(trained, 1).step(); },
                 testing::ThrowsMessage<std::exception>(testing::HasSubstr("is gathered")));
   }
   EXPECT_TRUE(support::holds_part_of(*eager, pipeline, replica, replicas));

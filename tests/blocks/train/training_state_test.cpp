@@ -150,6 +150,22 @@ TEST(TrainingState, EachRankGetsItsOwnValues) {
   });
 }
 
+TEST(TrainingState, CopiesAreAlikeOnceMadeAfterPrepareAndOtherwiseRefused) {
+  support::on_ranks(2, [](const Backend& ranks) {
+    torch::manual_seed(ranks->getRank());
+    const auto pipeline = bg::wrap(nn::Sequential(nn::Linear(nn::LinearOptions(4, 2).bias(false))))
+                              .pipeline(square_loss, {.backend = ranks, .replicas = 2});
+    const auto copied = [&] {
+      return bg::TrainingState{.copies = {{"master", {pipeline.parameters()[0].detach().clone()}}}};
+    };
+    const bg::TrainingState too_early = copied();
+    pipeline.prepare(torch::ones({2, 4}));
+    EXPECT_TRUE(
+        refuses([&] { pipeline.save(support::shared_folder(), too_early); }, {"after prepare"}));
+    pipeline.save(support::shared_folder(), copied());
+  });
+}
+
 struct Lookahead : optim::Adam {
   using Adam::Adam;
   std::vector<Tensor> slow_weights;

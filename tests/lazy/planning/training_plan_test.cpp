@@ -20,6 +20,23 @@ int64_t largest_peak(const bg::StageReport& report) {
   return std::ranges::max(report.stages, {}, &bg::StageLoad::peak_bytes).peak_bytes;
 }
 
+TEST(TrainingPlan, CountsTheLazyForwardsOfStages) {
+  const auto traced =
+      deferred_llama(models::llama_7b()).trace(bg::lazy_tensor({1, 4096}, torch::kLong));
+  const auto plan_for = [&](double seconds_per_lazy_op) {
+    return traced.plan_training({.devices = 8,
+                                 .device_bytes = 40 * kGiB,
+                                 .micro_batches = 64,
+                                 .link_bytes_per_second = 1e9,
+                                 .seconds_per_lazy_op = seconds_per_lazy_op});
+  };
+  const bg::TrainingPlan free = plan_for(0);
+  const auto ops = static_cast<double>(traced.graph().nodes().size());
+  EXPECT_NEAR(plan_for(1e-6).seconds - free.seconds, 1e-6 * ops * *free.options.micro_batches,
+              1e-6);
+  EXPECT_EQ(plan_for(1).stages.stages.size(), 1);
+}
+
 TEST(TrainingPlan, TakesTheCheapestRemedyAsMemoryShrinks) {
   const auto net = deferred_llama(models::llama_7b());
   const auto traced = net.trace(bg::lazy_tensor({1, 4096}, torch::kLong));
