@@ -16,6 +16,7 @@ namespace blockgraph::detail {
 StepWatch::StepWatch(const SyncedNorms& norms, std::optional<at::Device> device, bool is_split)
     : norms_(norms), device_(device), graph_task_(torch::autograd::get_current_graph_task_id()) {
   wants_sites = is_split;
+  known_.reserve(64);
 }
 
 void StepWatch::begin(MicroBatch& batch, bool counts_targets) {

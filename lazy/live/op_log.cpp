@@ -50,6 +50,7 @@ ValueId OpLog::value_of(const at::Tensor& tensor) {
   // The gradient of a mean follows the number of its terms, as a product with that mean would.
   NodeData product = aten_node("mul", "Tensor", {value, *differentiated_mean_});
   product.results = {define(tensor, Role::kActivation)};
+  graph_[product.results[0]].view_of.reset();
   return graph_[graph_.append(std::move(product))].results[0];
 }
 

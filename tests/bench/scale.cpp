@@ -108,6 +108,7 @@ void time_lazy_forwards() {
   const auto trace = [&] { return net.trace_with(kMeanSquare, x.narrow(0, 0, 2)); };
   const auto ops = static_cast<double>(trace().graph().nodes().size());
   std::vector<double> outside;
+  std::vector<double> ratios;
   for (int step = 0; step < 31; ++step) {
     net.origin().module->zero_grad();
     const double whole = bench::milliseconds([&] { pipeline.step(x); });
@@ -115,12 +116,13 @@ void time_lazy_forwards() {
     const double stages = std::ranges::max(events, {}, &bg::Timeline::Event::end).end -
                           std::ranges::min(events, {}, &bg::Timeline::Event::start).start;
     outside.push_back((whole - 1000 * stages) / kMicroBatches);
+    ratios.push_back(outside.back() / bench::medians({trace}, 5)[0]);
   }
   std::ranges::sort(outside);
-  bench::report("A repeated lazy forward in a staged step",
-                1000 * outside[outside.size() / 2] / ops, "microseconds an op");
-  bench::report("A trace of the same", 1000 * bench::medians({trace}, 31)[0] / ops,
+  std::ranges::sort(ratios);
+  bench::report("A repeated lazy forward in a staged step", 1000 * outside[outside.size() / 2] / ops,
                 "microseconds an op");
+  bench::report("  the same", ratios[ratios.size() / 2], "of a warm trace's time");
 }
 
 void time_plans() {
@@ -156,7 +158,7 @@ int main(int argc, char** argv) try {
   } else {
     time_small_step();
     time_lazy_forwards();
-    if (argc == 1) time_plans();
+    time_plans();
   }
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
