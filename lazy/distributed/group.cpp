@@ -9,6 +9,8 @@ namespace {
 
 /// Tensors are packed for a broadcast until they have this size, and a larger one goes alone.
 constexpr size_t kBroadcastBytes = 8 << 20;
+/// From this size on, copying a row costs more than a message of its own.
+constexpr int64_t kLargeRowBytes = 256 << 10;
 
 template <class Options>
 Options within(std::chrono::milliseconds timeout) {
@@ -70,8 +72,8 @@ Group::Pending Group::all_reduce(const at::Tensor& tensor) {
   connection_.attempt(std::nullopt, [&] {
     pending = carry(tensor);
     std::vector tensors{as_real(pending.output)};
-    pending.work =
-        backend_->allreduce(tensors, within<c10d::AllreduceOptions>(connection_.timeout()));
+    pending.works = {
+        backend_->allreduce(tensors, within<c10d::AllreduceOptions>(connection_.timeout()))};
   });
   return pending;
 }
@@ -81,9 +83,19 @@ Group::Pending Group::all_gather(const at::Tensor& rows) {
   connection_.attempt(std::nullopt, [&] {
     pending = carry(rows);
     at::Tensor all = as_vector(pending.output).view(at::kByte);
+    // Gloo gathers into a buffer of its own and copies from that, whereas it broadcasts in place.
+    if (backend_->getBackendName() == "gloo" && all.numel() >= size() * kLargeRowBytes) {
+      auto options = within<c10d::BroadcastOptions>(connection_.timeout());
+      for (const at::Tensor& row : all.chunk(size())) {
+        std::vector tensors{row};
+        pending.works.push_back(backend_->broadcast(tensors, options));
+        ++options.rootRank;
+      }
+      return;
+    }
     at::Tensor own = all.view({size(), -1})[rank()];
-    pending.work =
-        backend_->_allgather_base(all, own, within<c10d::AllgatherOptions>(connection_.timeout()));
+    pending.works = {
+        backend_->_allgather_base(all, own, within<c10d::AllgatherOptions>(connection_.timeout()))};
   });
   return pending;
 }
@@ -98,12 +110,12 @@ Group::Pending Group::reduce_scatter(const at::Tensor& rows) {
     at::Tensor from = as_vector(as_real(pending.input));
     at::Tensor to = as_vector(as_real(pending.output));
     std::vector<int64_t> even;
-    pending.work =
+    pending.works = {
         pending.has_summands
             ? backend_->alltoall_base(to, from, even, even,
                                       within<c10d::AllToAllOptions>(connection_.timeout()))
             : backend_->_reduce_scatter_base(
-                  to, from, within<c10d::ReduceScatterOptions>(connection_.timeout()));
+                  to, from, within<c10d::ReduceScatterOptions>(connection_.timeout()))};
   });
   return pending;
 }
@@ -113,8 +125,9 @@ at::Tensor Group::finish(Pending pending) {
   connection_.attempt(std::nullopt, [&] {
     // A copy to the host would wait for the stream with no timeout.
     const bool host_waits = connection_.device().is_cpu() || pending.home.is_cpu();
-    pending.work->wait(host_waits ? connection_.timeout() : kNoTimeout);
-    pending.work.reset();
+    for (const auto& work : pending.works)
+      work->wait(host_waits ? connection_.timeout() : kNoTimeout);
+    pending.works.clear();
     pending.input.reset();
     result = pending.output;
     if (pending.has_summands) {
@@ -138,7 +151,7 @@ void Group::broadcast_bytes(const at::Tensor& bytes, int root) {
   auto options = within<c10d::BroadcastOptions>(connection_.timeout());
   options.rootRank = root;
   std::vector tensors{pending.output};
-  pending.work = backend_->broadcast(tensors, options);
+  pending.works = {backend_->broadcast(tensors, options)};
   finish(std::move(pending));
 }
 

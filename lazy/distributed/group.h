@@ -44,7 +44,7 @@ class Group {
  public:
   /// A collective that is under way. It holds its tensors until it is finished.
   struct Pending {
-    c10::intrusive_ptr<c10d::Work> work;
+    c10::SmallVector<c10::intrusive_ptr<c10d::Work>, 2> works;
     at::Tensor input, output;
     /// The tensor that gets the result, if that is not `output` itself.
     at::Tensor destination;

@@ -120,8 +120,8 @@ void time_lazy_forwards() {
   }
   std::ranges::sort(outside);
   std::ranges::sort(ratios);
-  bench::report("A repeated lazy forward in a staged step", 1000 * outside[outside.size() / 2] / ops,
-                "microseconds an op");
+  bench::report("A repeated lazy forward in a staged step",
+                1000 * outside[outside.size() / 2] / ops, "microseconds an op");
   bench::report("  the same", ratios[ratios.size() / 2], "of a warm trace's time");
 }
 
