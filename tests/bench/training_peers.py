@@ -135,9 +135,6 @@ def compare(binary: str) -> None:
         ("24 layers, checkpointed", "checkpoint", "checkpoint", "seconds"),
         ("  its first call", "first", "checkpoint", "seconds"),
         ("  replayed", "replay", "checkpoint", "seconds"),
-        ("8 layers, one stage", "stage", "stage", "seconds"),
-        ("8 layers, two threads", "threads", "processes", "seconds"),
-        ("8 layers, two processes", "processes", "processes", "seconds"),
     ]
     print(f"{'':26}{'':10}{'blockgraph':>12}{'PyTorch':>12}{'ratio':>8}")
     for title, our_mode, their_mode, unit in rows:
@@ -147,6 +144,16 @@ def compare(binary: str) -> None:
         ]
         a, b = (statistics.median(side) for side in zip(*pairs, strict=True))
         print(f"{title:26}{unit:10}{a:12.2f}{b:12.2f}{a / b:8.2f}", flush=True)
+    print("Two stages over one: our threads, our processes, PyTorch's processes")
+    for _ in range(ROUNDS):
+        one, threads, processes = (
+            measure(ours, mode, "seconds") for mode in ("stage", "threads", "processes")
+        )
+        their_one, their_two = (
+            measure(theirs, mode, "seconds") for mode in ("stage", "processes")
+        )
+        gains = (one / threads, one / processes, their_one / their_two)
+        print("".join(f"{gain:8.2f}" for gain in gains), flush=True)
 
 
 if __name__ == "__main__":
