@@ -1,6 +1,7 @@
 #include "blockgraph/blocks/tree.h"
 
 #include <algorithm>
+#include <bit>
 #include <map>
 
 #include "blockgraph/lazy/members/module_regions.h"
@@ -186,6 +187,28 @@ Tree::Tree(const std::shared_ptr<Module>& root) {
   configs_->reserve(blocks.capacity());
   gate = Gate::of(root.get());
   Builder{*this}.add_module(root, "", kNone);
+  find_buffer_members();
+}
+
+void Tree::find_buffer_members() {
+  for (int b = 0; b < std::ssize(blocks); ++b) {
+    const BlockData& block = blocks[b];
+    // The layers of libtorch write to their buffers in place.
+    if (block.identity->first != b || block.type != BlockType::kBuffer ||
+        modules.outline.blocks[block.outline].kind != Outline::Kind::kUser)
+      continue;
+    std::vector<Region> regions;
+    add_regions(block.module, block.outline, regions);
+    const at::Tensor buffer = block.tensor();
+    // The members come before any stale words in the rest of the module's heap block.
+    for (const Region& region : regions) {
+      const auto word =
+          std::ranges::find(region.words, std::bit_cast<Word>(buffer.unsafeGetTensorImpl()));
+      if (!region.search || word == region.words.end()) continue;
+      buffer_members.push_back({b, &*word, WeakTensor(buffer.getIntrusivePtr())});
+      break;
+    }
+  }
 }
 
 void Tree::require_unchanged(std::string_view operation, int root) const {

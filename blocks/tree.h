@@ -34,6 +34,13 @@ struct BlockData {
   at::Tensor tensor() const;
 };
 
+/// The member of a user's module that held a buffer when the model was wrapped.
+struct BufferMember {
+  int block = 0;
+  const Word* word = nullptr;
+  WeakTensor original;
+};
+
 /// The blocks of a model in pre-order: a module, its parameters, its buffers, its children.
 class Tree {
  public:
@@ -65,9 +72,14 @@ class Tree {
   /// How many tensors have a builder.
   std::atomic<int> builders = 0;
   std::shared_ptr<Gate> gate;
+  /// They are found at once, since nothing tells them apart after forward has assigned to them.
+  std::vector<BufferMember> buffer_members;
+  /// It is alive while a pipeline has gathered the model.
+  std::weak_ptr<void> gathered;
 
  private:
   struct Builder;
+  void find_buffer_members();
 
   /// The configs of all blocks lie side by side, since each call of the model looks through them.
   std::shared_ptr<std::vector<BlockConfig>> configs_ = std::make_shared<std::vector<BlockConfig>>();

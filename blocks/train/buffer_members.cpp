@@ -2,30 +2,15 @@
 
 #include <bit>
 
-#include "blockgraph/lazy/members/module_regions.h"
 #include "blockgraph/lazy/members/registries.h"
 #include "blockgraph/lazy/members/tensor_words.h"
+#include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 
 BufferMembers::BufferMembers(const Tree& tree) {
-  for (int b = 0; const BlockData& block : tree.blocks) {
-    // The layers of libtorch write to their buffers in place.
-    if (block.identity->first != b++ || block.type != BlockType::kBuffer ||
-        tree.modules.outline.blocks[block.outline].kind != Outline::Kind::kUser)
-      continue;
-    std::vector<Region> regions;
-    add_regions(block.module, block.outline, regions);
-    const auto wanted = std::bit_cast<Word>(block.tensor().unsafeGetTensorImpl());
-    std::vector<const Word*> holders;
-    for (const Region& region : regions) {
-      for (const Word& word : region.words) {
-        if (region.search && word == wanted) holders.push_back(&word);
-      }
-    }
-    // The members come before any stale words in the rest of the module's heap block.
-    if (!holders.empty()) members_.push_back({&block, holders.front()});
-  }
+  for (const auto& [block, word, original] : tree.buffer_members)
+    members_.push_back({&tree.blocks[block], word, original});
 }
 
 at::Tensor BufferMembers::tensor_in(const Member& member) {
@@ -68,6 +53,29 @@ std::map<std::string, at::Tensor> BufferMembers::others() const {
       found.emplace(members_[m].block->scope->path(), held.detach());
   }
   return found;
+}
+
+void BufferMembers::prepare_to_load() const {
+  register_assigned();
+  for (size_t m = 0; m < members_.size(); ++m) {
+    const at::Tensor buffer = buffer_of(m);
+    if (state_of(m) != State::kRegistered || is_lazy(buffer) ||
+        buffer.is_same(at::Tensor(members_[m].original.lock())))
+      continue;
+    assign(members_[m], buffer.detach().clone());
+  }
+  register_assigned();
+}
+
+void BufferMembers::require_same_sizes(const std::map<std::string, at::Tensor>& saved) const {
+  for (const auto& [path, held] : others()) {
+    const auto found = saved.find(path);
+    if (found != saved.end() && found->second.sizes() == held.sizes()) continue;
+    fail(
+        "pipeline: forward has given {} other sizes than it was saved with, and a C++ member may "
+        "have kept its length. Load into a new model. Nothing has changed.",
+        path);
+  }
 }
 
 void BufferMembers::restore_others(const std::map<std::string, at::Tensor>& others) const {

@@ -30,6 +30,11 @@ class BufferMembers {
 
   /// Returns the real tensors of the members in the state kOther, by their buffers' paths.
   std::map<std::string, at::Tensor> others() const;
+  /// Gives each buffer that forward has assigned memory of its own. It may share that of an
+  /// argument, which a load must not overwrite.
+  void prepare_to_load() const;
+  /// Throws unless each member in the state kOther has the sizes of the `saved` one.
+  void require_same_sizes(const std::map<std::string, at::Tensor>& saved) const;
   /// Gives the members in `others` those tensors, and all the rest their buffers.
   void restore_others(const std::map<std::string, at::Tensor>& others) const;
 
@@ -45,6 +50,7 @@ class BufferMembers {
   struct Member {
     const BlockData* block;
     const Word* word;
+    WeakTensor original;
     /// What the first forward of the present call has assigned to it.
     std::optional<WeakTensor> after_first = std::nullopt;
   };

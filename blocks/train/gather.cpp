@@ -28,7 +28,16 @@ template struct AutogradAccess<&at::TensorImpl::autograd_meta_>;
 
 constexpr std::string_view kGathered =
     "the model is gathered, so this gradient has a shape and no data. Take the optimizer's step "
-    "before pipeline.gather(), or after its result has been destroyed.";
+    "before pipeline.gather(), or after its result has been destroyed. For a backward meanwhile, "
+    "first call the model's zero_grad().";
+
+void swap_hooks(c10::AutogradMetaInterface& one, c10::AutogradMetaInterface& other) {
+  auto& a = static_cast<torch::autograd::AutogradMeta&>(one);
+  auto& b = static_cast<torch::autograd::AutogradMeta&>(other);
+  std::swap(a.hooks_, b.hooks_);
+  std::swap(a.cpp_hooks_list_, b.cpp_hooks_list_);
+  std::swap(a.post_acc_grad_hooks_, b.post_acc_grad_hooks_);
+}
 
 /// Stops libtorch's optimizers as they ask for the gradient. By the time that they read its data,
 /// they have decayed the weight or the moments.
@@ -70,12 +79,14 @@ class WholeModel {
 
   /// Has an optimizer's step throw, which would leave the other ranks' gathered copies stale.
   void hide_gradient(const at::Tensor& trained) {
-    if (!trained.is_leaf() || !trained.grad().defined()) return;
-    const at::Tensor lazy = lazy_like(trained, trained.device());
-    poison(lazy.storage(), kGathered);
+    if (!trained.is_leaf() || !trained.requires_grad()) return;
     at::TensorImpl& impl = *trained.unsafeGetTensorImpl();
-    auto stand_in = std::make_unique<GatheredGradient>(&impl, trained.requires_grad());
-    stand_in->grad_ = lazy;
+    auto stand_in = std::make_unique<GatheredGradient>(&impl, /*requires_grad=*/true);
+    if (trained.grad().defined()) {
+      stand_in->grad_ = lazy_like(trained, trained.device());
+      poison(stand_in->grad_.storage(), kGathered);
+    }
+    swap_hooks(*stand_in, *autograd_state_of(impl));
     hidden_.push_back({trained, std::exchange(autograd_state_of(impl), std::move(stand_in))});
   }
 
@@ -101,14 +112,19 @@ class WholeModel {
       const at::Tensor own = held_part_of(tied.front()).data();
       own.copy_(shards != nullptr ? shards->layout.rows_of(now, shards->layout.replica) : now);
     }
+    // What was done meanwhile to the flag and the hooks stays, and so does a zero_grad. A gradient
+    // that was computed meanwhile is this rank's alone, and goes.
+    std::vector<at::Tensor> zeroed;
     for (auto& [trained, state] : hidden_) {
-      // What was done to the flag and to the gradient meanwhile, as by zero_grad, stays.
       const bool requires_grad = trained.requires_grad();
-      const at::Tensor gradient = trained.mutable_grad();
-      autograd_state_of(*trained.unsafeGetTensorImpl()) = std::move(state);
+      if (!trained.mutable_grad().defined() || !is_lazy(trained.mutable_grad()))
+        zeroed.push_back(trained);
+      AutogradState& in_place = autograd_state_of(*trained.unsafeGetTensorImpl());
+      swap_hooks(*in_place, *state);
+      in_place = std::move(state);
       trained.set_requires_grad(requires_grad);
-      if (!gradient.defined() || !is_lazy(gradient)) trained.mutable_grad() = gradient;
     }
+    for (const at::Tensor& trained : zeroed) trained.mutable_grad().reset();
   }
 
   std::vector<Replaced> replaced_;
@@ -226,7 +242,9 @@ std::shared_ptr<void> gather_model(const Holdings& holdings, Ranks* ranks,
   for (size_t i = 0; i < items.size(); ++i) {
     const auto& [tied, is_here, is_registered] = items[i];
     for (const at::Tensor& tensor : tied) {
-      if (is_here && is_spread) model->hide_gradient(held_part_of(tensor));
+      if (!is_spread) break;
+      if (shards_of(tensor) != nullptr) model->hide_gradient(held_part_of(tensor));
+      model->hide_gradient(tensor);
     }
     if (!wholes[i].is_same(tied.front())) model->replace(tied, wholes[i], is_here);
   }

@@ -61,7 +61,7 @@ bool is_forked(const PipelineState& state) {
         "pipeline: this process was forked from the one that has the pipeline's threads or "
         "connections. Make a new pipeline after the fork.");
   std::unique_lock lock(state.mutex);
-  if (!state.gathered.expired()) {
+  if (!Tree::of(state.root).gathered.expired()) {
     // Another rank may have let go already, and would otherwise wait for this one.
     on_all_ranks(state.ranks.get(), "", [] {
       fail(
@@ -216,7 +216,7 @@ std::map<std::string, at::Tensor> PipelineRunner::metrics() const {
 }
 
 torch::OrderedDict<std::string, at::Tensor> PipelineRunner::named_parameters() const {
-  if (!state_->gathered.expired())
+  if (!Tree::of(state_->root).gathered.expired())
     fail("pipeline: the model is gathered. Ask for its parameters before gather(), or afterwards.");
   torch::OrderedDict<std::string, at::Tensor> parameters;
   for (const Block& block : holds_all(*state_) ? state_->root.parameters() : part().tensors()) {
@@ -241,7 +241,7 @@ Gathered PipelineRunner::gather(const std::function<bool(const Block&)>& filter)
   const Gate::Alone alone(*Tree::of(state_->root).gate, "gather");
   std::shared_ptr<void> whole =
       gather_model(any_holdings(*state_), state_->ranks.get(), own_device(state_->options), filter);
-  state_->gathered = whole;
+  Tree::of(state_->root).gathered = whole;
   return Gathered(std::move(whole));
 }
 
@@ -255,7 +255,7 @@ void PipelineRunner::save(const std::filesystem::path& folder, const TrainingSta
 
 SavedValues PipelineRunner::load(const std::filesystem::path& folder, const TrainingState& state) {
   const auto lock = enter(*state_);
-  state_->buffer_members.register_assigned();
+  state_->buffer_members.prepare_to_load();
   return load_training(any_holdings(*state_), state_->buffer_members, state_->ranks.get(), folder,
                        state);
 }

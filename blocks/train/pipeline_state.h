@@ -50,8 +50,6 @@ struct PipelineState {
 
   /// The process that has the pipeline's threads or connections, once there are any.
   std::optional<int64_t> process;
-  /// It is alive while the model is gathered.
-  std::weak_ptr<void> gathered;
   std::map<std::string, at::Tensor> metrics;
   /// Lets in one call at a time.
   std::mutex mutex;

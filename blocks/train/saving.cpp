@@ -75,6 +75,10 @@ class Contribution {
       require_held_data(tensor, block.path());
       add(weights, block.path(), held_part_of(tensor), {"", tensor, block});
     }
+    if (!given.schedulers.empty() && given.optimizers.empty())
+      fail(
+          "pipeline: a scheduler goes on from its optimizer's learning rate. Save that optimizer "
+          "too, or keep the rate and the step among the values.");
     const StateTensors tensors(holdings, given, place.worker);
     for (const Entry& copy : tensors.copies) {
       add(state, copy.key, copy.tensor, copy);
@@ -385,6 +389,7 @@ SavedValues load_training(const Holdings& holdings, const BufferMembers& members
     require_same_state(*manifest, manifest_of(state, place), folder);
     weights.emplace(part_to_load(holdings), folder, LoadOptions{.device = holdings.only_home()});
     reader.emplace(holdings, state, place, *manifest, folder);
+    members.require_same_sizes(reader->members);
     has_own_replica = manifest->replicas == place.replicas;
     return Statements{{next_draw_of(at::detail::getDefaultCPUGenerator())},
                       {static_cast<uint64_t>(manifest->save), Statement::Among::kAll,

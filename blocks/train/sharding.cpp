@@ -70,8 +70,7 @@ uint64_t Sharding::plan(const Part& part) {
     if (known.contains(tensor.unsafeGetTensorImpl()) && shards_of(tensor) == nullptr) {
       fail(
           "pipeline: {} was converted or given other data after it had been sharded. Do that "
-          "before the first call of a pipeline. If another pipeline has gathered it, release that "
-          "first.",
+          "before the first call of a pipeline.",
           block.path());
     }
     if (!has_lazy_form(tensor) || tensor.dim() == 0 || tensor.numel() == 0) continue;

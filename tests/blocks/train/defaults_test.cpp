@@ -308,6 +308,27 @@ TEST(Defaults, ABufferOfAnotherShapeIsKeptForEachReplica) {
   });
 }
 
+TEST(Defaults, ALoadSparesAnArgumentThatABufferWasAssignedFrom) {
+  const support::Scratch scratch;
+  const auto model = std::make_shared<Totalling>();
+  const auto net = bg::wrap(model);
+  const auto keeping = [](Totalling& m, const Tensor& x) {
+    m.total = x[0];
+    return (x * m.weight).mean();
+  };
+  net.call_with(keeping, torch::ones(2));
+  const auto pipeline = net.pipeline(keeping);
+  pipeline.save(scratch.path(), bg::TrainingState());
+  const Tensor later = torch::full({2}, 5.F);
+  pipeline.step(later);
+  pipeline.load(scratch.path(), bg::TrainingState());
+  EXPECT_EQ(model->total.item<float>(), 1);
+  EXPECT_EQ(later.sum().item<float>(), 10);
+  pipeline.step(torch::ones({2, 3}));
+  EXPECT_TRUE(
+      refuses([&] { pipeline.load(scratch.path(), bg::TrainingState()); }, {"total", "new model"}));
+}
+
 TEST(Defaults, AFailedStepPutsBackAssignedBuffersAndTheStatisticsOfAnyMicroBatch) {
   for (const int with_norm : {0, 1}) {
     const auto model = std::make_shared<Totalling>();

@@ -82,6 +82,33 @@ TEST(Gather, AStagedOrShardedModelIsWholeOrSaysHowToGetThat) {
                     {4, [](const Backend& backend) { expect_whole_model(backend, 2, true); }}});
 }
 
+TEST(Gather, ABackwardMeanwhileLeavesTrainingAsItWasAndAHookStays) {
+  on_ranks(2, [](const Backend& backend) {
+    for (const int stages : {1, 2}) {
+      Training training(backend, stages, /*sharded=*/stages == 1);
+      training.step();
+      int hooked = 0;
+      {
+        const bg::Gathered whole = training.pipeline.gather();
+        const Tensor x = support::tokens(2);
+        const auto other = training.net.pipeline(&next_token_loss, {.backend = backend});
+        EXPECT_TRUE(refuses([&] { other.forward(x, x); }, {"still gathered"}));
+        training.model->zero_grad();
+        next_token_loss(*training.model, x, x).backward();
+        if (stages == 2)
+          training.model->wte->weight.register_hook([&](const Tensor&) { ++hooked; });
+      }
+      EXPECT_EQ(training.pipeline.clip_grad_norm(INFINITY), 0);
+      training.step();
+      EXPECT_TRUE(support::holds_part_of(*training.eager, training.pipeline, training.replica,
+                                         training.replicas));
+      EXPECT_EQ(hooked, stages - 1);
+      training.model->zero_grad();
+      EXPECT_EQ(training.pipeline.clip_grad_norm(INFINITY), 0);
+    }
+  });
+}
+
 TEST(Gather, AdaptersAreSavedAlone) {
   on_ranks(4, [](const Backend& backend) {
     Training training(backend, 2, /*sharded=*/true);

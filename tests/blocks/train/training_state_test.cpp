@@ -196,6 +196,8 @@ TEST(TrainingState, WhatCannotBeKeptOrRestoredIsRefused) {
   EXPECT_TRUE(refuses([&] { pipeline.load(folder, amsgrad); }, {"amsgrad"}));
   optim::StepLR scheduler(adam, 2);
   EXPECT_TRUE(
+      refuses([&] { pipeline.save(folder, {.schedulers = {scheduler}}); }, {"optimizer too"}));
+  EXPECT_TRUE(
       refuses([&] { pipeline.load(folder, {.optimizers = {adam}, .schedulers = {scheduler}}); },
               {"schedulers", "LRScheduler"}));
   rename_in(folder / "state-save1-rank0.safetensors", "optimizer/0.weight/step",

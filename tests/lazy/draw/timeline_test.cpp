@@ -8,7 +8,7 @@ using testing::HasSubstr;
 using Event = bg::Timeline::Event;
 using enum bg::Timeline::Kind;
 
-Tensor loss(nn::SequentialImpl& model, const Tensor& x) { return model.forward(x).sum(); }
+Tensor loss(nn::SequentialImpl& model, const Tensor& x) { return model.forward(x).mean(); }
 
 bg::Net<nn::SequentialImpl> staged(int stages) {
   std::vector<std::string> names;

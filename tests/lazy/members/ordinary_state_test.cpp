@@ -212,15 +212,22 @@ TEST(OrdinaryState, AfterATraceOnLazyInputsWhatIsMissingThrows) {
 }
 
 TEST(OrdinaryState, PipelinesEqualEagerAccumulation) {
-  const Tensor x = torch::stack({input(0), input(1), input(2), input(3)});
-  for (const Row& row : table()) {
-    const auto model = row.make();
-    const auto loss = [](Base& m, const Tensor& sample) { return m.forward(sample[0]).sum(); };
-    const std::vector<Tensor> eager = eager_results(row, 0);
-    EXPECT_NO_THROW(EXPECT_TRUE(bg::wrap(model).pipeline(loss).step(x).allclose(
-                        (eager[0] + eager[2] + eager[4] + eager[6]).sum() / 4))
-                    << row.name)
-        << row.name;
+  const Tensor x = torch::cat({input(0), input(1), input(2), input(3)});
+  for (const int stages : {1, 2}) {
+    const auto loss = [&](Base& m, const Tensor& part) {
+      const Tensor result = m.forward(part);
+      const bg::ScopeGuard last("last", bg::BlockConfig().stage_id(stages - 1));
+      return result.mean();
+    };
+    for (const Row& row : table()) {
+      const auto pipeline =
+          bg::wrap(row.make()).pipeline(loss, {.micro_batches = 4, .workers = stages});
+      const std::vector<Tensor> eager = eager_results(row, 0);
+      EXPECT_NO_THROW(EXPECT_TRUE(pipeline.step(x).allclose(
+                          (eager[0] + eager[2] + eager[4] + eager[6]).mean() / 4))
+                      << row.name)
+          << row.name;
+    }
   }
 }
 
