@@ -42,7 +42,7 @@ void BufferMembers::register_assigned() const {
 
 void BufferMembers::assign(const Member& member, const at::Tensor& tensor) {
   if (tensor.defined() && tensor_in(member).defined())
-    *std::bit_cast<at::Tensor*>(member.word) = tensor;
+    *reinterpret_cast<at::Tensor*>(const_cast<Word*>(member.word)) = tensor;
 }
 
 std::map<std::string, at::Tensor> BufferMembers::others() const {

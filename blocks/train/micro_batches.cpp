@@ -70,7 +70,9 @@ void BatchSplit::count_samples() {
   if (sources.empty() && first_list == call_.lengths.end())
     fail("pipeline: no argument has a tensor to split into micro-batches.");
   const auto plain = std::ranges::find_if_not(sources, is_list);
-  const Source* first = plain != sources.end() ? &*plain : sources.empty() ? nullptr : &sources[0];
+  const Source* first = plain != sources.end() ? &*plain
+                        : sources.empty()      ? nullptr
+                                               : sources.data();
   const auto other = std::ranges::find_if(
       sources, [&](const Source& source) { return source.samples != first->samples; });
   if (first != nullptr) samples_ = first->samples;

@@ -54,8 +54,8 @@ std::function<void()> prepare_to_restore(const SchedulerRef& scheduler,
   for (const auto& [name, now] : state_of(scheduler)) {
     const auto saved = state.find(name);
     if (saved == state.end() ||
-        (name != "best" &&
-         !(saved->second >= 0 && saved->second <= std::numeric_limits<int>::max())))
+        (name != "best" && (std::isnan(saved->second) || saved->second < 0 ||
+                            saved->second > std::numeric_limits<int>::max())))
       fail("pipeline: the checkpoint is damaged: a scheduler's {} is missing or out of range.",
            name);
   }

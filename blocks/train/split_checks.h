@@ -80,7 +80,7 @@ class SplitChecks {
     /// Whether the sums in doubt are scaled by the inverse of the samples, if they could be paired.
     std::optional<bool> are_means = std::nullopt;
     /// Describes the op that mixes samples, if there is one.
-    std::string mixing = {};
+    std::string mixing;
   };
 
   void judge(const BatchSplit& split, const BatchGraph& batch, int64_t samples, SampleFlow flow,

@@ -42,7 +42,7 @@ void draw_live(const c10::OperatorHandle& op, const Stack& stack, Call call) {
 struct Observations {
   Placer placer;
   /// The placer's ops refer to the owners of these.
-  ModelTensors model = {};
+  ModelTensors model;
 };
 
 class LiveCall : public LiveSink {

@@ -169,7 +169,7 @@ class FlowAnalysis {
     /// For a value that is not pooled, how the last ops have scaled it.
     double scale = 1;
     bool is_divided = false, is_mean = false, follows_read = false;
-    std::vector<SampleFlow::Sum> sums = {};
+    std::vector<SampleFlow::Sum> sums;
   };
 
   State state_of(ValueId id) const {

@@ -40,7 +40,7 @@ class GradientSlots {
  private:
   struct Slot {
     at::Tensor leaf, gradient;
-    std::vector<std::unique_ptr<torch::autograd::FunctionPreHook>> hooks = {};
+    std::vector<std::unique_ptr<torch::autograd::FunctionPreHook>> hooks;
     std::unique_ptr<torch::autograd::PostAccumulateGradHook> later_hook = nullptr;
   };
   void swap();

@@ -179,6 +179,7 @@ std::vector<bool> barred_places(const GraphData& graph, std::span<const size_t> 
         draws[argument.constant.toGenerator().unsafeGetGeneratorImpl()].add(places[n]);
     }
   }
+  // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): the bars are added up.
   for (const auto& [generator, stretch] : draws) bar(stretch);
   std::partial_sum(bars.begin(), bars.end(), bars.begin());
   return {bars.begin(), bars.end()};
