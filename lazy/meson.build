@@ -159,6 +159,7 @@ folders += {
     'link.cpp',
     'loss_count.cpp',
     'sample_flow.cpp',
+    'sample_ops.cpp',
     'saved_state.cpp',
     'schedule.cpp',
     'stage_run.cpp',

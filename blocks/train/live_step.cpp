@@ -15,11 +15,6 @@
 namespace blockgraph::detail {
 namespace {
 
-uint64_t draw_from_cpu(at::Generator generator) {
-  const std::scoped_lock lock(generator.mutex());
-  return generator.get<at::CPUGeneratorImpl>()->random64();
-}
-
 /// One call of a pipeline without stages. A replica that has failed goes on through its passes with
 /// nothing in them, so that no other is left waiting, and all throw at the end.
 class LiveStep {
@@ -67,7 +62,7 @@ class LiveStep {
       Tree::of(state_.root).require_unchanged("pipeline");
       // The shares and the seed come first, since they are read from here.
       Statements statements = split_->share_statements();
-      statements.push_back({draw_from_cpu(clone_of(at::detail::getDefaultCPUGenerator()))});
+      statements.push_back({draw_number(clone_of(at::detail::getDefaultCPUGenerator()))});
       statements.push_back(state_.same_options(call_, /*has_stages=*/false));
       std::ranges::copy(state_.same_tensors(), std::back_inserter(statements));
       return statements;
@@ -103,11 +98,11 @@ class LiveStep {
       const at::Tensor held = held_part_of(block.origin().tensor);
       if (held.device() != *device_ && !is_lazy(held)) elsewhere.push_back(held);
     }
-    if (elsewhere.empty() && !state_.replicas) return;
+    if (elsewhere.empty()) return;
     attempt([&] {
       for (const std::vector<at::Tensor>& tied : group_tied(elsewhere))
         move_to_device(tied, *device_);
-      if (!elsewhere.empty()) flatten_recurrent_weights(state_.root);
+      flatten_recurrent_weights(state_.root);
     });
   }
 
@@ -201,10 +196,7 @@ class LiveStep {
     MicroBatch batch = split_->micro_batch(number);
     const std::vector<at::Tensor> given = batch.inputs;
     for (size_t i = 0; i < given.size(); ++i) {
-      const size_t first =
-          std::ranges::find_if(given,
-                               [&](const at::Tensor& other) { return other.is_same(given[i]); }) -
-          given.begin();
+      const size_t first = first_occurrence(given, i);
       const at::Tensor here = device_ && first == i ? on_device(given[i], *device_) : given[i];
       batch.inputs[i] = first < i            ? batch.inputs[first]
                         : given[i].is_leaf() ? here
@@ -217,12 +209,14 @@ class LiveStep {
     MicroBatch& batch = batches_[number] = micro_batch(number);
     // A function that is given the whole batch gets the caller's own tensors, as in eager.
     const bool is_direct = !split_->is_split() && !device_ && !call_.returns_loss;
-    if (is_direct) batch.inputs = call_.whole.arguments.tensors;
+    if (is_direct) {
+      batch.inputs = call_.whole.arguments.tensors;
+      batch.origins.clear();
+    }
     const Invocation& call = split_->with_items_of(number);
     std::vector<const at::Tensor*> arguments;
     for (size_t begin = 0; const size_t end : call.arguments.ends)
       arguments.push_back(end == std::exchange(begin, end) + 1 ? &batch.inputs[end - 1] : nullptr);
-    if (is_direct) batch.origins.clear();
 
     if (gradients_) gradients_->before_forward();
     watch_->begin(batch, /*counts_targets=*/!call_.returns_loss);
@@ -266,10 +260,10 @@ class LiveStep {
   }
 
   void check_outcome(int number, const Leaves& arguments) {
-    if (split_->is_split() || trains_) refuse_changed_arguments(outcome_, arguments);
     // An argument that cannot be compared counts as changed, and is no result.
     const auto is_result = [](const std::string& name) { return name.starts_with("output"); };
     if (split_->is_split() || trains_) {
+      refuse_changed_arguments(outcome_, arguments);
       std::erase_if(outcome_.names, std::not_fn(is_result));
       outcome_.tensors.resize(outcome_.names.size());
       outcome_.arguments.reset();
@@ -352,9 +346,7 @@ class LiveStep {
       own = {count, is_known ? 0. : 1., has_such_code ? 1. : 0.};
     });
     if (state_.replicas) {
-      Group& peers = ranks_->peers();
-      const at::Tensor sums =
-          peers.finish_on_host(peers.all_reduce(at::tensor(at::ArrayRef<double>(own))));
+      const at::Tensor sums = state_.replicas->sum(own, {});
       std::copy_n(sums.const_data_ptr<double>(), own.size(), own.begin());
     }
     depends_on_scale_ |= own[2] > 0;
@@ -410,7 +402,7 @@ class LiveStep {
           [&](const at::Tensor& tensor) { return watch_->has_written(tensor); },
           joins->reduced_among(results));
       // The seed of the replicas' streams counts as one draw.
-      if (holds_for_any(2)) draw_from_cpu(at::detail::getDefaultCPUGenerator());
+      if (holds_for_any(2)) draw_number(at::detail::getDefaultCPUGenerator());
     }
     if (trains_) {
       // A hook of the user's may throw on one rank alone.

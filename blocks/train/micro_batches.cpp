@@ -11,6 +11,11 @@
 
 namespace blockgraph::detail {
 
+size_t first_occurrence(std::span<const at::Tensor> tensors, size_t position) {
+  const auto is_it = [&](const at::Tensor& other) { return other.is_same(tensors[position]); };
+  return std::ranges::find_if(tensors, is_it) - tensors.begin();
+}
+
 BatchSplit::BatchSplit(const PipelineCall& call, const PipelineOptions& options, bool has_stages)
     : call_(call),
       requested_(options.split_dims),

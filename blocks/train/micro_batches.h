@@ -69,4 +69,7 @@ class BatchSplit {
   mutable std::map<int, Invocation> shortened_;
 };
 
+/// Returns the first position at which `tensors` has the very tensor that it has at `position`.
+size_t first_occurrence(std::span<const at::Tensor> tensors, size_t position);
+
 }  // namespace blockgraph::detail

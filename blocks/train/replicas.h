@@ -30,10 +30,10 @@ class Replicas {
   /// values of replica 0.
   void share_assigned(const BufferMembers& members);
 
- private:
   /// Returns the sums over the replicas of these numbers and tensors, as one vector on the CPU.
   at::Tensor sum(std::span<const double> numbers, std::span<at::Tensor* const> tensors);
 
+ private:
   Ranks& ranks_;
   std::optional<ExchangeOrder> order_;
   ReplicatedTensors replicated_;

@@ -36,9 +36,7 @@ struct RankPlace {
 
 bool is_scalar_state(std::string_view name) { return name == "lr" || name == "step"; }
 
-uint64_t next_draw_of(const at::Generator& generator) {
-  return clone_of(generator).get<at::CPUGeneratorImpl>()->random64();
-}
+uint64_t next_draw_of(const at::Generator& generator) { return draw_number(clone_of(generator)); }
 
 /// Returns the default generators of the CPU and of this rank's device, by the start of their keys.
 std::map<std::string, at::Generator> generators_of(const Holdings& holdings) {

@@ -42,10 +42,7 @@ const GraphData* LargerCall::graph() {
     std::vector<at::Tensor> inputs;
     for (const auto& [kind, dim] : split_.samples_in(0)) {
       const at::Tensor& input = inputs_[inputs.size()];
-      const size_t first =
-          std::ranges::find_if(inputs_,
-                               [&](const at::Tensor& other) { return other.is_same(input); }) -
-          inputs_.begin();
+      const size_t first = first_occurrence(inputs_, inputs.size());
       inputs.push_back(first < inputs.size()                ? inputs[first]
                        : kind == InputSamples::Kind::kAlong ? repeated(input, dim)
                                                             : input);

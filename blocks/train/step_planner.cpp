@@ -6,6 +6,7 @@
 #include "blockgraph/blocks/train/holdings.h"
 #include "blockgraph/blocks/train/pipeline_devices.h"
 #include "blockgraph/lazy/graph/devices.h"
+#include "blockgraph/lazy/run/generators.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
@@ -29,9 +30,7 @@ std::string describe_stages(const StagedGraph& staged) {
 /// Takes one number from the default generator if any micro-batch draws.
 uint64_t draw_seed(const PipelineStep& step) {
   if (std::ranges::none_of(step.plans(), &StagedGraph::is_random)) return 0;
-  at::Generator generator = at::detail::getDefaultCPUGenerator();
-  const std::scoped_lock drawing(generator.mutex());
-  return generator.get<at::CPUGeneratorImpl>()->random64();
+  return draw_number(at::detail::getDefaultCPUGenerator());
 }
 
 void check_loss(const PipelineStep& step) {

@@ -1,5 +1,6 @@
 #include "blockgraph/lazy/run/generators.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 
 #include <mutex>
@@ -44,5 +45,10 @@ void change_engine(at::Generator generator, c10::function_ref<void(at::mt19937&)
 }
 
 GeneratorGuard::~GeneratorGuard() { set_state(generator_, state_); }
+
+uint64_t draw_number(at::Generator generator) {
+  const std::scoped_lock lock(generator.mutex());
+  return generator.get<at::CPUGeneratorImpl>()->random64();
+}
 
 }  // namespace blockgraph::detail

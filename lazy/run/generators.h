@@ -33,4 +33,7 @@ class GeneratorGuard {
   at::Tensor state_;
 };
 
+/// Takes one number from a generator of the CPU.
+uint64_t draw_number(at::Generator generator);
+
 }  // namespace blockgraph::detail

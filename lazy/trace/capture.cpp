@@ -172,11 +172,13 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
   const void* entry = __builtin_frame_address(0);
   Placer placer(*model.index, entry);
   Recorder recorder(entry, options.only_to_compare ? nullptr : &placer, model.tensors);
-  CaptureMemory own_memory;
-  CaptureMemory& memory = options.memory != nullptr ? *options.memory : own_memory;
-  memory.results.refresh();
-  if (options.only_to_compare || options.memory != nullptr)
-    recorder.known_results = &memory.results;
+  std::optional<KnownResults> own_results;
+  if (options.memory != nullptr) {
+    options.memory->results.refresh();
+    recorder.known_results = &options.memory->results;
+  } else if (options.only_to_compare) {
+    recorder.known_results = &own_results.emplace();
+  }
   recorder.assume_unequal = options.assume_unequal;
   recorder.keeps_draws = options.keeps_draws;
   recorder.computes_all = options.computes_all;
@@ -213,7 +215,9 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
   SideEffects side_effects = settle_side_effects(recorder, std::move(members), model, options);
 
   log(LogLevel::kPhases, "placing {} ops", graph.nodes.size());
-  const std::vector<Site>& sites = placer.place(model.outer, memory.sites);
+  const std::vector<Site> sites = options.memory != nullptr
+                                      ? placer.place(model.outer, options.memory->sites)
+                                      : placer.place(model.outer);
   const auto site_of = [&](int op) { return op == kNone ? Site{graph.root} : sites[op]; };
   for (uint32_t n = 0; n < graph.nodes.size(); ++n) {
     NodeData& node = graph.nodes[n];
