@@ -142,7 +142,8 @@ Example make_example(std::shared_ptr<const std::any> function, Args&&... args) {
     ++index;
   };
   std::apply([&](auto&... places) { (note(args, places), ...); }, *held);
-  return {invoke, std::move(integers)};
+  return {invoke, std::move(integers),
+          [held](std::span<at::Tensor> tensors) { fill_tensors(*held, tensors); }};
 }
 
 template <class Argument, class Changed>

@@ -64,6 +64,7 @@ folders += {
     'traced.cpp',
     'training_plan.cpp',
     'tree.cpp',
+    'warmup.cpp',
     'weight_matching.cpp',
     'weights.cpp',
   ],

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <range/v3/view/transform.hpp>
 
+#include "blockgraph/lazy/tensor/dispatch_keys.h"
+#include "blockgraph/lazy/tensor/history.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/scope/text.h"
 
@@ -13,6 +15,24 @@ namespace {
 const NamedShape* named_shape_of(const at::Tensor& tensor) {
   const LazyState* state = lazy_state(tensor);
   return state != nullptr ? state->named.get() : nullptr;
+}
+
+/// Returns lazy tensors like these. One that is there twice stays one tensor, and one that has no
+/// lazy form stays as it is.
+std::vector<at::Tensor> lazy_twins(const std::vector<at::Tensor>& originals) {
+  const RealOps real;
+  std::unordered_map<const at::TensorImpl*, at::Tensor> made;
+  std::vector<at::Tensor> tensors = originals;
+  for (at::Tensor& tensor : tensors) {
+    if (!has_lazy_form(tensor)) continue;
+    at::Tensor& twin = made[tensor.unsafeGetTensorImpl()];
+    if (!twin.defined()) {
+      twin = with_grad_like(lazy_like(tensor, tensor.device()), GradFlags::of(tensor));
+      lazy_state(twin)->session = 0;
+    }
+    tensor = twin;
+  }
+  return tensors;
 }
 
 }  // namespace
@@ -36,19 +56,46 @@ std::shared_ptr<const NamedDims> NamedDims::of(const Example& example, const Lea
     }
   }
   for (const NamedInteger& integer : example.integers) named.add(integer.dim);
-  if (named.dims_.empty()) return nullptr;
+  named.check_bounds();
   named.example_ = example;
+  if (named.dims_.empty()) {
+    std::vector<at::Tensor> twins = lazy_twins(arguments.tensors);
+    example.set_tensors(twins);
+  }
   return std::make_shared<const NamedDims>(std::move(named));
+}
+
+std::shared_ptr<const NamedDims> NamedDims::fixed_at(const Point& point) const {
+  NamedDims fixed;
+  fixed.example_.invoke = [named = *this, point] { return named.call_at(point); };
+  return std::make_shared<const NamedDims>(std::move(fixed));
 }
 
 size_t NamedDims::add(const Dim& dim) {
   const size_t position = std::ranges::find(dims_, dim.name(), &Dim::name) - dims_.begin();
   if (position == dims_.size()) dims_.push_back(dim);
-  if (dims_[position] != dim) {
+  Dim& known = dims_[position];
+  if (range_text(known) != range_text(dim)) {
     fail("trace: one dimension named {} goes {}, and another {}. Rename one, or use one for both.",
-         dim.name(), range_text(dims_[position]), range_text(dim));
+         dim.name(), range_text(known), range_text(dim));
   }
+  for (const DimBound& bound : dim.bounds()) known = known.where(bound);
   return position;
+}
+
+void NamedDims::check_bounds() const {
+  for (const Dim& dim : dims_) {
+    for (const DimBound& bound : dim.bounds()) {
+      for (const DimSum::Product& product : bound.sum.products()) {
+        for (const std::string& name : product.names)
+          position_of(name, fmt::format("trace: {} cannot be checked", bound_text(bound)));
+      }
+    }
+  }
+  if (const DimBound* bound = broken_bound(dims_, smallest_point(dims_))) {
+    fail("trace: {} does not hold even for {}. Raise its limit, or lower the ranges.",
+         bound_text(*bound), point_text(dims_, smallest_point(dims_)));
+  }
 }
 
 bool NamedDims::is_named(std::string_view constant) const {
@@ -93,21 +140,30 @@ Point NamedDims::point_of(const Leaves& arguments) const {
            integer.dim.name());
     take(position_of(integer.dim.name(), "replay"), *value, integer.name);
   }
+  if (const DimBound* bound = broken_bound(dims_, point)) {
+    fail("replay: the call has {}, but was traced for {}. Trace with a higher limit, or call net(...).",
+         point_text(dims_, point), bound_text(*bound));
+  }
   return point;
 }
 
 Point NamedDims::point_of(const DimValues& values, std::string_view operation) const {
-  Point point = largest_point(dims_);
+  Point point = smallest_point(dims_);
   for (const auto& [name, value] : values) {
     const size_t d = position_of(name, operation);
     if (!dims_[d].contains(value))
       fail("{}: {} is {}, but was traced {}.", operation, name, value, range_text(dims_[d]));
     point[d] = value;
   }
+  if (const DimBound* bound = broken_bound(dims_, point))
+    fail("{}: this was traced for {}, which {} breaks.", operation, bound_text(*bound), point_text(dims_, point));
+  for (size_t d = 0; d < dims_.size(); ++d) {
+    if (!values.contains(dims_[d].name())) point[d] = highest_value(dims_, point, d);
+  }
   return point;
 }
 
-Invocation NamedDims::call_at(const Point& point) const {
+Invocation NamedDims::call_at(const Point& point, bool all_lazy) const {
   for (const NamedInteger& integer : example_.integers)
     *integer.value = point[position_of(integer.dim.name(), "trace")];
   Invocation call = example_.invoke();
@@ -127,6 +183,7 @@ Invocation NamedDims::call_at(const Point& point) const {
     }
     tensor = sized;
   }
+  if (all_lazy) call.arguments.tensors = lazy_twins(call.arguments.tensors);
   return call;
 }
 

@@ -17,8 +17,11 @@ class NamedDims {
     size_t tensor = 0, axis = 0;
   };
 
-  /// Returns null if the example has no named dimension. Throws if two differ and share a name.
+  /// Throws if two dimensions differ and share a name, or if a bound cannot hold. If no dimension is
+  /// named, the example's tensors are replaced by lazy ones, so that their memory is not kept.
   static std::shared_ptr<const NamedDims> of(const Example& example, const Leaves& arguments);
+  /// Returns the call at `point` as one without named dimensions.
+  std::shared_ptr<const NamedDims> fixed_at(const Point& point) const;
 
   /// Returns the dimensions in the order in which the arguments' tensors and then the integers use
   /// them.
@@ -31,17 +34,19 @@ class NamedDims {
   /// Returns the point of a call that is otherwise like the traced one. Throws, by the dimension's
   /// name, if a value is outside its range or two of its uses disagree.
   Point point_of(const Leaves& arguments) const;
-  /// Returns the point with these values, where any other dimension is at its largest.
+  /// Returns the point with these values, where each other dimension in turn is as large as it can
+  /// be.
   Point point_of(const DimValues& values, std::string_view operation) const;
   /// Returns the position of the dimension with this name, or throws with the names there are.
   size_t position_of(std::string_view name, std::string_view operation) const;
 
-  /// Returns the call at `point`, on lazy tensors. It holds until the next one is made, so the
-  /// caller must have the model to itself.
-  Invocation call_at(const Point& point) const;
+  /// Returns the call at `point`. Tensors with named sizes are lazy, and with `all_lazy` so are the
+  /// others. It holds until the next one is made, so the caller must have the model to itself.
+  Invocation call_at(const Point& point, bool all_lazy = false) const;
 
  private:
   size_t add(const Dim& dim);
+  void check_bounds() const;
 
   Example example_;
   std::vector<Dim> dims_;

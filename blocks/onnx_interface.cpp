@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "blockgraph/lazy/onnx/constants.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
@@ -31,12 +32,16 @@ void rename(std::vector<Port>& ports, const std::vector<std::string>& names,
 
 class InterfaceMaker {
  public:
-  InterfaceMaker(const Trace& trace, const lowering::SymbolicGraph& graph)
-      : trace_(trace), recording_(trace.recording()), graph_(graph), data_(graph.data) {}
+  InterfaceMaker(const TraceFamily& family, const lowering::SymbolicGraph& graph)
+      : family_(family),
+        trace_(family.largest()),
+        recording_(trace_.recording()),
+        graph_(graph),
+        data_(graph.data) {}
 
-  lowering::Interface make(const NamedDims* named, const OnnxOptions& options) && {
+  lowering::Interface make(const OnnxOptions& options) && {
     add_arguments();
-    if (named != nullptr) add_dims(*named);
+    add_dims(family_.named());
     add_state();
     rename(made_.inputs, options.input_names, "input");
     add_results();
@@ -88,10 +93,12 @@ class InterfaceMaker {
   }
 
   void add_state() {
+    made_.settled = lowering::find_settled(graph_);
     for (size_t v = 0; v < data_.values.size(); ++v) {
       const ValueData& value = data_.values[v];
       if (value.producer || value.role == Role::kInput || value.source.temporary) continue;
-      if (value.source.member != nullptr || is_written(ValueId(v)))
+      if (value.source.member != nullptr ||
+          (is_written(ValueId(v)) && !made_.settled.contains(ValueId(v))))
         made_.inputs.push_back({state_name(ValueId(v)), ValueId(v)});
     }
   }
@@ -133,7 +140,9 @@ class InterfaceMaker {
       const Port* input =
           read != data_.values.end() ? input_for(ValueId(read - data_.values.begin())) : nullptr;
       if (input == nullptr) {
-        if (output)
+        const bool is_cache = std::ranges::count(family_.steady().recording().capture.assignments,
+                                                 member, &Assignment::member) == 0;
+        if (output && !is_cache)
           made_.outputs.push_back({fmt::format("state{}.out", unnamed_++), data_.outputs[*output]});
         continue;
       }
@@ -148,6 +157,7 @@ class InterfaceMaker {
     }
   }
 
+  const TraceFamily& family_;
   const Trace& trace_;
   const Recording& recording_;
   const lowering::SymbolicGraph& graph_;
@@ -159,9 +169,9 @@ class InterfaceMaker {
 
 }  // namespace
 
-lowering::Interface interface_of(const Trace& trace, const NamedDims* named,
-                                 const lowering::SymbolicGraph& graph, const OnnxOptions& options) {
-  return InterfaceMaker(trace, graph).make(named, options);
+lowering::Interface interface_of(const TraceFamily& family, const lowering::SymbolicGraph& graph,
+                                 const OnnxOptions& options) {
+  return InterfaceMaker(family, graph).make(options);
 }
 
 }  // namespace blockgraph::detail

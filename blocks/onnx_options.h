@@ -13,8 +13,8 @@ struct OnnxOptions {
   /// Names for the file's first inputs and outputs, in order. The others, and those whose name here
   /// is empty, keep names such as "input0" and "output".
   std::vector<std::string> input_names = {}, output_names = {};
-  /// Confirms the graph at about this many points of the named dimensions, and not at all of them.
-  /// The file says so. It may then be wrong at a size for which forward does something special.
+  /// Confirms the graph at this many random points of the named dimensions, or at all if there are
+  /// no more. Without it, every value of each dimension is confirmed. The file says which it was.
   std::optional<int64_t> samples = std::nullopt;
   /// Is told how many of the points are confirmed, after each. It may throw to stop the export.
   /// Without it, a long export logs its progress every few seconds.
@@ -25,6 +25,8 @@ struct OnnxOptions {
   /// If the weights take more bytes than this, or the file would reach ONNX's limit of 2 GiB, they
   /// go to a second file, whose name has ".data" added.
   int64_t external_data_above = int64_t{1} << 31;
+  /// The version of ONNX's operators, from 17 to 24. Choose the newest that your engine reads.
+  int64_t opset = 20;
 };
 // NOLINTEND(readability-redundant-member-init)
 

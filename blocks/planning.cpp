@@ -43,14 +43,23 @@ Profile TracedGraph::measure(const detail::Invocation& call) const {
 int64_t TracedGraph::largest_to_fit(const std::string& dim, int64_t bytes, DimValues others) const {
   constexpr std::string_view kOperation = "largest_to_fit";
   const detail::NamedDims& named = detail::TraceFamily::of(*cache_, kOperation).named();
-  const Dim& range = named.dims()[named.position_of(dim, kOperation)];
+  const size_t position = named.position_of(dim, kOperation);
+  const Dim& range = named.dims()[position];
+  detail::Point lowest = detail::smallest_point(named.dims());
+  others[dim] = range.min();
+  const detail::Point chosen = named.point_of(others, kOperation);
+  for (const auto& [name, value] : others) {
+    const size_t d = named.position_of(name, kOperation);
+    lowest[d] = chosen[d];
+  }
+  const int64_t highest = detail::highest_value(named.dims(), lowest, position);
   const auto value_after = [&](int64_t steps) { return range.min() + steps * range.step(); };
   const auto peak_after = [&](int64_t steps) {
     others[dim] = value_after(steps);
     const Summary at_point = TracedGraph(cache_->at(others, kOperation)).summary(0);
     return std::max(at_point.peak_training_bytes, at_point.peak_inference_bytes);
   };
-  const auto all = std::views::iota(int64_t{0}, detail::count_of(range));
+  const auto all = std::views::iota(int64_t{0}, (highest - range.min()) / range.step() + 1);
   const auto fits = [&](int64_t steps) { return peak_after(steps) <= bytes; };
   const auto fitting = static_cast<int64_t>(std::ranges::partition_point(all, fits) - all.begin());
   if (fitting > 0) return value_after(fitting - 1);

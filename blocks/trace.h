@@ -41,8 +41,12 @@ class Trace {
   const Runner& runner() const { return runner_; }
   /// What is known to keep the graph from standing for any other call, if anything is.
   std::optional<std::string> why_single_use() const;
-  /// Whether nothing is known to, and the members could all be seen.
-  bool is_replayable() const { return !blind_ && !why_single_use(); }
+  /// Whether the trace has its own copy of every argument that is no tensor.
+  bool has_comparable_arguments() const {
+    return std::ranges::all_of(constants_, [](const Constant& c) { return c.value.has_value(); });
+  }
+  /// Whether nothing is known to keep it from that, the members could all be seen, and no size was assumed.
+  bool is_replayable() const { return !blind_ && capture_.counts.empty() && !why_single_use(); }
 
   std::optional<Mismatch> check(const Invocation& call) const;
   /// The part of `check` that concerns the call's shapes and constants.

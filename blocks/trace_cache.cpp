@@ -50,8 +50,8 @@ struct TraceCache::State {
   Entry requested;
   std::vector<Rewrite> rewrites;
   std::shared_ptr<const OptimizedTrace> inference;
-  /// These two are set if the trace has named dimensions.
   std::optional<TraceFamily> family;
+  /// This is set if the trace has named dimensions.
   std::optional<Graph> described;
   LiveRunner live{root};
   std::mutex mutex;
@@ -61,21 +61,23 @@ struct TraceCache::State {
   Gate& gate() const { return *Tree::of(root).gate; }
 
   /// Sets `requested`. The caller must have the model to itself.
-  void trace(const Invocation& call, const std::shared_ptr<const NamedDims>& named) {
+  void trace(const Invocation& call, TraceOptions options) {
+    options.watch_gradients = watch_gradients;
     std::shared_ptr<const Trace> made;
     try {
-      made = std::make_shared<Trace>(root, call, TraceOptions{{}, watch_gradients, named});
+      made = std::make_shared<Trace>(root, call, options);
     } catch (const NeedsPointers& need) {
       log(LogLevel::kPhases, "{} Tracing again, with every op computed.", message_of(need));
-      made = std::make_shared<Trace>(root, call,
-                                     TraceOptions{{.computes_all = true}, watch_gradients, named});
+      options.computes_all = true;
+      made = std::make_shared<Trace>(root, call, options);
     }
     requested = {call.types, made, {made, &made->runner()}};
   }
 
+  /// Sets `family`, and with named dimensions `described`.
   void describe(std::shared_ptr<const NamedDims> named) {
     family.emplace(root, std::move(named), requested.trace, rewrites, watch_gradients);
-    described = family->describe(requested.runner->graph());
+    if (!family->named().dims().empty()) described = family->describe(requested.runner->graph());
   }
 
   std::unique_ptr<State> fixed_at(const Point& point, std::string_view operation) const {
@@ -85,12 +87,13 @@ struct TraceCache::State {
       const Gate::Alone alone(gate(), operation);
       allow_tolerable(requested.trace->check_model());
       const ModesGuard modes(requested.trace->recording().data().modes);
-      fixed->trace(family->named().call_at(point), nullptr);
+      fixed->trace(family->named().call_at(point), {{.counts = std::vector<int64_t>()}});
     }
     if (!rewrites.empty()) {
       fixed->requested.runner =
           std::make_shared<Runner>(rewritten(fixed->requested.trace->graph(), rewrites));
     }
+    fixed->describe(family->named().fixed_at(point));
     return fixed;
   }
 
@@ -165,14 +168,19 @@ TraceCache::TraceCache(std::unique_ptr<State> state) : state_(std::move(state)) 
 
 TraceCache::TraceCache(const Block& root, const Example& example, bool watch_gradients)
     : state_(new State{root, watch_gradients}) {
-  // The call refers to what the example owns, which the named dimensions keep if there are any.
+  // The call refers to what the example owns, which the named dimensions keep.
   const Invocation call = example.invoke();
   const auto named = NamedDims::of(example, call.arguments);
   {
     const Gate::Alone alone(state_->gate(), "trace");
-    state_->trace(call, named);
+    if (named->dims().empty()) {
+      state_->trace(call, {});
+    } else {
+      state_->trace(named->call_at(largest_point(named->dims())),
+                    {{.counts = std::vector<int64_t>()}, watch_gradients, named});
+    }
   }
-  if (named) state_->describe(named);
+  state_->describe(named);
 }
 
 TraceCache::TraceCache(const TraceCache& other, std::function<Graph(const Graph&)> rewrite)
@@ -184,7 +192,7 @@ TraceCache::TraceCache(const TraceCache& other, std::function<Graph(const Graph&
         "trace a function that returns it.");
   state_->requested.runner = std::make_shared<Runner>(rewrite(other.graph()));
   state_->rewrites.push_back(std::move(rewrite));
-  if (other.family() != nullptr) state_->describe(other.family()->shared_dims());
+  state_->describe(other.retracer().shared_dims());
 }
 
 TraceCache::TraceCache(const TraceCache& other, ForInference /*tag*/)
@@ -262,8 +270,9 @@ const Graph& TraceCache::graph() const { return runner().graph(); }
 bool TraceCache::is_optimized() const { return state_->inference != nullptr; }
 
 const TraceFamily* TraceCache::family() const {
-  return state_->family ? &*state_->family : nullptr;
+  return state_->described ? &*state_->family : nullptr;
 }
+const TraceFamily& TraceCache::retracer() const { return state_->family.value(); }
 const Graph& TraceCache::described() const {
   return state_->described ? *state_->described : graph();
 }

@@ -51,6 +51,8 @@ struct NamedInteger {
 struct Example {
   std::function<Invocation()> invoke;
   std::vector<NamedInteger> integers;
+  /// Replaces the tensors among its arguments, in order.
+  std::function<void(std::span<at::Tensor>)> set_tensors;
 };
 
 /// One trace of a function of a model, and the ways in which a call of it is served: by a replay
@@ -86,6 +88,8 @@ class BLOCKGRAPH_API TraceCache {
 
   /// Returns the traces at the other points of its named dimensions, or null if it has none.
   const TraceFamily* family() const;
+  /// Returns the means to trace the function again, which has one point if no dimension is named.
+  const TraceFamily& retracer() const;
   /// Returns `graph()`, with the expressions of its named dimensions if it has any.
   const Graph& described() const;
   /// Returns a cache without named dimensions, with the same rewrites, for the point with these

@@ -2,9 +2,29 @@
 
 #include "blockgraph/lazy/dims/description.h"
 #include "blockgraph/lazy/members/module_regions.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
+namespace {
+
+struct Rewrapped : Block {
+  explicit Rewrapped(const std::shared_ptr<torch::nn::Module>& model) : Block(model) {}
+};
+
+/// Whether a trace has failed as eager would, and not for lack of values.
+bool is_failure_of_forward(const Error& error) {
+  try {
+    std::rethrow_if_nested(error);
+  } catch (const NeedsData&) {
+    return false;
+  } catch (const std::exception& cause) {
+    return !is_data_access(cause);
+  }
+  return false;
+}
+
+}  // namespace
 
 Graph rewritten(Graph graph, std::span<const Rewrite> rewrites) {
   for (const Rewrite& rewrite : rewrites) graph = rewrite(graph);
@@ -30,8 +50,61 @@ const TraceFamily& TraceFamily::of(const TraceCache& cache, std::string_view ope
   return *cache.family();
 }
 
+std::shared_ptr<const Trace> TraceFamily::trace_at(const Point& point, bool keeps_changes) const {
+  const Warm warm(warmups_);
+  return std::make_shared<Trace>(
+      root_, named_->call_at(point, all_lazy_),
+      TraceOptions{{.keeps_changes = keeps_changes, .counts = std::vector<int64_t>()}, watch_gradients_});
+}
+
+// A cache may grow with the sizes, so the first call has the largest. One that is made anew whenever
+// a size changes shows at the smallest. The graph that makes it is then the one for all sizes.
+TraceFamily TraceFamily::after_first_call() const {
+  const Gate::Alone alone(*Tree::of(root_).gate, "export_onnx");
+  const ModesGuard modes(largest_->recording().data().modes);
+  TraceFamily made = *this;
+  made.all_lazy_ = true;
+  // A first call that could not be undone may have registered its table, which the blocks then lack.
+  if (const Tree& tree = Tree::of(root_); !largest_->recording().capture.undone && tree.builders == 0)
+    made.root_ = Tree::sibling(Rewrapped(tree.blocks[0].module), 0);
+  const auto capture_of = [](const auto& trace) -> const Capture& {
+    return trace->recording().capture;
+  };
+  const Point largest = largest_point(named_->dims());
+  const auto warm_up = [&](const std::shared_ptr<const Trace>& trace) {
+    if (capture_of(trace).undone) made.warmups_.emplace_back(trace);
+    made.largest_ = made.trace_at(largest, /*keeps_changes=*/false);
+  };
+  made.largest_ = made.trace_at(largest, /*keeps_changes=*/true);
+  if (!capture_of(made.largest_).changed.empty() || made.largest_->why_single_use())
+    warm_up(std::shared_ptr(made.largest_));
+  made.steady_ = made.largest_;
+  if (named_->dims().empty() || made.steady_->why_single_use() || stop_) return made;
+  try {
+    const auto other = made.trace_at(smallest_point(named_->dims()), /*keeps_changes=*/true);
+    if (!capture_of(other).undone && other->why_single_use()) {
+      made.steady_ = other;
+    } else if (capture_of(other).changed != capture_of(made.steady_).changed) {
+      warm_up(other);
+    }
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a fit reports it, with the point.
+  }
+  return made;
+}
+
+Graph TraceFamily::finish(Graph graph, std::span<const Warmup> warmups) const {
+  for (const Warmup& warmup : warmups) graph = warmup.with_contents(graph);
+  return rewritten(std::move(graph), rewrites_);
+}
+
 Tracer TraceFamily::tracer() const {
-  return {named_->dims(), std::bind_front(&TraceFamily::graph_at, this)};
+  std::vector<Dim> dims = named_->dims();
+  for (const int64_t most : largest_->recording().capture.counts) {
+    std::string name = fmt::format("count{}", dims.size() - named_->dims().size());
+    while (std::ranges::count(dims, name, &Dim::name) > 0) name += '_';
+    dims.emplace_back(name, 0, std::min<int64_t>(most, std::numeric_limits<int32_t>::max()));
+  }
+  return {std::move(dims), named_->dims().size(), std::bind_front(&TraceFamily::graph_at, this)};
 }
 
 Graph TraceFamily::describe(const Graph& largest) const {
@@ -42,32 +115,64 @@ Graph TraceFamily::describe(const Graph& largest) const {
   return describe_with(Fit(tracer(), largest), largest);
 }
 
-Graph TraceFamily::graph_at(const Point& point, bool placed) const {
-  const Tree& tree = Tree::of(root_);
-  std::optional<Gate::Alone> alone(std::in_place, *tree.gate, "trace");
+Recording TraceFamily::record_at(const Point& point, bool placed,
+                                 std::span<const Warmup> warmups) const {
   if (stop_) throw Error(*stop_);
-  const Recording& first = largest_->recording();
-  const ModesGuard modes(first.data().modes);
+  const Tree& tree = Tree::of(root_);
+  const Warm warm(warmups);
+  const ModesGuard modes(largest_->recording().data().modes);
   ModelView model = tree.view("trace");
   if (watch_gradients_) add_gradients(model.registered, model.regions);
+  std::vector<int64_t> counts(point.begin() + std::ssize(named_->dims()), point.end());
+  for (size_t i = 0; i < counts.size(); ++i) {
+    if (counts[i] == largest_->recording().capture.counts[i]) counts[i] = AssumedCounts::kMost;
+  }
   // A rewrite may look for blocks.
   const CaptureOptions options{.only_to_compare = !placed && rewrites_.empty(),
+                               .counts = std::move(counts),
                                .others_wait = [&] { return tree.gate->has_waiting_calls(); }};
-  const Recording recording =
-      record(std::move(model), named_->call_at(point), options, /*keeps_results=*/false);
-  const Capture& capture = recording.capture;
-  if (capture.unrepeatable) {
+  Recording recording =
+      record(std::move(model), named_->call_at(point, all_lazy_), options, /*keeps_results=*/false);
+  if (const Capture& capture = recording.capture; capture.unrepeatable && !capture.undone) {
     stop_ = fmt::format("with {} it {}.", point_text(named_->dims(), point), *capture.unrepeatable);
     throw Error(*stop_);
   }
-  if (recording.data().refusal && !first.data().refusal) throw Error(*recording.data().refusal);
-  if (recording.names != first.names ||
-      recording.shape.changed_constants != first.shape.changed_constants ||
+  return recording;
+}
+
+std::optional<Graph> TraceFamily::graph_at(Point& point, bool placed) const {
+  std::optional<Gate::Alone> alone(std::in_place, *Tree::of(root_).gate, "trace");
+  const Recording& first = largest_->recording();
+  const auto counts = std::span(point).subspan(named_->dims().size());
+  std::span<const Warmup> warmups = warmups_;
+  std::optional<Recording> recording;
+  try {
+    recording = record_at(point, placed, warmups);
+  } catch (const Error& error) {
+    if (counts.empty() || !is_failure_of_forward(error)) throw;
+    // It is the counts that forward rejects only if it works with the largest ones.
+    Point most = point;
+    std::ranges::copy(first.capture.counts, most.end() - std::ssize(counts));
+    record_at(most, placed, warmups);
+    return std::nullopt;
+  }
+  // At the sizes of the last warm-up, a cache is not made anew. It is without that warm-up.
+  if (recording->capture.changed != first.capture.changed && !warmups.empty()) {
+    warmups = warmups.first(warmups.size() - 1);
+    recording = record_at(point, placed, warmups);
+  }
+  const Capture& capture = recording->capture;
+  if (capture.unrepeatable && capture.changed != first.capture.changed)
+    fail("with {} it {}.", point_text(named_->dims(), point), *capture.unrepeatable);
+  if (recording->data().refusal && !first.data().refusal) throw Error(*recording->data().refusal);
+  if (recording->names != first.names ||
+      recording->shape.changed_constants != first.shape.changed_constants ||
       !std::ranges::equal(capture.assignments, first.capture.assignments, {}, &Assignment::member,
                           &Assignment::member))
     fail("it gives other results, or changes other members or arguments.");
+  std::copy_n(capture.counts.begin(), std::min(counts.size(), capture.counts.size()), counts.begin());
   alone.reset();
-  return rewritten(capture.graph, rewrites_);
+  return finish(capture.graph, warmups);
 }
 
 }  // namespace blockgraph::detail

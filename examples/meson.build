@@ -5,7 +5,7 @@ foreach name, source : example_sources
     name: executable(
       name,
       objects: objects.extract_objects(source),
-      dependencies: [name == 'export' ? blockgraph_onnx_dep : blockgraph_dep, png],
+      dependencies: [name.startswith('export') ? blockgraph_onnx_dep : blockgraph_dep, png],
       link_language: 'cpp',
     ),
   }

@@ -101,7 +101,9 @@ if has_onnx
   suites += {
     'onnx': [
       ['lazy/onnx/onnx_coverage_test', 'lazy/onnx/onnx_models_test'],
-      ['lazy/onnx/onnx_export_test', 'support/onnx_files'],
+      ['lazy/onnx/onnx_export_test', 'lazy/onnx/onnx_idioms_test', 'support/onnx_files', 'support/onnx_manual'],
+      ['lazy/onnx/rule_cases'],
+      ['lazy/onnx/hard_values', 'lazy/onnx/onnx_rules_test', 'lazy/onnx/onnx_manual_test'],
     ],
   }
 endif
@@ -131,8 +133,10 @@ foreach name : ['demo', 'embed', 'generate', 'inspect', 'llama', 'moe', 'own_pas
   compiled += example_sources[name]
 endforeach
 if has_onnx
-  example_sources += {'export': files('../examples/export.cpp')}
-  compiled += example_sources['export']
+  foreach name : ['export', 'export_dynamic']
+    example_sources += {name: files('../examples' / name + '.cpp')}
+    compiled += example_sources[name]
+  endforeach
 endif
 subdir('docs')
 

@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 #include <google/protobuf/io/coded_stream.h>
 #include <onnx/checker.h>
+#include <onnx/defs/schema.h>
 #include <onnx/onnx_pb.h>
 #include <onnx/shape_inference/implementation.h>
 
@@ -17,8 +18,6 @@ namespace blockgraph {
 namespace detail {
 namespace {
 
-/// The version of ONNX's format that goes with opset 20.
-constexpr int64_t kIrVersion = 9;
 /// Shape inference needs the contents of weights such as a list of sizes. It gets none above this.
 constexpr size_t kLargestInspected = 1024;
 
@@ -68,10 +67,33 @@ void set_attribute(onnx::AttributeProto& attribute, const std::string& name,
   }
 }
 
+/// Removes the attributes that have their default, since some engines reject one that they do not
+/// know whatever its value.
+void drop_defaults(onnx::NodeProto& node, int64_t opset) {
+  const onnx::OpSchema* schema =
+      onnx::OpSchemaRegistry::Schema(node.op_type(), static_cast<int>(opset), node.domain());
+  auto& attributes = *node.mutable_attribute();
+  const auto has_default = [&](const onnx::AttributeProto& attribute) {
+    const auto formal = schema->attributes().find(attribute.name());
+    return formal != schema->attributes().end() &&
+           formal->second.default_value.SerializeAsString() == attribute.SerializeAsString();
+  };
+  if (schema == nullptr) return;
+  attributes.erase(std::remove_if(attributes.begin(), attributes.end(), has_default),
+                   attributes.end());
+}
+
+/// Returns the oldest version of ONNX's format that has this opset.
+int64_t format_version(int64_t opset) {
+  constexpr std::array kVersions{8, 8, 9, 9, 10, 10, 11, 12};
+  static_assert(kVersions.size() == OnnxModel::kNewestOpset - OnnxModel::kOldestOpset + 1);
+  return kVersions.at(opset - OnnxModel::kOldestOpset);
+}
+
 /// Returns the model without its weights.
 onnx::ModelProto outline_of(const OnnxModel& model) {
   onnx::ModelProto proto;
-  proto.set_ir_version(kIrVersion);
+  proto.set_ir_version(format_version(model.opset));
   proto.set_producer_name("blockgraph");
   proto.set_producer_version(BLOCKGRAPH_VERSION);
   for (const auto& [key, value] : model.metadata) {
@@ -95,12 +117,13 @@ onnx::ModelProto outline_of(const OnnxModel& model) {
     for (const std::string& output : node.outputs) made.add_output(output);
     for (const auto& [name, value] : node.attributes)
       set_attribute(*made.add_attribute(), name, value);
+    drop_defaults(made, model.opset);
     domains.insert(node.domain);
   }
   for (const std::string& domain : domains) {
     onnx::OperatorSetIdProto& opset = *proto.add_opset_import();
     opset.set_domain(domain);
-    opset.set_version(domain.empty() ? OnnxModel::kOpset : 1);
+    opset.set_version(domain.empty() ? model.opset : 1);
   }
   return proto;
 }
@@ -144,8 +167,7 @@ void check(onnx::ModelProto proto, const OnnxModel& model) {
   } catch (const std::exception& error) {
     const std::string_view causes = error.what();
     throw Error(fmt::format(
-        "export_onnx: ONNX rejects the graph. If an operator lacks a dtype, convert the "
-        "model to float32. ONNX says: {}",
+        "export_onnx: ONNX rejects the graph. It says: {}",
         causes.substr(0, causes.find("\n("))));
   }
 }

@@ -27,7 +27,9 @@ std::optional<NodeId> last_write(const GraphData& graph, ValueId id, size_t now)
   const auto later = std::ranges::lower_bound(writers, NodeId(now));
   if (later != writers.begin()) return later[-1];
   const auto producer = graph.base_of(id).producer;
-  if (!producer || !passes_on(graph[*producer])) return std::nullopt;
+  // What copies at some sizes and is a view at others shows the writes that came before it.
+  if (!producer || !(passes_on(graph[*producer]) || graph[*producer].has(Fact::kReshapes)))
+    return std::nullopt;
   return last_write(graph, graph[*producer].inputs[0], index(*producer));
 }
 

@@ -38,6 +38,8 @@ void describe_argument(Argument& argument, std::vector<std::string> texts) {
 std::vector<std::string> first_notes(std::span<const Dim> dims) {
   std::vector<std::string> ranges;
   for (const Dim& dim : dims) ranges.push_back(fmt::format("{} {}", dim.name(), range_text(dim)));
+  for (const Dim& dim : dims)
+    std::ranges::transform(dim.bounds(), std::back_inserter(ranges), bound_text);
   return {fmt::format("Named dimensions: {}.", fmt::join(ranges, ", ")),
           fmt::format("Figures are for {}.", point_text(dims, largest_point(dims)))};
 }
@@ -61,10 +63,15 @@ Graph describe_with(const Fit& fit, const Graph& largest) {
       describe_argument(arguments[a], expressions_of(fit, first, end));
     }
   }
-  data.notes = first_notes(fit.dims());
-  data.notes.push_back(fmt::format("Running forward confirmed the expressions at {} of {} points.",
+  data.notes = first_notes(fit.named_dims());
+  for (const Dim& count : fit.counts()) {
+    data.notes.push_back(fmt::format("{} depends on values, and is taken at its largest, {}.",
+                                     count.name(), count.max()));
+  }
+  const auto points = count_of(fit.named_dims());
+  data.notes.push_back(fmt::format("Running forward confirmed the expressions at {}{} points.",
                                    with_commas(fit.confirmed()),
-                                   with_commas(count_of(fit.dims()))));
+                                   points ? " of " + with_commas(*points) : ""));
   if (fit.objection()) data.notes.push_back(*fit.objection());
   return GraphAccess::make(std::move(data));
 }

@@ -60,8 +60,8 @@ void Fit::choose_pattern(const Graph& largest) {
   for (size_t d = 0; d < dims().size(); ++d) below = stepped_down(dims(), below, d, 1);
   pattern_.emplace(largest);
   try {
-    if (below != point) {
-      const Pattern other(tracer_.graph_at(below, /*placed=*/true));
+    if (const auto graph = below != point ? tracer_.graph_at(below, /*placed=*/true) : std::nullopt) {
+      const Pattern other(*graph);
       if (other.steps() > pattern_->steps() &&
           std::holds_alternative<Alignment>(other.align(pattern_->data()))) {
         pattern_.emplace(other.graph());
@@ -88,8 +88,14 @@ void Fit::explore() {
   for (size_t d = 0; d < dims().size(); ++d) try_point(stepped_down(dims(), largest, d, 1));
   for (size_t d = 0; d < dims().size(); ++d)
     try_point(stepped_down(dims(), largest, d, count_of(dims()[d])));
-  try_point(nth_point(dims(), 0));
-  for (const Point& point : random_points(dims(), kRandomPoints)) try_point(point);
+  try_point(smallest_point(dims()));
+  for (size_t d = 0; d < dims().size(); ++d) {
+    Point highest = largest;
+    highest[d] = dims()[d].max();
+    try_point(within_bounds(dims(), highest, d));
+  }
+  for (const Point& point : random_points(dims(), kRandomPoints + std::ssize(counts())))
+    try_point(point);
   formulas_ = search();
   object_to_unfit_argument();
   for (int round = 0; round < kRounds; ++round) {
@@ -110,10 +116,19 @@ void Fit::confirm(const Point& point) {
   }
 }
 
-void Fit::visit(const Point& point, std::vector<Point>& doubtful) {
+int64_t Fit::confirmed() const {
+  std::set<Point> named;
+  for (const Point& point : confirmed_)
+    named.emplace(point.begin(), point.begin() + std::ssize(named_dims()));
+  return std::ssize(named);
+}
+
+void Fit::visit(Point point, std::vector<Point>& doubtful) {
   std::variant<Alignment, Departure> outcome = Departure();
   try {
-    outcome = pattern_->align(GraphAccess::data(tracer_.graph_at(point, /*placed=*/false)));
+    const std::optional<Graph> graph = tracer_.graph_at(point, /*placed=*/false);
+    if (!graph || confirmed_.contains(point)) return;
+    outcome = pattern_->align(GraphAccess::data(*graph));
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it is a departure, and reported as one.
   }
   auto* alignment = std::get_if<Alignment>(&outcome);
@@ -177,13 +192,14 @@ Fit::Formulas Fit::search() const {
   return formulas;
 }
 
-void Fit::object_to_departure(const Point& point) {
+void Fit::object_to_departure(Point point) {
   departing_.insert(point);
   if (objection_) return;
   const std::string place = point_text(dims(), point);
   try {
-    const Graph graph = tracer_.graph_at(point, /*placed=*/true);
-    const GraphData& data = GraphAccess::data(graph);
+    const std::optional<Graph> graph = tracer_.graph_at(point, /*placed=*/true);
+    if (!graph) fail("two runs of it differ.");
+    const GraphData& data = GraphAccess::data(*graph);
     const auto outcome = pattern_->align(data);
     const auto* departure = std::get_if<Departure>(&outcome);
     if (departure == nullptr) fail("two runs of it differ.");

@@ -7,11 +7,16 @@
 
 namespace blockgraph::detail {
 
-/// Traces one function of a model at any point of its named dimensions.
+/// Traces one function of a model at any point of its named dimensions and counts. A count is a size
+/// that depends on values, such as the number of rows that nonzero gives. A trace assumes it.
 struct Tracer {
+  /// The named dimensions, and then one for each count.
   std::vector<Dim> dims;
-  /// Returns the graph at a point, or throws. Unless `placed`, nodes may lack their block and line.
-  std::function<Graph(const Point& point, bool placed)> graph_at;
+  size_t named = 0;
+  /// Returns the graph at a point, or throws. A count that cannot be as `point` has it is changed
+  /// there. The result is empty if forward itself fails for those counts, as it then does in eager.
+  /// Unless `placed`, nodes may lack their block and line.
+  std::function<std::optional<Graph>(Point& point, bool placed)> graph_at;
 };
 
 /// One graph with a formula for each of its numbers, and the points at which running forward has
@@ -29,10 +34,14 @@ class Fit {
   /// was confirmed stays so, if need be by running forward there again.
   void confirm(const Point& point);
 
+  /// Returns the variables of the formulas: the named dimensions, and then the counts.
   const std::vector<Dim>& dims() const { return tracer_.dims; }
+  std::span<const Dim> named_dims() const { return std::span(dims()).first(tracer_.named); }
+  std::span<const Dim> counts() const { return std::span(dims()).subspan(tracer_.named); }
   const Pattern& pattern() const { return *pattern_; }
   const Number& number(size_t slot) const { return formulas_.numbers[formulas_.of_slot[slot]]; }
-  int64_t confirmed() const { return std::ssize(confirmed_); }
+  /// Returns at how many points of the named dimensions the graph is confirmed.
+  int64_t confirmed() const;
   /// Counts the changes of the formulas.
   size_t revision() const { return samples_.size(); }
   /// If forward does not run this graph at some point, returns a sentence with the point, the block
@@ -48,12 +57,12 @@ class Fit {
 
   void choose_pattern(const Graph& largest);
   void explore();
-  void visit(const Point& point, std::vector<Point>& doubtful);
+  void visit(Point point, std::vector<Point>& doubtful);
   bool predicts(const Point& point, std::span<const int64_t> numbers) const;
   /// Searches anew, and moves the confirmed points at which a formula has changed to `doubtful`.
   void refit(std::vector<Point>& doubtful);
   Formulas search() const;
-  void object_to_departure(const Point& point);
+  void object_to_departure(Point point);
   void object_to_unfit_argument();
 
   Tracer tracer_;

@@ -1,5 +1,7 @@
 #include "blockgraph/lazy/graph/dim.h"
 
+#include <c10/util/safe_numerics.h>
+
 #include <algorithm>
 #include <limits>
 
@@ -29,6 +31,40 @@ Dim::Dim(std::string name, int64_t min, int64_t max, int64_t step)
     detail::fail("Dim: steps of {} from {} do not reach {}. Let {} end at {}, or change its min.",
                  step, min, max, name_, max - (max - min) % step);
   }
+}
+
+Dim Dim::where(const DimBound& bound) const {
+  Dim bounded = *this;
+  if (std::ranges::count(bounds_, bound) == 0) bounded.bounds_.push_back(bound);
+  return bounded;
+}
+
+DimSum::DimSum(const Dim& dim) : products_{{1, {dim.name()}}} {}
+
+DimSum::DimSum(int64_t number) : products_{{number, {}}} {
+  if (number < 0) {
+    detail::fail("Dim: a bound has the negative number {}. Change its limit in place of that.",
+                 number);
+  }
+}
+
+DimSum operator+(const DimSum& a, const DimSum& b) {
+  std::vector<DimSum::Product> products = a.products();
+  products.insert(products.end(), b.products().begin(), b.products().end());
+  return DimSum(std::move(products));
+}
+
+DimSum operator*(const DimSum& a, const DimSum& b) {
+  std::vector<DimSum::Product> products;
+  for (const DimSum::Product& left : a.products()) {
+    for (const DimSum::Product& right : b.products()) {
+      DimSum::Product& both = products.emplace_back(left);
+      if (c10::mul_overflows(left.factor, right.factor, &both.factor))
+        detail::fail("Dim: a bound has a factor that 64 bits cannot hold.");
+      both.names.insert(both.names.end(), right.names.begin(), right.names.end());
+    }
+  }
+  return DimSum(std::move(products));
 }
 
 }  // namespace blockgraph

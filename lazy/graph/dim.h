@@ -4,10 +4,47 @@
 #include <map>
 #include <string>
 #include <variant>
+#include <vector>
 
 #include "blockgraph/scope/api.h"
 
 namespace blockgraph {
+
+class Dim;
+
+/// A sum of products of named dimensions and integers, such as `past + length` or `height * width`.
+class BLOCKGRAPH_API DimSum {
+ public:
+  struct Product {
+    int64_t factor = 1;
+    std::vector<std::string> names;
+    bool operator==(const Product&) const = default;
+  };
+
+  // NOLINTBEGIN(google-explicit-constructor): dimensions and integers mix in arithmetic.
+  DimSum(const Dim& dim);
+  /// Throws for a negative number, since a sum must never shrink when a dimension grows.
+  DimSum(int64_t number);
+  // NOLINTEND(google-explicit-constructor)
+  explicit DimSum(std::vector<Product> products) : products_(std::move(products)) {}
+
+  const std::vector<Product>& products() const { return products_; }
+  bool operator==(const DimSum&) const = default;
+
+ private:
+  std::vector<Product> products_;
+};
+
+/// A limit that several named dimensions have together, as in `past + length <= 448`.
+struct DimBound {
+  DimSum sum;
+  int64_t limit = 0;
+  bool operator==(const DimBound&) const = default;
+};
+
+BLOCKGRAPH_API DimSum operator+(const DimSum& a, const DimSum& b);
+BLOCKGRAPH_API DimSum operator*(const DimSum& a, const DimSum& b);
+inline DimBound operator<=(const DimSum& sum, int64_t limit) { return {sum, limit}; }
 
 /// A named size that may be any of `min`, `min + step` and so on up to `max`. Give it to
 /// `lazy_tensor` for a size, or to `trace` for an integer argument. All uses of one name in a trace
@@ -26,11 +63,17 @@ class BLOCKGRAPH_API Dim {
     return min_ <= value && value <= max_ && (value - min_) % step_ == 0;
   }
 
+  /// Returns this dimension with one more bound, as in `past.where(past + length <= 448)`. The bound
+  /// holds for the whole of a trace in which the result is used.
+  [[nodiscard]] Dim where(const DimBound& bound) const;
+  const std::vector<DimBound>& bounds() const { return bounds_; }
+
   bool operator==(const Dim&) const = default;
 
  private:
   std::string name_;
   int64_t min_, max_, step_;
+  std::vector<DimBound> bounds_;
 };
 
 /// One size of a `lazy_tensor`: a number or a named dimension.

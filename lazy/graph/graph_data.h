@@ -97,6 +97,8 @@ struct NodeData {
   /// Whether it could not be traced without its operands' values, as with nonzero. The sizes of its
   /// results are then guards.
   bool reads_values = false;
+  /// Whether the trace lacked those values, and so has assumed the sizes. See `AssumedCounts`.
+  bool assumes_sizes = false;
   /// Whether it stands for something that forward did without an op, as set_requires_grad is.
   bool implied = false;
 

@@ -56,6 +56,8 @@ enum class Fact : uint8_t {
   kReshapes,
   /// It works in place, and leaves every element's value as it is.
   kRearrangesInPlace,
+  /// Its result is a view with other numbers than its argument: their parts, or their conjugates.
+  kViewsOtherNumbers,
   kConcatenates,
   /// It may return its argument, and never returns other values of the same type as a view.
   kMayReturnInput,
@@ -145,6 +147,7 @@ inline constexpr auto kOpFacts = std::to_array<FactRow>({
      "view view_as _unsafe_view reshape reshape_as flatten unflatten ravel squeeze squeeze_ "
      "unsqueeze unsqueeze_ contiguous clone"},
     {Fact::kRearrangesInPlace, "transpose_ t_ detach_"},
+    {Fact::kViewsOtherNumbers, "view_as_real view_as_complex real imag conj _conj _neg_view"},
     {Fact::kConcatenates, "cat concat concatenate"},
     {Fact::kMayReturnInput,
      "dropout dropout_ feature_dropout feature_dropout_ alpha_dropout alpha_dropout_ "
@@ -191,7 +194,8 @@ inline constexpr auto kOpFacts = std::to_array<FactRow>({
      "embedding equal gelu_ hardswish_ hardtanh_ layer_norm leaky_relu_ linalg_matrix_power logit "
      "matrix_power max_pool2d mean mul mul_ neg one_hot pow relu relu_ relu6 relu6_ "
      "repeat_interleave rsqrt scaled_dot_product_attention set_ set_data sigmoid sigmoid_ silu "
-     "silu_ tanh tanh_ tensordot zeros"},
+     "silu_ tanh tanh_ tensordot zeros _pack_padded_sequence _pad_packed_sequence expand expand_as "
+     "broadcast_to logical_not bitwise_not item _local_scalar_dense"},
 });
 
 /// Calls `visit` with each name of `row`.

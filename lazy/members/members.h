@@ -114,8 +114,11 @@ class Members {
   /// Waits a moment, and tells whether all words have stayed as they are. If not, another thread is
   /// writing to the model.
   bool are_at_rest() const;
-  /// The one place that writes to a member through a guess at its type. None may be irreversible.
+  /// These two alone write to a member through a guess at its type. None may be irreversible.
   static void undo(const Changes& changes);
+  /// Makes changes again that were undone. If a member has changed since, this does nothing and
+  /// returns false.
+  static bool redo(const Changes& changes);
 
   /// Guards the words as they are now, with the restored `lists`, but for the members in `free`.
   MemberGuard guard(std::span<const Write* const> free, std::span<const ListWrite> lists) const;

@@ -17,6 +17,11 @@ std::string prefix_of(const std::string& path) {
   return path.empty() ? prefix : prefix + '/';
 }
 
+Sizes with_pair(Sizes sizes) {
+  sizes.emplace_back(2);
+  return sizes;
+}
+
 /// Hands out names, each once.
 class Names {
  public:
@@ -45,6 +50,10 @@ Term Builder::define(Kind kind, std::string name, at::ScalarType dtype) {
 }
 
 Term Builder::input(std::string name, at::ScalarType dtype, const Sizes& sizes) {
+  if (at::isComplexType(dtype)) {
+    const Term both = input(std::move(name), c10::toRealValueType(dtype), with_pair(sizes));
+    return from_pairs(both, std::ssize(sizes));
+  }
   const Term made = define(Kind::kInput, std::move(name), dtype);
   values_[made.id].sizes = sizes;
   inputs_.push_back(made.id);
@@ -52,6 +61,8 @@ Term Builder::input(std::string name, at::ScalarType dtype, const Sizes& sizes) 
 }
 
 void Builder::output(std::string name, Term term, const Sizes& sizes) {
+  if (at::isComplexType(term.dtype))
+    return output(std::move(name), to_pairs(term, std::ssize(sizes)), with_pair(sizes));
   if (values_[term.id].kind != Kind::kComputed || values_[term.id].is_output)
     term = node("Identity", {&term, 1}, {}, {&term.dtype, 1}, /*pure=*/false)[0];
   values_[term.id] = {Kind::kComputed, std::move(name), term.dtype, sizes, {}, true};
@@ -60,6 +71,8 @@ void Builder::output(std::string name, Term term, const Sizes& sizes) {
 
 Term Builder::weight(const at::Tensor& tensor, const std::string& name) {
   constexpr size_t kSmall = 256;
+  if (tensor.is_complex())
+    return from_pairs(weight(at::view_as_real(tensor.detach().resolve_conj()), name), tensor.dim());
   std::string key = fmt::format("{} {} ", c10::toString(tensor.scalar_type()), tensor.sizes());
   if (name.empty() && tensor.nbytes() <= kSmall) {
     const at::Tensor dense = tensor.cpu().resolve_neg().contiguous();
@@ -77,6 +90,27 @@ Term Builder::weight(const at::Tensor& tensor, const std::string& name) {
   return known[0];
 }
 
+Term Builder::complex(const Term& real, const Term& imaginary) {
+  std::vector<Term>& known = known_[fmt::format("complex {} {}", real.id, imaginary.id)];
+  if (known.empty()) {
+    known = {define(Kind::kComputed, "", c10::toComplexType(real.dtype))};
+    parts_[known[0].id] = {real, imaginary};
+  }
+  return known[0];
+}
+
+Term Builder::placeholder(at::ScalarType dtype) {
+  if (!at::isComplexType(dtype)) return define(Kind::kComputed, "", dtype);
+  const Term part = placeholder(c10::toRealValueType(dtype));
+  return complex(part, part);
+}
+
+std::pair<std::string_view, Term> Builder::maker(const Term& term) const {
+  const std::optional<size_t> position = values_[term.id].maker;
+  if (!position || nodes_[*position].inputs.empty()) return {};
+  return {nodes_[*position].op, nodes_[*position].inputs[0]};
+}
+
 std::vector<Term> Builder::node(std::string_view op, std::span<const Term> inputs,
                                 const OnnxAttributes& attributes,
                                 std::span<const at::ScalarType> dtypes, bool pure) {
@@ -85,8 +119,10 @@ std::vector<Term> Builder::node(std::string_view op, std::span<const Term> input
   for (const auto& [name, value] : attributes) key += c10::str(' ', name, '=', value);
   const auto [entry, is_new] = known_.try_emplace(pure ? key : fmt::to_string(nodes_.size()));
   if (!is_new) return entry->second;
-  for (const at::ScalarType dtype : dtypes)
+  for (const at::ScalarType dtype : dtypes) {
     entry->second.push_back(define(Kind::kComputed, "", dtype));
+    values_.back().maker = nodes_.size();
+  }
   nodes_.push_back({std::string(op),
                     {inputs.begin(), inputs.end()},
                     entry->second,
@@ -112,7 +148,41 @@ bool Builder::knows(const Formula& formula) const {
   return formula.constant() || (knows(formula.left()) && knows(formula.right()));
 }
 
+std::pair<double, double> Builder::range_of(const Formula& formula) const {
+  using enum Formula::Kind;
+  if (const auto number = formula.constant()) return {*number, *number};
+  if (formula.kind() == kDim) {
+    if (formula.position() >= dims_.size()) return {0, std::numeric_limits<int32_t>::max()};
+    return {dims_[formula.position()].min(), dims_[formula.position()].max()};
+  }
+  const auto [a, b] = range_of(formula.left());
+  const auto [c, d] = range_of(formula.right());
+  const double size = std::max(-a, b);
+  switch (formula.kind()) {
+    case kAdd:
+      return {a + c, b + d};
+    case kSubtract:
+      return {a - d, b - c};
+    case kMultiply:
+      return std::minmax({a * c, a * d, b * c, b * d});
+    case kMin:
+      return {std::min(a, c), std::min(b, d)};
+    case kMax:
+      return {std::max(a, c), std::max(b, d)};
+    case kDivide:
+      if (c <= 0) return {-size, size};
+      return {std::trunc(std::min(a / c, a / d)), std::trunc(std::max(b / c, b / d))};
+    default:
+      return {a < 0 ? -size : 0, size};
+  }
+}
+
 Term Builder::constant(const at::Scalar& value, at::ScalarType dtype) {
+  if (at::isComplexType(dtype)) {
+    const c10::complex<double> number = value.toComplexDouble();
+    const at::ScalarType part = c10::toRealValueType(dtype);
+    return complex(constant(number.real(), part), constant(number.imag(), part));
+  }
   const at::ScalarType widest = value.isFloatingPoint() ? at::kDouble : at::kLong;
   return weight(at::scalar_tensor(value, widest).to(dtype));
 }
@@ -142,11 +212,15 @@ Term Builder::item(const Formula& formula) {
   }
   const Term a = item(formula.left());
   const Term b = item(formula.right());
-  if (formula.kind() == kDivide) return truncated_quotient(a, b);
+  // Engines differ in how their Div rounds a negative integer, so this leaves it none to round.
+  if (formula.kind() == kDivide)
+    return range_of(formula.left()).first >= 0 && range_of(formula.right()).first >= 0
+               ? a / b
+               : (a - op("Mod", {a, b}, {{"fmod", 1}})) / b;
   if (formula.kind() == kRemainder) return op("Mod", {a, b}, {{"fmod", 1}});
-  static const std::map<Formula::Kind, std::string_view> ops{
-      {kAdd, "Add"}, {kSubtract, "Sub"}, {kMultiply, "Mul"}, {kMin, "Min"}, {kMax, "Max"}};
-  return op(ops.at(formula.kind()), {a, b});
+  if (formula.kind() == kMin) return minimum(a, b);
+  if (formula.kind() == kMax) return maximum(a, b);
+  return formula.kind() == kMultiply ? a * b : formula.kind() == kAdd ? a + b : a - b;
 }
 
 Term Builder::item(const Place& place) {
@@ -155,8 +229,14 @@ Term Builder::item(const Place& place) {
                {{"start", *place.axis}, {"end", *place.axis + 1}});
 }
 
-// ONNX has no assertion. So this reshapes a tensor of one element to the size 1 if the dimension is
-// in range and to the size 2 if not, and returns it.
+// ONNX has no assertion. So this reshapes a tensor of one element to the size 1 if all is well and
+// to the size 2 if not. It returns that element, which is 1.
+Term Builder::check(const Term& is_valid, std::string name) {
+  const Term one = op("Reshape", {list({1}), where(is_valid, list({1}), list({2}))});
+  nodes_[*values_[one.id].maker].name = std::move(name);
+  return reduce("ReduceMax", one, {0}, /*keeps_axes=*/false);
+}
+
 Term Builder::check_range(size_t position) {
   const Dim& dim = dims_[position];
   const Term value = item(Formula::dim(position));
@@ -164,22 +244,27 @@ Term Builder::check_range(size_t position) {
   if (dim.step() > 1) is_valid = is_valid & equal(op("Mod", {value - dim.min(), dim.step()}), 0);
   for (const Place& place : std::span(places_.at(position)).subspan(1))
     is_valid = is_valid & equal(item(place), value);
-  const Term one = op("Reshape", {list({1}), where(is_valid, list({1}), list({2}))});
-  nodes_.back().name =
-      fmt::format("{} must be {}, and the same in all inputs", dim.name(), range_text(dim));
-  return one;
+  return check(is_valid,
+               fmt::format("{} must be {}, and the same in all inputs", dim.name(), range_text(dim)));
 }
 
-// A runtime may skip what no output needs. So the smallest input that is needed passes through a
-// reshape to its own sizes times the results of the checks.
+Term Builder::check_bound(const DimBound& bound) {
+  Formula sum;
+  for (const DimSum::Product& product : bound.sum.products()) {
+    Formula term = product.factor;
+    for (const std::string& name : product.names)
+      term = term * Formula::dim(std::ranges::find(dims_, name, &Dim::name) - dims_.begin());
+    sum = sum + term;
+  }
+  return check(~less(bound.limit, item(sum)), "the sizes must have " + bound_text(bound));
+}
+
+// An engine may skip what no output needs. So the smallest input that is needed is multiplied by the
+// results of the checks, which leaves its values as they are and its sizes known.
 void Builder::check_ranges() {
   const std::vector<bool> needed = find_needed();
-  const Point largest = largest_point(dims_);
   const auto cost = [&](uint32_t id) {
-    double elements = 1;
-    for (const Formula& size : *values_[id].sizes)
-      elements *= static_cast<double>(size.at(largest));
-    return std::pair(!needed[id], elements);
+    return std::pair(!needed[id], range_of(product(*values_[id].sizes)).second);
   };
   const Term carrier = term(std::ranges::min(inputs_, {}, cost));
   std::vector<Node> later = std::exchange(nodes_, {});
@@ -187,10 +272,12 @@ void Builder::check_ranges() {
       known_, [&](const auto& entry) { return values_[entry.second[0].id].kind != Kind::kWeight; });
   prefix_ = "/ranges/";
   source_.clear();
-  const Axes extra = values_[carrier.id].sizes->empty() ? Axes{0} : Axes{};
-  Term sizes = op_as(at::kLong, "Shape", {unsqueeze(carrier, extra)});
-  for (size_t d = 0; d < dims_.size(); ++d) sizes = sizes * check_range(d);
-  const Term checked = squeeze(op("Reshape", {carrier, sizes}, {{"allowzero", 1}}), extra);
+  Term one = check_range(0);
+  for (size_t d = 0; d < named_; ++d) {
+    if (d > 0) one = one * check_range(d);
+    for (const DimBound& bound : dims_[d].bounds()) one = one * check_bound(bound);
+  }
+  const Term checked = carrier * cast(one, carrier.dtype);
   annotate(checked, carrier.dtype, *values_[carrier.id].sizes);
   for (Node& node : later) {
     for (Term& input : node.inputs) {
@@ -228,9 +315,9 @@ OnnxModel::Typed Builder::typed(const Value& value) const {
 }
 
 OnnxModel Builder::finish() && {
-  if (!dims_.empty()) check_ranges();
+  if (named_ > 0) check_ranges();
   const std::vector<bool> needed = find_needed();
-  OnnxModel model;
+  OnnxModel model{.opset = opset_};
   Names value_names;
   Names node_names;
   for (const auto& [ids, list] :

@@ -33,8 +33,12 @@ struct Term {
 /// no output needs is left out in the end.
 class Builder {
  public:
-  /// `dims` are the named dimensions to which formulas refer. They must outlive the builder.
-  explicit Builder(std::span<const Dim> dims) : dims_(dims) {}
+  /// `dims` are the variables of formulas: the first `named` are named dimensions, and the others
+  /// counts. They must outlive the builder.
+  Builder(std::span<const Dim> dims, size_t named, int64_t opset)
+      : dims_(dims), named_(named), opset_(opset) {}
+
+  int64_t opset() const { return opset_; }
 
   /// Names the nodes from now on by this site's block, and gives them its line.
   void move_to(const Site& site);
@@ -45,11 +49,18 @@ class Builder {
   /// once.
   Term weight(const at::Tensor& tensor, const std::string& name = "");
   /// Stands for the result of an op that could not be lowered, so that lowering can go on.
-  Term placeholder(at::ScalarType dtype) { return define(Kind::kComputed, "", dtype); }
+  Term placeholder(at::ScalarType dtype);
   Term term(uint32_t id) { return {this, id, values_.at(id).dtype}; }
 
+  /// Engines have no complex numbers, so a complex term stands for two real ones. An input or an
+  /// output has them along a last axis of its own.
+  Term complex(const Term& real, const Term& imaginary);
+  std::pair<Term, Term> parts(const Term& complex) const { return parts_.at(complex.id); }
+  /// Returns the operator that makes `term` and its first input. Both are empty if no node does.
+  std::pair<std::string_view, Term> maker(const Term& term) const;
+
   /// Adds a node with an output of each of `dtypes`. Unless it is `pure`, it is made anew each
-  /// time.
+  /// time. Rules use `add_operator`, which knows what engines can run.
   std::vector<Term> node(std::string_view op, std::span<const Term> inputs,
                          const OnnxAttributes& attributes, std::span<const at::ScalarType> dtypes,
                          bool pure = true);
@@ -63,6 +74,9 @@ class Builder {
   /// Whether a formula can be computed, since each of its variables has been located.
   bool knows(const Formula& formula) const;
   bool is_located(size_t position) const { return places_.contains(position); }
+  /// Returns two numbers between which a formula always lies.
+  std::pair<double, double> range_of(const Formula& formula) const;
+  bool may_be_zero(const Formula& size) const { return range_of(size).first <= 0; }
 
   Term constant(const at::Scalar& value, at::ScalarType dtype);
   /// Returns a formula's value as a tensor without dimensions.
@@ -81,6 +95,7 @@ class Builder {
     std::optional<Sizes> sizes = std::nullopt;
     at::Tensor data = {};
     bool is_output = false;
+    std::optional<size_t> maker = std::nullopt;
   };
   struct Node {
     std::string op;
@@ -97,20 +112,25 @@ class Builder {
   /// Returns a formula's value as a vector of one int64.
   Term item(const Formula& formula);
   Term item(const Place& place);
-  /// Makes the graph fail, in a node named after the dimension, for sizes outside the ranges.
+  /// Makes the graph fail, in a node whose name gives the cause, for sizes outside the ranges.
   void check_ranges();
   Term check_range(size_t position);
+  Term check_bound(const DimBound& bound);
+  Term check(const Term& is_valid, std::string name);
   /// Returns, for each value, whether an output needs it.
   std::vector<bool> find_needed() const;
   OnnxModel::Typed typed(const Value& value) const;
 
   std::span<const Dim> dims_;
+  size_t named_;
+  int64_t opset_;
   std::vector<Value> values_;
   std::vector<Node> nodes_;
   std::vector<uint32_t> inputs_, outputs_;
   /// The outputs of the nodes and the weights, by a text that is the same for equal ones.
   std::unordered_map<std::string, std::vector<Term>> known_;
   std::map<size_t, std::vector<Place>> places_;
+  std::unordered_map<uint32_t, std::pair<Term, Term>> parts_;
   std::string prefix_ = "/", source_;
 };
 

@@ -30,8 +30,19 @@ Sizes SymbolicGraph::sizes_of(ValueId value) const {
   return sizes;
 }
 
+bool SymbolicGraph::varies(NodeId node, size_t argument) const {
+  if (fit == nullptr) return false;
+  for (auto [slot, end] = fit->pattern().slots_of(node, argument); slot < end; ++slot) {
+    const auto* formula = std::get_if<Formula>(&fit->number(slot));
+    const auto* real = std::get_if<RealFormula>(&fit->number(slot));
+    if (formula != nullptr ? !formula->constant() : real == nullptr || !real->is_constant())
+      return true;
+  }
+  return false;
+}
+
 Call::Call(const SymbolicGraph& graph, NodeId node, Builder& builder,
-           std::function<Term(ValueId)> read)
+           std::function<Term(ValueId)> read, bool widens)
     : graph_(graph),
       id_(node),
       node_(graph.data[node]),
@@ -39,7 +50,8 @@ Call::Call(const SymbolicGraph& graph, NodeId node, Builder& builder,
       read_(std::move(read)),
       name_(rule_name(node_.name())),
       targets_(node_.outputs.empty() ? node_.writes : node_.outputs),
-      asked_(node_.arguments.size()) {
+      asked_(node_.arguments.size()),
+      widens_(widens) {
   // The result's type shows what `dtype` does, and the others do not concern values.
   ignore({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "copy",
           "cudnn_enable", "cudnn_enabled", "generator"});
@@ -96,19 +108,9 @@ bool Call::is(std::string_view name, double number) {
   return true;
 }
 
-bool Call::varies(size_t position) const {
-  if (graph_.fit == nullptr) return false;
-  for (auto [slot, end] = graph_.fit->pattern().slots_of(id_, position); slot < end; ++slot) {
-    const auto* formula = std::get_if<Formula>(&graph_.fit->number(slot));
-    const auto* real = std::get_if<RealFormula>(&graph_.fit->number(slot));
-    if (formula != nullptr ? !formula->constant() : real == nullptr || !real->is_constant())
-      return true;
-  }
-  return false;
-}
-
 Operand Call::operand(ValueId value) {
-  return value == kNoValue ? Operand() : Operand{read_(value), graph_.sizes_of(value)};
+  if (value == kNoValue) return {};
+  return {widens_ ? wide(read_(value)) : read_(value), graph_.sizes_of(value)};
 }
 
 Operand Call::tensor(std::string_view name) {
@@ -128,7 +130,7 @@ Term Call::term(std::string_view name, at::ScalarType dtype) {
   if (is_tensor(name)) return cast(tensor(name), dtype);
   const size_t position = ask(name);
   const c10::IValue& given = node_.arguments[position].constant;
-  if (!given.isScalar() || given.isComplexDouble())
+  if (!given.isScalar())
     throw Unsupported(fmt::format("has no rule for {}={}", name, c10::str(given)));
   if (!varies(position)) return builder_.constant(given.toScalar(), dtype);
   return given.isInt() ? builder_.scalar(size(name), dtype) : real_term(position, dtype);

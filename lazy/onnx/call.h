@@ -1,7 +1,7 @@
 #pragma once
 
 #include "blockgraph/lazy/dims/fit.h"
-#include "blockgraph/lazy/onnx/terms.h"
+#include "blockgraph/lazy/onnx/operand.h"
 
 namespace blockgraph::detail::lowering {
 
@@ -13,21 +13,8 @@ struct SymbolicGraph {
 
   /// A size that has no expression is a variable of its own, after those of the named dimensions.
   Sizes sizes_of(ValueId value) const;
-};
-
-/// A tensor argument.
-struct Operand : Term {
-  Sizes sizes;
-
-  int64_t rank() const { return std::ssize(sizes); }
-  /// Returns the position of an axis that may be counted from the end.
-  int64_t axis(int64_t dim) const { return c10::maybe_wrap_dim(dim, rank()); }
-  const Formula& size(int64_t dim) const { return sizes[axis(dim)]; }
-  /// Returns the sizes of the axes from `first` up to `end`.
-  Sizes sizes_between(int64_t first, int64_t end) const {
-    return {sizes.begin() + first, sizes.begin() + end};
-  }
-  Operand to(at::ScalarType type) const { return {cast(*this, type), sizes}; }
+  /// Whether the argument of a node at this position has a number that is not always the same.
+  bool varies(NodeId node, size_t argument) const;
 };
 
 /// One node, as its rule sees it. Arguments go by their names in the op's schema, so that one rule
@@ -35,9 +22,10 @@ struct Operand : Term {
 /// were asked for, so that a rule cannot overlook one.
 class Call {
  public:
-  /// `read` returns the present contents of a value.
+  /// `read` returns the present contents of a value. If the call `widens`, its tensors and its dtype
+  /// are float in place of float16 and bfloat16.
   Call(const SymbolicGraph& graph, NodeId node, Builder& builder,
-       std::function<Term(ValueId)> read);
+       std::function<Term(ValueId)> read, bool widens = false);
 
   /// Returns the op's name without "aten::" and without the underscore of an in-place form.
   const std::string& name() const { return name_; }
@@ -75,7 +63,9 @@ class Call {
   /// Returns the number of tensors that the rule is to give.
   size_t results() const { return targets_.size(); }
   Sizes result_sizes(size_t position = 0) const { return graph_.sizes_of(targets_.at(position)); }
-  at::ScalarType dtype() const { return graph_.data[targets_.at(0)].type.dtype; }
+  /// Returns the dtype of the first result.
+  at::ScalarType stored_dtype() const { return graph_.data[targets_.at(0)].type.dtype; }
+  at::ScalarType dtype() const { return widens_ ? widened(stored_dtype()) : stored_dtype(); }
   /// Returns the values for which the rule gives terms: the results, or else what the op writes to.
   const ValueIds& targets() const { return targets_; }
   /// Returns the dtype to which libtorch promotes these tensors and numbers.
@@ -90,7 +80,7 @@ class Call {
  private:
   /// Returns the position of an argument, and notes that it was asked for. Throws if there is none.
   size_t ask(std::string_view name);
-  bool varies(size_t position) const;
+  bool varies(size_t position) const { return graph_.varies(id_, position); }
   Operand operand(ValueId value);
   Term real_term(size_t position, at::ScalarType dtype);
 
@@ -102,6 +92,7 @@ class Call {
   std::string name_;
   ValueIds targets_;
   std::vector<bool> asked_;
+  bool widens_;
 };
 
 /// Returns the name under which the rule of an op is found. See `Call::name`.

@@ -55,7 +55,7 @@ std::optional<Parts> record_parts(const GraphData& graph, const NodeData& node) 
   const auto key = node.op->hasKernelForDispatchKey(CompositeImplicitAutograd)
                        ? CompositeImplicitAutograd
                        : CompositeExplicitAutograd;
-  if (!node.op->hasKernelForDispatchKey(key) || node.draws()) return std::nullopt;
+  if (!node.op->hasKernelForDispatchKey(key)) return std::nullopt;
   Parts parts;
   std::vector<TensorType> types;
   for (const ValueId id : node.inputs) {
@@ -101,7 +101,7 @@ bool can_stand_for(const Parts& parts, const GraphData& graph, const NodeData& n
   };
   return std::ranges::equal(node.outputs, made.outputs, is_alike) &&
          std::ranges::none_of(made.nodes, [](const NodeData& part) {
-           return part.can_miss() || part.draws() || part.has(Fact::kReadsOffsets);
+           return part.can_miss() || part.has(Fact::kReadsOffsets);
          });
 }
 
@@ -150,6 +150,28 @@ void splice(GraphData& graph, const NodeData& node, Parts parts) {
   }
 }
 
+/// libtorch's C++ views the values of index_put_ without their first axes wherever those have the
+/// size 1. The op takes them as well with those axes, and then one graph holds for all sizes.
+bool trims_values(const GraphData& graph, size_t position) {
+  if (position + 1 == graph.nodes.size() || !graph.nodes[position].is("view")) return false;
+  const NodeData& view = graph.nodes[position];
+  const NodeData& put = graph.nodes[position + 1];
+  if (put.name() != "aten::index_put_" || put.arguments[2].values[0] != view.outputs[0]) return false;
+  const at::IntArrayRef before = graph[view.inputs[0]].type.sizes;
+  const at::IntArrayRef after = graph[view.outputs[0]].type.sizes;
+  const auto reads_it = [&](const NodeData& node) { return std::ranges::count(node.inputs, view.outputs[0]); };
+  return before.size() > after.size() && before.slice(before.size() - after.size()) == after &&
+         graph[view.inputs[0]].type.numel() > 0 && reads_it(put) == 1 &&
+         std::ranges::count_if(graph.nodes, reads_it) == 1 && std::ranges::count(graph.outputs, view.outputs[0]) == 0;
+}
+
+void undo_trimming(GraphData& graph, size_t position) {
+  NodeData& view = graph.nodes[position];
+  graph[view.outputs[0]].type = graph[view.inputs[0]].type;
+  view.op = KnownOp("alias").handle();
+  view.arguments.resize(1);
+}
+
 /// Decomposes in place, and returns whether every op now has a rule.
 bool decompose_all(GraphData& graph, const UserRules& rules, int depth) {
   bool is_complete = true;
@@ -176,8 +198,13 @@ bool decompose_all(GraphData& graph, const UserRules& rules, int depth) {
 Graph decompose(const Graph& graph, const UserRules& rules) {
   const GraphData& data = GraphAccess::data(graph);
   const auto is_open = [&](const NodeData& node) { return needs_decomposing(data, node, rules); };
-  if (std::ranges::none_of(data.nodes, is_open)) return graph;
+  std::vector<size_t> trims;
+  for (size_t n = 0; n < data.nodes.size(); ++n) {
+    if (trims_values(data, n)) trims.push_back(n);
+  }
+  if (trims.empty() && std::ranges::none_of(data.nodes, is_open)) return graph;
   GraphData copy = data;
+  for (const size_t position : trims) undo_trimming(copy, position);
   decompose_all(copy, rules, 0);
   return GraphAccess::make(std::move(copy));
 }

@@ -7,11 +7,14 @@
 namespace blockgraph::detail::lowering {
 namespace {
 
+/// Returns the one axis of the flattened losses, with about as many elements as it can have.
+Span all_losses(Call& c) { return {{0}, max(product(c.self().sizes), product(c.tensor("target").sizes))}; }
+
 Term reduce_loss(Call& c, const Term& losses) {
   const int64_t how = c.integer("reduction");
   if (how == at::Reduction::None) return losses;
-  return reduce(how == at::Reduction::Mean ? "ReduceMean" : "ReduceSum", flatten(losses), {0},
-                false);
+  const Term sum = sum_over(flatten(losses), all_losses(c));
+  return how == at::Reduction::Sum ? sum : sum / cast(op_as(at::kLong, "Size", {losses}), sum.dtype);
 }
 
 Term loss_error(Call& c) { return c.term("self", c.dtype()) - c.term("target", c.dtype()); }
@@ -23,44 +26,34 @@ Term huber(Call& c, std::string_view limit) {
   return where(less(size, delta), 0.5 * size * size / delta, size - 0.5 * delta);
 }
 
-Results negative_log_likelihood(Call& c) {
-  static constexpr std::array kReductions{"none", "mean", "sum"};
-  const Operand x = c.self();
-  const Axes batch = x.rank() == 1 ? Axes{0} : Axes{};
-  const Term loss =
-      op("NegativeLogLikelihoodLoss",
-         {unsqueeze(x, batch), unsqueeze(c.term("target", at::kLong), batch), c.tensor("weight")},
-         {{"ignore_index", c.integer("ignore_index")},
-          {"reduction", kReductions.at(c.integer("reduction"))}});
-  return x.rank() == 1 ? reshape(loss, {}) : loss;
-}
-
+/// The negative log-likelihood is the same, but for the softmax.
 Results cross_entropy(Call& c) {
   const Operand x = c.self();
   const Operand target = c.tensor("target");
   const int64_t classes = x.rank() == 1 ? 0 : 1;
   const Term weight = c.has("weight") ? c.term("weight", x.dtype)
                                       : filled(c.builder(), 1, x.dtype, {x.size(classes)});
-  const Term logarithms = op("LogSoftmax", {x}, {{"axis", classes}});
+  const Term logarithms = c.name().starts_with("nll") ? Term(x) : log_softmax(x, classes);
   const Term weighted = logarithms * unsqueeze(weight, axes_between(1, x.rank() - classes));
   const auto smoothed = [&](const Term& losses) {
-    if (c.is("label_smoothing", 0)) return losses;
+    if (!c.has("label_smoothing") || c.is("label_smoothing", 0)) return losses;
     const Term share = c.term("label_smoothing", x.dtype);
-    return losses * (1 - share) - reduce("ReduceMean", weighted, {classes}, false) * share;
+    return losses * (1 - share) - sum_over(weighted, x.span({classes})) / max(x.size(classes), 1) * share;
   };
   if (at::isFloatingType(target.dtype))
-    return reduce_loss(c, smoothed(-reduce("ReduceSum", weighted * target, {classes}, false)));
+    return reduce_loss(c, smoothed(-sum_over(weighted * target, x.span({classes}))));
   const Term is_ignored = equal(cast(target, at::kLong), c.size("ignore_index"));
   const Term labels = where(is_ignored, 0, cast(target, at::kLong));
   const Term chosen =
       op("GatherElements", {weighted, unsqueeze(labels, {classes})}, {{"axis", classes}});
   const Term losses = where(is_ignored, 0, smoothed(-squeeze(chosen, {classes})));
   if (!c.is("reduction", at::Reduction::Mean)) return reduce_loss(c, losses);
-  const auto total = [](const Term& term) {
-    return reduce("ReduceSum", flatten(term), {0}, false);
-  };
+  const auto total = [&](const Term& term) { return sum_over(flatten(term), all_losses(c)); };
   return total(losses) / total(where(is_ignored, 0, gather(weight, 0, labels)));
 }
+
+/// Is 0 for NaN too, as in libtorch's margins.
+Term above_zero(const Term& x) { return where(less(0, x), x, 0); }
 
 /// Returns the scores as [samples, classes].
 Operand rows_of_scores(Call& c) {
@@ -73,7 +66,7 @@ Results class_margin(Call& c) {
   const Operand x = rows_of_scores(c);
   const Term labels = reshape(c.tensor("target"), {x.size(0), 1});
   const Term chosen = op("GatherElements", {x, labels}, {{"axis", 1}});
-  Term gaps = op("Pow", {maximum(c.term("margin", x.dtype) - chosen + x, 0), c.term("p", x.dtype)});
+  Term gaps = op("Pow", {above_zero(c.term("margin", x.dtype) - chosen + x), c.term("p", x.dtype)});
   if (c.has("weight")) gaps = gaps * gather(c.tensor("weight"), 0, labels);
   gaps = where(equal(labels, arange(c.builder(), x.size(1))), 0, gaps);
   return reshape(reduce_loss(c, reduce("ReduceMean", gaps, {1}, false)), c.result_sizes());
@@ -89,14 +82,14 @@ Results label_margin(Call& c) {
   const Term is_other = equal(reduce("ReduceSum", cast(hits, at::kLong), {1}, true), 0);
   const Term chosen = op("GatherElements", {x, maximum(labels, 0)}, {{"axis", 1}});
   const Term gaps =
-      where(counts & is_other, maximum(1 - unsqueeze(chosen, {2}) + unsqueeze(x, {1}), 0), 0);
+      where(counts & is_other, above_zero(1 - unsqueeze(chosen, {2}) + unsqueeze(x, {1})), 0);
   return reshape(reduce_loss(c, reduce("ReduceSum", gaps, {1, 2}, false) / x.size(1)),
                  c.result_sizes());
 }
 
 }  // namespace
 
-std::vector<Rule> loss_rules() {
+Rules loss_rules() {
   return {
       {"mse_loss", [](Call& c) { return reduce_loss(c, loss_error(c) * loss_error(c)); }},
       {"smooth_l1_loss", [](Call& c) { return reduce_loss(c, huber(c, "beta")); }},
@@ -105,18 +98,17 @@ std::vector<Rule> loss_rules() {
       {"binary_cross_entropy",
        [](Call& c) {
          constexpr double kLowestLogarithm = -100;
-         const auto logarithm = [&](const Term& x) {
-           return maximum(op("Log", {x}), kLowestLogarithm);
+         const auto limited = [&](const Term& x) {
+           return maximum(x, kLowestLogarithm);
          };
          const Term target = c.tensor("target");
-         const Term losses = (target - 1) * logarithm(1 - c.self()) - target * logarithm(c.self());
+         const Term losses = (target - 1) * limited(log_one_plus(-c.self())) - target * limited(op("Log", {c.self()}));
          return reduce_loss(c, c.has("weight") ? losses * c.tensor("weight") : losses);
        }},
-      {"nll_loss nll_loss2d nll_loss_nd", negative_log_likelihood},
-      {"cross_entropy_loss", cross_entropy},
+      {"nll_loss nll_loss2d nll_loss_nd cross_entropy_loss", cross_entropy},
       {"soft_margin_loss",
        [](Call& c) {
-         return reduce_loss(c, op("Softplus", {-c.self() * c.term("target", c.dtype())}));
+         return reduce_loss(c, log_one_plus(op("Exp", {-c.self() * c.term("target", c.dtype())})));
        }},
       {"multi_margin_loss", class_margin},
       {"multilabel_margin_loss", label_margin},

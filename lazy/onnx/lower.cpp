@@ -2,11 +2,14 @@
 
 #include <algorithm>
 
-#include "blockgraph/lazy/tensor/lazy_tensor.h"
+#include "blockgraph/lazy/onnx/constants.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail::lowering {
 namespace {
+
+constexpr std::string_view kSharedMemory =
+    "writes to memory that several inputs, parameters or buffers share";
 
 /// Collects why nodes cannot be exported.
 class Obstacles {
@@ -42,30 +45,59 @@ class Obstacles {
   std::unordered_map<std::string, std::vector<std::string>> sites_;
 };
 
+std::vector<ValueId> input_values(const Interface& interface) {
+  std::vector<ValueId> values;
+  for (const Interface::Port& port : interface.inputs) {
+    if (port.value != kNoValue) values.push_back(port.value);
+  }
+  return values;
+}
+
+/// libtorch's recurrent layers read the first of a packed sequence's batch sizes, which is always
+/// the number of sequences.
+bool reads_number_of_sequences(const GraphData& graph, const NodeData& guard) {
+  const auto maker = [&](const NodeData& node) {
+    const auto producer = graph[node.inputs[0]].producer;
+    return producer ? &graph[*producer] : nullptr;
+  };
+  const NodeData* first = guard.is("item") || guard.is("_local_scalar_dense") ? maker(guard) : nullptr;
+  if (first == nullptr || !first->is("select") || first->arguments[2].constant != 0) return false;
+  const NodeData* pack = maker(*first);
+  return pack != nullptr && pack->is("_pack_padded_sequence") && pack->outputs[1] == first->inputs[0];
+}
+
+/// Whether a trace without values would assume the sizes of this node's results.
+bool can_assume_sizes(const NodeData& node) {
+  return node.has(Fact::kListsPositions) || node.is("nonzero_numpy") || node.is("where") ||
+         (node.has(Fact::kSizedByIndices) && !node.is("narrow") && !node.is("tensor_split"));
+}
+
 /// Walks the nodes in order. Tensors that share memory form a tree of views, whose root holds the
 /// contents. A write gives the root new contents, and a view is taken anew when it is next read.
 class Lowering {
  public:
-  Lowering(const SymbolicGraph& graph, const UserRules& rules)
+  /// If it `only_reports`, the graph may have been traced with values.
+  Lowering(const SymbolicGraph& graph, const Interface& interface, const UserRules& rules,
+           int64_t opset, bool only_reports)
       : graph_(graph),
         data_(graph.data),
+        interface_(interface),
         rules_(rules),
-        builder_(graph.fit != nullptr ? graph.fit->dims() : std::span<const Dim>()),
+        only_reports_(only_reports),
+        builder_(graph.fit != nullptr ? graph.fit->dims() : std::span<const Dim>(),
+                 graph.fit != nullptr ? graph.fit->named_dims().size() : 0, opset),
+        constants_(graph, input_values(interface)),
         bindings_(data_.values.size()),
-        roots_(data_.writers.size()),
-        follows_data_(data_.writers.size()) {
+        roots_(data_.writers.size()) {
     for (size_t v = 0; v < data_.values.size(); ++v) {
-      const ValueData& value = data_.values[v];
       bindings_[v].same = bindings_[v].root = ValueId(v);
-      if (value.producer) continue;
-      ++roots_[value.storage];
-      if (!value.source.literal && !value.source.temporary) follows_data_[value.storage] = true;
+      if (!data_.values[v].producer) ++roots_[data_.values[v].storage];
     }
   }
 
-  OnnxModel run(const Interface& interface) && {
-    for (const Interface::Port& port : interface.inputs) add_input(port);
-    for (const Interface::Use& use : interface.uses)
+  OnnxModel run() && {
+    for (const Interface::Port& port : interface_.inputs) add_input(port);
+    for (const Interface::Use& use : interface_.uses)
       builder_.locate(use.dim, bindings_[index(use.value)].term, use.axis);
     for (size_t n = 0; n < data_.nodes.size(); ++n) {
       const NodeData& node = data_.nodes[n];
@@ -78,12 +110,16 @@ class Lowering {
           bindings_[index(id)] = {id, id, kNoValue, builder_.placeholder(data_[id].type.dtype)};
       }
     }
-    for (const Interface::Port& port : interface.outputs) {
+    for (const Interface::Port& port : interface_.outputs) {
       builder_.move_to({});
       builder_.output(port.name, read(port.value), graph_.sizes_of(port.value));
     }
     obstacles_.throw_if_any();
-    return std::move(builder_).finish();
+    if (only_reports_) return {};
+    OnnxModel model = std::move(builder_).finish();
+    if (!draws_.empty())
+      model.metadata.emplace_back("blockgraph.random", fmt::to_string(fmt::join(draws_, ", ")));
+    return model;
   }
 
  private:
@@ -114,7 +150,9 @@ class Lowering {
     const TensorType& type = data_[id].type;
     if (type.strides.size() != type.sizes.size())
       return "a sparse tensor, which cannot be exported";
-    if (onnx_element_type(type.dtype) != 0) return std::nullopt;
+    if (onnx_element_type(type.dtype) != 0 || type.dtype == at::kComplexFloat ||
+        type.dtype == at::kComplexDouble)
+      return std::nullopt;
     return fmt::format("a tensor of {}, which cannot be exported", c10::toString(type.dtype));
   }
 
@@ -143,13 +181,9 @@ class Lowering {
 
   Term store(ValueId id) {
     const ValueData& value = data_[id];
-    const at::Tensor tensor = value.source.get();
-    if (!tensor.defined())
-      fail("export_onnx: {} has been destroyed. Keep its model alive.", name_of(value));
-    if (is_lazy(tensor)) {
-      fail("export_onnx: {} has no data yet. Call blockgraph::materialize or load_weights first.",
-           name_of(value));
-    }
+    const auto settled = interface_.settled.find(id);
+    const at::Tensor tensor =
+        settled != interface_.settled.end() ? settled->second : stored_tensor(value);
     if (const auto flaw = flaw_of(id)) fail("export_onnx: {} is {}.", name_of(value), *flaw);
     return builder_.weight(tensor, value.name);
   }
@@ -159,14 +193,16 @@ class Lowering {
     const NodeId producer = *data_[view].producer;
     const ValueId parent = binding(view).parent;
     Call call(graph_, producer, builder_, [&](ValueId id) { return id == parent ? of : read(id); });
-    return find_rule(
-        data_, call.node())(call)[std::ranges::find(call.targets(), view) - call.targets().begin()];
+    const auto position = std::ranges::find(call.targets(), view) - call.targets().begin();
+    return find_rule(data_, call.node())->lower(call)[position];
   }
 
   /// Returns, for each element of a value, the row-major position that it has in its root.
   Term positions_in_root(ValueId id) {
     const Binding& bound = binding(id);
     if (bound.parent == kNoValue) return positions(builder_, graph_.sizes_of(id));
+    if (data_[*data_[bindings_[index(id)].same].producer].has(Fact::kViewsOtherNumbers))
+      throw Unsupported("writes to a view of complex numbers or of their parts (clone it first)");
     return take_view(bindings_[index(id)].same, positions_in_root(bound.parent));
   }
 
@@ -179,7 +215,7 @@ class Lowering {
 
   void write(ValueId id, const Term& contents) {
     if (roots_[data_[id].storage] > 1)
-      throw Unsupported("writes to memory that several inputs, parameters or buffers share");
+      throw Unsupported(std::string(kSharedMemory));
     Binding& bound = binding(id);
     Binding& root = binding(bound.root);
     const Sizes sizes = graph_.sizes_of(bound.root);
@@ -194,29 +230,99 @@ class Lowering {
 
   void visit(NodeId id) {
     const NodeData& node = data_[id];
-    const bool follows_data = std::ranges::any_of(
-        node.inputs, [&](ValueId input) { return follows_data_[data_[input].storage]; });
-    for (const ValueIds* values : {&node.outputs, &node.writes}) {
-      for (const ValueId value : *values) {
-        if (follows_data) follows_data_[data_[value].storage] = true;
-      }
-    }
     if (node.kind == NodeData::Kind::kFunction) {
       for (size_t i = 0; i < node.results.size(); ++i) {
         if (node.results[i] != kNoValue) pass_on(node.arguments[1].values[i], node.results[i]);
       }
       return;
     }
-    if (node.can_miss() && !node.assumed && follows_data) {
-      throw Unsupported(
-          node.kind == NodeData::Kind::kGuard
-              ? "hands a tensor's values to C++ code, which a file cannot run (use torch::where)"
-              : "gives sizes that depend on values (use a mask)");
-    }
-    if (node.draws()) throw Unsupported("draws random numbers (pass them in as an input)");
+    if (constants_.follows_data(id)) require_no_values(node);
     if (node.modes.any_autocast()) throw Unsupported("runs under autocast (trace without it)");
-    if (node.kind == NodeData::Kind::kOp && !(node.outputs.empty() && node.writes.empty()))
+    if (node.kind != NodeData::Kind::kOp || (node.outputs.empty() && node.writes.empty())) return;
+    if (node.draws()) {
+      const std::string draw = fmt::format("{} in {}", node.name(), detail::where(node.site));
+      if (std::ranges::count(draws_, draw) == 0) draws_.push_back(draw);
+    }
+    if (gives_nothing(node)) return;
+    if (!constants_.is_constant(id)) return lower_op(id);
+    const auto is_settled = [&](ValueId value) {
+      return interface_.settled.contains(binding(value).root);
+    };
+    if (changes_contents(node) && std::ranges::any_of(node.writes, is_settled)) return fold(id);
+    try {
       lower_op(id);
+    } catch (const Unsupported&) {
+      fold(id);
+    }
+  }
+
+  /// Stores the node's results and returns true if they are always empty. Engines stumble over those.
+  bool gives_nothing(const NodeData& node) {
+    const auto is_empty = [&](ValueId id) {
+      const Sizes sizes = graph_.sizes_of(id);
+      return product(sizes) == 0 && !flaw_of(id) &&
+             std::ranges::all_of(sizes, [&](const Formula& size) { return builder_.knows(size); });
+    };
+    if (node.outputs.empty() || node.has(Fact::kResizes) || !std::ranges::all_of(node.outputs, is_empty) ||
+        !std::ranges::all_of(node.writes, is_empty))
+      return false;
+    for (const ValueId id : node.outputs)
+      bindings_[index(id)].term = filled(builder_, 0, data_[id].type.dtype, graph_.sizes_of(id));
+    return true;
+  }
+
+  /// Throws if the graph holds only for the values that it was traced with.
+  void require_no_values(const NodeData& node) const {
+    if (node.kind == NodeData::Kind::kGuard && !node.assumed && !reads_number_of_sequences(data_, node))
+      throw Unsupported("hands a tensor's values to C++ code, which a file cannot run (use torch::where)");
+    if (node.reads_values && !node.assumes_sizes && !(only_reports_ && can_assume_sizes(node)) &&
+        !is_sized_by_constants(node))
+      throw Unsupported("gives sizes that depend on values (use a mask)");
+  }
+
+  /// Whether the masks or lengths that decide the sizes of a node's results are the model's own.
+  bool is_sized_by_constants(const NodeData& node) const {
+    if (!can_assume_sizes(node) || !node.has(Fact::kSizedByIndices)) return false;
+    const auto id = NodeId(&node - data_.nodes.data());
+    return std::ranges::none_of(node.arguments[1].values, [&](ValueId value) {
+      const bool is_position = node.is("index") && value != kNoValue &&
+                               data_[value].type.dtype != at::kBool &&
+                               data_[value].type.dtype != at::kByte;
+      return value != kNoValue && !is_position && constants_.follows_data(value, id);
+    });
+  }
+
+  /// An op such as t_ counts as a write, though it only changes how a tensor sees its memory.
+  static bool changes_contents(const NodeData& node) {
+    return !node.writes.empty() && !node.has(Fact::kSetsAutogradFlag) &&
+           (!node.op->hasTag(at::Tag::inplace_view) || node.has(Fact::kResizes));
+  }
+
+  /// Has libtorch run a constant node, and stores what it gives.
+  void fold(NodeId id) {
+    const NodeData& node = data_[id];
+    const auto stored = [&](ValueId value) {
+      if (const auto flaw = flaw_of(value)) throw Unsupported("gives " + *flaw);
+      if (only_reports_) return builder_.placeholder(data_[value].type.dtype);
+      return builder_.weight(constants_.compute({&value, 1}, id, interface_.settled)[0],
+                             data_[value].name);
+    };
+    for (const ValueId written : changes_contents(node) ? node.writes : ValueIds()) {
+      if (roots_[data_[written].storage] > 1) throw Unsupported(std::string(kSharedMemory));
+      const ValueId root = binding(written).root;
+      binding(root).term = stored(root);
+      ++binding(root).version;
+    }
+    for (const ValueId output : node.outputs) {
+      const ValueId shared = shared_argument(node, output);
+      if (shared != kNoValue && changes_contents(node) &&
+          data_[shared].type.sizes == data_[output].type.sizes) {
+        pass_on(shared, output);
+      } else {
+        // A view that is stored by itself would miss later writes, so those are then refused.
+        bind_root(output, stored(output));
+      }
+    }
   }
 
   void pass_on(ValueId from, ValueId to) {
@@ -242,19 +348,22 @@ class Lowering {
     for (size_t i = 0; i < node.inputs.size() + node.outputs.size(); ++i) {
       if (const auto flaw = flaw_of(node.operand(i))) throw Unsupported("works on " + *flaw);
     }
-    Call call(graph_, id, builder_, [&](ValueId value) { return read(value); });
     const OnnxRule* users_rule = find_rule(rules_, node);
-    const Rule::Lower rule = find_rule(data_, node);
+    const Rule* rule = find_rule(data_, node);
     if (users_rule == nullptr && rule == nullptr) throw Unsupported("has no rule");
-    // An op such as t_ counts as a write, though it only changes how a tensor sees its memory.
-    const bool writes = !node.writes.empty() && !node.has(Fact::kSetsAutogradFlag) &&
-                        (!node.op->hasTag(at::Tag::inplace_view) || node.has(Fact::kResizes));
+    for (size_t i = 0; i < node.inputs.size() + node.outputs.size() && users_rule == nullptr; ++i) {
+      if (at::isComplexType(data_[node.operand(i)].type.dtype) && !rule->takes_complex)
+        throw Unsupported("has no rule for complex numbers (use view_as_real)");
+    }
+    Call call(graph_, id, builder_, [&](ValueId value) { return read(value); },
+              users_rule == nullptr && rule->widens);
+    const bool writes = changes_contents(node);
     for (const ValueId written : node.writes) {
       const auto storage = [&](ValueId value) { return data_[value].storage; };
       if (std::ranges::count(call.targets(), storage(written), storage) == 0)
         throw Unsupported("updates statistics (call eval() before tracing)");
     }
-    const Results results = users_rule != nullptr ? apply(*users_rule, call) : rule(call);
+    const Results results = users_rule != nullptr ? apply(*users_rule, call) : rule->lower(call);
     if (users_rule == nullptr) call.require_all_asked();
     for (size_t i = 0; i < results.size(); ++i) {
       const ValueId target = call.targets()[i];
@@ -285,7 +394,8 @@ class Lowering {
   }
 
   void bind_view(ValueId view, ValueId parent, const Term& term) {
-    if (data_[view].type.dtype != data_[parent].type.dtype)
+    if (data_[view].type.dtype != data_[parent].type.dtype &&
+        !data_[*data_[view].producer].has(Fact::kViewsOtherNumbers))
       throw Unsupported("sees a tensor's bytes as another dtype");
     if (term.id == read(parent).id) return pass_on(parent, view);
     const ValueId root = binding(parent).root;
@@ -299,26 +409,41 @@ class Lowering {
     const Sizes sizes = graph_.sizes_of(id);
     builder_.annotate(term, data_[id].type.dtype, sizes);
     for (size_t axis = 0; axis < sizes.size(); ++axis) {
-      if (!builder_.knows(sizes[axis])) builder_.locate(sizes[axis].position(), term, axis);
+      if (sizes[axis].kind() == Formula::Kind::kDim && !builder_.knows(sizes[axis]))
+        builder_.locate(sizes[axis].position(), term, axis);
     }
   }
 
   const SymbolicGraph& graph_;
   const GraphData& data_;
+  const Interface& interface_;
   const UserRules& rules_;
+  bool only_reports_;
   Builder builder_;
+  Constants constants_;
   std::vector<Binding> bindings_;
   /// For each storage, how many roots lie in it.
   std::vector<int> roots_;
-  /// For each storage, whether its contents follow from inputs or from the model's tensors.
-  std::vector<bool> follows_data_;
+  /// The ops that draw random numbers, each with its block and line.
+  std::vector<std::string> draws_;
   Obstacles obstacles_;
 };
 
 }  // namespace
 
-OnnxModel lower(const SymbolicGraph& graph, const Interface& interface, const UserRules& rules) {
-  return Lowering(graph, rules).run(interface);
+OnnxModel lower(const SymbolicGraph& graph, const Interface& interface, const UserRules& rules,
+                int64_t opset) {
+  return Lowering(graph, interface, rules, opset, /*only_reports=*/false).run();
+}
+
+void report_obstacles(const GraphData& graph, const UserRules& rules, int64_t opset) {
+  Interface interface;
+  for (size_t v = 0; v < graph.values.size(); ++v) {
+    const ValueData& value = graph.values[v];
+    if (!value.producer && (value.role == Role::kInput || value.source.member != nullptr))
+      interface.inputs.push_back({name_of(value), ValueId(v)});
+  }
+  Lowering({graph}, interface, rules, opset, /*only_reports=*/true).run();
 }
 
 }  // namespace blockgraph::detail::lowering

@@ -22,10 +22,17 @@ struct Interface {
   /// An output gives the contents that its value has when the graph has run.
   std::vector<Port> inputs, outputs;
   std::vector<Use> uses;
+  /// See `find_settled`.
+  std::map<ValueId, at::Tensor> settled;
 };
 
 /// Translates a graph to ONNX, where no tensor ever changes. Throws one error that lists every op
 /// which cannot be exported, with its block and line.
-OnnxModel lower(const SymbolicGraph& graph, const Interface& interface, const UserRules& rules);
+OnnxModel lower(const SymbolicGraph& graph, const Interface& interface, const UserRules& rules,
+                int64_t opset);
+
+/// Throws that error, if there is any such op, for a graph that is not going to be exported. Sizes
+/// that depend on values pass wherever a trace could assume them.
+void report_obstacles(const GraphData& graph, const UserRules& rules, int64_t opset);
 
 }  // namespace blockgraph::detail::lowering

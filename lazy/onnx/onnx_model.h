@@ -28,7 +28,7 @@ inline int onnx_element_type(at::ScalarType dtype) {
 }
 
 struct OnnxModel {
-  static constexpr int64_t kOpset = 20;
+  static constexpr int64_t kOldestOpset = 17, kNewestOpset = 24;
 
   struct Typed {
     std::string name;
@@ -55,6 +55,7 @@ struct OnnxModel {
   };
 
   std::string name;
+  int64_t opset = 0;
   std::vector<Typed> inputs, outputs, inner_values;
   std::vector<Node> nodes;
   std::vector<Weight> weights;

@@ -1,69 +1,29 @@
-// Rules for the ops that compute each element by itself.
+// Rules for the arithmetic and the logic that compute each element by itself.
 
 #include <numbers>
 
-#include "blockgraph/lazy/onnx/rules.h"
-#include "blockgraph/scope/text.h"
+#include "blockgraph/lazy/onnx/pointwise.h"
 
 namespace blockgraph::detail::lowering {
 namespace {
 
-/// Returns the dtype in which an op computes: that to which libtorch promotes its operands, unless
-/// the result's is wider. Half precision gives way to float for a number that it cannot hold.
-at::ScalarType working_dtype(const Call& c) {
-  const at::ScalarType dtype = at::promote_types(
-      c.promoted({"self", "other", "exponent", "end", "tensor1", "tensor2"}), c.dtype());
-  const auto exceeds_half = [](const Argument& argument) {
-    if (!argument.constant.isDouble() && !argument.constant.isInt()) return false;
-    const double size = std::abs(argument.constant.toScalar().toDouble());
-    return size != 0 && (size < std::numeric_limits<at::Half>::min() ||
-                         size > std::numeric_limits<at::Half>::max());
-  };
-  return dtype == at::kHalf && std::ranges::any_of(c.node().arguments, exceeds_half) ? at::kFloat
-                                                                                     : dtype;
-}
-
-Term get(Call& c, std::string_view name = "self") { return c.term(name, working_dtype(c)); }
 Term truth(Call& c, std::string_view name) { return c.term(name, at::kBool); }
-bool is_real(const Term& x) { return at::isFloatingType(x.dtype); }
+int64_t bits_of(at::ScalarType dtype) { return 8 * static_cast<int64_t>(c10::elementSize(dtype)); }
 
-/// Returns "Tanh" for "tanh".
-std::string capitalized(std::string name) {
-  name[0] = static_cast<char>(name[0] - 'a' + 'A');
-  return name;
+Division divide_operands(Call& c, bool floors) {
+  return divide_with_remainder(get(c), get(c, "other"), floors);
 }
 
-Term scaled(Call& c, const Term& x, std::string_view factor) {
-  return !c.has(factor) || c.is(factor, 1) ? x : x * c.term(factor, x.dtype);
-}
-
-Term is_nan(const Term& x) { return is_real(x) ? op_as(at::kBool, "IsNaN", {x}) : ~equal(x, x); }
-Term absolute(const Term& x) { return op("Abs", {x}); }
-Term truncated(const Term& x) {
-  return is_real(x) ? where(less(x, 0), op("Ceil", {x}), op("Floor", {x})) : x;
-}
-/// The reciprocal tells -0.0 from 0.0.
-Term sign_bit(const Term& x) { return is_real(x) ? less(x, 0) | less(1 / x, 0) : less(x, 0); }
-/// Is log(1 + exp(x)), without an overflow.
-Term soft_plus(const Term& x) { return op("Softplus", {x}); }
-
-/// Returns the remainder that has the sign of `b`.
-Term floored_remainder(const Term& a, const Term& b) {
-  if (!is_real(a)) return op("Mod", {a, b});
-  const Term rest = op("Mod", {a, b}, {{"fmod", 1}});
-  return where(~equal(rest, 0) & op("Xor", {less(rest, 0), less(b, 0)}), rest + b, rest);
-}
-
-Term floored_quotient(const Term& a, const Term& b) {
-  const Term quotient = (a - floored_remainder(a, b)) / b;
-  return is_real(a) ? where(equal(b, 0), a / b, op("Round", {quotient})) : quotient;
+Term whole_quotient(Call& c, bool floors) {
+  const Term quotient = get(c) / get_factor(c, "other");
+  // libtorch rounds the quotient to the dtype before it truncates it.
+  if (!floors && is_real(quotient)) return truncated(wide(cast(quotient, c.stored_dtype())));
+  return divide_with_remainder(get(c), get_factor(c, "other"), floors).quotient;
 }
 
 Results divide(Call& c) {
-  const Term a = get(c);
-  const Term b = get(c, "other");
-  if (!c.has("rounding_mode")) return a / b;
-  return c.text("rounding_mode") == "floor" ? floored_quotient(a, b) : truncated_quotient(a, b);
+  if (c.has("rounding_mode")) return whole_quotient(c, c.text("rounding_mode") == "floor");
+  return get(c) / get_factor(c, "other");
 }
 
 Results clamp(Call& c) {
@@ -71,7 +31,15 @@ Results clamp(Call& c) {
   Term x = get(c);
   const Term low = get(c, is_tanh ? "min_val" : "min");
   const Term high = get(c, is_tanh ? "max_val" : "max");
-  if (is_real(x) && !c.is_tensor("min") && !c.is_tensor("max")) return op("Clip", {x, low, high});
+  const auto is_plain = [](const Argument& argument) {
+    return !argument.constant.isDouble() || !std::isnan(argument.constant.toDouble());
+  };
+  if (is_real(x) && !c.is_tensor("min") && !c.is_tensor("max") &&
+      std::ranges::all_of(c.node().arguments, is_plain)) {
+    // A bound that is left out would be the largest finite number.
+    return op("Clip", {x, low ? low : c.builder().constant(-kInfinity, x.dtype),
+                       high ? high : c.builder().constant(kInfinity, x.dtype)});
+  }
   if (low) x = maximum(x, low);
   return high ? minimum(x, high) : x;
 }
@@ -89,21 +57,71 @@ Results compare(Call& c) {
 Results bitwise(Call& c) {
   const Term x = get(c);
   const std::string name = capitalized(c.name().substr(c.name().find('_') + 1));
-  const std::string type = x.dtype == at::kBool ? name : "Bitwise" + name;
-  return op(type, {x, get(c, "other")});
+  if (x.dtype != at::kBool && name == "Not") return -1 - x;
+  return op(x.dtype == at::kBool ? name : "Bitwise" + name, {x, get(c, "other")});
 }
 
-/// ONNX shifts only unsigned integers.
-Term power_of_two(Call& c) {
-  return cast(op("Pow", {2, c.term("other", at::kDouble)}), working_dtype(c));
+/// ONNX shifts only unsigned integers, so this multiplies or divides by a power of two. In libtorch,
+/// a shift by a negative number or by the whole width moves all bits out.
+Results shift(Call& c) {
+  const at::ScalarType dtype = c.dtype() == at::kLong ? at::kLong : at::kInt;
+  const Term x = cast(get(c), dtype);
+  const Term amount = cast(get(c, "other"), dtype);
+  const bool goes_left = c.name() == "bitwise_left_shift" || c.name() == "__lshift__";
+  const int64_t limit = bits_of(c.dtype()) - (goes_left || c.dtype() == at::kByte ? 0 : 1);
+  const Term is_within = ~less(amount, 0) & less(amount, limit);
+  const Term powers = c.builder().weight(at::ones({}, dtype).__lshift__(at::arange(limit, dtype)));
+  const Term power = gather(powers, 0, where(is_within, amount, 0));
+  if (goes_left) return where(is_within, x * power, 0);
+  return where(is_within, divide_with_remainder(x, power, /*floors=*/true).quotient,
+               -cast(less(x, 0), dtype));
 }
 
-Results arc_tangent(Call& c) {
-  const Term y = get(c);
-  const Term x = get(c, "other");
-  const Term angle = op("Atan", {where(equal(y, 0) & equal(x, 0), 0, y / x)});
-  return where(sign_bit(x), where(sign_bit(y), angle - std::numbers::pi, angle + std::numbers::pi),
-               angle);
+Term whole_power(const Term& x, int64_t exponent) {
+  if (exponent == 1) return x;
+  const Term even = whole_power(x * x, exponent / 2);
+  return exponent % 2 == 0 ? even : even * x;
+}
+
+/// Engines compute Pow in floating point, which large integers do not survive.
+Term integer_power(const Term& base, const Term& exponent) {
+  const Term is_negative = less(exponent, 0);
+  const Term is_odd = ~equal(op("Mod", {exponent, 2}), 0);
+  Term result = where(is_odd, base, 1);
+  const Term inverse = where(equal(base, 1) | equal(base, -1), result, 0);
+  Term square = base;
+  Term rest = where(is_negative, 0, exponent);
+  for (int64_t bit = 1; bit < bits_of(base.dtype); ++bit) {
+    square = square * square;
+    rest = rest / 2;
+    result = where(equal(op("Mod", {rest, 2}), 0), result, result * square);
+  }
+  return base.dtype == at::kByte ? result : where(is_negative, inverse, result);
+}
+
+Results power(Call& c) {
+  const Term x = get(c);
+  if (c.is("exponent", 0)) return filled(c.builder(), 1, x.dtype, c.result_sizes());
+  for (int64_t exponent = 1; exponent <= (is_real(x) ? 3 : 8); ++exponent) {
+    if (c.is("exponent", static_cast<double>(exponent))) return whole_power(x, exponent);
+  }
+  if (!is_real(x)) return integer_power(x, get(c, "exponent"));
+  if (c.stored_dtype() != at::kHalf) {  // libtorch's roots give NaN for -inf, and its powers do not.
+    if (c.is("exponent", 0.5)) return op("Sqrt", {x});
+    if (c.is("exponent", -0.5)) return 1 / op("Sqrt", {x});
+  }
+  if (c.is("exponent", -1)) return 1 / x;
+  if (c.is("exponent", -2)) return 1 / (x * x);
+  return op("Pow", {x, get(c, "exponent")});
+}
+
+Results round_to_digits(Call& c) {
+  const Term x = get(c);
+  const int64_t digits = c.has("decimals") ? c.integer("decimals") : 0;
+  if (!is_real(x)) return x;
+  if (digits == 0) return op(capitalized(c.name()), {x});
+  const double scale = std::pow(10.0, std::abs(digits));
+  return digits > 0 ? op("Round", {x * scale}) / scale : op("Round", {x / scale}) * scale;
 }
 
 Results replace_special_values(Call& c) {
@@ -111,75 +129,92 @@ Results replace_special_values(Call& c) {
   c.ignore_rest();
   if (!is_real(x)) return x;
   double largest = 0;
-  AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, c.dtype(), "nan_to_num",
+  AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, c.stored_dtype(), "nan_to_num",
                                   [&] { largest = std::numeric_limits<scalar_t>::max(); });
   const auto given_or = [&](std::string_view name, double usual) {
     return c.has(name) ? get(c, name) : c.builder().constant(usual, x.dtype);
   };
-  const Term below = where(equal(x, -kInfinity), given_or("neginf", -largest), x);
-  const Term finite = where(equal(x, kInfinity), given_or("posinf", largest), below);
-  return where(is_nan(x), given_or("nan", 0), finite);
+  const Term end = where(less(x, 0), given_or("neginf", -largest), given_or("posinf", largest));
+  return where(is_nan(x), given_or("nan", 0), where(is_infinite(x), end, x));
 }
 
-Results exponential_unit(Call& c) {
+Results logit(Call& c) {
+  Term x = get(c);
+  if (c.has("eps") && c.real("eps") >= 0) {
+    const Term low = get(c, "eps");
+    x = where(less(x, low), low, where(less(1 - low, x), 1 - low, x));
+  }
+  return op("Log", {x / (1 - x)});
+}
+
+Results angle(Call& c) {
   const Term x = get(c);
-  const OnnxAttributes alpha{{"alpha", c.real("alpha")}};
-  if (c.is("input_scale", 1)) return scaled(c, op("Elu", {x}, alpha), "scale");
-  const Term below = op("Elu", {x * get(c, "input_scale")}, alpha);
-  return scaled(c, where(less(0, x), x, below), "scale");
+  if (!is_complex(x)) return where(is_nan(x), x, cast(less(x, 0), x.dtype) * std::numbers::pi);
+  const auto [real, imaginary] = c.builder().parts(x);
+  return arc_tangent(imaginary, real);
 }
 
-std::vector<Rule> arithmetic_rules() {
+Results exponential(Call& c) {
+  const Term x = get(c);
+  if (!is_complex(x)) return op("Exp", {x});
+  const auto [real, imaginary] = c.builder().parts(x);
+  const Term size = op("Exp", {real});
+  return c.builder().complex(size * op("Cos", {imaginary}),
+                             where(equal(imaginary, 0), 0, size * op("Sin", {imaginary})));
+}
+
+/// Engines have these for float alone, which would overflow long before a double.
+Results hyperbolic(Call& c) {
+  const Term x = get(c);
+  if (x.dtype != at::kDouble) return op(capitalized(c.name()), {x});
+  const Term root = op("Exp", {absolute(x) / 2});
+  const Term cosine = root * (root / 2) + 0.5 / (root * root);
+  return c.name() == "cosh" ? cosine : cosine * op("Tanh", {x});
+}
+
+Results interpolate_linearly(Call& c) {
+  const Term weight = get_factor(c, "weight");
+  const Term gap = get(c, "end") - get(c);
+  return where(less(absolute(weight), 0.5), get(c) + weight * gap, get(c, "end") - gap * (1 - weight));
+}
+
+Results times_logarithm(Call& c) {
+  const Term y = get(c, "other");
+  const Term logarithm = c.name() == "xlogy" ? op("Log", {y}) : log_one_plus(y);
+  return where(equal(get(c), 0) & ~is_nan(y), 0, get(c) * logarithm);
+}
+
+Rules function_rules() {
   return {
-      {"abs acos acosh asin asinh atan atanh cos cosh erf exp log reciprocal sign sin sinh sqrt "
-       "tan",
+      {"acos acosh asin asinh atan atanh cos log sin sqrt tan",
        [](Call& c) { return op(capitalized(c.name()), {get(c)}); }},
-      {"ceil floor round",
+      {"cosh sinh", hyperbolic},
+      {"erf", [](Call& c) { return where(is_nan(get(c)), get(c), op("Erf", {get(c)})); }},
+      {"ceil floor round", round_to_digits},
+      {"sign sgn",
        [](Call& c) {
          const Term x = get(c);
-         if (!is_real(x) || !c.has("decimals"))
-           return is_real(x) ? op(capitalized(c.name()), {x}) : x;
-         const double scale = std::pow(10.0, c.integer("decimals"));
-         return op("Round", {x * scale}) / scale;
+         return x.dtype == at::kBool ? x : cast(less(0, x), x.dtype) - cast(less(x, 0), x.dtype);
        }},
-      {"neg", [](Call& c) { return -get(c); }},
-      {"sgn", [](Call& c) { return op("Sign", {get(c)}); }},
       {"trunc", [](Call& c) { return truncated(get(c)); }},
       {"frac", [](Call& c) { return get(c) - truncated(get(c)); }},
-      {"rsqrt", [](Call& c) { return op("Reciprocal", {op("Sqrt", {get(c)})}); }},
+      {"rsqrt", [](Call& c) { return 1 / op("Sqrt", {get(c)}); }},
       {"exp2", [](Call& c) { return op("Pow", {2, get(c)}); }},
-      {"expm1", [](Call& c) { return op("Exp", {get(c)}) - 1; }},
-      {"erfc", [](Call& c) { return 1 - op("Erf", {get(c)}); }},
-      {"log1p", [](Call& c) { return op("Log", {get(c) + 1}); }},
+      {"expm1", [](Call& c) { return exp_minus_one(get(c)); }},
+      {"erfc", [](Call& c) { return complementary_error(get(c)); }},
+      {"log1p", [](Call& c) { return log_one_plus(get(c)); }},
       {"log2", [](Call& c) { return op("Log", {get(c)}) / std::numbers::ln2; }},
       {"log10", [](Call& c) { return op("Log", {get(c)}) / std::numbers::ln10; }},
-      {"logit",
-       [](Call& c) {
-         const Term x =
-             c.has("eps") ? op("Clip", {get(c), get(c, "eps"), 1 - get(c, "eps")}) : get(c);
-         return op("Log", {x / (1 - x)});
-       }},
+      {"logit", logit},
       {"sinc",
        [](Call& c) {
          const Term x = get(c) * std::numbers::pi;
          return where(equal(x, 0), 1, op("Sin", {x}) / x);
        }},
-      {"angle",
-       [](Call& c) {
-         const Term x = get(c);
-         return where(is_nan(x), x, cast(less(x, 0), x.dtype) * std::numbers::pi);
-       }},
       {"nan_to_num", replace_special_values},
-
-      {"add", [](Call& c) { return get(c) + scaled(c, get(c, "other"), "alpha"); }},
-      {"sub", [](Call& c) { return get(c) - scaled(c, get(c, "other"), "alpha"); }},
-      {"rsub", [](Call& c) { return get(c, "other") - scaled(c, get(c), "alpha"); }},
-      {"mul", [](Call& c) { return get(c) * get(c, "other"); }},
-      {"div", divide},
-      {"floor_divide", [](Call& c) { return floored_quotient(get(c), get(c, "other")); }},
-      {"remainder", [](Call& c) { return floored_remainder(get(c), get(c, "other")); }},
-      {"fmod", [](Call& c) { return op("Mod", {get(c), get(c, "other")}, {{"fmod", 1}}); }},
-      {"pow", [](Call& c) { return op("Pow", {get(c), get(c, "exponent")}); }},
+      {"floor_divide", [](Call& c) { return whole_quotient(c, /*floors=*/true); }},
+      {"remainder", [](Call& c) { return divide_operands(c, /*floors=*/true).remainder; }},
+      {"fmod", [](Call& c) { return divide_operands(c, /*floors=*/false).remainder; }},
       {"maximum", [](Call& c) { return maximum(get(c), get(c, "other")); }},
       {"minimum", [](Call& c) { return minimum(get(c), get(c, "other")); }},
       {"fmax fmin",
@@ -188,116 +223,67 @@ std::vector<Rule> arithmetic_rules() {
          const Term b = get(c, "other");
          return where(is_nan(b) | (c.name() == "fmax" ? less(b, a) : less(a, b)), a, b);
        }},
-      {"atan2", arc_tangent},
-      {"hypot",
-       [](Call& c) { return op("Sqrt", {get(c) * get(c) + get(c, "other") * get(c, "other")}); }},
-      {"xlogy",
+      {"atan2", [](Call& c) { return arc_tangent(get(c), get(c, "other")); }},
+      {"hypot", [](Call& c) { return hypotenuse(get(c), get(c, "other")); }},
+      {"xlogy special_xlog1py", times_logarithm},
+      {"logaddexp", [](Call& c) { return log_add_exp(get(c), get(c, "other")); }},
+      {"heaviside",
        [](Call& c) {
-         const Term y = get(c, "other");
-         return where(equal(get(c), 0) & ~is_nan(y), 0, get(c) * op("Log", {y}));
-       }},
-      {"logaddexp",
-       [](Call& c) {
-         const Term a = get(c);
-         const Term b = get(c, "other");
-         return maximum(a, b) + soft_plus(-absolute(where(equal(a, b), 0, a - b)));
+         return where(equal(get(c), 0), get(c, "values"), cast(less(0, get(c)), get(c).dtype));
        }},
       {"copysign",
        [](Call& c) {
          return where(sign_bit(get(c, "other")), -absolute(get(c)), absolute(get(c)));
        }},
-      {"lerp", [](Call& c) { return get(c) + get(c, "weight") * (get(c, "end") - get(c)); }},
-      {"addcmul",
-       [](Call& c) { return get(c) + scaled(c, get(c, "tensor1") * get(c, "tensor2"), "value"); }},
-      {"addcdiv",
-       [](Call& c) { return get(c) + scaled(c, get(c, "tensor1") / get(c, "tensor2"), "value"); }},
+      {"lerp", interpolate_linearly},
       {"clamp clamp_min clamp_max hardtanh", clamp},
+      {"isinf", [](Call& c) { return is_infinite(get(c)); }},
+      {"isposinf", [](Call& c) { return is_infinite(get(c)) & less(0, get(c)); }},
+      {"isneginf", [](Call& c) { return is_infinite(get(c)) & less(get(c), 0); }},
+      {"signbit", [](Call& c) { return sign_bit(get(c)); }},
+      {"bitwise_not bitwise_and bitwise_or bitwise_xor", bitwise},
+      {"bitwise_left_shift __lshift__ bitwise_right_shift __rshift__", shift},
   };
 }
 
-std::vector<Rule> logic_rules() {
+Rules arithmetic_rules() {
   return {
+      {"abs", [](Call& c) { return absolute(get(c)); }},
+      {"angle", angle},
+      {"exp", exponential},
+      {"neg", [](Call& c) { return -get(c); }},
+      {"reciprocal", [](Call& c) { return 1 / get(c); }},
+      {"add", [](Call& c) { return get(c) + scaled(c, get(c, "other"), "alpha"); }},
+      {"sub", [](Call& c) { return get(c) - scaled(c, get(c, "other"), "alpha"); }},
+      {"rsub", [](Call& c) { return get(c, "other") - scaled(c, get(c), "alpha"); }},
+      {"mul", [](Call& c) { return get(c) * get_factor(c, "other"); }},
+      {"div", divide},
+      {"pow", power},
+      {"addcmul",
+       [](Call& c) { return get(c) + scaled(c, get(c, "tensor1"), "value") * get(c, "tensor2"); }},
+      {"addcdiv",
+       [](Call& c) { return get(c) + scaled(c, get(c, "tensor1"), "value") / get(c, "tensor2"); }},
       {"eq ne lt le gt ge", compare},
       {"isnan", [](Call& c) { return is_nan(get(c)); }},
-      {"isinf",
-       [](Call& c) {
-         return is_real(get(c)) ? op_as(at::kBool, "IsInf", {get(c)}) : is_nan(get(c));
-       }},
-      {"signbit", [](Call& c) { return sign_bit(get(c)); }},
       {"logical_not", [](Call& c) { return ~truth(c, "self"); }},
       {"logical_and logical_or logical_xor",
        [](Call& c) {
          return op(capitalized(c.name().substr(c.name().find('_') + 1)),
                    {truth(c, "self"), truth(c, "other")});
        }},
-      {"bitwise_not bitwise_and bitwise_or bitwise_xor", bitwise},
-      {"bitwise_left_shift __lshift__", [](Call& c) { return get(c) * power_of_two(c); }},
-      {"bitwise_right_shift __rshift__",
-       [](Call& c) { return floored_quotient(get(c), power_of_two(c)); }},
-      {"where", [](Call& c) { return where(truth(c, "condition"), get(c), get(c, "other")); }},
+      {"where",
+       [](Call& c) {
+         return where(truth(c, "condition"), c.term("self", c.dtype()), c.term("other", c.dtype()));
+       }},
       {"masked_fill",
        [](Call& c) { return where(truth(c, "mask"), c.term("value", c.dtype()), c.self()); }},
   };
 }
 
-std::vector<Rule> activation_rules() {
-  return {
-      {"mish sigmoid tanh", [](Call& c) { return op(capitalized(c.name()), {get(c)}); }},
-      {"relu", [](Call& c) { return is_real(get(c)) ? op("Relu", {get(c)}) : maximum(get(c), 0); }},
-      {"gelu",
-       [](Call& c) { return op("Gelu", {get(c)}, {{"approximate", c.text("approximate")}}); }},
-      {"silu", [](Call& c) { return get(c) * op("Sigmoid", {get(c)}); }},
-      {"elu", exponential_unit},
-      {"leaky_relu",
-       [](Call& c) { return op("LeakyRelu", {get(c)}, {{"alpha", c.real("negative_slope")}}); }},
-      {"rrelu",
-       [](Call& c) {
-         return op("LeakyRelu", {get(c)}, {{"alpha", (c.real("lower") + c.real("upper")) / 2}});
-       }},
-      {"prelu",
-       [](Call& c) {
-         const Operand x = c.self();
-         Sizes sizes(std::max<int64_t>(x.rank() - 1, 0), 1);
-         if (!sizes.empty()) sizes[0] = -1;
-         return op("PRelu", {x, reshape(get(c, "weight"), sizes)});
-       }},
-      {"hardswish", [](Call& c) { return op("HardSwish", {get(c)}); }},
-      {"hardsigmoid",
-       [](Call& c) { return op("HardSigmoid", {get(c)}, {{"alpha", 1.0 / 6}, {"beta", 0.5}}); }},
-      {"hardshrink",
-       [](Call& c) {
-         return where(less(get(c, "lambd"), absolute(get(c))) | is_nan(get(c)), get(c), 0);
-       }},
-      {"softshrink",
-       [](Call& c) { return get(c) - op("Clip", {get(c), -get(c, "lambd"), get(c, "lambd")}); }},
-      {"softplus",
-       [](Call& c) {
-         const Term x = scaled(c, get(c), "beta");
-         return where(less(get(c, "threshold"), x), get(c), soft_plus(x) / get(c, "beta"));
-       }},
-      {"threshold",
-       [](Call& c) {
-         return where(op_as(at::kBool, "LessOrEqual", {get(c), get(c, "threshold")}),
-                      get(c, "value"), get(c));
-       }},
-      {"log_sigmoid", [](Call& c) { return -soft_plus(-get(c)); }},
-      {"glu",
-       [](Call& c) {
-         const Operand x = c.self();
-         const int64_t axis = x.axis(c.integer("dim"));
-         const Formula half = x.size(axis) / 2;
-         return slice(x, axis, 0, half) * op("Sigmoid", {slice(x, axis, half, x.size(axis))});
-       }},
-  };
-}
-
 }  // namespace
 
-std::vector<Rule> pointwise_rules() {
-  std::vector<Rule> rules = arithmetic_rules();
-  for (const auto& more : {logic_rules(), activation_rules()})
-    rules.insert(rules.end(), more.begin(), more.end());
-  return rules;
+Rules pointwise_rules() {
+  return keeping_dtype(joined({function_rules(), also_complex(arithmetic_rules())}));
 }
 
 }  // namespace blockgraph::detail::lowering

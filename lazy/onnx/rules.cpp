@@ -8,22 +8,25 @@
 namespace blockgraph::detail::lowering {
 namespace {
 
-std::unordered_map<std::string, Rule::Lower> collect_rules() {
-  std::unordered_map<std::string, Rule::Lower> table;
-  for (const auto& rules : {pointwise_rules(), reduction_rules(), shape_rules(), index_rules(),
-                            layer_rules(), loss_rules(), spatial_rules(), sequence_rules()}) {
-    for (const Rule& rule : rules) {
-      for (const auto name : rule.ops | ranges::views::split(' ')) {
-        const bool is_new = table.emplace(name | ranges::to<std::string>, rule.lower).second;
-        TORCH_INTERNAL_ASSERT(is_new, "an op of ", rule.ops, " has two rules");
-      }
+std::unordered_map<std::string, Rule> collect_rules() {
+  std::unordered_map<std::string, Rule> table;
+  for (const Rule& rule :
+       joined({activation_rules(), index_rules(), layer_rules(), linear_algebra_rules(), loss_rules(),
+               pointwise_rules(), pooling_rules(), random_rules(), reduction_rules(), resize_rules(),
+               scatter_rules(), sequence_rules(), shape_rules(), sorting_rules(), spatial_rules(),
+               spectral_rules()})) {
+    for (const auto name : rule.ops | ranges::views::split(' ')) {
+      const bool is_new = table.emplace(name | ranges::to<std::string>, rule).second;
+      TORCH_INTERNAL_ASSERT(is_new, "an op of ", rule.ops, " has two rules");
     }
   }
   return table;
 }
 
-/// ONNX's LSTM has no projections, so such a layer is decomposed into its steps.
-bool is_projecting_lstm(const GraphData& graph, const NodeData& node) {
+/// Whether this form of an op is decomposed, though another has a rule. For one, ONNX's LSTM has no
+/// projections.
+bool is_left_to_parts(const GraphData& graph, const NodeData& node) {
+  if (node.is("repeat_interleave")) return node.op->operator_name().overload_name != "Tensor";
   if (!node.is("lstm")) return false;
   const ValueIds& state = node.arguments[*node.op->schema().argumentIndexWithName("hx")].values;
   return graph[state[0]].type.sizes.back() != graph[state[1]].type.sizes.back();
@@ -78,6 +81,7 @@ class UserCall : public OnnxCall {
 
  private:
   OnnxValue keep(const Term& term) {
+    TORCH_CHECK(!is_complex(term), "a rule of yours cannot take complex numbers");
     terms_.push_back(term);
     return OnnxValue(terms_.size() - 1);
   }
@@ -88,11 +92,29 @@ class UserCall : public OnnxCall {
 
 }  // namespace
 
-Rule::Lower find_rule(const GraphData& graph, const NodeData& node) {
+Rules joined(std::initializer_list<Rules> tables) {
+  Rules all;
+  for (const Rules& rules : tables) all.insert(all.end(), rules.begin(), rules.end());
+  return all;
+}
+
+Rules keeping_dtype(Rules rules) {
+  for (Rule& rule : rules) rule.widens = false;
+  return rules;
+}
+
+Rules also_complex(Rules rules) {
+  for (Rule& rule : rules) rule.takes_complex = true;
+  return rules;
+}
+
+const Rule* find_rule(const GraphData& graph, const NodeData& node) {
   static const auto table = collect_rules();
-  if (!node.is_aten() || is_projecting_lstm(graph, node)) return nullptr;
-  const auto found = table.find(rule_name(node.name()));
-  return found != table.end() ? found->second : nullptr;
+  if (!node.is_aten() || is_left_to_parts(graph, node)) return nullptr;
+  // With a condition alone, where is another op.
+  const auto found = table.find(node.is("where") && node.arguments.size() == 1 ? "nonzero_numpy"
+                                                                              : rule_name(node.name()));
+  return found != table.end() ? &found->second : nullptr;
 }
 
 const OnnxRule* find_rule(const UserRules& rules, const NodeData& node) {

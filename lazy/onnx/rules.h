@@ -29,19 +29,37 @@ struct Rule {
   /// The ops, as `Call::name` has them, separated by spaces.
   std::string_view ops;
   Lower lower;
+  /// Whether the rule sees float16 and bfloat16 as float, in which libtorch computes them.
+  bool widens = true;
+  /// Whether the rule is right for complex numbers too.
+  bool takes_complex = false;
 };
 
-std::vector<Rule> pointwise_rules();
-std::vector<Rule> reduction_rules();
-std::vector<Rule> shape_rules();
-std::vector<Rule> index_rules();
-std::vector<Rule> layer_rules();
-std::vector<Rule> loss_rules();
-std::vector<Rule> spatial_rules();
-std::vector<Rule> sequence_rules();
+using Rules = std::vector<Rule>;
+Rules joined(std::initializer_list<Rules> tables);
+/// Marks rules that move elements or multiply matrices, which engines do well in 16 bits.
+Rules keeping_dtype(Rules rules);
+Rules also_complex(Rules rules);
+
+Rules activation_rules();
+Rules index_rules();
+Rules layer_rules();
+Rules linear_algebra_rules();
+Rules loss_rules();
+Rules pointwise_rules();
+Rules pooling_rules();
+Rules random_rules();
+Rules reduction_rules();
+Rules resize_rules();
+Rules scatter_rules();
+Rules sequence_rules();
+Rules shape_rules();
+Rules sorting_rules();
+Rules spatial_rules();
+Rules spectral_rules();
 
 /// Returns the built-in rule for a node, or null.
-Rule::Lower find_rule(const GraphData& graph, const NodeData& node);
+const Rule* find_rule(const GraphData& graph, const NodeData& node);
 
 using UserRules = std::map<std::string, OnnxRule>;
 /// Returns the user's rule for a node, or null.

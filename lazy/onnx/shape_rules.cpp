@@ -129,19 +129,13 @@ Results roll(Call& c) {
 }
 
 Results pad(Call& c) {
-  static const std::map<std::string_view, std::string> modes{
-      {"cons", "constant"}, {"refl", "reflect"}, {"repl", "edge"}, {"circ", "wrap"}};
   const Operand x = c.self();
-  const std::string mode = c.has("mode") ? c.text("mode") : c.name();
   const Sizes amounts = c.sizes(c.has("pad") ? "pad" : "padding");
   Sizes pads(2 * x.rank(), 0);
-  // libtorch lists both ends of each axis from the last. ONNX lists all beginnings and then all
-  // ends.
+  // libtorch lists both ends of each axis from the last. ONNX lists all beginnings and then all ends.
   for (int64_t i = 0; i < std::ssize(amounts); ++i)
     pads[(i % 2 + 1) * x.rank() - 1 - i / 2] = amounts[i];
-  const Term value = c.term("value", x.dtype);
-  if (std::ranges::count(pads, Formula(0)) == std::ssize(pads)) return x;
-  return op("Pad", {x, pads, value}, {{"mode", modes.at(mode.substr(0, 4))}});
+  return padded(x, pads, c.has("mode") ? c.text("mode") : c.name(), c.term("value", x.dtype));
 }
 
 Results count_up(Call& c) {
@@ -153,12 +147,24 @@ Results count_up(Call& c) {
   return numbers;
 }
 
+/// libtorch counts the first half up from the start and the second down from the end, so that both
+/// ends are exact. For integers it truncates those ends first.
 Results space_evenly(Call& c) {
   const Formula steps = c.size("steps");
-  const Term start = c.term("start", at::kDouble);
-  const Term step = (c.term("end", at::kDouble) - start) / max(steps - 1, 1);
-  const Term numbers = start + cast(arange(c.builder(), steps), at::kDouble) * step;
+  const auto end_of = [&](std::string_view name) {
+    return cast(c.term(name, c.has("base") ? at::kDouble : c.dtype()), at::kDouble);
+  };
+  const Term step = (end_of("end") - end_of("start")) / max(steps - 1, 1);
+  const Term places = cast(arange(c.builder(), steps), at::kDouble);
+  const Term numbers = where(less(places, max(steps / 2, 1)), end_of("start") + places * step,
+                             end_of("end") - (steps - 1 - places) * step);
   return c.has("base") ? op("Pow", {c.term("base", at::kDouble), numbers}) : numbers;
+}
+
+Results list_triangle(Call& c) {
+  const Term gaps = arange(c.builder(), c.size("col")) - unsqueeze(arange(c.builder(), c.size("row")), {1});
+  const Formula offset = c.size("offset");
+  return positions_of_true(c.name() == "tril_indices" ? ~less(offset, gaps) : ~less(gaps, offset));
 }
 
 /// Splits the last three axes into `parts`, puts those in `order`, and joins them to the result's.
@@ -172,11 +178,10 @@ Term shuffle_pixels(Call& c, const Sizes& parts, const Axes& order) {
   return reshape(permute(reshape(x, sizes), all), c.result_sizes());
 }
 
-std::vector<Rule> view_rules() {
+Rules view_rules() {
   return {
       {"alias clone contiguous data detach lift_fresh lift_fresh_copy requires_grad resolve_conj "
-       "resolve_neg to _to_copy type_as dropout feature_dropout alpha_dropout "
-       "feature_alpha_dropout",
+       "resolve_neg to _to_copy type_as",
        [](Call& c) { return Term(self_alone(c)); }},
       {"view _unsafe_view view_as reshape reshape_as flatten unflatten ravel squeeze",
        [](Call& c) {
@@ -227,7 +232,7 @@ std::vector<Rule> view_rules() {
   };
 }
 
-std::vector<Rule> factory_rules() {
+Rules factory_rules() {
   return {
       // What is uninitialised may as well be zeros.
       {"zero zeros zeros_like new_zeros empty empty_like empty_strided new_empty new_empty_strided",
@@ -250,8 +255,7 @@ std::vector<Rule> factory_rules() {
          const Operand from = c.tensor("src").to(c.dtype());
          return from.sizes == c.result_sizes() ? Term(from) : expand(from, c.result_sizes());
        }},
-      {"arange", count_up},
-      {"linspace logspace", space_evenly},
+      {"tril_indices triu_indices", list_triangle},
       {"eye",
        [](Call& c) {
          c.ignore_rest();
@@ -263,8 +267,8 @@ std::vector<Rule> factory_rules() {
 
 }  // namespace
 
-std::vector<Rule> shape_rules() {
-  std::vector<Rule> rules{
+Rules shape_rules() {
+  const Rules rules{
       {"cat stack", join},
       {"repeat",
        [](Call& c) {
@@ -292,6 +296,11 @@ std::vector<Rule> shape_rules() {
        [](Call& c) {
          return scatter_into_view(c.self(), c.tensor("src"),
                                   [&](const Operand& x) { return selection_of(c, x); });
+       }},
+      {"diagonal_scatter",
+       [](Call& c) {
+         const Operand source = c.tensor("src");
+         return scatter_into_view(c.self(), source, [&](const Operand& x) { return diagonal_of(c, x, source.sizes); });
        }},
       {"diagonal_copy", [](Call& c) { return diagonal_of(c, c.self(), c.result_sizes()); }},
       {"diag_embed",
@@ -331,9 +340,8 @@ std::vector<Rule> shape_rules() {
          return gather(x, 1, flatten(channels));
        }},
   };
-  for (const auto& more : {view_rules(), factory_rules()})
-    rules.insert(rules.end(), more.begin(), more.end());
-  return rules;
+  const Rules ranges{{"arange", count_up}, {"linspace logspace", space_evenly}};
+  return keeping_dtype(joined({also_complex(joined({rules, view_rules(), factory_rules()})), ranges}));
 }
 
 }  // namespace blockgraph::detail::lowering

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "blockgraph/lazy/onnx/operators.h"
+
 namespace blockgraph::detail::lowering {
 namespace {
 
@@ -40,7 +42,7 @@ bool are_booleans(const Input& a, const Input& b) { return first_term({a, b}).dt
 
 std::vector<Term> ops_as(const std::vector<at::ScalarType>& dtypes, std::string_view type,
                          Inputs inputs, const OnnxAttributes& attributes) {
-  return first_term(inputs).builder->node(type, resolve(inputs), attributes, dtypes);
+  return add_operator(type, resolve(inputs), attributes, dtypes);
 }
 
 Term op_as(at::ScalarType dtype, std::string_view type, Inputs inputs,
@@ -62,7 +64,7 @@ Term operator*(const Input& a, const Input& b) {
 Term operator/(const Input& a, const Input& b) { return op("Div", {a, b}); }
 Term operator&(const Term& a, const Term& b) { return op("And", {a, b}); }
 Term operator|(const Term& a, const Term& b) { return op("Or", {a, b}); }
-Term operator-(const Term& x) { return x.dtype == at::kByte ? 0 - x : op("Neg", {x}); }
+Term operator-(const Term& x) { return op("Neg", {x}); }
 Term operator~(const Term& x) { return op("Not", {x}); }
 
 Term less(const Input& a, const Input& b) {
@@ -80,22 +82,52 @@ Term where(const Term& condition, const Input& a, const Input& b) {
   return op_as(terms[0].dtype, "Where", {condition, terms[0], terms[1]});
 }
 
+// ONNX Runtime 1.24 compares only the lower halves of two int64 in Max, Min and Clip.
 Term maximum(const Input& a, const Input& b) {
+  if (first_term({a, b}).dtype == at::kLong) return where(less(a, b), b, a);
   return op(are_booleans(a, b) ? "Or" : "Max", {a, b});
 }
 Term minimum(const Input& a, const Input& b) {
+  if (first_term({a, b}).dtype == at::kLong) return where(less(b, a), b, a);
   return op(are_booleans(a, b) ? "And" : "Min", {a, b});
 }
 
-Term truncated_quotient(const Term& a, const Term& b) {
-  if (!at::isFloatingType(a.dtype)) return (a - op("Mod", {a, b}, {{"fmod", 1}})) / b;
-  const Term quotient = a / b;
-  return where(less(quotient, 0), op("Ceil", {quotient}), op("Floor", {quotient}));
+at::ScalarType widened(at::ScalarType dtype) {
+  return dtype == at::kHalf || dtype == at::kBFloat16 ? at::kFloat : dtype;
 }
 
 Term cast(const Term& x, at::ScalarType dtype) {
-  return !x || x.dtype == dtype ? x : op_as(dtype, "Cast", {x}, {{"to", onnx_element_type(dtype)}});
+  if (!x || x.dtype == dtype) return x;
+  if (is_complex(x)) {
+    const auto [real, imaginary] = x.builder->parts(x);
+    if (dtype == at::kBool) return cast(real, dtype) | cast(imaginary, dtype);
+    if (!at::isComplexType(dtype)) return cast(real, dtype);
+    const at::ScalarType part = c10::toRealValueType(dtype);
+    return x.builder->complex(cast(real, part), cast(imaginary, part));
+  }
+  if (at::isComplexType(dtype)) {
+    const Term real = cast(x, c10::toRealValueType(dtype));
+    return x.builder->complex(real, op("Expand", {x.builder->constant(0, real.dtype), shape_of(x)}));
+  }
+  // A conversion that loses nothing is undone by going back to its source.
+  const auto [maker, source] = x.builder->maker(x);
+  if (maker == "Cast" && source.dtype == dtype && at::promote_types(dtype, x.dtype) == x.dtype &&
+      is_real(source) == is_real(x))
+    return source;
+  return x.builder->node("Cast", {&x, 1}, {{"to", onnx_element_type(dtype)}}, {&dtype, 1})[0];
 }
+
+Term from_pairs(const Term& x, int64_t rank) {
+  return x.builder->complex(gather(x, rank, x.builder->scalar(0)),
+                            gather(x, rank, x.builder->scalar(1)));
+}
+
+Term to_pairs(const Term& x, int64_t rank) {
+  const auto [real, imaginary] = x.builder->parts(x);
+  return concat({unsqueeze(real, {rank}), unsqueeze(imaginary, {rank})}, rank);
+}
+
+Term shape_of(const Term& x) { return op_as(at::kLong, "Shape", {x}); }
 
 Term reshape(const Term& x, Sizes sizes) {
   const auto varies = [](const Formula& size) { return !size.constant(); };
@@ -132,6 +164,9 @@ Term move_axis(const Term& x, int64_t rank, int64_t from, int64_t to) {
 }
 
 Term expand(const Term& x, const Sizes& sizes) {
+  // ONNX Runtime removes an Expand from the size 1 to the fixed size 0.
+  if (std::ranges::count(sizes, Formula(0)) > 0)
+    return op("Reshape", {x.builder->weight(at::zeros({0}, x.dtype)), sizes}, {{"allowzero", 1}});
   return sizes.empty() ? x : op("Expand", {x, sizes});
 }
 
@@ -150,28 +185,24 @@ Term overwrite(const Term& x, const Sizes& sizes, const Term& places, const Term
 
 Term concat(const std::vector<Term>& parts, int64_t axis) {
   if (parts.size() == 1) return parts[0];
-  return parts[0].builder->node("Concat", parts, {{"axis", axis}}, {&parts[0].dtype, 1})[0];
+  return add_operator("Concat", parts, {{"axis", axis}}, {parts[0].dtype})[0];
 }
 
 Term reduce(std::string_view type, const Term& x, const Axes& axes, bool keeps_axes) {
-  return axes.empty() ? x : op(type, {x, as_sizes(axes)}, {{"keepdims", int64_t{keeps_axes}}});
+  constexpr int64_t kAxesAreInputs = 18;
+  if (axes.empty()) return x;
+  if (x.builder->opset() < kAxesAreInputs && type != "ReduceSum")
+    return op(type, {x}, {{"axes", axes}, {"keepdims", int64_t{keeps_axes}}});
+  return op(type, {x, as_sizes(axes)}, {{"keepdims", int64_t{keeps_axes}}});
 }
 
-Term vector_norm(const Term& x, double order, const Axes& axes, bool keeps_axes) {
-  const auto by = [&](std::string_view type, const Term& term) {
-    return reduce(type, term, axes, keeps_axes);
-  };
-  const Term size = op("Abs", {x});
-  if (order == 0) return by("ReduceSum", cast(~equal(x, 0), x.dtype));
-  if (order == 1 || axes.empty()) return by("ReduceSum", size);
-  if (order == 2) return by("ReduceL2", x);
-  if (std::isinf(order)) return by(order > 0 ? "ReduceMax" : "ReduceMin", size);
-  return op("Pow", {by("ReduceSum", op("Pow", {size, order})), 1 / order});
+Term positions_of_true(const Term& mask) {
+  return op_as(at::kLong, "NonZero", {cast(mask, at::kBool)});
 }
 
-Term arange(Builder& builder, const Formula& count) {
-  return op("Range", {0, builder.scalar(count), 1});
-}
+Term arange(const Term& count) { return op("Range", {0, count, 1}); }
+
+Term arange(Builder& builder, const Formula& count) { return arange(builder.scalar(count)); }
 
 Term positions(Builder& builder, const Sizes& sizes) {
   const Term flat = arange(builder, product(sizes));

@@ -46,11 +46,19 @@ Term equal(const Input& a, const Input& b);
 Term where(const Term& condition, const Input& a, const Input& b);
 Term maximum(const Input& a, const Input& b);
 Term minimum(const Input& a, const Input& b);
-/// Divides and rounds towards zero. Runtimes differ in how their Div rounds negative integers, so
-/// this leaves it nothing to round.
-Term truncated_quotient(const Term& a, const Term& b);
 Term cast(const Term& x, at::ScalarType dtype);
+/// Returns float for the dtypes of 16 bits, in which libtorch stores numbers but does not compute.
+at::ScalarType widened(at::ScalarType dtype);
+inline Term wide(const Term& x) { return cast(x, widened(x.dtype)); }
+inline bool is_real(const Term& x) { return at::isFloatingType(x.dtype); }
+inline bool is_complex(const Term& x) { return at::isComplexType(x.dtype); }
 
+/// These turn a last axis of two reals into `rank` axes of complex numbers, and back.
+Term from_pairs(const Term& x, int64_t rank);
+Term to_pairs(const Term& x, int64_t rank);
+
+/// Returns the sizes that `x` has when the file runs.
+Term shape_of(const Term& x);
 Term reshape(const Term& x, Sizes sizes);
 Term flatten(const Term& x);
 Term squeeze(const Term& x, const Axes& axes);
@@ -67,10 +75,12 @@ Term overwrite(const Term& x, const Sizes& sizes, const Term& places, const Term
 Term concat(const std::vector<Term>& parts, int64_t axis);
 /// Applies a reduction such as "ReduceSum". Over no axes, it returns `x`.
 Term reduce(std::string_view type, const Term& x, const Axes& axes, bool keeps_axes);
-Term vector_norm(const Term& x, double order, const Axes& axes, bool keeps_axes);
+/// Returns the positions of the true elements, as [axes of the mask, their number].
+Term positions_of_true(const Term& mask);
 
 /// Returns the numbers from 0 up to `count`, as int64.
 Term arange(Builder& builder, const Formula& count);
+Term arange(const Term& count);
 /// Returns a tensor of these sizes in which each element is its own row-major position.
 Term positions(Builder& builder, const Sizes& sizes);
 Term filled(Builder& builder, const at::Scalar& value, at::ScalarType dtype, const Sizes& sizes);
@@ -78,6 +88,8 @@ Term filled(Builder& builder, const at::Scalar& value, at::ScalarType dtype, con
 /// Returns the numbers from `first` up to `end`.
 Axes axes_between(int64_t first, int64_t end);
 Formula product(std::span<const Formula> sizes);
+/// Returns the axes that make a vector broadcast along `axis` of a tensor with `rank` axes.
+inline Axes axes_after(int64_t axis, int64_t rank) { return axes_between(1, rank - axis); }
 inline Sizes as_sizes(const Axes& numbers) { return {numbers.begin(), numbers.end()}; }
 
 }  // namespace blockgraph::detail::lowering

@@ -42,6 +42,9 @@ Failure describe_failure(const std::exception& error, Recorder& recorder, Placer
   } else if (is_data_access(error)) {
     failure.text = describe_data_access(stack);
     failure.wants_pointer = true;
+  } else if (recorder.counts && !recorder.counts->taken().empty()) {
+    failure.text += fmt::format(" (Sizes that depend on values were assumed to be {}.)",
+                                fmt::join(recorder.counts->taken(), ", "));
   }
   if (!without_values.empty() && (failure.wants_pointer || !recorder.unknown_value.empty())) {
     failure.text = fmt::format(
@@ -114,7 +117,8 @@ void refuse_generator_use(Recorder& recorder, const SeedWatch& seed, bool failed
 /// Leaves the model as it was, or as after one eager call.
 void complete(const GraphData& graph, std::span<const at::Tensor> inputs, SideEffects& side_effects,
               const CaptureOptions& options) {
-  const std::vector<Survivor> survivors = std::move(side_effects.survivors);
+  const std::vector<Survivor> survivors = side_effects.survivors;
+  if (!options.keeps_changes) side_effects.survivors.clear();
   if (side_effects.undone || options.spares_tensors) {
     if (!survivors.empty()) carry_out(graph, inputs, survivors, {});
     return;
@@ -182,6 +186,7 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
   recorder.assume_unequal = options.assume_unequal;
   recorder.keeps_draws = options.keeps_draws;
   recorder.computes_all = options.computes_all;
+  if (options.counts) recorder.counts.emplace(*options.counts);
   if (options.device) recorder.pretend_device(*options.device);
   GraphData& graph = recorder.graph;
   graph.root = std::make_shared<Scope>(model.outer, root);
@@ -249,7 +254,11 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
           std::move(unread),
           std::move(side_effects.unrepeatable),
           std::move(side_effects.survivors),
-          std::move(reshaped)};
+          std::move(reshaped),
+          side_effects.undone,
+          std::move(side_effects.changed),
+          std::move(side_effects.changes),
+          recorder.counts ? recorder.counts->taken() : std::vector<int64_t>()};
 }
 
 }  // namespace blockgraph::detail

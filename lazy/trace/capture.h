@@ -44,6 +44,14 @@ struct Capture {
   /// For such a run: the model's tensors to which the graph gives other memory or another shape,
   /// each with a lazy tensor as it will be.
   std::vector<std::pair<at::Tensor, at::Tensor>> reshaped;
+  /// Whether the members are as they were before the run.
+  bool undone = false;
+  /// The addresses of the members that forward changed.
+  std::vector<const void*> changed;
+  /// What was undone, if the options asked to keep that.
+  Members::Changes changes;
+  /// See `AssumedCounts::taken`.
+  std::vector<int64_t> counts;
 };
 
 /// What the earlier captures of one model have found, with which a later one is quicker.
@@ -70,6 +78,10 @@ struct CaptureOptions {
   /// Whether its writes and draws are left undone even if its C++ effects cannot be put back. That
   /// suits a trace which follows a real call, and so has no setup to complete.
   bool spares_tensors = false;
+  /// Whether the changes that are undone are kept, with their tensors computed where they can be.
+  bool keeps_changes = false;
+  /// If it is set, sizes that depend on lacking values are assumed, with these counts.
+  std::optional<std::vector<int64_t>> counts = std::nullopt;
   /// If it is set, it follows the cause in place of a trace's remedies when forward needs values
   /// that it cannot have.
   std::string_view without_values;

@@ -88,6 +88,21 @@ void Recorder::on_op(const c10::OperatorHandle& op, Stack& stack) {
   record(op, stack);
 }
 
+Recorder::Inference Recorder::infer_lazily(const c10::OperatorHandle& op, Stack& stack,
+                                           Effects& effects) const {
+  try {
+    effects = known_results != nullptr ? known_results->run(op, stack) : run_lazily(op, stack);
+    return Inference::kLazily;
+  } catch (const NeedsData&) {
+    return Inference::kSizesFromValues;
+  } catch (const ProbeFailure&) {
+    if (!has_real_inputs()) throw;
+  } catch (const c10::Error& error) {
+    if (!is_data_access(error)) throw;
+  }
+  return Inference::kFromValues;
+}
+
 void Recorder::record(const c10::OperatorHandle& op, Stack& stack) {
   const Stack given = stack;
   for (c10::IValue& argument : stack) {
@@ -108,18 +123,12 @@ void Recorder::record(const c10::OperatorHandle& op, Stack& stack) {
       stack = {printing_};
       return;
     }
-    try {
-      effects = known_results != nullptr ? known_results->run(op, stack) : run_lazily(op, stack);
-    } catch (const NeedsData&) {
-      inference = Inference::kSizesFromValues;
-    } catch (const ProbeFailure&) {
-      if (!has_real_inputs()) throw;
-      inference = Inference::kFromValues;
-    } catch (const c10::Error& error) {
-      if (!is_data_access(error)) throw;
-      inference = Inference::kFromValues;
+    if (counts && counts->run(*this, op, stack, lengths)) {
+      inference = Inference::kSizesAssumed;
+    } else {
+      inference = infer_lazily(op, stack, effects);
     }
-    if (inference != Inference::kLazily) {
+    if (inference == Inference::kFromValues || inference == Inference::kSizesFromValues) {
       stack = arguments;
       if (is_read(op)) return answer_read(*this, op, stack);
       RunOnValues run = run_on_values(*this, op, stack);
@@ -173,6 +182,7 @@ void Recorder::add_node(const c10::OperatorHandle& op, const Stack& given, const
                 .modes = Modes::current(),
                 .random = effects.random,
                 .reads_values = inference != Inference::kLazily,
+                .assumes_sizes = inference == Inference::kSizesAssumed,
                 .read = "calls an op whose sizes depend on values"};
   for (const at::Tensor& written : effects.written) {
     // The kernel may have written through a view that it made itself.
@@ -196,9 +206,9 @@ void Recorder::add_node(const c10::OperatorHandle& op, const Stack& given, const
   }
   define_results(node, results, effects);
   const NodeId id = append(std::move(node), number);
-  has_value_dependent_sizes_ |= inference == Inference::kSizesFromValues;
-  if (has_value_dependent_sizes_)
-    mark_value_dependent_sizes(graph, graph[id], inference == Inference::kSizesFromValues);
+  const bool chooses_sizes = inference >= Inference::kSizesFromValues;
+  has_value_dependent_sizes_ |= chooses_sizes;
+  if (has_value_dependent_sizes_) mark_value_dependent_sizes(graph, graph[id], chooses_sizes);
   if (computes_all) {
     auto output = graph[id].outputs.begin();
     for_each_tensor(results, [&](const at::Tensor& result) { open_values(*output++, result); });

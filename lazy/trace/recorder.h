@@ -8,6 +8,7 @@
 #include "blockgraph/lazy/graph/kernel_settings.h"
 #include "blockgraph/lazy/shapes/dispatch.h"
 #include "blockgraph/lazy/shapes/known_results.h"
+#include "blockgraph/lazy/trace/assumed_counts.h"
 #include "blockgraph/lazy/trace/autograd_watch.h"
 #include "blockgraph/lazy/trace/bindings.h"
 #include "blockgraph/lazy/trace/evaluator.h"
@@ -96,6 +97,8 @@ class Recorder : public OpSink {
   std::string unknown_value;
   /// If it is set, an op that repeats an earlier one takes its type from here.
   KnownResults* known_results = nullptr;
+  /// If it is set, sizes that depend on lacking values are assumed.
+  std::optional<AssumedCounts> counts;
 
  protected:
   virtual void recorded(NodeId /*node*/, const Effects& /*effects*/) {}
@@ -106,7 +109,9 @@ class Recorder : public OpSink {
   /// Records a copy to the pretended device for each operand that forward left on the CPU.
   void bring_operands(const c10::OperatorHandle& op, Stack& stack);
   /// How an op's results were found.
-  enum class Inference : uint8_t { kLazily, kFromValues, kSizesFromValues };
+  enum class Inference : uint8_t { kLazily, kFromValues, kSizesFromValues, kSizesAssumed };
+  /// Runs the op on lazy tensors, or says what else it needs.
+  Inference infer_lazily(const c10::OperatorHandle& op, Stack& stack, Effects& effects) const;
   void add_node(const c10::OperatorHandle& op, const Stack& given, const Stack& arguments,
                 Stack& results, const Effects& effects, Inference inference);
   void open_values(ValueId value, const at::Tensor& lazy);

@@ -33,6 +33,8 @@ class Settlement {
     if (!result_.undone) changes_.lists.clear();
     result_.members = members.guard(assigned, changes_.lists);
 
+    // The tensors of changes that are kept outlive the call, and so are filled as survivors.
+    if (options_.keeps_changes && result_.undone) result_.changes = std::move(changes_);
     changes_ = {};
     members = Members();
     for (const at::Tensor& lazy : escaped()) {
@@ -128,6 +130,9 @@ class Settlement {
   }
 
   void describe_changes() {
+    for (const auto& write : changes_.writes) result_.changed.push_back(write.slot);
+    for (const auto& list : changes_.lists) result_.changed.push_back(list.slot);
+    for (const auto& plain : changes_.plain) result_.changed.push_back(plain.slot);
     std::optional<int> owner = changes_.irreversible;
     if (!owner && !changes_.plain.empty()) owner = changes_.plain.front().owner;
     if (!owner && !changes_.lists.empty()) owner = changes_.lists.front().owner;

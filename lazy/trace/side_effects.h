@@ -13,6 +13,9 @@ struct SideEffects {
   std::vector<Assignment> assignments;
   std::vector<Survivor> survivors;
   MemberGuard members;
+  /// These two are as in `Capture`.
+  std::vector<const void*> changed;
+  Members::Changes changes;
 };
 
 /// Called once forward has ended and its arguments and results are gone. Puts back all that it did

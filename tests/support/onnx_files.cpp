@@ -16,6 +16,8 @@ const std::map<at::ScalarType, ONNXTensorElementDataType> element_types{
     {at::kBFloat16, ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16},
     {at::kLong, ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64},
     {at::kInt, ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32},
+    {at::kShort, ONNX_TENSOR_ELEMENT_DATA_TYPE_INT16},
+    {at::kChar, ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8},
     {at::kByte, ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8},
     {at::kBool, ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL}};
 
@@ -43,6 +45,7 @@ std::vector<std::string> described(const auto& values) {
 
 struct OnnxFile::State {
   Scratch folder;
+  std::filesystem::path path;
   onnx::ModelProto model;
   Ort::Session session{nullptr};
 };
@@ -60,6 +63,7 @@ OnnxFile::OnnxFile(const bg::TracedGraph& traced, const bg::OnnxOptions& options
 OnnxFile::~OnnxFile() = default;
 
 void OnnxFile::load(const std::filesystem::path& path) {
+  state_->path = path;
   onnx::checker::check_model(path.string());
   std::ifstream stream(path, std::ios::binary);
   TORCH_CHECK(state_->model.ParseFromIstream(&stream));
@@ -76,7 +80,7 @@ std::vector<Tensor> OnnxFile::operator()(const std::vector<Tensor>& inputs) cons
   std::vector<Tensor> dense;
   std::vector<Ort::Value> values;
   for (const Tensor& input : inputs) {
-    const Tensor& x = dense.emplace_back(input.detach().contiguous());
+    const Tensor& x = dense.emplace_back(as_reals(input).contiguous());
     values.push_back(Ort::Value::CreateTensor(memory, x.data_ptr(), x.nbytes(), x.sizes().data(),
                                               x.dim(), element_types.at(x.scalar_type())));
   }
@@ -112,6 +116,18 @@ std::vector<std::string> OnnxFile::nodes() const {
   return texts;
 }
 
+std::vector<std::string> OnnxFile::operators() const {
+  std::vector<std::string> texts;
+  for (const onnx::NodeProto& node : state_->model.graph().node()) {
+    std::string& text = texts.emplace_back(node.op_type());
+    for (const onnx::AttributeProto& attribute : node.attribute())
+      text += fmt::format(" {}={}", attribute.name(), attribute.has_i() ? std::to_string(attribute.i()) : attribute.s());
+  }
+  return texts;
+}
+
+const std::filesystem::path& OnnxFile::path() const { return state_->path; }
+
 std::vector<std::string> OnnxFile::weights() const {
   std::vector<std::string> names;
   for (const onnx::TensorProto& weight : state_->model.graph().initializer())
@@ -125,13 +141,17 @@ std::map<std::string, std::string> OnnxFile::metadata() const {
   return entries;
 }
 
+Tensor as_reals(const Tensor& x) {
+  return x.is_complex() ? torch::view_as_real(x.detach().resolve_conj()) : x.detach().resolve_neg();
+}
+
 testing::AssertionResult close_to(const std::vector<Tensor>& expected,
                                   const std::vector<Tensor>& actual) {
   if (expected.size() != actual.size())
     return testing::AssertionFailure() << actual.size() << " tensors for " << expected.size();
   for (size_t i = 0; i < expected.size(); ++i) {
     const Tensor& a = actual[i];
-    const Tensor& b = expected[i];
+    const Tensor b = as_reals(expected[i]);
     if (a.sizes() != b.sizes() || a.scalar_type() != b.scalar_type())
       return testing::AssertionFailure()
              << "tensor " << i << " is " << bg::TensorType::of(a).to_string() << " for "

@@ -24,6 +24,9 @@ class OnnxFile {
   std::vector<std::string> outputs() const;
   /// Returns "NAME from LINE" for each node.
   std::vector<std::string> nodes() const;
+  /// Returns text such as "Gather axis=1" for each node.
+  std::vector<std::string> operators() const;
+  const std::filesystem::path& path() const;
   std::vector<std::string> weights() const;
   std::map<std::string, std::string> metadata() const;
 
@@ -33,6 +36,9 @@ class OnnxFile {
   struct State;
   std::unique_ptr<State> state_;
 };
+
+/// Returns a tensor as a file has it, with the parts of complex numbers along a last axis.
+Tensor as_reals(const Tensor& x);
 
 /// Passes if the two have the same sizes and dtypes, and values within 1e-4, absolute or relative.
 testing::AssertionResult close_to(const std::vector<Tensor>& expected,

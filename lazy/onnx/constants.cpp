@@ -1,0 +1,121 @@
+#include "blockgraph/lazy/onnx/constants.h"
+
+#include <algorithm>
+
+#include "blockgraph/lazy/graph/slice.h"
+#include "blockgraph/lazy/run/sandbox.h"
+#include "blockgraph/lazy/tensor/lazy_tensor.h"
+#include "blockgraph/scope/text.h"
+
+namespace blockgraph::detail::lowering {
+namespace {
+
+bool follows_sizes(const SymbolicGraph& graph, NodeId id) {
+  const NodeData& node = graph.data[id];
+  for (size_t a = 0; a < node.arguments.size(); ++a) {
+    if (graph.varies(id, a)) return true;
+  }
+  return std::ranges::any_of(node.outputs, [&](ValueId output) {
+    return !std::ranges::all_of(graph.sizes_of(output),
+                                [](const Formula& size) { return size.constant().has_value(); });
+  });
+}
+
+bool has_same_bits(const at::Tensor& a, const at::Tensor& b) {
+  const auto bytes = [](const at::Tensor& x) { return x.contiguous().view(-1).view(at::kByte); };
+  return a.sizes() == b.sizes() && bytes(a).equal(bytes(b));
+}
+
+}  // namespace
+
+at::Tensor stored_tensor(const ValueData& value) {
+  at::Tensor tensor = value.source.get();
+  if (!tensor.defined())
+    fail("export_onnx: {} has been destroyed. Keep its model alive.", name_of(value));
+  if (is_lazy(tensor)) {
+    fail("export_onnx: {} has no data yet. Call blockgraph::materialize or load_weights first.",
+         name_of(value));
+  }
+  return tensor;
+}
+
+Constants::Constants(const SymbolicGraph& graph, std::span<const ValueId> inputs)
+    : data_(graph.data), inputs_(inputs.begin(), inputs.end()) {
+  // A view has the causes of its memory, and those of the op that took it.
+  std::vector<Cause> of_memory(data_.writers.size());
+  std::vector<Cause> of_value(data_.values.size());
+  for (const ValueId input : inputs) of_memory[data_[input].storage] = Cause::kData;
+  for (size_t n = 0; n < data_.nodes.size(); ++n) {
+    const NodeData& node = data_.nodes[n];
+    Cause cause = follows_sizes(graph, NodeId(n)) ? Cause::kSizes : Cause::kNothing;
+    if (node.random) cause = Cause::kData;
+    for (const ValueId input : node.inputs)
+      cause = std::max({cause, of_value[index(input)], of_memory[data_[input].storage]});
+    for (const ValueId output : node.outputs) of_value[index(output)] = cause;
+    for (const ValueId written : node.writes) {
+      if (!node.has(Fact::kSetsAutogradFlag)) of_memory[data_[written].storage] = cause;
+    }
+    causes_.push_back(cause);
+  }
+}
+
+bool Constants::follows_data(ValueId value, NodeId reader) const {
+  const ValueData& data = data_[value];
+  const auto shares = [&](ValueId input) { return data_[input].storage == data.storage; };
+  const auto brings_data = [&](NodeId writer) { return writer < reader && follows_data(writer); };
+  return (data.producer && follows_data(*data.producer)) || std::ranges::any_of(inputs_, shares) ||
+         std::ranges::any_of(data_.writers[data.storage], brings_data);
+}
+
+std::vector<at::Tensor> Constants::compute(std::span<const ValueId> values, NodeId last,
+                                           const std::map<ValueId, at::Tensor>& given) const {
+  const auto within = [&](NodeId node) { return node <= last && is_constant(node); };
+  const Plan plan(data_, slice(data_, values, {}, {.within = within}), values);
+  std::vector<at::Tensor> sources;
+  for (const ValueId id : plan.sources()) {
+    const auto found = given.find(id);
+    sources.push_back(found != given.end() ? found->second : stored_tensor(data_[id]));
+  }
+  std::vector<at::Tensor> results = run_in_sandbox(data_, plan, std::move(sources));
+  for (at::Tensor& result : results) result = result.detach();
+  return results;
+}
+
+std::map<ValueId, at::Tensor> find_settled(const SymbolicGraph& graph) {
+  const GraphData& data = graph.data;
+  std::vector<ValueId> inputs;
+  std::vector<ValueId> candidates;
+  for (size_t v = 0; v < data.values.size(); ++v) {
+    const ValueData& value = data.values[v];
+    if (value.producer || value.source.temporary) continue;
+    if (value.role == Role::kInput || value.source.member != nullptr) {
+      inputs.push_back(ValueId(v));
+    } else if (!data.writers[value.storage].empty()) {
+      candidates.push_back(ValueId(v));
+    }
+  }
+  // A candidate that turns out to be state may make state of others, so this goes on until none does.
+  for (std::vector<ValueId> unsettled; !candidates.empty(); unsettled.clear()) {
+    const Constants constants(graph, inputs);
+    std::ranges::copy_if(candidates, std::back_inserter(unsettled), [&](ValueId id) {
+      return !std::ranges::all_of(data.writers[data[id].storage],
+                                  [&](NodeId writer) { return constants.is_constant(writer); });
+    });
+    if (unsettled.empty()) {
+      const auto end = NodeId(data.nodes.size() - 1);
+      const std::vector<at::Tensor> once = constants.compute(candidates, end);
+      std::map<ValueId, at::Tensor> settled;
+      for (size_t i = 0; i < once.size(); ++i) settled[candidates[i]] = once[i];
+      const std::vector<at::Tensor> twice = constants.compute(candidates, end, settled);
+      for (size_t i = 0; i < once.size(); ++i) {
+        if (!has_same_bits(once[i], twice[i])) unsettled.push_back(candidates[i]);
+      }
+      if (unsettled.empty()) return settled;
+    }
+    inputs.insert(inputs.end(), unsettled.begin(), unsettled.end());
+    std::erase_if(candidates, [&](ValueId id) { return std::ranges::count(unsettled, id) > 0; });
+  }
+  return {};
+}
+
+}  // namespace blockgraph::detail::lowering

@@ -1,0 +1,1 @@
+def known_fault(engine, title, values): return None
