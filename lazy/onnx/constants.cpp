@@ -22,8 +22,29 @@ bool follows_sizes(const SymbolicGraph& graph, NodeId id) {
 }
 
 bool has_same_bits(const at::Tensor& a, const at::Tensor& b) {
-  const auto bytes = [](const at::Tensor& x) { return x.contiguous().view(-1).view(at::kByte); };
+  const auto bytes = [](const at::Tensor& x) { return x.detach().cpu().contiguous().view(-1).view(at::kByte); };
   return a.sizes() == b.sizes() && bytes(a).equal(bytes(b));
+}
+
+/// Whether what a tensor holds before the last write to it has any effect but on those writes, as a
+/// flag for the first call has. Such a tensor is state, even if later calls leave it as it is.
+bool shows_old_contents(const GraphData& graph, const Constants& constants, ValueId tensor) {
+  const uint32_t own = graph[tensor].storage;
+  std::vector<bool> is_reached(graph.writers.size());
+  for (size_t n = 0; n < graph.nodes.size(); ++n) {
+    const NodeData& node = graph.nodes[n];
+    const auto is_old = [&](ValueId id) {
+      return graph[id].storage == own ? NodeId(n) <= graph.writers[own].back() : bool(is_reached[graph[id].storage]);
+    };
+    if (std::ranges::none_of(node.inputs, is_old)) continue;
+    if (!constants.is_constant(NodeId(n)) || node.can_miss()) return true;
+    for (const ValueId id : node.outputs) is_reached[graph[id].storage] = true;
+    for (const ValueId id : node.writes) is_reached[graph[id].storage] = true;
+  }
+  is_reached[own] = false;
+  const auto is_shown = [&](const ValueData& value) { return !value.producer && is_reached[value.storage]; };
+  return std::ranges::any_of(graph.values, is_shown) ||
+         std::ranges::any_of(graph.outputs, [&](ValueId id) { return is_reached[graph[id].storage]; });
 }
 
 }  // namespace
@@ -108,7 +129,10 @@ std::map<ValueId, at::Tensor> find_settled(const SymbolicGraph& graph) {
       for (size_t i = 0; i < once.size(); ++i) settled[candidates[i]] = once[i];
       const std::vector<at::Tensor> twice = constants.compute(candidates, end, settled);
       for (size_t i = 0; i < once.size(); ++i) {
-        if (!has_same_bits(once[i], twice[i])) unsettled.push_back(candidates[i]);
+        const ValueId id = candidates[i];
+        if (!has_same_bits(once[i], twice[i]) ||
+            (!has_same_bits(once[i], stored_tensor(data[id])) && shows_old_contents(data, constants, id)))
+          unsettled.push_back(id);
       }
       if (unsettled.empty()) return settled;
     }

@@ -52,10 +52,11 @@ Stack stack_for(const NodeData& node, c10::function_ref<at::Tensor(ValueId)> ten
 
 std::optional<Parts> record_parts(const GraphData& graph, const NodeData& node) {
   using enum c10::DispatchKey;
-  const auto key = node.op->hasKernelForDispatchKey(CompositeImplicitAutograd)
-                       ? CompositeImplicitAutograd
-                       : CompositeExplicitAutograd;
-  if (!node.op->hasKernelForDispatchKey(key)) return std::nullopt;
+  static constexpr std::array kComposites{CompositeImplicitAutograd, CompositeExplicitAutograd,
+                                          CompositeExplicitAutogradNonFunctional};
+  const auto* key = std::ranges::find_if(
+      kComposites, [&](c10::DispatchKey each) { return node.op->hasKernelForDispatchKey(each); });
+  if (key == kComposites.end()) return std::nullopt;
   Parts parts;
   std::vector<TensorType> types;
   for (const ValueId id : node.inputs) {
@@ -70,7 +71,7 @@ std::optional<Parts> record_parts(const GraphData& graph, const NodeData& node) 
       if (is_wrapped_number(graph[id])) return graph[id].source.kept;
       return lazy[std::ranges::find(parts.inputs, id) - parts.inputs.begin()];
     });
-    node.op->callBoxedForDispatchKey(key, stack);
+    node.op->callBoxedForDispatchKey(*key, stack);
     std::vector<at::Tensor> results;
     for_each_tensor(stack, [&](const at::Tensor& result) { results.push_back(result); });
     return results;

@@ -11,6 +11,7 @@ struct Images {
   explicit Images(Call& c) : x(c.self()), results(c.result_sizes()) {
     const size_t digit = c.name().find_first_of("123");
     axes = digit != std::string::npos ? c.name()[digit] - '0' : c.tensor("weight").rank() - 2;
+    if (x.rank() <= axes) throw Unsupported("has no rule for an input without channels");
     has_batch = x.rank() == axes + 2;
     results.erase(results.begin(), results.end() - axes);
     if (has_batch) return;

@@ -82,10 +82,11 @@ Results gather_elements(Call& c) {
   const Operand x = with_an_axis(c.self());
   const Operand index = with_an_axis(as_indices(c));
   const int64_t axis = x.axis(c.integer("dim"));
-  // The indices may be fewer along the other axes, which not every engine allows.
+  // The indices may be fewer along the other axes, which OpenVINO does not allow. It would
+  // remove a Slice here.
   Term cut = x;
   for (int64_t other = 0; other < x.rank(); ++other) {
-    if (other != axis && x.size(other) != index.size(other)) cut = slice(cut, other, 0, index.size(other));
+    if (other != axis && x.size(other) != index.size(other)) cut = gather(cut, other, arange(c.builder(), index.size(other)));
   }
   return shaped_as_result(c, op("GatherElements", {cut, index}, {{"axis", axis}}));
 }

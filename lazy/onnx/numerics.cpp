@@ -22,6 +22,13 @@ bool is_long(const Term& x, const Span& span) {
   return x.dtype == at::kFloat && x.builder->range_of(span.count).second > kMostInFloat;
 }
 
+/// Sums in double, and axis by axis for the engines that compute doubles as floats.
+Term long_sum(const Term& x, const Span& span) {
+  Term sum = cast(x, at::kDouble);
+  for (const int64_t axis : span.axes) sum = reduce("ReduceSum", sum, {axis}, true);
+  return span.keeps_axes ? sum : squeeze(sum, span.axes);
+}
+
 Term signs_differ(const Term& a, const Term& b) { return op("Xor", {less(a, 0), less(b, 0)}); }
 
 // Engines round their Div of integers in different directions, and the remainder shows which. The
@@ -29,7 +36,10 @@ Term signs_differ(const Term& a, const Term& b) { return op("Xor", {less(a, 0), 
 Division divide_integers(const Term& a, const Term& b, bool floors) {
   if (a.dtype == at::kByte) return {a / b, a - a / b * b};
   const Term negates = equal(b, -1);
-  const Term rough = where(negates, -a, a / where(negates, 1, b));
+  const Term divisor = where(negates, 1, b);
+  // OpenVINO divides in float, so what its first quotient leaves is divided once more.
+  const Term first = a / divisor;
+  const Term rough = where(negates, -a, first + (a - first * divisor) / divisor);
   const Term rest = a - rough * b;
   const Term is_off = ~equal(rest, 0) & signs_differ(rest, floors ? b : a);
   if (floors) return {where(is_off, rough - 1, rough), where(is_off, rest + b, rest)};
@@ -88,6 +98,14 @@ Term log_add_exp(const Term& a, const Term& b) {
   return where(less(a, b), b, a) + log_one_plus(op("Exp", {-absolute(gap)}));
 }
 
+// OpenVINO's Erf is right only to 1e-7 absolutely, and ONNX Runtime's is 1 for NaN.
+Term error_function(const Term& x) {
+  std::vector<double> coefficients;
+  for (double term = 2 * std::numbers::inv_sqrtpi; coefficients.size() < 7; term /= -static_cast<double>(coefficients.size()))
+    coefficients.push_back(term / static_cast<double>(2 * coefficients.size() + 1));
+  return where(less(0.5, absolute(x)), op("Erf", {x}), x * polynomial(x * x, coefficients));
+}
+
 Term complementary_error(const Term& x) {
   // This is a least-squares fit of erfc(z) * exp(z * z) * (2 + z) as a polynomial of
   // (2 - z) / (2 + z), for z from 0 to 28. Its relative error is below 1e-8.
@@ -126,17 +144,15 @@ Division divide_with_remainder(const Term& a, const Term& b, bool floors) {
 }
 
 Term sum_over(const Term& x, const Span& span) {
-  const Term terms = is_long(x, span) ? cast(x, at::kDouble) : x;
-  return cast(reduce("ReduceSum", terms, span.axes, span.keeps_axes), x.dtype);
+  if (is_long(x, span)) return cast(long_sum(x, span), x.dtype);
+  return reduce("ReduceSum", x, span.axes, span.keeps_axes);
 }
 
 Term mean_over(const Term& x, const Span& span) {
-  const Term terms = is_long(x, span) ? cast(x, at::kDouble) : x;
+  if (is_long(x, span)) return cast(long_sum(x, span) / span.count, x.dtype);
   // ONNX leaves the mean of nothing open, where libtorch gives NaN.
-  return cast(x.builder->may_be_zero(span.count)
-                  ? sum_over(terms, span) / span.count
-                  : reduce("ReduceMean", terms, span.axes, span.keeps_axes),
-              x.dtype);
+  if (x.builder->may_be_zero(span.count)) return sum_over(x, span) / span.count;
+  return reduce("ReduceMean", x, span.axes, span.keeps_axes);
 }
 
 Term any_over(const Term& mask, const Span& span) {
@@ -144,11 +160,8 @@ Term any_over(const Term& mask, const Span& span) {
 }
 
 Term extreme_over(const Term& x, const Span& span, bool largest) {
-  if (x.dtype != at::kLong) {
-    const Term found = reduce(largest ? "ReduceMax" : "ReduceMin", x, span.axes, span.keeps_axes);
-    return is_real(x) ? where(any_over(is_nan(x), span), kNotANumber, found) : found;
-  }
-  // Here too, ONNX Runtime 1.24 compares only the lower halves of int64.
+  // ReduceMax is of no use: it passes over NaN, ONNX Runtime 1.24 compares only the lower halves of
+  // int64, and OpenVINO rounds integers and begins at the lowest finite number.
   Term found = x;
   for (const int64_t axis : span.axes)
     found = op("GatherElements", {found, extreme_position(found, axis, largest, true)}, {{"axis", axis}});

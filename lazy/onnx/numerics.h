@@ -19,6 +19,7 @@ Term log_one_plus(const Term& x);
 Term soft_plus(const Term& x);
 Term logistic(const Term& x);
 Term log_add_exp(const Term& a, const Term& b);
+Term error_function(const Term& x);
 Term complementary_error(const Term& x);
 Term hypotenuse(const Term& a, const Term& b);
 Term arc_tangent(const Term& y, const Term& x);

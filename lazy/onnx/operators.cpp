@@ -26,8 +26,8 @@ const std::vector<Kernels>& kernel_table() {
       {"Trilu", {kDouble, kLong, kBool}},
       {"And Not Or Xor NonZero", {kBool}},
       {"BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Range", {kLong, kInt}},
-      {"Abs Add ArgMax ArgMin Clip CumSum Div Greater GreaterOrEqual Less LessOrEqual MatMul "
-       "Max Min Mod Mul Neg ReduceMax ReduceMin ReduceProd ReduceSum Sub TopK Where",
+      {"Abs Add ArgMax ArgMin Clip CumSum Div Less LessOrEqual MatMul "
+       "Max Min Mod Mul Neg ReduceMax ReduceProd ReduceSum Sub TopK Where",
        {kDouble, kLong, kInt}},
       {"BatchNormalization Ceil DFT Exp Floor Gemm IsInf IsNaN LayerNormalization Log "
        "MaxPool Pow ReduceMean Round Sin Softmax Sqrt Tanh",
@@ -119,10 +119,11 @@ std::vector<Term> add_operator(std::string_view type, std::vector<Term> inputs,
   if (at::isComplexType(dtype)) return add_complex(type, inputs, attributes, std::move(dtypes));
   require_opset(builder, type, attributes);
   const at::ScalarType used = dtype_with_kernel(type, dtype);
-  // ONNX Runtime fuses a transpose into a product, and then has no kernel for that in double.
+  // ONNX Runtime fuses a transpose into a product, and then has no kernel for that in double. A
+  // running sum of one element changes nothing, and keeps the two apart.
   for (Term& input : inputs) {
     if (type == "MatMul" && dtype == at::kDouble)
-      input = op("Reshape", {input, shape_of(input)}, {{"allowzero", 1}});
+      input = squeeze(op("CumSum", {unsqueeze(input, {0}), builder.scalar(0)}), {0});
   }
   if (used == dtype) return builder.node(type, inputs, attributes, dtypes);
   for (Term& input : inputs) {

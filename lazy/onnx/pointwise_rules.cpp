@@ -51,7 +51,8 @@ Results compare(Call& c) {
   if (name == "eq" || name == "ne") return name == "eq" ? equal(a, b) : ~equal(a, b);
   if (name == "lt" || name == "gt") return name == "lt" ? less(a, b) : less(b, a);
   if (a.dtype == at::kBool) return name == "le" ? ~less(b, a) : ~less(a, b);
-  return op_as(at::kBool, name == "le" ? "LessOrEqual" : "GreaterOrEqual", {a, b});
+  // OpenVINO's GreaterOrEqual is true for NaN.
+  return op_as(at::kBool, "LessOrEqual", {name == "le" ? a : b, name == "le" ? b : a});
 }
 
 Results bitwise(Call& c) {
@@ -189,7 +190,7 @@ Rules function_rules() {
       {"acos acosh asin asinh atan atanh cos log sin sqrt tan",
        [](Call& c) { return op(capitalized(c.name()), {get(c)}); }},
       {"cosh sinh", hyperbolic},
-      {"erf", [](Call& c) { return where(is_nan(get(c)), get(c), op("Erf", {get(c)})); }},
+      {"erf", [](Call& c) { return error_function(get(c)); }},
       {"ceil floor round", round_to_digits},
       {"sign sgn",
        [](Call& c) {

@@ -8,6 +8,9 @@ namespace {
 
 /// Each draw is a node of its own, though it may have the same inputs as another.
 Term draw(Builder& builder, std::string_view type, const Sizes& sizes) {
+  constexpr int64_t kNewestWithKernels = 21;
+  if (builder.opset() > kNewestWithKernels)
+    throw Unsupported("needs opset 21 or less, since ONNX Runtime cannot draw in later ones (set OnnxOptions::opset)");
   const Term zeros = filled(builder, 0, at::kFloat, sizes);
   return builder.node(type, {&zeros, 1}, {}, {&zeros.dtype, 1}, /*pure=*/false)[0];
 }

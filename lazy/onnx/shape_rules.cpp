@@ -303,6 +303,15 @@ Rules shape_rules() {
          return scatter_into_view(c.self(), source, [&](const Operand& x) { return diagonal_of(c, x, source.sizes); });
        }},
       {"diagonal_copy", [](Call& c) { return diagonal_of(c, c.self(), c.result_sizes()); }},
+      {"fill_diagonal",
+       [](Call& c) {
+         const Operand x = c.self();
+         const Term rows = unsqueeze(arange(c.builder(), x.size(0)), axes_after(0, x.rank()));
+         Term is_on = equal(rows, arange(c.builder(), x.size(-1)));
+         for (int64_t axis = 1; axis + 1 < x.rank(); ++axis)
+           is_on = is_on & equal(rows, unsqueeze(arange(c.builder(), x.size(axis)), axes_after(axis, x.rank())));
+         return where(is_on, c.term("fill_value", x.dtype), x);
+       }},
       {"diag_embed",
        [](Call& c) {
          const Operand zeros{filled(c.builder(), 0, c.dtype(), c.result_sizes()), c.result_sizes()};

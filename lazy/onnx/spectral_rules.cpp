@@ -1,5 +1,6 @@
 // Rules for Fourier transforms, and for the ops that make complex numbers or take them apart.
 
+#include <bit>
 #include <numbers>
 
 #include "blockgraph/lazy/onnx/rules.h"
@@ -39,10 +40,50 @@ bool is_short(const Formula& length) {
   return length.constant() && *length.constant() <= kLongestAsProduct;
 }
 
+/// Runs ONNX's DFT along the last of `rank` axes, whose length must be a power of two. For other
+/// lengths ONNX Runtime's is off by up to 1e-2.
+Term fast_transform(const Term& x, int64_t rank, int64_t inverse = 0) {
+  constexpr int64_t kAxisIsInput = 20;
+  OnnxAttributes attributes{{"inverse", inverse}};
+  if (x.builder->opset() < kAxisIsInput) attributes.emplace_back("axis", rank - 1);
+  return from_pairs(op("DFT", {to_pairs(x, rank)}, attributes), rank);
+}
+
+/// Returns exp(i pi j^2 / length) for each j of `places`.
+Term chirp(const Term& places, const Formula& length, at::ScalarType part) {
+  // The square is taken in two parts, so that it fits the 32 bits that some engines have.
+  constexpr int64_t kBase = 256;
+  Builder& builder = *places.builder;
+  const auto reduced = [&](const Term& number) {
+    return divide_with_remainder(number, builder.scalar(2 * length), /*floors=*/true).remainder;
+  };
+  const Term high = places / kBase;
+  const Term square = reduced(reduced(places * high) * kBase + places * (places - high * kBase));
+  const Term angle = cast(square, part) / length * std::numbers::pi;
+  return builder.complex(op("Cos", {angle}), op("Sin", {angle}));
+}
+
+/// Bluestein's algorithm turns a transform of any length into a convolution, which it does with
+/// transforms whose length is a power of two.
+Term transform_any_length(const Operand& x, const Formula& count) {
+  constexpr int64_t kPowers = 31;
+  Builder& builder = *x.builder;
+  const Formula& length = x.size(-1);
+  const int64_t last = x.rank() - 1;
+  const at::ScalarType part = c10::toRealValueType(x.dtype);
+  const Term powers = builder.weight(at::ones({}, at::kLong).__lshift__(at::arange(kPowers)));
+  const Term room = gather(powers, 0, sum_over(cast(less(powers, 2 * length - 1), at::kLong), {{0}, kPowers}));
+  const Term places = arange(room);
+  const Term kernel = chirp(minimum(places, room - places), length, part);
+  const Term pads = concat({builder.list(Sizes(2 * x.rank() - 1, 0)), unsqueeze(room - length, {0})}, 0);
+  const Term signal = op("Pad", {x * conjugate(slice(kernel, 0, 0, length)), pads});
+  const Term product = fast_transform(signal, x.rank()) * fast_transform(unsqueeze(kernel, {0}), 2);
+  return slice(fast_transform(product, x.rank(), /*inverse=*/1), last, 0, count) * conjugate(slice(kernel, 0, 0, count));
+}
+
 /// Returns the first `count` coefficients of the forward transform of the last axis, without scaling.
 /// `x` may be real, and has at least two axes.
 Term transform_rows(const Operand& x, const Formula& count) {
-  constexpr int64_t kAxisIsInput = 20;
   Builder& builder = *x.builder;
   const Formula& length = x.size(-1);
   const at::ScalarType part = c10::toRealValueType(x.dtype);
@@ -51,11 +92,10 @@ Term transform_rows(const Operand& x, const Formula& count) {
     if (is_complex(x)) return op("MatMul", {x, builder.complex(cosines, -sines)});
     return builder.complex(op("MatMul", {x, cosines}), op("MatMul", {x, -sines}));
   }
-  // In float, ONNX Runtime's transform of a length that is no power of two is off by 1e-3.
-  const Term pairs = to_pairs(cast(x, at::kComplexDouble), x.rank());
-  const Term all = builder.opset() >= kAxisIsInput ? op("DFT", {pairs})
-                                                   : op("DFT", {pairs}, {{"axis", x.rank() - 1}});
-  return from_pairs(cast(slice(all, x.rank() - 1, 0, count), part), x.rank());
+  const Operand numbers = x.to(c10::toComplexType(part));
+  if (!std::has_single_bit(static_cast<uint64_t>(length.constant().value_or(0))))
+    return transform_any_length(numbers, count);
+  return slice(fast_transform(numbers, x.rank()), x.rank() - 1, 0, count);
 }
 
 /// Returns the real signal of `length` whose spectrum begins with the last axis of `x`, without

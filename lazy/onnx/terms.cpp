@@ -109,6 +109,8 @@ Term cast(const Term& x, at::ScalarType dtype) {
     const Term real = cast(x, c10::toRealValueType(dtype));
     return x.builder->complex(real, op("Expand", {x.builder->constant(0, real.dtype), shape_of(x)}));
   }
+  // OpenVINO's Cast gives false for NaN and for the lowest integer.
+  if (dtype == at::kBool) return ~equal(x, 0);
   // A conversion that loses nothing is undone by going back to its source.
   const auto [maker, source] = x.builder->maker(x);
   if (maker == "Cast" && source.dtype == dtype && at::promote_types(dtype, x.dtype) == x.dtype &&
@@ -166,7 +168,7 @@ Term move_axis(const Term& x, int64_t rank, int64_t from, int64_t to) {
 Term expand(const Term& x, const Sizes& sizes) {
   // ONNX Runtime removes an Expand from the size 1 to the fixed size 0.
   if (std::ranges::count(sizes, Formula(0)) > 0)
-    return op("Reshape", {x.builder->weight(at::zeros({0}, x.dtype)), sizes}, {{"allowzero", 1}});
+    return cast(x.builder->node("ConstantOfShape", std::array{x.builder->list(sizes)}, {}, std::array{at::kFloat})[0], x.dtype);
   return sizes.empty() ? x : op("Expand", {x, sizes});
 }
 

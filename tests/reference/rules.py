@@ -1,17 +1,21 @@
 """Runs the files of the C++ ONNX tests in the newest ONNX Runtime and in OpenVINO.
 
-usage: rules.py ONNX_TESTS, or rules.py ENGINE FOLDER FIRST for the files from that number on.
+usage: rules.py ONNX_TESTS
 """
 
+import contextlib
 import ctypes
+import multiprocessing
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -30,6 +34,7 @@ Tensors = Sequence[torch.Tensor]
 Engine = Callable[[Tensors, Tensors], list[torch.Tensor]]
 
 ONNX_BFLOAT16 = 16
+PATIENCE_SECONDS = 60
 
 
 def from_bytes(data: bytes, sizes: Sequence[int], like: torch.Tensor) -> torch.Tensor:
@@ -70,12 +75,13 @@ def open_vino(file: Path, core: openvino.Core) -> Engine:
     def run(inputs: Tensors, likes: Tensors) -> list[torch.Tensor]:
         for port, x in zip(model.inputs, inputs, strict=True):
             value = openvino.Tensor(port.element_type, list(x.shape))
-            if x.numel():
-                value.bytes_data[:] = x.reshape(-1).view(torch.uint8).numpy().view(value.bytes_data.dtype)
+            data = bytes(x.reshape(-1).view(torch.uint8).numpy()) if x.numel() else b""
+            if data:
+                ctypes.memmove(value.data.ctypes.data, data, len(data))
             request.set_tensor(port, value)
         request.infer()
         return [
-            from_bytes(x.bytes_data.tobytes() if x.size else b"", x.shape, like)
+            from_bytes(x.data.tobytes() if x.size else b"", x.shape, like)
             for x, like in zip(request.output_tensors, likes, strict=True)
         ]
 
@@ -98,58 +104,66 @@ def difference(inputs: Tensors, actual: Tensors, expected: Tensors, allowed: Ten
     return ""
 
 
-def run_files(engine: str, folder: Path, first: int) -> None:
-    """Prints a line for each trial, after one that says which file comes next."""
+def run_files(engine: str, files: list[Path], verdicts: Connection) -> None:
+    """Sends each file's title, and then for each trial its values and its difference."""
+    torch.set_num_threads(1)
     core = openvino.Core()
-    for number in range(first, len(list(folder.glob("*.pt")))):
-        title, *trials = torch.load(folder / f"{number}.pt")
-        print(f"file\t{number}\t{title}", flush=True)
-        file, run = folder / f"{number}.onnx", None
+    for file in files:
+        title, *trials = torch.load(file.with_suffix(".pt"))
+        verdicts.send(title)
+        signal.alarm(PATIENCE_SECONDS)
+        run = None
         for values, inputs, expected, allowed in trials:
             try:
                 run = run or (open_vino(file, core) if engine == "OpenVINO" else onnx_runtime(file))
                 text = difference(inputs, run(inputs, expected), expected, allowed)
             except Exception as error:  # noqa: BLE001
                 text = "fails: " + re.sub(r"\s+", " ", str(error))[-300:]
-            print(f"trial\t{values}\t{text}", flush=True)
+            verdicts.send((values, text))
 
 
-def check(engine: str, folder: Path) -> bool:
-    """Runs the files in a process of their own, since an engine may crash on one."""
+def check(engine: str, files: list[Path]) -> bool:
+    """Runs the files in a process of their own, since an engine may crash or hang on one."""
     counts: Counter[str] = Counter()
-    number, title = -1, ""
+    begun, title = 0, ""
 
     def count(values: str, text: str) -> None:
         fault = known_fault(engine, title, values) if text else "equal"
         counts[fault or "NOT EQUAL"] += 1
         if fault is None:
-            print(f"{engine}, file {number}: {title} | {values} | {text}")
+            print(f"{engine}, file {files[begun - 1].stem}: {title} | {values} | {text}", flush=True)
 
-    while True:
-        command = [sys.executable, __file__, engine, str(folder), str(number + 1)]
-        child = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
-        for kind, first, second in (line.split("\t") for line in child.stdout.splitlines() if line.count("\t") == 2):
-            if kind == "file":
-                number, title = int(first), second
-            else:
-                count(first, second)
-        if child.returncode >= 0:
-            break
-        count("any", "crashes")
+    context = multiprocessing.get_context("fork")
+    while begun < len(files):
+        receiver, sender = context.Pipe(duplex=False)
+        child = context.Process(target=run_files, args=(engine, files[begun:], sender))
+        child.start()
+        sender.close()
+        with contextlib.suppress(EOFError):
+            while True:
+                message = receiver.recv()
+                if isinstance(message, str):
+                    begun, title = begun + 1, message
+                else:
+                    count(*message)
+        child.join()
+        if child.exitcode == 1:
+            return False
+        if child.exitcode != 0:
+            count("any", "crashes")
     for verdict, trials in counts.most_common():
         print(f"{engine}: {trials} trials: {verdict}")
-    return child.returncode == 0 and counts["equal"] > 0 and "NOT EQUAL" not in counts
+    return counts["equal"] > 0 and "NOT EQUAL" not in counts
 
 
 def main(tests: Path) -> int:
     with tempfile.TemporaryDirectory() as folder:
         settings = os.environ | {"BLOCKGRAPH_ONNX_CASES": folder}
         subprocess.run([tests, "--gtest_brief=1", "--gtest_filter=*OnnxRules*:OnnxModels*"], env=settings, check=True)
-        verdicts = [check(engine, Path(folder)) for engine in ("ONNX Runtime", "OpenVINO")]
+        files = sorted(Path(folder).glob("*.onnx"), key=lambda file: int(file.stem))
+        verdicts = [check(engine, files) for engine in ("ONNX Runtime", "OpenVINO")]
     return 0 if all(verdicts) else 1
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 2:
-        sys.exit(main(Path(sys.argv[1])))
-    run_files(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))
+    sys.exit(main(Path(sys.argv[1])))

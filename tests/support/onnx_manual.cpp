@@ -39,15 +39,19 @@ const std::set<std::string>& ops_that_never_export() {
 
 std::string listing_of(const std::string& op) { return find_listing(ops_that_never_export(), op); }
 
-testing::AssertionResult is_foretold_by_the_manual(const std::string& error) {
+bool has_limits(const std::string& op) {
   static const std::set<std::string> limited = names_under("### Ops with limits");
+  return !find_listing(limited, op).empty();
+}
+
+testing::AssertionResult is_foretold_by_the_manual(const std::string& error) {
   const std::set<std::string> lines = matches(error, "\n  aten::(.*): in ");
   if (lines.empty()) return testing::AssertionFailure() << error;
   for (const std::string& line : lines) {
     const std::string op = line.substr(0, line.find(' '));
     // The manual has these limits in general, and not op by op.
-    const bool is_general = std::regex_search(line, std::regex("complex|convert to float|needs opset|empty weight|named dimension"));
-    if (!is_general && !op.starts_with('_') && listing_of(op).empty() && find_listing(limited, op).empty())
+    const bool is_general = std::regex_search(line, std::regex("[cC]omplex|without channels|convert to float|needs opset|empty weight|named dimension"));
+    if (!is_general && !op.starts_with('_') && listing_of(op).empty() && !has_limits(op))
       return testing::AssertionFailure() << "the manual does not say that " << line;
   }
   return testing::AssertionSuccess();

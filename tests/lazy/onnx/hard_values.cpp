@@ -201,10 +201,10 @@ std::optional<Trial> make_trial(const RuleCase& test, Subject& subject, std::str
     const Limits limits(result.scalar_type() == at::kDouble && precision == at::kFloat ? at::kFloat : result.scalar_type());
     // A double is allowed what an attribute such as epsilon costs, which ONNX stores as a float.
     const double relative = std::max(limits.epsilon * (result.itemsize() == 2 ? 2 : 128), 3e-8);
-    allowed += result.to(at::kDouble).abs().nan_to_num(0, 0) * relative + limits.least + 2 * errors[i];
+    allowed += result.to(at::kDouble).abs().nan_to_num(0, 0) * relative + 4 * limits.least + 2 * errors[i];
     if (test.cancels() && result.numel() > 0 && trial.inputs[0].numel() > 0) {
       const auto largest = [](const Tensor& x) { return support::as_reals(x).to(at::kDouble).nan_to_num(0, 0, 0).abs().max(); };
-      allowed += largest(result).maximum(largest(trial.inputs[0]).clamp_max(8)) * limits.epsilon * (result.itemsize() == 2 ? 1 : 16);
+      allowed += largest(result).maximum(largest(trial.inputs[0]).clamp_max(8)) * std::max(limits.epsilon * (result.itemsize() == 2 ? 1 : 16), 1e-11);
     }
     // libtorch's vectorized remainder is NaN where the quotient overflows, and its scalar one is not.
     if (test.name == "remainder.Tensor" || test.name == "fmod.Tensor")

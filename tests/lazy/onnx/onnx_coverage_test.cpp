@@ -205,11 +205,17 @@ testing::AssertionResult agree(uint32_t seed, const OnnxFile& file) {
     expected.push_back(tensor_of(port));
     unchanged.erase(port.substr(0, port.find('.')));
   }
+  if (auto same = close_to(expected, actual); !same) return same;
+  // What is no output may change in the first call alone, as a weight that forward masks does.
+  for (const std::string name : {"weight", "state"}) {
+    if (unchanged.contains(name)) unchanged[name] = tensors[name].clone();
+  }
+  model->forward(tensors["input0"], tensors["input1"]);
   for (const auto& [name, tensor] : unchanged) {
-    if (!tensor.equal(tensors[name]))
+    if (!torch::allclose(tensor, tensors[name], 0, 0, /*equal_nan=*/true))
       return testing::AssertionFailure() << name << " changes, and is no output";
   }
-  return close_to(expected, actual);
+  return testing::AssertionSuccess();
 }
 
 TEST(OnnxCoverage, RandomProgramsOfViewsAndWritesEqualEager) {

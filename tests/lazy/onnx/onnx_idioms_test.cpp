@@ -166,6 +166,12 @@ TEST(OnnxIdioms, AWeightThatForwardMasksIsStored) {
   }));
   const OnnxFile file(bg::wrap(std::make_shared<Model>(zeroes)).trace(torch::ones({2, 4})));
   EXPECT_THAT(file.weights(), testing::UnorderedElementsAre("layer.weight", "layer.bias"));
+  const auto flags = std::make_shared<Model>([](Model& m, const Tensor& x) {
+    const Tensor y = x * m.buffer;
+    m.buffer.zero_();
+    return y;
+  });
+  EXPECT_THAT(OnnxFile(bg::wrap(flags).trace(torch::ones({4}))).outputs(), ElementsAre("output[4]", "buffer.out[4]"));
   const auto decays = std::make_shared<Model>([](Model& m, const Tensor& x) { return x * m.buffer.mul_(0.5); });
   EXPECT_THAT(OnnxFile(bg::wrap(decays).trace(torch::ones({4}))).inputs(), ElementsAre("input0[4]", "buffer[4]"));
 }

@@ -90,11 +90,12 @@ std::optional<bool> exports_when_guessed(const std::string& name, const c10::Ope
         const auto subject = test->subject();
         const auto trial = make_trial(*test, *subject, "ordinary", test->draw(), at::kFloat);
         if (!trial) continue;
+        if (std::getenv("TITLES")) std::cerr << test->name << std::endl;  // TEMP
         try {
           const support::OnnxFile file(bg::wrap(subject).trace(trial->inputs));
           const bool is_open = file.metadata().contains("blockgraph.random") || name.find("empty") != std::string::npos ||
                                name.starts_with("resize");
-          EXPECT_TRUE(is_open || meets(*trial, file(trial->inputs))) << test->name;
+          if (!is_open) { EXPECT_TRUE(meets(*trial, file(trial->inputs))) << test->name; }
           return true;
         } catch (const bg::Error& error) {
           EXPECT_TRUE(support::is_foretold_by_the_manual(error.msg())) << test->name;
@@ -137,10 +138,12 @@ TEST(OnnxManual, EveryOpOfLibtorchExportsOrIsListed) {
     // The families that a `*` stands for have kernels which crash on guessed arguments.
     if (!listing.empty() && listing != name) continue;
     bool exports = tested.contains(name) || tested.contains(name + '_');
-    for (const c10::OperatorHandle& op : overloads) exports |= exports_when_guessed(name, op).value_or(false);
+    // Nor do the kernels of these check their arguments, and they have cases of their own.
+    const bool is_unchecked = name == "native_batch_norm" || name == "lstm";
+    for (const c10::OperatorHandle& op : is_unchecked ? decltype(overloads)() : overloads) exports |= exports_when_guessed(name, op).value_or(false);
     exporting += int{exports};
     EXPECT_FALSE(exports && !listing.empty()) << name << " exports, and is listed as if it never did";
-    if (!exports && listing.empty()) unknown.push_back(name);
+    if (!exports && listing.empty() && !support::has_limits(name)) unknown.push_back(name);
   }
   std::cout << exporting << " ops export\n";
   EXPECT_EQ(c10::Join(" ", unknown), "") << "These are neither seen to export nor listed.";

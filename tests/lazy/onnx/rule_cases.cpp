@@ -53,7 +53,7 @@ void add_elementwise(std::vector<RuleCase>& all) {
        OP(one, x > 0.1), OP(one, x == 0.1), OP(one, x <= 3000000000), OP(one, x != -1),
        OP(one, x.pow(0)), OP(one, x.pow(2)), OP(one, x.pow(3)), OP(one, x.pow(11)), OP(one, x.pow(0.5)),
        OP(one, x.pow(-0.5)), OP(one, x.pow(-1)), OP(one, x.pow(-2)), OP(one, x.pow(1.7)), OP(one, torch::pow(3, x)),
-       OP(one, x.clamp_min(0)), OP(one, x.clamp_max(5)), OP(one, x.clamp(1, 0)), OP(one, x.clamp(-0.3, 2.5)),
+       OP(one, x.clamp_min(0)), OP(one, x.clamp_max(5)), OP(one, x.clip(1, 0)), OP(one, x.clamp(-0.3, 2.5)),
        OP(one, x.clamp_min(std::nan(""))), OP(three, x.clamp(y, z)), OP(one, x.relu().clamp(-1, 6)),
        OP(one, x.__rshift__(31)), OP(one, x.__lshift__(5)), OP(one, x & 5), OP(one, torch::round(x, 2)), OP(one, torch::round(x, -2)),
        OP(one, x.logit(1e-3)), OP(one, x.nan_to_num(1, 2, 3)), OP(one, torch::threshold(x, 1, 7)),
@@ -77,7 +77,7 @@ Cases moving_cases() {
       OP(one, x.split(2, -1)), OP(one, x.split_with_sizes({1, 0, 2}, -3)), OP(one, x.unbind(-4)),
       OP(two, torch::cat({x, y.slice(-2, 0, 0), y}, -2)), OP(two, torch::stack({x, y}, -1)), OP(one, x.repeat({2, 1, 2, 1, 2})),
       OP(one, x.repeat_interleave(2, -2)), OP(one, x.flip({-1, 1})), OP(one, x.roll({-7, 2}, {-1, 1})), OP(one, x.roll(3)),
-      OP(one, x.tril(-1)), OP(one, x.triu(1)), OP(one, x.diag_embed(-1, -3, 0)),
+      OP(one, x.tril(-1)), OP(one, x[0][0].clone().fill_diagonal_(7)), OP(one, x.triu(1)), OP(one, x.diag_embed(-1, -3, 0)),
       OP(two, x.slice_scatter(y.slice(-1, 1), -1, 1)), OP(two, x.select_scatter(y.select(-2, 0), -2, -1)),
       OP(two, x.diagonal_scatter(y.diagonal(1, -1, -2), 1, -1, -2)), OP(two, x.clone().copy_(y.select(0, 1))),
       OP(one, torch::constant_pad_nd(x, {1, 2, 0, 1}, 3)), OP(one, torch::constant_pad_nd(x, {-1, 2, 1, -2}, 1)),
@@ -157,7 +157,8 @@ Cases summing_cases() {
       OP(in(one[0], longs({1, 1})), x.index_put(c10::List<std::optional<Tensor>>({y}), x, true)),
       OP(matrices, x.matmul(y)), OP(in(real({2, 4, 5}), real({3, 4})), y.matmul(x)), OP(matrices, x.matmul(y[0].t()[0])), OP(matrices, x[0].t().mv(x[1].t()[0])), OP(matrices, z.dot(z.flip(0))),
       OP(matrices, z.vdot(z.flip(0))), OP(matrices, z.addmm(x[0], y[0], 2, 3)), OP(matrices, z.baddbmm(x, y, 0)), OP(matrices, z.addbmm(x, y)),
-      OP(matrices, z.addr(z, z)), OP(matrices, torch::linear(x[0], y[0].t(), z)), OP(matrices, torch::linalg_cross(x, x.flip(2), -2)),
+      OP(matrices, z.addr(z, z)), OP(matrices, z.addmv(y[0].t(), x[0][0])),
+ OP(in(real({3, 4}), ids(4, {3})), torch::nll_loss(x, y, {}, at::Reduction::Sum, 1)), OP(in(one[0], ids(3, {2, 4, 5})), torch::nll_loss2d(x, y)), OP(matrices, torch::linear(x[0], y[0].t(), z)), OP(matrices, torch::linalg_cross(x, x.flip(2), -2)),
       OP(matrices, torch::einsum("ac,cD", {x[0], y[0]})), OP(matrices, torch::einsum("...ij,...jk->k...", {x, y[0]})),
       OP(matrices, torch::einsum("bij, bjk, k -> ib", {x, y.slice(1, 0, 1), z})), OP(in(real({3, 2, 3})), torch::einsum("iji->j", {x})),
       OP(matrices, torch::_weight_norm(x, x.norm(2, {0, 2}, true), -2)), OP(matrices, torch::_weight_norm(x, z[0], -1)),
@@ -180,6 +181,7 @@ Cases signal_cases() {
       OP(sampled, torch::grid_sampler(x, (y / 97.0 - 1.5).type_as(x), 0, 0, false)), OP(sampled, torch::grid_sampler(x, (y / 97.0 - 1.5).type_as(x), 1, 1, true)),
       OP(sampled, torch::grid_sampler(x, (y / 97.0 - 1.5).type_as(x), 0, 2, true)), OP(sampled, torch::grid_sampler(x, (y / 97.0 - 1.5).type_as(x), 2, 0, false)),
       OP(sampled, torch::grid_sampler(x, (y / 97.0 - 1.5).type_as(x), 2, 1, false)), OP(sampled, torch::grid_sampler(x, (y / 97.0 - 1.5).type_as(x), 2, 2, false)),
+      OP(in(real({1, 2, 3, 4, 5}), ids(300, {1, 2, 3, 4, 3})), torch::grid_sampler_3d(x, (y / 97.0 - 1.5).type_as(x), 0, 1, false)),
       OP(in(real({2, 2, 3})), torch::affine_grid_generator(x, {x.size(0), 1, 1, 4}, false)),
       OP(image, torch::avg_pool2d(torch::constant_pad_nd(x, {1, 1, 1, 1}), 3, 1, 1, false, false)),
       OP(image, torch::avg_pool2d(x, 3, 2, 1, true, false)), OP(image, torch::col2im(x.flatten(1, 2), {3, 4}, {2, 3}, 1, {1, 0}, 1)),
@@ -187,7 +189,7 @@ Cases signal_cases() {
       OP(in(image[0], real({2, 3, 2, 3})), torch::conv_transpose2d(x, y, {}, {2, 1}, 1, {1, 1}, 1, {1, 2})),
       OP(signal, torch::fft::rfft(x)), OP(signal, torch::fft::rfft(x, 7, -1, "ortho")), OP(signal, torch::fft::irfft(x, 9)),
       OP(signal, torch::fft::fft(x, {}, 0)), OP(signal, torch::fft::ifft(x)), OP(image, torch::fft::rfft2(x)), OP(image, torch::fft::irfft2(x)),
-      OP(image, torch::fft::fftn(x, {}, Dims{1, -1})), OP(in(real({2500})), torch::fft::rfft(x)), OP(in(real({2, 2049})), torch::fft::irfft(x)),
+      OP(image, torch::fft::fftn(x, {}, Dims{1, -1})), OP(in(real({48000})), torch::fft::rfft(x)), OP(in(real({2, 2049})), torch::fft::irfft(x)),
       OP(signal, torch::stft(x, 8, 3, 6, torch::hann_window(6, torch::real(x).options()), true, "reflect", true, {}, true)),
       OP(signal, torch::stft(x[0], 9, {}, {}, x.new_ones({9}).abs(), false, "reflect", false, false, true)),
       OP(in(real({2, 5, 6})), torch::istft(x, 8, 2, 8, torch::hann_window(8, torch::real(x).options()), true, false, {}, 9)),
@@ -227,7 +229,7 @@ std::shared_ptr<Subject> RuleCase::subject() const {
 }
 
 bool RuleCase::cancels() const {
-  static const std::regex names("gelu|GELU|Tanhshrink|sinc|fft|stft|bicubic|grid_sampl|layer_norm|LayerNorm|LSTM|GRU");
+  static const std::regex names("gelu|GELU|Tanhshrink|sinc|logit|fft|stft|bicubic|grid_sampl|layer_norm|LayerNorm|LogSoftmax|LSTM|GRU");
   return std::regex_search(name, names);
 }
 
