@@ -17,8 +17,11 @@
 namespace blockgraph::detail {
 namespace {
 
-at::Tensor read(const Checkpoint& checkpoint, const StoredWeight& weight) {
-  const at::Tensor data = checkpoint.read(*weight.stored);
+at::Tensor read(const Checkpoint& checkpoint, const StoredWeight& weight, at::ScalarType dtype) {
+  const at::Tensor data =
+      weight.reparametrization
+          ? compute_weight(*weight.reparametrization, checkpoint, dtype, weight.output_axis)
+          : checkpoint.read(*weight.stored);
   return weight.transpose ? data.t() : data;
 }
 
@@ -27,7 +30,8 @@ void require_same_values(const Checkpoint& checkpoint, const Load& load, const a
     return stored.to(load.target.scalar_type()).contiguous().view({-1}).view(at::kByte);
   };
   for (const StoredWeight& other : load.tied) {
-    if (bytes_in_model(read(checkpoint, other)).equal(bytes_in_model(data))) continue;
+    const at::Tensor others = read(checkpoint, other, load.target.scalar_type());
+    if (bytes_in_model(others).equal(bytes_in_model(data))) continue;
     fail(
         "load_weights: {} and {} are tied in the model, which is unchanged, but have different "
         "values in the checkpoint. Untie them, or skip the one that is not wanted in map_key.",
@@ -66,9 +70,9 @@ void require_room(const Load& load, const at::Tensor& data) {
 at::Tensor read_checked(const Checkpoint& checkpoint, const Load& load,
                         std::optional<at::Device> device) {
   const bool is_sharded = shards_of(load.target) != nullptr;
-  if (is_sharded && !load.source.transpose && load.tied.empty())
+  if (is_sharded && !load.source.transpose && !load.source.reparametrization && load.tied.empty())
     return read_own_rows(load.target, checkpoint, *load.source.stored, device);
-  const at::Tensor data = read(checkpoint, load.source);
+  const at::Tensor data = read(checkpoint, load.source, load.target.scalar_type());
   require_same_values(checkpoint, load, data);
   require_room(load, data);
   return is_sharded ? own_rows(load.target, data, device) : data;
@@ -115,6 +119,9 @@ Loading::Loading(const Part& part, const std::filesystem::path& source, const Lo
   log(LogLevel::kPhases, "loading {} from {}", byte_size(progress.bytes_total), source.string());
   if (!keep)
     std::ranges::copy_if(matching.replaced, std::back_inserter(computed_), std::not_fn(shards_of));
+  for (const at::Tensor& counter : matching.kept) {
+    if (is_lazy(counter)) computed_.push_back(counter);
+  }
   for (const Load& load : matching.loads) {
     at::Tensor data = read_checked(checkpoint, load, options.device);
     const bool is_whole = shards_of(load.target) == nullptr;

@@ -1,14 +1,25 @@
+# zlib computes the checksums of PyTorch's archives.
+helpers += dependency('zlib', include_type: 'system')
+
 folders += {
   'blocks/weights': [
     'checkpoint.cpp',
     'file_kinds.cpp',
+    'key_faults.cpp',
+    'legacy_formats.cpp',
     'pickle.cpp',
+    'pickled_tensor.cpp',
     'renamings.cpp',
+    'reparametrizations.cpp',
     'safetensors_files.cpp',
     'safetensors_format.cpp',
     'safetensors_json.cpp',
     'safetensors_write.cpp',
+    'script_classes.cpp',
+    'state_dicts.cpp',
+    'tensor_search.cpp',
     'torch_archive.cpp',
+    'zip_records.cpp',
   ],
   'blocks/train': [
     'buffer_members.cpp',

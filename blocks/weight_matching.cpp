@@ -1,36 +1,27 @@
 #include "blockgraph/blocks/weight_matching.h"
 
 #include <algorithm>
-#include <range/v3/view/take.hpp>
 #include <set>
 
 #include "blockgraph/blocks/part_access.h"
 #include "blockgraph/blocks/ties.h"
-#include "blockgraph/blocks/weights/renamings.h"
+#include "blockgraph/blocks/weights/key_faults.h"
+#include "blockgraph/blocks/weights/state_dicts.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 namespace {
 
-std::string list(std::string_view title, const std::vector<std::string>& keys,
-                 std::string_view remedy) {
-  constexpr size_t kShown = 20;
-  if (keys.empty()) return {};
-  return fmt::format("\n  {} {}: {}{}. {}", keys.size(), title,
-                     fmt::join(keys | ranges::views::take(kShown), ", "),
-                     keys.size() > kShown ? ", ..." : "", remedy);
-}
-
 /// "h.0.fc." for "h.0.fc.weight".
 std::string_view module_of(std::string_view key) { return key.substr(0, key.rfind('.') + 1); }
 
-std::optional<std::string> misfit(const StoredWeight& weight, const BlockData& block) {
+std::optional<std::string> misfit(const StoredTensor& tensor, bool transpose,
+                                  const BlockData& block) {
   const at::Tensor target = block.tensor();
-  TensorType stored{.sizes = at::DimVector(weight.stored->sizes), .dtype = weight.stored->dtype};
-  if (stored.dtype == at::ScalarType::Undefined) return "it is sparse, quantized or of a subclass";
-  if (weight.transpose && stored.sizes.size() != 2)
+  TensorType stored{.sizes = at::DimVector(tensor.sizes), .dtype = tensor.dtype};
+  if (transpose && stored.sizes.size() != 2)
     return stored.to_string() + " is no matrix to transpose";
-  if (weight.transpose) std::swap(stored.sizes[0], stored.sizes[1]);
+  if (transpose) std::swap(stored.sizes[0], stored.sizes[1]);
   // Module::to gives counters and masks the dtype of the weights. Any other change of type but one
   // between floating-point types is likelier a wrong key.
   const auto is_count = [](at::ScalarType type) {
@@ -43,7 +34,7 @@ std::optional<std::string> misfit(const StoredWeight& weight, const BlockData& b
   const bool convertible =
       stored.dtype == target.scalar_type() || (from_float && target.is_floating_point()) || counts;
   if (convertible && target.sizes().equals(stored.sizes)) return std::nullopt;
-  return fmt::format("{}{} for {}", stored.to_string(), weight.transpose ? " when transposed" : "",
+  return fmt::format("{}{} for {}", stored.to_string(), transpose ? " when transposed" : "",
                      TensorType::of(target).to_string());
 }
 
@@ -57,32 +48,36 @@ class Matcher {
         options_(options) {}
 
   Matching run(const std::filesystem::path& source) && {
-    const std::string prefix = options_.prefix ? *options_.prefix : choose_prefix(source);
+    prefix_ =
+        options_.prefix ? *options_.prefix : choose_state_dict(checkpoint_, model_keys(), source);
     for (const Block& block : part_.tensors()) {
       const int index = Tree::index_of(block);
       wanted_[ties_.first(index)];
       if (ties_.live(index) != index) result_.replaced.push_back(block.origin().tensor);
     }
-    bool any = false;
+    std::vector<const StoredTensor*> tensors;
     for (const StoredTensor& stored : checkpoint_.tensors()) {
-      if (!stored.key.starts_with(prefix)) continue;
-      any = true;
-      add(stored, stored.key.substr(prefix.size()));
+      if (stored.key.starts_with(prefix_)) tensors.push_back(&stored);
     }
-    if (!any && !prefix.empty())
-      fail("load_weights: no key of {} begins with the prefix \"{}\".", source.string(), prefix);
-    for (const auto& [first, load] : wanted_) {
-      if (load) continue;
-      const BlockData& block = tree_.blocks[first];
-      result_.report.missing.push_back(block.scope->path());
-      missing_[block.scope->path()] = block.tensor().sizes().vec();
-    }
-    if (const std::string text = faults(prefix); !text.empty())
+    if (tensors.empty() && !prefix_.empty())
+      fail("load_weights: no key of {} begins with the prefix \"{}\".", source.string(), prefix_);
+    add_all(tensors);
+    const std::string& hidden = checkpoint_.outline().hidden_weights;
+    if (!has_named_any_ && !hidden.empty())
+      fail("load_weights: no key of {} fits the model, but {}", source.string(), hidden);
+    add_leftovers();
+    if (const std::string text = describe_faults(faults()); !text.empty())
       fail("load_weights: {} does not fit the model, which is unchanged.{}", source.string(), text);
     return std::move(result_);
   }
 
  private:
+  /// A stored tensor whose key names no tensor of the model.
+  struct Stray {
+    const StoredTensor* stored = nullptr;
+    std::string path;
+  };
+
   std::optional<int> find_tensor(std::string_view path) const {
     const auto found = tree_.by_path.find(path);
     if (found == tree_.by_path.end() || tree_.blocks[found->second].type == BlockType::kModule)
@@ -90,75 +85,203 @@ class Matcher {
     return found->second;
   }
 
-  /// `prefix`, and then the names of Python's wrappers that all keys below it begin with.
-  std::string past_wrappers(std::string prefix) const {
-    for (const std::string_view wrapper : {"_orig_mod", "module", "_orig_mod"}) {
-      const std::string longer = fmt::format("{}{}.", prefix, wrapper);
-      const auto is_inside = [&](const StoredTensor& stored) {
-        return !stored.key.starts_with(prefix) || stored.key.starts_with(longer);
+  /// Returns the tensor at `path`, or the one that Python would compute from a tensor there.
+  std::optional<int> find_tensor_behind(std::optional<std::string> path) const {
+    constexpr int kMostSteps = 4;
+    for (int step = 0; path && step < kMostSteps; ++step, path = weight_behind(*path)) {
+      if (const auto block = find_tensor(*path)) return block;
+    }
+    return std::nullopt;
+  }
+
+  bool is_in_layer(int block, std::string_view class_name) const {
+    const std::string_view module = module_of(tree_.blocks[block].scope->path());
+    const BlockData& layer =
+        tree_.blocks[module.empty() ? 0 : tree_.by_path.at(module.substr(0, module.size() - 1))];
+    return layer.scope->class_name().find(class_name) != std::string::npos;
+  }
+
+  std::string key_of(const StoredTensor& stored) const { return stored.key.substr(prefix_.size()); }
+
+  /// `map_key` is the user's code, and is asked only once for each key.
+  std::optional<KeyMapping> map(const std::string& key) {
+    if (!options_.map_key) return KeyMapping{key};
+    const auto found = mappings_.find(key);
+    if (found != mappings_.end()) return found->second;
+    return mappings_.emplace(key, options_.map_key(key)).first->second;
+  }
+
+  /// Maps a key that the user may not have thought of, for which `map_key` may therefore throw.
+  std::optional<KeyMapping> try_map(const std::string& key) {
+    try {
+      return map(key);
+    } catch (const std::exception&) {
+      return std::nullopt;
+    }
+  }
+
+  ModelKeys model_keys() {
+    ModelKeys keys{
+        .has_child = [this](std::string_view name) { return tree_.by_path.contains(name); }};
+    keys.by_path = [this](const std::string& path) {
+      const auto block = find_tensor_behind(path);
+      return block ? std::optional(ties_.first(*block)) : std::nullopt;
+    };
+    if (options_.map_key) {
+      keys.by_map_key = [this, by_path = keys.by_path](const std::string& key) {
+        auto mapping = try_map(key);
+        if (const auto behind = weight_behind(key); behind && !mapping) mapping = try_map(*behind);
+        return mapping ? by_path(mapping->path) : std::nullopt;
       };
-      if (!options_.map_key && !tree_.by_path.contains(wrapper) && !checkpoint_.tensors().empty() &&
-          std::ranges::all_of(checkpoint_.tensors(), is_inside))
-        prefix = longer;
     }
-    return prefix;
+    for (int block = 0; block < std::ssize(tree_.blocks); ++block)
+      keys.weights += tree_.blocks[block].type != BlockType::kModule && ties_.first(block) == block;
+    return keys;
   }
 
-  bool names_a_tensor(const std::string& prefix) const {
-    return std::ranges::any_of(checkpoint_.tensors(), [&](const StoredTensor& stored) {
-      return stored.key.starts_with(prefix) &&
-             find_tensor(std::string_view(stored.key).substr(prefix.size()));
-    });
+  /// Returns where a computed weight goes, or nothing if its parts are to count one by one.
+  std::optional<KeyMapping> map_computed(const Reparametrization& weight) {
+    for (const StoredTensor* part : weight.parts) {
+      const auto mapping = map(key_of(*part));
+      if (mapping ? find_tensor(mapping->path).has_value() : options_.allow_missing)
+        return std::nullopt;
+    }
+    // A rule such as "transpose each key that ends in .weight" has to see the weight's own key.
+    auto mapping = try_map(weight.key.substr(prefix_.size()));
+    if (mapping && find_tensor(mapping->path)) return mapping;
+    mapping = map(key_of(*weight.parts[0]));
+    if (!mapping) return std::nullopt;
+    mapping->path = weight_behind(mapping->path).value_or(mapping->path);
+    if (find_tensor(mapping->path)) return mapping;
+    computable_[mapping->path] = weight.parts[0]->sizes;
+    return std::nullopt;
   }
 
-  /// The prefix of the one state dict in the file that is for this model.
-  std::string choose_prefix(const std::filesystem::path& source) const {
-    constexpr size_t kMostDicts = 64;
-    std::string outermost = past_wrappers("");
-    if (checkpoint_.state_dicts().empty() || names_a_tensor(outermost)) return outermost;
-    std::vector<std::string> all, fitting;
-    for (const std::string& dict : checkpoint_.state_dicts() | ranges::views::take(kMostDicts)) {
-      all.push_back(past_wrappers(dict));
-      if (options_.map_key || names_a_tensor(all.back())) fitting.push_back(all.back());
+  void add_all(const std::vector<const StoredTensor*>& tensors) {
+    std::map<const StoredTensor*, std::pair<Reparametrization, KeyMapping>> computed;
+    std::set<std::string> used_up;
+    for (const Reparametrization& weight : find_reparametrizations(tensors)) {
+      const auto mapping = weight.key.starts_with(prefix_) ? map_computed(weight) : std::nullopt;
+      if (!mapping) continue;
+      computed[weight.parts[0]] = {weight, *mapping};
+      used_up.insert(weight.key);
+      for (const StoredTensor* part : weight.parts) used_up.insert(part->key);
     }
-    if (fitting.size() == 1) return fitting.front();
-    if (fitting.empty()) return all.size() == 1 ? all.front() : "";
-    fail("load_weights: {} holds several state dicts. Choose one by setting prefix to {:?}.",
-         source.string(), fmt::join(fitting, " or "));
+    for (const StoredTensor* stored : tensors) {
+      if (const auto found = computed.find(stored); found != computed.end()) {
+        const auto& [weight, mapping] = found->second;
+        add({.stored = stored, .reparametrization = weight}, weight.key, mapping);
+      } else if (!used_up.contains(stored->key)) {
+        add_stored(*stored);
+      }
+    }
   }
 
-  void add(const StoredTensor& stored, const std::string& key) {
-    const auto mapping = options_.map_key ? options_.map_key(key) : KeyMapping{key};
-    const auto block = mapping ? find_tensor(mapping->path) : std::nullopt;
-    if (!block) {
-      if (key.find("scale", module_of(key).size()) != key.npos)
-        scales_[module_of(stored.key)] = key;
-      if (!mapping) return;
-      result_.report.unexpected.push_back(key);
-      unexpected_[mapping->path] = stored.sizes;
-      return;
-    }
-    const auto entry = wanted_.find(ties_.first(*block));
+  void add_stored(const StoredTensor& stored) {
+    const std::string key = key_of(stored);
+    const bool may_be_foreign = stored.is_aside || stored.holder_length > prefix_.size();
+    const auto mapping = may_be_foreign ? try_map(key) : map(key);
+    if (mapping && find_tensor(mapping->path))
+      return add({.stored = &stored}, stored.key, *mapping);
+    if (key.find("scale", module_of(key).size()) != key.npos) scales_[module_of(stored.key)] = key;
+    if (stored.is_aside) return;
+    // A key that has no mapping is skipped, but one for which map_key threw is decided on later.
+    if (mapping || !mappings_.contains(key))
+      strays_.push_back({&stored, mapping ? mapping->path : key});
+  }
+
+  /// `mapping` names a tensor of the model, and `full_key` still has the prefix.
+  void add(StoredWeight weight, const std::string& full_key, const KeyMapping& mapping) {
+    const std::string key = full_key.substr(prefix_.size());
+    const int block = *find_tensor(mapping.path);
+    weight.transpose = mapping.transpose;
+    weight.block = block;
+    weight.key = full_key.substr(std::min(prefix_.size(), weight.stored->holder_length));
+    weight.output_axis = is_in_layer(block, "ConvTranspose") ? 1 : 0;
+    has_named_any_ = true;
+    is_flat_ |= weight.stored->holder_length <= prefix_.size();
+    const auto entry = wanted_.find(ties_.first(block));
+    check(weight, key, entry != wanted_.end());
     if (entry == wanted_.end()) return;
-    StoredWeight weight{&stored, mapping->transpose, *block};
-    if (const auto why = misfit(weight, tree_.blocks[*block]))
-      misfits_.push_back(fmt::format("{} ({})", key, *why));
-    if (const auto [earlier, is_new] = keys_.try_emplace(*block, key); !is_new)
-      fail("load_weights: map_key sends both {} and {} to {}.", earlier->second, key,
-           mapping->path);
+    if (const auto [earlier, is_new] = keys_.try_emplace(block, key); !is_new)
+      fail("load_weights: map_key sends both {} and {} to {}.", earlier->second, key, mapping.path);
     if (entry->second) {
       // Of a tied weight's keys, those inside the part count before the others.
       Load& load = result_.loads[*entry->second];
       const int top = Tree::index_of(PartAccess::block(part_));
       const auto is_inside = [&](int b) { return top <= b && b < tree_.blocks[top].end; };
-      const bool inside = is_inside(*block);
-      if (inside == is_inside(load.source.block)) return load.tied.push_back(weight);
-      if (inside) load = {.source = weight, .target = load.target};
+      const bool inside = is_inside(block);
+      if (inside == is_inside(load.source.block)) return load.tied.push_back(std::move(weight));
+      if (inside) load = {.source = std::move(weight), .target = load.target};
       return;
     }
     entry->second = result_.loads.size();
     result_.loads.push_back(
-        {.source = weight, .target = tree_.blocks[ties_.live(*block)].tensor()});
+        {.source = std::move(weight), .target = tree_.blocks[ties_.live(block)].tensor()});
+  }
+
+  /// Square matrices are noted in the whole model, since one `map_key` serves all of its parts.
+  void check(const StoredWeight& weight, const std::string& key, bool is_wanted) {
+    const StoredTensor& stored = *weight.stored;
+    const BlockData& block = tree_.blocks[weight.block];
+    const KeyFaults::Matrix matrix{key, weight.transpose, is_in_layer(weight.block, "Embedding")};
+    const bool is_matrix = stored.sizes.size() == 2;
+    if (is_matrix && stored.sizes[0] == stored.sizes[1] && stored.sizes[0] > 1)
+      faults_.square.push_back(matrix);
+    if (!is_wanted) return;
+    if (!stored.obstacle.empty()) {
+      faults_.unreadable.push_back(fmt::format("{} ({})", key, stored.obstacle));
+    } else if (const auto why = misfit(stored, weight.transpose, block)) {
+      faults_.misfits.push_back(fmt::format("{} ({})", key, *why));
+      if (!misfit(stored, !weight.transpose, block)) faults_.flipped.push_back(matrix);
+    }
+  }
+
+  /// Sorts out the stored tensors and the tensors of the part that are still without a partner.
+  void add_leftovers() {
+    std::set<std::vector<int64_t>> lacking;
+    for (const auto& [first, load] : wanted_) {
+      if (!load) lacking.insert(tree_.blocks[first].tensor().sizes().vec());
+    }
+    std::set<int> explained;
+    for (const auto& [stored, path] : strays_) {
+      // A list or a dict among the tensors of a state dict holds something else, such as losses,
+      // unless it could be a misnamed part of the model.
+      if (is_flat_ && stored->holder_length > prefix_.size() && !is_for_own_module(path) &&
+          !lacking.contains(stored->sizes))
+        continue;
+      const std::string key = key_of(*stored);
+      // This throws what map_key throws for a key that does count.
+      map(key);
+      if (const auto block = find_tensor_behind(path)) {
+        const auto entry = wanted_.find(ties_.first(*block));
+        if (entry == wanted_.end()) continue;
+        if (!entry->second) {
+          faults_.uncomputed.push_back(key);
+          explained.insert(entry->first);
+          continue;
+        }
+      }
+      result_.report.unexpected.push_back(key);
+      faults_.unexpected_shapes[path] = stored->sizes;
+      faults_.concerns_own_module |= is_for_own_module(path);
+    }
+    for (const auto& [first, load] : wanted_) {
+      if (load || explained.contains(first)) continue;
+      const BlockData& block = tree_.blocks[first];
+      if (predates_counter(block)) {
+        result_.kept.push_back(block.tensor());
+      } else {
+        result_.report.missing.push_back(block.scope->path());
+        faults_.missing_shapes[block.scope->path()] = block.tensor().sizes().vec();
+      }
+    }
+  }
+
+  bool predates_counter(const BlockData& block) const {
+    if (!checkpoint_.outline().is_legacy || block.name != "num_batches_tracked") return false;
+    const auto mean = find_tensor(fmt::format("{}running_mean", module_of(block.scope->path())));
+    return mean && keys_.contains(*mean);
   }
 
   /// The keys of 8-bit floats that mean something only with a scale, which would be left out.
@@ -183,48 +306,13 @@ class Matcher {
     return false;
   }
 
-  std::string faults(const std::string& prefix) const {
-    std::string text = list("of another shape or type", misfits_,
-                            "Check the model's sizes, or transpose in map_key.");
-    text += list("in float8 with a scale that the model has no tensor for", unscaled(),
-                 "Load a checkpoint that is not quantized, or register the scales and apply them "
-                 "in forward.");
-    const bool lacks = !options_.allow_missing && !missing_.empty();
-    const bool exceeds = !options_.allow_unexpected && !unexpected_.empty();
-    if (!lacks && !exceeds) return text;
-
-    // Either option would leave out weights that are there under another name.
-    const std::vector<Renaming> renamings = find_renamings(unexpected_, missing_);
-    const bool misnamed = !missing_.empty() && !unexpected_.empty();
-    const bool belongs = std::ranges::any_of(
-        unexpected_, [&](const auto& entry) { return is_for_own_module(entry.first); });
-    if (lacks) {
-      text += list(
-          "missing", result_.report.missing,
-          misnamed ? "Rename in map_key." : "Set allow_missing if they are to stay as they are.");
-    }
-    if (exceeds) {
-      text += list(
-          "unexpected", result_.report.unexpected,
-          misnamed ? "Skip or rename in map_key."
-          : belongs
-              ? "Add them to the model, or skip in map_key those that its results do not depend on."
-              : "Skip them in map_key, or set allow_unexpected.");
-    }
-    for (const Renaming& renaming : renamings) text += advice(renaming, prefix);
-    return text;
-  }
-
-  std::string advice(const Renaming& renaming, const std::string& prefix) const {
-    const auto bare = [](std::string_view parts) { return parts.substr(0, parts.size() - 1); };
-    const auto& [from, to, at_start, keys] = renaming;
-    std::string how = fmt::format("map_key replaced {:?} by {:?}", bare(from), bare(to));
-    if (to.empty()) how = fmt::format("map_key removed {:?}", from);
-    if (from.empty()) how = fmt::format("map_key put {:?} in front", to);
-    // With a prefix, other keys are left out without a word.
-    if (to.empty() && at_start && !options_.map_key && result_.loads.empty())
-      how = fmt::format("prefix were {:?}", prefix + from);
-    return fmt::format("\n  {} of the keys would fit if {}.", keys, how);
+  const KeyFaults& faults() {
+    faults_.unscaled = unscaled();
+    if (!options_.allow_missing) faults_.missing = result_.report.missing;
+    if (!options_.allow_unexpected) faults_.unexpected = result_.report.unexpected;
+    if (!options_.map_key && !has_named_any_) faults_.extensible_prefix = prefix_;
+    faults_.unexpected_shapes.merge(computable_);
+    return faults_;
   }
 
   const Part& part_;
@@ -238,8 +326,14 @@ class Matcher {
   std::unordered_map<int, std::string> keys_;
   /// For the modules of the checkpoint, a key that looks like a scale and is not loaded.
   std::unordered_map<std::string_view, std::string> scales_;
-  ShapesByKey missing_, unexpected_;
-  std::vector<std::string> misfits_;
+  std::string prefix_;
+  std::unordered_map<std::string, std::optional<KeyMapping>> mappings_;
+  std::vector<Stray> strays_;
+  /// The weights that could be computed, but whose paths the model lacks.
+  ShapesByKey computable_;
+  /// Whether any key names a tensor, and whether one does that lies in no dict below the prefix.
+  bool has_named_any_ = false, is_flat_ = false;
+  KeyFaults faults_;
   Matching result_;
 };
 

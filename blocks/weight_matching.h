@@ -1,6 +1,7 @@
 #pragma once
 
 #include "blockgraph/blocks/weights.h"
+#include "blockgraph/blocks/weights/reparametrizations.h"
 #include "blockgraph/blocks/weights/safetensors.h"
 
 namespace blockgraph::detail {
@@ -10,6 +11,12 @@ struct StoredWeight {
   const StoredTensor* stored = nullptr;
   bool transpose = false;
   int block = 0;
+  /// The weight's key in its state dict, from which no wrapper's name has been taken off.
+  std::string key;
+  /// It is set if the weight has to be computed, and `stored` is then the first of its parts.
+  std::optional<Reparametrization> reparametrization;
+  /// The axis that PyTorch takes for the outputs of the block's layer.
+  int64_t output_axis = 0;
 };
 
 /// A tensor of the model, and what the checkpoint has for it.
@@ -25,6 +32,9 @@ struct Matching {
   std::vector<Load> loads;
   /// The registered tensors that an assignment has replaced, and that nothing reads.
   std::vector<at::Tensor> replaced;
+  /// The counters of batch norms that a file from before PyTorch 0.4.1 lacks. They keep the value
+  /// that the constructor gave them, as they do in Python.
+  std::vector<at::Tensor> kept;
   LoadReport report;
 };
 

@@ -1,10 +1,12 @@
 #include "blockgraph/blocks/weights.h"
 
+#include <unordered_map>
 #include <unordered_set>
 
 #include "blockgraph/blocks/loading.h"
 #include "blockgraph/blocks/part_access.h"
 #include "blockgraph/blocks/ties.h"
+#include "blockgraph/blocks/weight_matching.h"
 #include "blockgraph/blocks/weights/safetensors.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/scope/text.h"
@@ -14,6 +16,31 @@ namespace blockgraph {
 LoadReport load_weights(const Part& part, const std::filesystem::path& source,
                         const LoadOptions& options) {
   return detail::Loading(part, source, options).apply();
+}
+
+KeyMap inverse_map_key(const Part& part, const std::filesystem::path& source,
+                       const LoadOptions& options) {
+  const detail::Checkpoint checkpoint(source);
+  const detail::Tree& tree = detail::Tree::of(PartAccess::block(part));
+  const detail::Ties ties(tree);
+  std::unordered_map<std::string, KeyMapping> by_path;
+  std::unordered_map<int, KeyMapping> by_tie;
+  for (detail::Load& load : detail::match_weights(part, checkpoint, options, source).loads) {
+    load.tied.push_back(load.source);
+    for (const detail::StoredWeight& weight : load.tied) {
+      by_path[tree.blocks[weight.block].scope->path()] =
+          by_tie[ties.first(weight.block)] = {weight.key, weight.transpose};
+    }
+  }
+  // A tied weight that is saved under a path which the file lacks takes the key that it came from.
+  for (const Block& block : part.tensors()) {
+    const auto tie = by_tie.find(ties.first(detail::Tree::index_of(block)));
+    if (tie != by_tie.end()) by_path.try_emplace(block.path(), tie->second);
+  }
+  return [by_path = std::move(by_path)](const std::string& path) {
+    const auto found = by_path.find(path);
+    return found == by_path.end() ? KeyMapping{path} : found->second;
+  };
 }
 
 std::vector<std::pair<Block, at::Tensor>> detail::weights_to_save(
@@ -34,8 +61,16 @@ void save_weights(const Part& part, const std::filesystem::path& file, const Sav
   if (is_lazy_mode())
     detail::fail("save_weights: this thread is tracing or deferring. Call it afterwards.");
   std::vector<std::pair<std::string, at::Tensor>> tensors;
+  std::unordered_map<std::string, KeyMapping> mappings;
+  const auto accepts = [&](const Block& block) {
+    if (options.filter && !options.filter(block)) return false;
+    const auto mapping = options.map_key ? options.map_key(block.path()) : KeyMapping{block.path()};
+    if (mapping) mappings[block.path()] = *mapping;
+    return mapping.has_value();
+  };
+  std::unordered_map<std::string, std::string> paths;
   Progress progress;
-  for (const auto& [block, tensor] : detail::weights_to_save(part, options.filter)) {
+  for (const auto& [block, tensor] : detail::weights_to_save(part, accepts)) {
     if (is_lazy(tensor) && !detail::lazy_state(tensor)->absence.empty())
       detail::fail(
           "save_weights: this rank has no data for {}, which {}. Keep the result of "
@@ -47,15 +82,25 @@ void save_weights(const Part& part, const std::filesystem::path& file, const Sav
           "save_weights: {} has no data yet. Call blockgraph::materialize or load_weights first.",
           block.path());
     progress.bytes_total += tensor.numel() * tensor.element_size();
-    tensors.emplace_back(block.path(), tensor);
+    const auto& [key, transpose] = mappings.at(block.path());
+    if (key.empty()) detail::fail("save_weights: map_key gives {} an empty key.", block.path());
+    if (const auto [earlier, is_new] = paths.try_emplace(key, block.path()); !is_new)
+      detail::fail("save_weights: map_key sends both {} and {} to {}.", earlier->second,
+                   block.path(), key);
+    if (transpose && tensor.dim() != 2)
+      detail::fail("save_weights: map_key transposes {}, which is no matrix.", block.path());
+    tensors.emplace_back(key, transpose ? tensor.detach().t() : tensor);
   }
-  if (options.filter && tensors.empty())
-    detail::fail("save_weights: the filter accepts no tensor, so {} is not written.",
+  if ((options.filter || options.map_key) && tensors.empty())
+    detail::fail("save_weights: {} accepts no tensor, so {} is not written.",
+                 !options.map_key ? "the filter"
+                 : options.filter ? "the filter with map_key"
+                                  : "map_key",
                  file.string());
   detail::write_checkpoint(
       file, tensors, options.max_shard_bytes,
       [&](const std::string& key, int64_t bytes) {
-        progress.path = key;
+        progress.path = paths.at(key);
         progress.bytes_done += bytes;
         if (options.progress) options.progress(progress);
       },

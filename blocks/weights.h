@@ -19,18 +19,22 @@ struct Progress {
   int64_t bytes_total = 0;
 };
 
-/// Says which tensor of the model a stored tensor is loaded into.
+/// Says which tensor of the model a stored tensor is loaded into, or under which key one is saved.
 struct KeyMapping {
-  /// The tensor's path from the root of the model, also when only a part is loaded.
+  /// For loading, this is the tensor's path from the root of the model, also when only a part is
+  /// loaded. For saving, it is the key in the file.
   std::string path;
   /// Whether the tensor is a matrix that is stored transposed.
   bool transpose = false;
 };
 
+/// Translates between a file's keys and a model's paths, and returns nullopt for a name to skip.
+using KeyMap = std::function<std::optional<KeyMapping>(const std::string& name)>;
+
 struct LoadOptions {
   /// A function that maps each stored key to a tensor of the model, or returns nullopt to skip the
   /// key. By default a key is a path.
-  std::function<std::optional<KeyMapping>(const std::string& key)> map_key = nullptr;
+  KeyMap map_key = nullptr;
   /// Whether the file may lack some tensors of the model. Those stay as they are, and deferred ones
   /// stay deferred.
   bool allow_missing = false;
@@ -41,8 +45,8 @@ struct LoadOptions {
   std::optional<at::Device> device = std::nullopt;
   std::function<void(const Progress&)> progress = nullptr;
   /// Only keys that begin with this count, and it is taken off them, as with "ema.". By default it
-  /// leads to the state dict that a file has nested in it and, without `map_key`, past the
-  /// "module." of DistributedDataParallel and the "_orig_mod." of torch.compile.
+  /// leads to the state dict that a file has nested in it, and past the "module." of
+  /// DistributedDataParallel and the "_orig_mod." of torch.compile unless `map_key` handles those.
   std::optional<std::string> prefix = std::nullopt;
 };
 
@@ -69,7 +73,16 @@ struct SaveOptions {
   /// Text that goes into the header of each file.
   // NOLINTNEXTLINE(readability-redundant-member-init): -Wextra wants a default.
   std::map<std::string, std::string> metadata = {};
+  /// A function that maps each tensor's path to its key and layout in the file, or returns nullopt
+  /// to leave the tensor out. `inverse_map_key` makes one from the options for loading.
+  KeyMap map_key = nullptr;
 };
+
+/// Returns the `map_key` with which `save_weights` undoes `load_weights(part, source, options)`:
+/// each tensor gets the key and the layout that it has in `source`, and one that `source` lacks
+/// keeps its path. This reads no tensor's data, and throws where the keys would not load.
+BLOCKGRAPH_API KeyMap inverse_map_key(const Part& part, const std::filesystem::path& source,
+                                      const LoadOptions& options = {});
 
 /// Saves `part` as safetensors by path, a tied tensor once. Whatever fails, the earlier checkpoint
 /// or the new one is there, whole.

@@ -95,9 +95,10 @@ std::vector<StoredTensor> Checkpoint::open(const fs::path& file) {
   const auto opened = std::make_shared<File>(kFormatName, file, File::Mode::kRead);
   files_[file] = opened;
   if (files_.size() > kMaxOpenFiles) opened->close_between_reads();
-  if (!is_zip(*opened)) return read_header(*opened);
-  const auto& archive = archives_[file] = std::make_shared<const TorchArchive>(opened);
-  state_dicts_ = archive->state_dicts();
+  const std::optional<TorchFormat> format = torch_format_of(*opened);
+  if (!format) return read_header(*opened);
+  const auto& archive = archives_[file] = std::make_shared<const TorchArchive>(opened, *format);
+  outline_ = archive->outline();
   return archive->tensors();
 }
 
@@ -119,6 +120,12 @@ void Checkpoint::open_shards(const fs::path& index) {
                                 quote(*keys.begin()), quote(shard)));
     }
   }
+}
+
+bool Checkpoint::are_one_tensor(const StoredTensor& a, const StoredTensor& b) const {
+  const auto archive = archives_.find(a.file);
+  return archive != archives_.end() && a.file == b.file &&
+         archive->second->view_of(a) == archive->second->view_of(b);
 }
 
 at::Tensor Checkpoint::read(const StoredTensor& stored) const {

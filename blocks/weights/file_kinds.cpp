@@ -13,9 +13,9 @@ struct Signature {
   std::string_view start, meaning;
 };
 
-constexpr std::string_view kOldFormat =
-    "this is a pickle, as torch.save wrote before PyTorch 1.6. Convert it in Python with: "
-    "torch.save(torch.load(FILE, map_location=\"cpu\", weights_only=False), \"weights.pt\")";
+constexpr std::string_view kBarePickle =
+    "this is a pickle that torch.save did not write, or one that is cut short. If you trust the "
+    "file, convert it in Python with: torch.save(pickle.load(open(FILE, \"rb\")), \"weights.pt\")";
 constexpr std::string_view kCompressed = "this file is compressed. Unpack it first.";
 
 constexpr auto kSignatures = std::to_array<Signature>({
@@ -27,11 +27,10 @@ constexpr auto kSignatures = std::to_array<Signature>({
     {"BZh", kCompressed},
     {"\x89HDF", "this is an HDF5 file, as Keras writes. Download the model's safetensors instead."},
     {"\x93NUMPY", "this is one NumPy array, which has no keys."},
-    {"\x80\x02", kOldFormat},
-    {"\x80\x03", kOldFormat},
-    {"\x80\x04", kOldFormat},
-    {"\x80\x05", kOldFormat},
-    {"././@PaxHeader", kOldFormat},
+    {"\x80\x02", kBarePickle},
+    {"\x80\x03", kBarePickle},
+    {"\x80\x04", kBarePickle},
+    {"\x80\x05", kBarePickle},
     {"<", "this is an HTML or XML page, as a failed download leaves. Download the weights again."},
     {"{",
      "this is JSON, such as a model's config, and holds no weights. Name the weights' file or its "
@@ -45,11 +44,21 @@ bool has_extension(const std::filesystem::path& name,
 
 }  // namespace
 
-bool is_zip(const File& file) {
-  // As the length of a safetensors header, these bytes are followed by zeros and a brace.
-  constexpr int64_t kBytes = 9;
-  const std::string start = file.read(0, std::min(file.size(), kBytes));
-  return start.starts_with("PK\x03\x04") && !start.ends_with(std::string_view("\0\0\0\0{", 5));
+std::optional<TorchFormat> torch_format_of(const File& file) {
+  using namespace std::string_view_literals;
+  constexpr int64_t kTarMagicAt = 257;
+  constexpr size_t kLengthBytes = 8;
+  const std::string start = file.read(0, std::min(file.size(), kTarMagicAt + 5));
+  // A safetensors file begins with the length of its header, which may look like anything else.
+  if (start.find("\0\0\0\0{"sv) == kLengthBytes / 2) return std::nullopt;
+  if (start.starts_with("PK\x03\x04")) return TorchFormat::kZip;
+  // The first pickle is a magic number, after a frame from protocol 4 on, and in decimal before 2.
+  const size_t magic = start.find("\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19");
+  if ((start.starts_with('\x80') && (magic == 2 || magic == 3 + kLengthBytes)) ||
+      start.starts_with("L119547037146038801333356L"))
+    return TorchFormat::kStream;
+  if (start.rfind("ustar") == kTarMagicAt) return TorchFormat::kTar;
+  return std::nullopt;
 }
 
 void refuse_other_formats(const File& file) {

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -8,7 +10,17 @@ namespace blockgraph::detail {
 
 class File;
 
-bool is_zip(const File& file);
+/// The containers that torch.save has written.
+enum class TorchFormat : uint8_t {
+  kZip,
+  /// Some pickles and then the storages, as was the default before PyTorch 1.6.
+  kStream,
+  /// The tar archive of the first versions, in which torchvision published its ResNets.
+  kTar,
+};
+
+/// Judges by the file's first bytes, and returns nothing for any other format.
+std::optional<TorchFormat> torch_format_of(const File& file);
 
 /// Says what a file is if it is one of the usual mistakes, and otherwise returns. Call it only for
 /// a file that is being refused anyway, since a valid one can start with the same bytes.

@@ -2,8 +2,11 @@
 
 #include "blockgraph/blocks/weights/pickle.h"
 
+#include <charconv>
 #include <cstring>
+#include <span>
 #include <unordered_map>
+#include <utility>
 
 #include "blockgraph/blocks/weights/safetensors_files.h"
 #include "blockgraph/scope/text.h"
@@ -16,6 +19,8 @@ enum class Opcode : uint8_t {
   kStop = '.',
   kPop = '0',
   kPopMark = '1',
+  kInt = 'I',
+  kLong = 'L',
   kBinInt = 'J',
   kBinInt1 = 'K',
   kBinInt2 = 'M',
@@ -33,6 +38,7 @@ enum class Opcode : uint8_t {
   kBinGet = 'h',
   kLongBinGet = 'j',
   kEmptyList = ']',
+  kObj = 'o',
   kBinPut = 'q',
   kLongBinPut = 'r',
   kSetItem = 's',
@@ -44,6 +50,9 @@ enum class Opcode : uint8_t {
   kShortBinBytes = 'C',
   kProto = 0x80,
   kNewObj = 0x81,
+  kExt1 = 0x82,
+  kExt2 = 0x83,
+  kExt4 = 0x84,
   kTuple1 = 0x85,
   kTuple2 = 0x86,
   kTuple3 = 0x87,
@@ -68,8 +77,10 @@ enum class Opcode : uint8_t {
 
 class Pickle::Machine {
  public:
-  Machine(Pickle& pickle, const std::filesystem::path& file)
-      : pickle_(pickle), file_(file), rest_(pickle.bytes_) {}
+  /// The pickle is `bytes`, or else lies in `file` from `offset` on.
+  Machine(Pickle& pickle, const std::filesystem::path& path, std::string_view bytes,
+          const File* file = nullptr, int64_t offset = 0)
+      : pickle_(pickle), path_(path), file_(file), offset_(offset), rest_(bytes) {}
 
   const Object* run() {
     while (true) {
@@ -86,14 +97,35 @@ class Pickle::Machine {
 
   void require(bool condition, std::string_view cause) const {
     if (condition) return;
-    safetensors::refuse(file_, fmt::format("the pickle is damaged at its byte {}: {}.",
-                                           pickle_.bytes_.size() - rest_.size(), cause));
+    safetensors::refuse(
+        path_, fmt::format("the pickle is damaged at its byte {}: {}.", pickle_.size_, cause));
+  }
+
+  void require_room(size_t count) const {
+    if (count >= kMaxObjects)
+      safetensors::refuse(path_, fmt::format("the pickle has over {} objects.", kMaxObjects));
+  }
+
+  /// Reads on in the file, until `count` bytes are at hand. Each piece is as long as all before it,
+  /// so that neither a small nor a large pickle costs much more than its size.
+  void fetch(uint64_t count) {
+    constexpr int64_t kLeastPiece = 256;
+    const int64_t done = pickle_.size_;
+    const int64_t left = file_ == nullptr ? 0 : file_->size() - offset_ - done;
+    require(std::cmp_less_equal(count, left), "it ends early");
+    if (std::cmp_greater(count, kMaxBytes - done))
+      safetensors::refuse(path_,
+                          fmt::format("the pickle is over the limit of {} bytes.", kMaxBytes));
+    const int64_t wanted = std::max({static_cast<int64_t>(count), done, kLeastPiece});
+    rest_ = pickle_.texts_.emplace_back(
+        file_->read(offset_ + done, std::min({wanted, left, kMaxBytes - done})));
   }
 
   std::string_view take(uint64_t count) {
-    require(count <= rest_.size(), "it ends early");
+    if (count > rest_.size()) fetch(count);
     const std::string_view taken = rest_.substr(0, count);
     rest_.remove_prefix(count);
+    pickle_.size_ += std::ssize(taken);
     return taken;
   }
 
@@ -103,17 +135,19 @@ class Pickle::Machine {
     return value;
   }
 
-  std::string_view line() {
-    const std::string_view text = take(std::min(rest_.find('\n'), rest_.size()));
-    take(1);
+  std::string line() {
+    std::string text;
+    for (char letter = take(1)[0]; letter != '\n'; letter = take(1)[0]) text += letter;
     return text;
   }
 
   void push(Object object) {
-    if (pickle_.objects_.size() == kMaxObjects)
-      safetensors::refuse(file_, fmt::format("the pickle has over {} objects.", kMaxObjects));
+    require_room(pickle_.objects_.size());
     stack_.push_back(&pickle_.objects_.emplace_back(std::move(object)));
   }
+
+  /// One object stands for all that are of no interest, so a long list of losses costs little.
+  void push_other() { stack_.push_back(other_); }
 
   void push_integer(int64_t value) { push({.kind = Kind::kInteger, .integer = value}); }
   void push_text(size_t length_bytes) {
@@ -122,16 +156,24 @@ class Pickle::Machine {
 
   void push_long(size_t length_bytes) {
     const std::string_view digits = take(number(length_bytes));
-    if (digits.size() > sizeof(int64_t)) return push({});
+    if (digits.size() > sizeof(int64_t)) return push_other();
     int64_t value = !digits.empty() && static_cast<int8_t>(digits.back()) < 0 ? -1 : 0;
     std::memcpy(&value, digits.data(), digits.size());
+    push_integer(value);
+  }
+
+  void push_decimal() {
+    const std::string digits = line();
+    int64_t value = 0;
+    if (std::from_chars(digits.data(), digits.data() + digits.size(), value).ec != std::errc())
+      return push_other();
     push_integer(value);
   }
 
   void push_global(std::string_view module, std::string_view name) {
     constexpr size_t kLongestName = 200;
     push({.kind = Kind::kGlobal,
-          .text = pickle_.names_.emplace_back(
+          .text = pickle_.texts_.emplace_back(
               fmt::format("{}.{}", module.substr(0, kLongestName), name.substr(0, kLongestName)))});
   }
 
@@ -174,13 +216,21 @@ class Pickle::Machine {
   }
 
   /// No function that makes a tensor takes more arguments than are kept here.
-  void call(const std::vector<const Object*>& operands) {
+  void call(const Object& function, std::span<const Object* const> given) {
     constexpr size_t kMostArguments = 8;
-    const std::vector<const Object*>& given = operands[1]->items;
-    push({.kind = Kind::kCall,
-          .text = operands[0]->text,
-          .items = {given.begin(), given.begin() + static_cast<ptrdiff_t>(
-                                                       std::min(given.size(), kMostArguments))}});
+    given = given.first(std::min(given.size(), kMostArguments));
+    push({.kind = Kind::kCall, .text = function.text, .items = {given.begin(), given.end()}});
+    if (function.text != "collections.OrderedDict" || given.empty()) return;
+    // Python 2 pickles an OrderedDict as a call on the list of its pairs.
+    require_room(copied_pairs_ += given[0]->items.size());
+    for (const Object* pair : given[0]->items) {
+      if (pair->items.size() == 2) set_items(pair->items);
+    }
+  }
+
+  void remember(uint64_t index) {
+    require_room(memo_.size());
+    memo_[index] = top();
   }
 
   void recall(uint64_t index) {
@@ -197,16 +247,29 @@ class Pickle::Machine {
       case kFrame:
         return void(take(sizeof(uint64_t)));
       case kMark:
+        require_room(marks_.size());
         return marks_.push_back(stack_.size());
       case kPop:
         return void(pop());
       case kPopMark:
         return void(pop_to_mark());
       case kNone:
-        return push({});
+        return push_other();
       case kBinFloat:
         take(sizeof(double));
-        return push({});
+        return push_other();
+      case kExt1:
+        take(1);
+        return push_other();
+      case kExt2:
+        take(2);
+        return push_other();
+      case kExt4:
+        take(4);
+        return push_other();
+      case kInt:
+      case kLong:
+        return push_decimal();
       case kNewTrue:
         return push_integer(1);
       case kNewFalse:
@@ -258,7 +321,7 @@ class Pickle::Machine {
       case kSetItems:
         return set_items(pop_to_mark());
       case kGlobal: {
-        const std::string_view module = line();
+        const std::string module = line();
         return push_global(module, line());
       }
       case kStackGlobal: {
@@ -267,22 +330,29 @@ class Pickle::Machine {
       }
       case kReduce:
       case kNewObj:
-        return call(pop(2));
-      case kNewObjEx:
-        return call(pop(3));
+      case kNewObjEx: {
+        const std::vector<const Object*> operands = pop(opcode == kNewObjEx ? 3 : 2);
+        return call(*operands[0], operands[1]->items);
+      }
+      case kObj: {
+        const std::vector<const Object*> operands = pop_to_mark();
+        require(!operands.empty(), "an object has no class");
+        return call(*operands[0], std::span(operands).subspan(1));
+      }
       case kBuild: {
         const Object* state = pop();
         top()->state = state;
         return;
       }
       case kBinPersId:
-        return push({.kind = Kind::kPersistent, .items = pop(1)});
+        push({.kind = Kind::kPersistent, .items = pop(1)});
+        return pickle_.persistent_.push_back(top());
       case kBinPut:
-        return void(memo_[number(1)] = top());
+        return remember(number(1));
       case kLongBinPut:
-        return void(memo_[number(4)] = top());
+        return remember(number(4));
       case kMemoize:
-        return void(memo_.emplace(memo_.size(), top()));
+        return remember(memo_.size());
       case kBinGet:
         return recall(number(1));
       case kLongBinGet:
@@ -293,15 +363,23 @@ class Pickle::Machine {
   }
 
   Pickle& pickle_;
-  const std::filesystem::path& file_;
+  const std::filesystem::path& path_;
+  const File* file_;
+  int64_t offset_;
   std::string_view rest_;
+  Object* other_ = &pickle_.objects_.emplace_back();
+  size_t copied_pairs_ = 0;
   std::vector<Object*> stack_;
   std::vector<size_t> marks_;
   std::unordered_map<uint64_t, Object*> memo_;
 };
 
-Pickle::Pickle(std::string bytes, const std::filesystem::path& file) : bytes_(std::move(bytes)) {
-  root_ = Machine(*this, file).run();
+Pickle::Pickle(std::string bytes, const std::filesystem::path& file) {
+  root_ = Machine(*this, file, texts_.emplace_back(std::move(bytes))).run();
+}
+
+Pickle::Pickle(const File& file, int64_t offset) {
+  root_ = Machine(*this, file.path(), {}, &file, offset).run();
 }
 
 }  // namespace blockgraph::detail

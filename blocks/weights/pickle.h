@@ -8,6 +8,8 @@
 
 namespace blockgraph::detail {
 
+class File;
+
 /// What a pickle describes, as plain data. Nothing that it names is looked up or called.
 ///
 /// libtorch's own unpickler cannot serve here. It fails on the OrderedDict that every state dict
@@ -39,21 +41,31 @@ class Pickle {
     const Object* state = nullptr;
   };
 
-  /// Throws, naming `file`, if `bytes` are no pickle of protocol 2 to 5.
+  static constexpr int64_t kMaxBytes = 100'000'000;
+
+  /// Throws, naming `file`, if `bytes` are no pickle of protocol 1 to 5.
   Pickle(std::string bytes, const std::filesystem::path& file);
+  /// Reads the pickle that begins at `offset` in `file`, whatever follows it there.
+  Pickle(const File& file, int64_t offset);
   Pickle(const Pickle&) = delete;
   Pickle& operator=(const Pickle&) = delete;
 
   /// Objects may be shared, and may contain themselves.
   const Object& root() const { return *root_; }
+  /// Every object of the kind kPersistent, in the order in which they were pickled.
+  const std::vector<const Object*>& persistent() const { return persistent_; }
+  /// The number of bytes that the pickle takes.
+  int64_t size() const { return size_; }
 
  private:
   class Machine;
 
-  std::string bytes_;
+  /// The pieces of the pickle and the names of its globals, which the objects' texts point into.
+  std::deque<std::string> texts_;
   std::deque<Object> objects_;
-  std::deque<std::string> names_;
+  std::vector<const Object*> persistent_;
   const Object* root_ = nullptr;
+  int64_t size_ = 0;
 };
 
 }  // namespace blockgraph::detail

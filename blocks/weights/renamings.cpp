@@ -23,11 +23,20 @@ bool is_index(const std::string& part) {
   return part.find_first_not_of("0123456789.") == part.npos;
 }
 
-/// The smallest renaming that leads from `key` to `path`, unless that changes an index or all of
-/// it.
+/// The last part of a key says what a tensor is. Another name, such as "weight_v", "kernel" or
+/// "running_var" for "weight", may have the same shape and other values. Only the names that
+/// TensorFlow gives to a norm's parameters are known to mean the same.
+bool mean_the_same(const std::string& stored, const std::string& own) {
+  return stored == own || (stored == "gamma." && own == "weight.") ||
+         (stored == "beta." && own == "bias.");
+}
+
+/// The smallest renaming that leads from `key` to `path`, unless that changes an index, all of it
+/// or what the tensor is.
 std::optional<Renaming> between(const std::string& key, const std::string& path) {
   std::vector<std::string> from = parts_of(key);
   std::vector<std::string> to = parts_of(path);
+  if (!mean_the_same(from.back(), to.back())) return std::nullopt;
   const size_t all = std::min(from.size(), to.size());
   size_t same = 0;
   for (; !from.empty() && !to.empty() && from.back() == to.back(); ++same) {
@@ -64,20 +73,17 @@ std::vector<std::pair<std::string, std::string>> fitted(const Renaming& renaming
   for (const auto& [key, sizes] : unexpected) {
     const auto path = renamed(renaming, key);
     const auto found = path ? missing.find(*path) : missing.end();
-    if (found != missing.end() && found->second == sizes) pairs.emplace_back(key, *path);
+    if (found != missing.end() && found->second == sizes &&
+        mean_the_same(parts_of(key).back(), parts_of(*path).back()))
+      pairs.emplace_back(key, *path);
   }
   return pairs;
 }
 
-/// The best renaming for one key, if it has no equal.
-std::optional<Renaming> best_for(const ShapesByKey::value_type& entry,
-                                 const ShapesByKey& unexpected, const ShapesByKey& missing) {
+/// The best of `tried`, if it has no equal.
+std::optional<Renaming> best_of(std::vector<Renaming> tried, const ShapesByKey& unexpected,
+                                const ShapesByKey& missing) {
   constexpr size_t kMostTried = 16;
-  std::vector<Renaming> tried;
-  for (const auto& [path, sizes] : missing) {
-    if (sizes != entry.second) continue;
-    if (auto renaming = between(entry.first, path)) tried.push_back(std::move(*renaming));
-  }
   const auto length = [](const Renaming& r) { return std::ranges::count(r.from + r.to, '.'); };
   std::ranges::stable_sort(tried, {}, length);
   tried.resize(std::min(tried.size(), kMostTried));
@@ -88,6 +94,24 @@ std::optional<Renaming> best_for(const ShapesByKey::value_type& entry,
       (tried.size() > 1 && merit(tried[0]) == merit(tried[1])))
     return std::nullopt;
   return tried[0];
+}
+
+/// The best renaming for one key, if no other key has as good a claim to the path that it gets.
+std::optional<Renaming> best_for(const ShapesByKey::value_type& entry,
+                                 const ShapesByKey& unexpected, const ShapesByKey& missing) {
+  std::vector<Renaming> from_key, to_path;
+  for (const auto& [path, sizes] : missing) {
+    if (sizes != entry.second) continue;
+    if (auto renaming = between(entry.first, path)) from_key.push_back(std::move(*renaming));
+  }
+  auto best = best_of(std::move(from_key), unexpected, missing);
+  const auto path = best ? renamed(*best, entry.first) : std::nullopt;
+  if (!path) return std::nullopt;
+  for (const auto& [key, sizes] : unexpected) {
+    if (sizes != entry.second) continue;
+    if (auto renaming = between(key, *path)) to_path.push_back(std::move(*renaming));
+  }
+  return best_of(std::move(to_path), unexpected, missing) == best ? best : std::nullopt;
 }
 
 }  // namespace

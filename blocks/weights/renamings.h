@@ -16,10 +16,13 @@ struct Renaming {
   bool at_start = false;
   /// The number of keys that it makes fit.
   size_t keys = 0;
+
+  bool operator==(const Renaming&) const = default;
 };
 
 /// A few renamings that turn `unexpected` keys into `missing` ones of the same shape, the most
-/// useful first. None changes an index, and none is one of several that fit equally well.
+/// useful first. None changes an index or what a tensor is, and none is one of several that fit
+/// equally well.
 std::vector<Renaming> find_renamings(ShapesByKey unexpected, ShapesByKey missing);
 
 }  // namespace blockgraph::detail

@@ -9,6 +9,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -21,13 +22,30 @@ using Metadata = std::map<std::string, std::string>;
 
 struct StoredTensor {
   std::string key;
-  /// Undefined for a kind of tensor that cannot be read, such as a sparse or a quantized one.
+  /// Undefined for a tensor that has an `obstacle`.
   at::ScalarType dtype = at::ScalarType::Undefined;
   std::vector<int64_t> sizes;
   std::filesystem::path file;
   /// The position of the tensor's data, in bytes from the start of `file`.
   int64_t offset = 0;
   int64_t bytes = 0;
+  /// Says why the tensor cannot be read, as in "it is sparse", and is empty if it can.
+  std::string_view obstacle;
+  /// The length of the start of `key` that leads to the dict or list which holds the tensor.
+  size_t holder_length = 0;
+  /// Whether Python would not count the tensor among a module's state, as with a plain attribute
+  /// of a scripted module. Such a tensor can be loaded, but is never unexpected.
+  bool is_aside = false;
+};
+
+/// What a file of torch.save says apart from its tensors.
+struct PickleOutline {
+  /// The prefixes of the dicts below the outermost one that hold named tensors, shallowest first.
+  std::vector<std::string> state_dicts;
+  /// Says why the file may hold weights that were not found, and is empty if it cannot.
+  std::string hidden_weights;
+  /// Whether the file has one of the formats from before PyTorch 1.6.
+  bool is_legacy = false;
 };
 
 /// A file or a set of shards, in safetensors or as torch.save writes them, with every header
@@ -42,8 +60,10 @@ class Checkpoint {
   /// In the order of their bytes, so reading them in turn is sequential. Keys are unique.
   const std::vector<StoredTensor>& tensors() const { return tensors_; }
 
-  /// The prefixes of the state dicts that the file has nested in others.
-  const std::vector<std::string>& state_dicts() const { return state_dicts_; }
+  /// It is empty for safetensors.
+  const PickleOutline& outline() const { return outline_; }
+  /// Whether two keys show the same elements of one storage, in the same order.
+  bool are_one_tensor(const StoredTensor& a, const StoredTensor& b) const;
   /// A new contiguous CPU tensor. Safe from several threads.
   at::Tensor read(const StoredTensor& stored) const;
   /// Returns the rows from `begin` up to `end`. Of safetensors, it reads no others.
@@ -56,7 +76,7 @@ class Checkpoint {
   std::vector<StoredTensor> tensors_;
   std::map<std::filesystem::path, std::shared_ptr<const File>> files_;
   std::map<std::filesystem::path, std::shared_ptr<const TorchArchive>> archives_;
-  std::vector<std::string> state_dicts_;
+  PickleOutline outline_;
 };
 
 /// Writes `file`, or shards and `file`.index.json where the data exceeds a nonzero

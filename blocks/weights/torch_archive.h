@@ -2,45 +2,38 @@
 
 #include <mutex>
 
-#include "blockgraph/blocks/weights/safetensors.h"
-
-namespace caffe2::serialize {
-class PyTorchStreamReader;
-}
+#include "blockgraph/blocks/weights/file_kinds.h"
+#include "blockgraph/blocks/weights/tensor_search.h"
+#include "blockgraph/blocks/weights/zip_records.h"
 
 namespace blockgraph::detail {
 
-/// The zip archive that torch.save writes in Python, or torch::save in C++. The key of a tensor is
-/// its path through the dicts, lists and modules around it, joined by dots.
+/// A file that torch.save or torch.jit.save writes in Python, or torch::save in C++. The key of a
+/// tensor is its path through the dicts, lists and modules around it, joined by dots.
 class TorchArchive {
  public:
-  /// Reads the archive's pickle, and no tensor's data.
-  explicit TorchArchive(const std::shared_ptr<const File>& file);
-  TorchArchive(const TorchArchive&) = delete;
-  TorchArchive& operator=(const TorchArchive&) = delete;
-  ~TorchArchive();
+  /// Reads the file's pickle, and no tensor's data.
+  TorchArchive(std::shared_ptr<const File> file, TorchFormat format);
 
   /// Those that share a storage follow each other. An optimizer's state is left out.
-  const std::vector<StoredTensor>& tensors() const { return tensors_; }
-  /// The prefixes of the dicts below the outermost one that hold nothing but named tensors.
-  const std::vector<std::string>& state_dicts() const { return state_dicts_; }
+  const std::vector<StoredTensor>& tensors() const { return found_.tensors; }
+  const PickleOutline& outline() const { return found_.outline; }
+  const PickledTensor& view_of(const StoredTensor& stored) const {
+    return found_.views.at(stored.key);
+  }
+  /// Throws if the tensor has an obstacle, or if its storage does not match its checksum.
   at::Tensor read(const StoredTensor& stored) const;
 
  private:
-  class Walk;
-  /// Where in one of the archive's records a tensor lies.
-  struct View {
-    std::string record;
-    int64_t record_bytes = 0;
-    int64_t offset = 0;
-    std::vector<int64_t> strides;
-  };
+  void open_zip();
+  /// Returns the bytes from the tensor's first element to its last, in memory of their own.
+  at::Tensor read_span(const PickledTensor& view, const std::string& key) const;
 
-  std::filesystem::path path_;
-  std::unique_ptr<caffe2::serialize::PyTorchStreamReader> zip_;
-  std::vector<StoredTensor> tensors_;
-  std::map<std::string, View> views_;
-  std::vector<std::string> state_dicts_;
+  std::shared_ptr<const File> file_;
+  /// It is empty for the formats from before PyTorch 1.6.
+  std::optional<ZipRecords> zip_;
+  bool is_big_endian_ = false;
+  FoundTensors found_;
   /// The last record of which a tensor took only a part, since the next may well lie in it too.
   mutable std::pair<std::string, at::Tensor> shared_;
   mutable std::mutex mutex_;

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <functional>
+
+#include "blockgraph/blocks/weights/pickled_tensor.h"
+#include "blockgraph/blocks/weights/safetensors.h"
+
+namespace blockgraph::detail {
+
+/// Says whether a TorchScript class has an attribute among its parameters and buffers.
+using IsModuleState = std::function<bool(std::string_view script_class, std::string_view name)>;
+
+struct FoundTensors {
+  /// They come shallowest first.
+  std::vector<StoredTensor> tensors;
+  std::map<std::string, PickledTensor> views;
+  PickleOutline outline;
+};
+
+/// Finds the tensors in the dicts, lists and TorchScript modules of a file, but not those of an
+/// optimizer. What cannot be named or read is passed over or gets an obstacle, so that it stops no
+/// other tensor from loading. This throws, naming `path`, only past the limits on keys.
+FoundTensors search_tensors(const PickledFile& file, const IsModuleState& is_state,
+                            const std::filesystem::path& path);
+
+}  // namespace blockgraph::detail
