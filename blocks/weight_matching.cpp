@@ -62,9 +62,6 @@ class Matcher {
     if (tensors.empty() && !prefix_.empty())
       fail("load_weights: no key of {} begins with the prefix \"{}\".", source.string(), prefix_);
     add_all(tensors);
-    const std::string& hidden = checkpoint_.outline().hidden_weights;
-    if (!has_named_any_ && !hidden.empty())
-      fail("load_weights: no key of {} fits the model, but {}", source.string(), hidden);
     add_leftovers();
     if (const std::string text = describe_faults(faults()); !text.empty())
       fail("load_weights: {} does not fit the model, which is unchanged.{}", source.string(), text);
@@ -264,7 +261,7 @@ class Matcher {
       }
       result_.report.unexpected.push_back(key);
       faults_.unexpected_shapes[path] = stored->sizes;
-      faults_.concerns_own_module |= is_for_own_module(path);
+      faults_.concerns_own_module |= module_of(path).empty() || is_for_own_module(path);
     }
     for (const auto& [first, load] : wanted_) {
       if (load || explained.contains(first)) continue;
@@ -308,6 +305,7 @@ class Matcher {
 
   const KeyFaults& faults() {
     faults_.unscaled = unscaled();
+    if (!has_named_any_) faults_.hidden_weights = checkpoint_.outline().hidden_weights;
     if (!options_.allow_missing) faults_.missing = result_.report.missing;
     if (!options_.allow_unexpected) faults_.unexpected = result_.report.unexpected;
     if (!options_.map_key && !has_named_any_) faults_.extensible_prefix = prefix_;

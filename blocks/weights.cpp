@@ -12,6 +12,34 @@
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph {
+namespace {
+
+/// Returns the key of each tensor of `part` that is to be saved, by its path. A tied weight is left
+/// out only if `map_key` skips all of its paths.
+std::unordered_map<std::string, KeyMapping> keys_to_save(const Part& part,
+                                                         const SaveOptions& options) {
+  const detail::Tree& tree = detail::Tree::of(PartAccess::block(part));
+  const detail::Ties ties(tree);
+  std::multimap<int, int> tied;
+  for (int block = 0; options.map_key && block < std::ssize(tree.blocks); ++block) {
+    if (tree.blocks[block].type != BlockType::kModule) tied.emplace(ties.first(block), block);
+  }
+  std::unordered_map<std::string, KeyMapping> keys;
+  for (const Block& block : part.tensors()) {
+    if (options.filter && !options.filter(block)) continue;
+    const int index = detail::Tree::index_of(block);
+    auto mapping = options.map_key ? options.map_key(block.path()) : KeyMapping{block.path()};
+    for (auto [other, end] = tied.equal_range(ties.first(index)); !mapping && other != end;
+         ++other) {
+      if (other->second != index)
+        mapping = options.map_key(tree.blocks[other->second].scope->path());
+    }
+    if (mapping) keys[block.path()] = std::move(*mapping);
+  }
+  return keys;
+}
+
+}  // namespace
 
 LoadReport load_weights(const Part& part, const std::filesystem::path& source,
                         const LoadOptions& options) {
@@ -61,13 +89,8 @@ void save_weights(const Part& part, const std::filesystem::path& file, const Sav
   if (is_lazy_mode())
     detail::fail("save_weights: this thread is tracing or deferring. Call it afterwards.");
   std::vector<std::pair<std::string, at::Tensor>> tensors;
-  std::unordered_map<std::string, KeyMapping> mappings;
-  const auto accepts = [&](const Block& block) {
-    if (options.filter && !options.filter(block)) return false;
-    const auto mapping = options.map_key ? options.map_key(block.path()) : KeyMapping{block.path()};
-    if (mapping) mappings[block.path()] = *mapping;
-    return mapping.has_value();
-  };
+  const auto mappings = keys_to_save(part, options);
+  const auto accepts = [&](const Block& block) { return mappings.contains(block.path()); };
   std::unordered_map<std::string, std::string> paths;
   Progress progress;
   for (const auto& [block, tensor] : detail::weights_to_save(part, accepts)) {

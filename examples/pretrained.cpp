@@ -1,8 +1,9 @@
-// Loads the public GPT-2 or ResNet-18 weights into a deferred model, and runs it.
-// usage: pretrained gpt2|resnet18 FOLDER [INPUT.safetensors OUTPUT.safetensors]
+// Loads the public GPT-2 or ResNet-18 weights into a deferred model, and runs it. `tune` trains
+// GPT-2 for a few steps instead, and saves it in a folder that transformers opens.
 
 #include <blockgraph/blockgraph.h>
 
+#include <filesystem>
 #include <iostream>
 #include <span>
 
@@ -13,6 +14,10 @@
 namespace bg = blockgraph;
 
 namespace {
+
+constexpr std::string_view kUsage =
+    "usage: pretrained gpt2|resnet18 FOLDER [INPUT.safetensors OUTPUT.safetensors]\n"
+    "       pretrained tune GPT2_FOLDER NEW_FOLDER\n";
 
 void show_bar(const bg::Progress& progress) {
   constexpr int64_t kWidth = 40;
@@ -47,19 +52,50 @@ void run(Model model, const bg::LoadOptions& options, const torch::Tensor& input
   if (paths.size() == 3) bg::save_weights(holding("logits", logits), paths[2]);
 }
 
+/// Teaches GPT-2 some tokens. Beside the weights it saves those and its logits for them.
+void tune(const std::filesystem::path& source, const std::filesystem::path& target) {
+  auto model = bg::defer([] { return models::Gpt2(); });
+  const auto net = bg::wrap(model);
+  const bg::LoadOptions options{.map_key = map_gpt2_key, .progress = show_bar};
+  bg::load_weights(net, source, options);
+
+  torch::manual_seed(0);
+  const torch::Tensor tokens = torch::randint(50257, {2, 32}, torch::kLong);
+  torch::optim::SGD optimizer(model->parameters(), 1e-3);
+  for (int step = 0; step < 3; ++step) {
+    optimizer.zero_grad();
+    const torch::Tensor loss = torch::nn::functional::cross_entropy(
+        net(tokens).slice(1, 0, -1).flatten(0, 1), tokens.slice(1, 1).flatten());
+    loss.backward();
+    optimizer.step();
+    std::cout << "The loss at step " << step << ": " << loss.item<float>() << '\n';
+  }
+
+  bg::save_weights(net, target / "model.safetensors",
+                   {.map_key = bg::inverse_map_key(net, source, options)});
+  std::filesystem::copy(source / "config.json", target,
+                        std::filesystem::copy_options::skip_existing);
+  model->eval();
+  const torch::NoGradGuard no_grad;
+  bg::save_weights(holding("input", tokens), target / "sample/input.safetensors");
+  bg::save_weights(holding("logits", net(tokens)), target / "sample/logits.safetensors");
+}
+
 }  // namespace
 
 int main(int argc, char** argv) try {
   const std::span arguments(argv, argc);
   const std::string name = argc == 3 || argc == 5 ? arguments[1] : "";
-  if (name == "gpt2") {
+  if (argc == 4 && arguments[1] == std::string_view("tune")) {
+    tune(arguments[2], arguments[3]);
+  } else if (name == "gpt2") {
     run(bg::defer([] { return models::Gpt2(); }), {.map_key = map_gpt2_key, .progress = show_bar},
         torch::randint(50257, {2, 64}, torch::kLong), arguments.subspan(2));
   } else if (name == "resnet18") {
     run(bg::defer([] { return models::resnet18(); }), {.progress = show_bar},
         torch::randn({2, 3, 224, 224}), arguments.subspan(2));
   } else {
-    std::cerr << "usage: pretrained gpt2|resnet18 FOLDER [INPUT.safetensors OUTPUT.safetensors]\n";
+    std::cerr << kUsage;
     return 2;
   }
 } catch (const std::exception& error) {

@@ -45,6 +45,7 @@ suites = {
       'lazy/defer/constructors_test',
       'scope/placement/generated_placement_test',
     ],
+    ['blocks/weights/advice_test', 'blocks/weights/reparametrizations_test', 'blocks/weights/saved_keys_test'],
   ],
   'training': [
     ['lazy/run/checkpoint_test', 'lazy/planning/planning_test'],

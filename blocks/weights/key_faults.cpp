@@ -112,7 +112,8 @@ std::string describe_faults(const KeyFaults& faults) {
              faults.uncomputed,
              "None of them is the weight itself. In Python, call remove_parametrizations, "
              "prune.remove, remove_weight_norm or remove_spectral_norm, and save again.") +
-         name_lines(faults);
+         name_lines(faults) +
+         (faults.hidden_weights.empty() ? "" : "\n  No key fits, but " + faults.hidden_weights);
 }
 
 }  // namespace blockgraph::detail

@@ -27,6 +27,9 @@ struct KeyFaults {
   /// These are the parts of a reparametrization that cannot be computed.
   std::vector<std::string> uncomputed;
 
+  /// Where no key fits, this says why the file may have weights that were not found.
+  std::string hidden_weights;
+
   /// These two are empty where the options allow them.
   std::vector<std::string> missing, unexpected;
   /// The shapes of all that is missing or unexpected, allowed or not, by their paths.

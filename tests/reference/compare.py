@@ -60,16 +60,31 @@ def fetch(repository: str, folder: Path) -> None:
             hf_hub_download(repository, name, local_dir=folder)
 
 
+def run(binary: Path, name: str, *paths: Path) -> None:
+    command: list[str | Path] = [binary, name, *paths]
+    status = subprocess.run(command, check=False).returncode
+    if status != 0:
+        sys.exit(f"{name}: {binary} failed with status {status}")
+
+
 def run_binary(binary: Path, name: str, folder: Path, x: torch.Tensor) -> torch.Tensor:
     with tempfile.TemporaryDirectory() as scratch:
         input_file = Path(scratch, "input.safetensors")
         output_file = Path(scratch, "output.safetensors")
         save_file({"input": x}, input_file)
-        command: list[str | Path] = [binary, name, folder, input_file, output_file]
-        status = subprocess.run(command, check=False).returncode
-        if status != 0:
-            sys.exit(f"{name}: {binary} failed with status {status}")
+        run(binary, name, folder, input_file, output_file)
         return load_file(output_file)["logits"].clone()
+
+
+def is_close(name: str, actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    if actual.shape != expected.shape:
+        print(f"{name}: shape {list(actual.shape)}, not {list(expected.shape)}")
+        return False
+    difference = float((actual - expected).abs().max())
+    close = difference <= TOLERANCE  # A NaN fails.
+    verdict = f"{'within' if close else 'NOT within'} {TOLERANCE:g}"
+    print(f"{name}: largest absolute difference {difference:.2e}, {verdict}")
+    return close
 
 
 def agrees(case: Case, binary: Path, weights: Path) -> bool:
@@ -79,15 +94,26 @@ def agrees(case: Case, binary: Path, weights: Path) -> bool:
     x = case.make_input()
     actual = run_binary(binary, case.name, folder, x)
     with torch.inference_mode():
-        expected = case.reference(folder, x)
-    if actual.shape != expected.shape:
-        print(f"{case.name}: shape {list(actual.shape)}, not {list(expected.shape)}")
-        return False
-    difference = float((actual - expected).abs().max())
-    close = difference <= TOLERANCE  # A NaN fails.
-    verdict = f"{'within' if close else 'NOT within'} {TOLERANCE:g}"
-    print(f"{case.name}: largest absolute difference {difference:.2e}, {verdict}")
-    return close
+        return is_close(case.name, actual, case.reference(folder, x))
+
+
+def tuned_gpt2_agrees(binary: Path, original: Path) -> bool:
+    """Checks that transformers opens a GPT-2 that was tuned and saved in C++."""
+    with tempfile.TemporaryDirectory() as scratch, torch.inference_mode():
+        tuned = Path(scratch)
+        run(binary, "tune", original, tuned)
+        tokens = load_file(tuned / "sample/input.safetensors")["input"]
+        actual = load_file(tuned / "sample/logits.safetensors")["logits"]
+        model, report = GPT2LMHeadModel.from_pretrained(
+            tuned, dtype=torch.float32, output_loading_info=True
+        )
+        if any(report.values()):
+            print(f"tuned gpt2: the keys do not fit: {report}")
+            return False
+        change = float((actual - gpt2_logits(original, tokens)).abs().max())
+        print(f"tuned gpt2: tuning has moved the logits by up to {change:.2e}")
+        close = is_close("tuned gpt2", actual, model.eval()(tokens).logits)
+        return close and change > 100 * TOLERANCE
 
 
 def main() -> int:
@@ -99,6 +125,7 @@ def main() -> int:
     if not binary.is_file():
         parser.error(f"{binary} does not exist")
     results = [agrees(case, binary, arguments.weights) for case in CASES]
+    results.append(tuned_gpt2_agrees(binary, arguments.weights / "gpt2"))
     return 0 if all(results) else 1
 
 

@@ -1,6 +1,6 @@
 #include <fstream>
 
-#include "support/checks.h"
+#include "blocks/weights/samples.h"
 #include "support/ranks.h"
 
 namespace matching_test {
@@ -10,41 +10,18 @@ using support::same_bits;
 using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::Not;
-using Tensors = std::map<std::string, Tensor>;
+using Tensors = samples::Tensors;
 
 class Matching : public testing::Test {
  protected:
   /// Writes a file with these keys.
-  void store(const Tensors& tensors) const {
-    const auto root = std::make_shared<nn::Module>();
-    for (const auto& [key, tensor] : tensors) {
-      std::shared_ptr<nn::Module> module = root;
-      std::string rest = key;
-      for (size_t dot = 0; (dot = rest.find('.')) != std::string::npos; rest.erase(0, dot + 1)) {
-        const std::string name = rest.substr(0, dot);
-        if (!module->named_children().contains(name))
-          module->register_module(name, std::make_shared<nn::Module>());
-        module = module->named_children()[name];
-      }
-      module->register_buffer(rest, tensor.clone());
-    }
-    bg::save_weights(bg::wrap(root), file);
-  }
+  void store(const Tensors& tensors) const { bg::save_weights(samples::holding(tensors), file); }
 
   std::string refusal(const bg::Part& part, const bg::LoadOptions& options = {}) const {
-    try {
-      bg::load_weights(part, file, options);
-    } catch (const bg::Error& error) {
-      return error.what();
-    }
-    return "";
+    return samples::refusal_of(part, file, options);
   }
 
-  std::vector<std::string> stored_keys() const {
-    return bg::load_weights(bg::wrap(std::make_shared<nn::Module>()), file,
-                            {.allow_unexpected = true})
-        .unexpected;
-  }
+  std::vector<std::string> stored_keys() const { return samples::keys_in(file); }
 
   support::Scratch scratch;
   std::filesystem::path file = scratch / "model.safetensors";
