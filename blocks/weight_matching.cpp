@@ -195,7 +195,7 @@ class Matcher {
     weight.block = block;
     weight.key = full_key.substr(std::min(prefix_.size(), weight.stored->holder_length));
     weight.output_axis = is_in_layer(block, "ConvTranspose") ? 1 : 0;
-    has_named_any_ = true;
+    faults_.has_named_any = true;
     is_flat_ |= weight.stored->holder_length <= prefix_.size();
     const auto entry = wanted_.find(ties_.first(block));
     check(weight, key, entry != wanted_.end());
@@ -305,10 +305,10 @@ class Matcher {
 
   const KeyFaults& faults() {
     faults_.unscaled = unscaled();
-    if (!has_named_any_) faults_.hidden_weights = checkpoint_.outline().hidden_weights;
+    if (!faults_.has_named_any) faults_.hidden_weights = checkpoint_.outline().hidden_weights;
     if (!options_.allow_missing) faults_.missing = result_.report.missing;
     if (!options_.allow_unexpected) faults_.unexpected = result_.report.unexpected;
-    if (!options_.map_key && !has_named_any_) faults_.extensible_prefix = prefix_;
+    if (!options_.map_key && !faults_.has_named_any) faults_.extensible_prefix = prefix_;
     faults_.unexpected_shapes.merge(computable_);
     return faults_;
   }
@@ -329,8 +329,8 @@ class Matcher {
   std::vector<Stray> strays_;
   /// The weights that could be computed, but whose paths the model lacks.
   ShapesByKey computable_;
-  /// Whether any key names a tensor, and whether one does that lies in no dict below the prefix.
-  bool has_named_any_ = false, is_flat_ = false;
+  /// Whether a key that names a tensor of the model lies in no dict below the prefix.
+  bool is_flat_ = false;
   KeyFaults faults_;
   Matching result_;
 };

@@ -77,9 +77,11 @@ std::string name_lines(const KeyFaults& faults) {
   if (faults.missing.empty() && faults.unexpected.empty()) return {};
   // Either option would leave out weights that are there under another name.
   const bool misnamed = !faults.missing_shapes.empty() && !faults.unexpected_shapes.empty();
-  std::string text = fault_line("missing", faults.missing,
-                                misnamed ? "Rename in map_key what the file has under other names."
-                                         : "Set allow_missing if they are to stay as they are.");
+  std::string text = fault_line(
+      "missing", faults.missing,
+      misnamed               ? "Rename in map_key what the file has under other names."
+      : faults.has_named_any ? "Set allow_missing if they are to stay as they are."
+                             : "No tensor was found in the file, or map_key skips them all.");
   text += fault_line(
       "unexpected", faults.unexpected,
       misnamed ? "Rename in map_key, and skip there only what the results do not depend on."

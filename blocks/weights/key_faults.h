@@ -27,6 +27,8 @@ struct KeyFaults {
   /// These are the parts of a reparametrization that cannot be computed.
   std::vector<std::string> uncomputed;
 
+  /// Whether any key names a tensor of the model, be it outside the part that is loaded.
+  bool has_named_any = false;
   /// Where no key fits, this says why the file may have weights that were not found.
   std::string hidden_weights;
 

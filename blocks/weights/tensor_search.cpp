@@ -15,8 +15,8 @@ namespace {
 class TensorSearch {
  public:
   TensorSearch(const PickledFile& file, const IsModuleState& is_state,
-               const std::filesystem::path& path)
-      : file_(file), is_state_(is_state), path_(path) {}
+               const std::filesystem::path& path, bool opens_objects)
+      : file_(file), is_state_(is_state), path_(path), opens_objects_(opens_objects) {}
 
   FoundTensors run() && {
     meet(file_.pickle->root(), {});
@@ -51,6 +51,19 @@ class TensorSearch {
            object.text.starts_with("__torch__.");
   }
 
+  /// Returns the dict of an object's attributes if those are to be searched, or else the object.
+  const Object& contents_of(const Object& object) const {
+    const bool has_attributes =
+        object.entries.empty() && object.state != nullptr && !object.state->entries.empty();
+    return is_script(object) || (opens_objects_ && has_attributes) ? *object.state : object;
+  }
+
+  /// A named tuple is pickled as a call on its items.
+  size_t items_in(const Object& object) const {
+    const bool is_tuple = opens_objects_ && object.kind == Kind::kCall && object.entries.empty();
+    return object.kind == Kind::kList || is_tuple ? object.items.size() : 0;
+  }
+
   /// The objects that this is asked of have few entries, and a huge shared one must cost little.
   static bool has_entry(const Object& dict, std::string_view key) {
     constexpr size_t kMostSearched = 64;
@@ -71,9 +84,11 @@ class TensorSearch {
   }
 
   /// Returns the way to a place in Python, such as ["model"].
-  static std::string subscripts_of(const Place& place) {
+  std::string subscripts_of(const Place& place) const {
     if (place.parent == nullptr) return {};
     const std::string part = fmt::format("{:.200}", part_of(place));
+    if (&contents_of(*place.parent->object) != place.parent->object)
+      return subscripts_of(*place.parent) + '.' + part;
     return subscripts_of(*place.parent) +
            (is_named(place) ? fmt::format("[{:?}]", part) : fmt::format("[{}]", part));
   }
@@ -108,9 +123,8 @@ class TensorSearch {
           subscripts_of(place));
       return;
     }
-    const Object& contents = is_script(object) ? *object.state : object;
-    const size_t parts =
-        contents.entries.size() + (contents.kind == Kind::kList ? contents.items.size() : 0);
+    const Object& contents = contents_of(object);
+    const size_t parts = contents.entries.size() + items_in(contents);
     if (parts == 0) return;
     if (place.depth == kMaxDepth) {
       if (hidden.empty())
@@ -134,13 +148,14 @@ class TensorSearch {
 
   void search(const Place& place) {
     const Object& object = *place.object;
+    const Object& contents = contents_of(object);
     const bool is_module = is_script(object);
-    const bool is_optimizer = has_entry(object, "param_groups");
+    const bool is_optimizer = has_entry(contents, "param_groups");
     if (is_optimizer && place.parent != nullptr) return;
     Place inner{.parent = &place, .depth = place.depth + 1, .is_aside = place.is_aside};
-    for (; object.kind == Kind::kList && inner.position < object.items.size(); ++inner.position)
-      meet(*object.items[inner.position], inner);
-    for (const auto& [name, value] : is_module ? object.state->entries : object.entries) {
+    for (; inner.position < items_in(contents); ++inner.position)
+      meet(*contents.items[inner.position], inner);
+    for (const auto& [name, value] : contents.entries) {
       inner.name = name;
       const bool is_attribute = is_module && value->kind >= Kind::kList && !is_script(*value) &&
                                 !is_state_(object.text, name->text);
@@ -179,6 +194,7 @@ class TensorSearch {
   const PickledFile& file_;
   const IsModuleState& is_state_;
   const std::filesystem::path& path_;
+  bool opens_objects_;
   /// A deque keeps each place where its children point.
   std::deque<Place> places_;
   std::unordered_set<const Object*> seen_;
@@ -193,7 +209,9 @@ class TensorSearch {
 
 FoundTensors search_tensors(const PickledFile& file, const IsModuleState& is_state,
                             const std::filesystem::path& path) {
-  return TensorSearch(file, is_state, path).run();
+  FoundTensors found = TensorSearch(file, is_state, path, /*opens_objects=*/false).run();
+  if (!found.tensors.empty()) return found;
+  return TensorSearch(file, is_state, path, /*opens_objects=*/true).run();
 }
 
 }  // namespace blockgraph::detail

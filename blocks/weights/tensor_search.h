@@ -18,8 +18,10 @@ struct FoundTensors {
 };
 
 /// Finds the tensors in the dicts, lists and TorchScript modules of a file, but not those of an
-/// optimizer. What cannot be named or read is passed over or gets an obstacle, so that it stops no
-/// other tensor from loading. This throws, naming `path`, only past the limits on keys.
+/// optimizer. Only if there are none does it look into other objects, such as a dataclass.
+///
+/// What cannot be named or read is passed over or gets an obstacle, so that it stops no other
+/// tensor from loading. This throws, naming `path`, only past the limits on tensors and keys.
 FoundTensors search_tensors(const PickledFile& file, const IsModuleState& is_state,
                             const std::filesystem::path& path);
 

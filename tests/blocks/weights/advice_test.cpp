@@ -180,6 +180,12 @@ TEST_F(Advice, WhatIsAllowedOrSkippedLeavesTheRestRight) {
   EXPECT_TRUE(holds(net, more));
 }
 
+TEST_F(Advice, AFileWithoutTensorsIsNotToBeAllowed) {
+  store({});
+  EXPECT_THAT(refusal(bg::wrap(make())),
+              AllOf(HasSubstr("No tensor was found"), Not(HasSubstr("allow_missing"))));
+}
+
 TEST_F(Advice, ABiasThatTheModelLacksIsToBeAdded) {
   const Tensors stored{{"weight", torch::rand({2, 3})}, {"bias", torch::rand(2)}};
   store(stored);

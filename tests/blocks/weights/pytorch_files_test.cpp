@@ -44,6 +44,11 @@ TEST(PyTorchFiles, SubclassesAttributesAndNegatedViewsLoad) {
   EXPECT_TRUE(loads(sample("marked.pt")));
 }
 
+TEST(PyTorchFiles, AStateDictInsideAnObjectLoads) {
+  EXPECT_TRUE(loads(sample("object.pt")));
+  EXPECT_TRUE(loads(sample("named_tuple.pt")));
+}
+
 TEST(PyTorchFiles, EveryDtypeLoadsFromAStridedView) {
   const Tensor grid = torch::arange(8).view({2, 4});
   Tensors expected{{"conjugate", torch::complex(grid * 0.F, grid * -1.F)}};

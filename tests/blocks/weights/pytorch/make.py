@@ -6,7 +6,9 @@ import json
 import os
 import pickle
 import zipfile
+from collections import UserDict
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -20,6 +22,11 @@ class Trap:
 
     def __reduce__(self):
         return os.mkdir, ("unpickled",)
+
+
+class Snapshot(NamedTuple):
+    epoch: int
+    weights: dict
 
 
 class Subclass(torch.Tensor):
@@ -181,6 +188,9 @@ with mock.patch(
     )
 flat = {**state, 0.5: one, (1, 2): one, "losses": [one], "best": {"loss": one}}
 torch.save({**flat, **optimizer.state_dict(), "epoch": 3}, "beside_flat.pt")
+
+torch.save(argparse.Namespace(epoch=3, weights=UserDict(state)), "object.pt")
+torch.save(Snapshot(3, state), "named_tuple.pt")
 
 # These are the lines that errors advise, which a test compares with the errors.
 Path("bare.pkl").write_bytes(pickle.dumps(state))
