@@ -43,7 +43,7 @@ PickledTensor dense_tensor(Arguments arguments, bool has_dtype, const PickledFil
                        .strides = counts_of(*arguments[3]),
                        .begin = count_of(arguments[1])};
   if (arguments.size() > marks) {
-    const auto& entries = without_type_tag(*arguments[marks]).entries;
+    const auto& entries = without_type_tag(arguments[marks]).entries;
     for (size_t seen = 0; const auto& [mark, value] : entries) {
       if (++seen > 2 || (mark->text != "neg" && mark->text != "conj"))
         return {.obstacle = "it has a mark of unknown meaning"};
@@ -96,11 +96,11 @@ at::ScalarType dtype_named(std::string_view name) {
   return found == kByName.end() ? at::ScalarType::Undefined : found->second;
 }
 
-const Object& without_type_tag(const Object& object) {
-  const bool is_tag = object.text == "torch.jit._pickle.restore_type_tag" ||
-                      object.text == "torch.jit._pickle.build_tensorlist";
-  return object.kind == Object::Kind::kCall && is_tag && !object.items.empty() ? *object.items[0]
-                                                                               : object;
+const Object& without_type_tag(const Object* object) {
+  const bool is_tag = object->text == "torch.jit._pickle.restore_type_tag" ||
+                      object->text == "torch.jit._pickle.build_tensorlist";
+  return object->kind == Object::Kind::kCall && is_tag && !object->items.empty() ? *object->items[0]
+                                                                                 : *object;
 }
 
 PickledTensor within_storage(PickledTensor tensor) {

@@ -51,7 +51,7 @@ inline constexpr size_t kMaxPickledDimensions = 64;
 at::ScalarType dtype_named(std::string_view name);
 
 /// Returns the list or dict to which libtorch has added its type, and any other object as it is.
-const Pickle::Object& without_type_tag(const Pickle::Object& object);
+const Pickle::Object& without_type_tag(const Pickle::Object* object);
 
 /// Completes a tensor whose storage, dtype, sizes, strides and `begin` are set, or gives it an
 /// obstacle if it does not lie within its storage.

@@ -4,6 +4,7 @@
 #include "blockgraph/blocks/weights/reparametrizations.h"
 
 #include <ATen/OpMathType.h>
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/_weight_norm.h>
 #include <ATen/ops/cosine_similarity.h>
 

@@ -52,10 +52,10 @@ class TensorSearch {
   }
 
   /// Returns the dict of an object's attributes if those are to be searched, or else the object.
-  const Object& contents_of(const Object& object) const {
+  const Object& contents_of(const Object* object) const {
     const bool has_attributes =
-        object.entries.empty() && object.state != nullptr && !object.state->entries.empty();
-    return is_script(object) || (opens_objects_ && has_attributes) ? *object.state : object;
+        object->entries.empty() && object->state != nullptr && !object->state->entries.empty();
+    return is_script(*object) || (opens_objects_ && has_attributes) ? *object->state : *object;
   }
 
   /// A named tuple is pickled as a call on its items.
@@ -87,7 +87,7 @@ class TensorSearch {
   std::string subscripts_of(const Place& place) const {
     if (place.parent == nullptr) return {};
     const std::string part = fmt::format("{:.200}", part_of(place));
-    if (&contents_of(*place.parent->object) != place.parent->object)
+    if (&contents_of(place.parent->object) != place.parent->object)
       return subscripts_of(*place.parent) + '.' + part;
     return subscripts_of(*place.parent) +
            (is_named(place) ? fmt::format("[{:?}]", part) : fmt::format("[{}]", part));
@@ -112,7 +112,7 @@ class TensorSearch {
   void meet(const Object& given, Place place) {
     if (given.kind < Kind::kList) return;
     if (auto tensor = tensor_of(given, file_)) return add(std::move(*tensor), place);
-    const Object& object = without_type_tag(given);
+    const Object& object = without_type_tag(&given);
     std::string& hidden = found_.outline.hidden_weights;
     if (!is_script(object) && object.state != nullptr && has_entry(*object.state, "_modules")) {
       if (std::exchange(has_model_, true)) return;
@@ -123,7 +123,7 @@ class TensorSearch {
           subscripts_of(place));
       return;
     }
-    const Object& contents = contents_of(object);
+    const Object& contents = contents_of(&object);
     const size_t parts = contents.entries.size() + items_in(contents);
     if (parts == 0) return;
     if (place.depth == kMaxDepth) {
@@ -148,7 +148,7 @@ class TensorSearch {
 
   void search(const Place& place) {
     const Object& object = *place.object;
-    const Object& contents = contents_of(object);
+    const Object& contents = contents_of(&object);
     const bool is_module = is_script(object);
     const bool is_optimizer = has_entry(contents, "param_groups");
     if (is_optimizer && place.parent != nullptr) return;
