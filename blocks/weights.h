@@ -33,7 +33,8 @@ using KeyMap = std::function<std::optional<KeyMapping>(const std::string& name)>
 
 struct LoadOptions {
   /// A function that maps each stored key to a tensor of the model, or returns nullopt to skip the
-  /// key. By default a key is a path.
+  /// key. By default a key is a path. It may also be tried on the keys of what lies beside a state
+  /// dict, and an exception for one of those only means that the key does not fit.
   KeyMap map_key = nullptr;
   /// Whether the file may lack some tensors of the model. Those stay as they are, and deferred ones
   /// stay deferred.
