@@ -29,6 +29,7 @@ helpers = [
   dependency('cpptrace', modules: 'cpptrace::cpptrace', include_type: 'system'),
   dependency('nlohmann_json', include_type: 'system'),
   dependency('libpng', include_type: 'system'),
+  dependency('zlib', include_type: 'system'),
   dependency('libhwy', version: '>=1.2', include_type: 'system'),
 ]
 

@@ -1,6 +1,3 @@
-# zlib computes the checksums of PyTorch's archives.
-helpers += dependency('zlib', include_type: 'system')
-
 folders += {
   'blocks/weights': [
     'checkpoint.cpp',
