@@ -141,8 +141,10 @@ Point NamedDims::point_of(const Leaves& arguments) const {
     take(position_of(integer.dim.name(), "replay"), *value, integer.name);
   }
   if (const DimBound* bound = broken_bound(dims_, point)) {
-    fail("replay: the call has {}, but was traced for {}. Trace with a higher limit, or call net(...).",
-         point_text(dims_, point), bound_text(*bound));
+    fail(
+        "replay: the call has {}, but was traced for {}. Trace with a higher limit, or call "
+        "net(...).",
+        point_text(dims_, point), bound_text(*bound));
   }
   return point;
 }
@@ -156,7 +158,8 @@ Point NamedDims::point_of(const DimValues& values, std::string_view operation) c
     point[d] = value;
   }
   if (const DimBound* bound = broken_bound(dims_, point))
-    fail("{}: this was traced for {}, which {} breaks.", operation, bound_text(*bound), point_text(dims_, point));
+    fail("{}: this was traced for {}, which {} breaks.", operation, bound_text(*bound),
+         point_text(dims_, point));
   for (size_t d = 0; d < dims_.size(); ++d) {
     if (!values.contains(dims_[d].name())) point[d] = highest_value(dims_, point, d);
   }

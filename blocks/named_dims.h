@@ -17,8 +17,8 @@ class NamedDims {
     size_t tensor = 0, axis = 0;
   };
 
-  /// Throws if two dimensions differ and share a name, or if a bound cannot hold. If no dimension is
-  /// named, the example's tensors are replaced by lazy ones, so that their memory is not kept.
+  /// Throws if two dimensions differ and share a name, or if a bound cannot hold. If no dimension
+  /// is named, the example's tensors are replaced by lazy ones, so that their memory is not kept.
   static std::shared_ptr<const NamedDims> of(const Example& example, const Leaves& arguments);
   /// Returns the call at `point` as one without named dimensions.
   std::shared_ptr<const NamedDims> fixed_at(const Point& point) const;

@@ -74,11 +74,14 @@ bool needs_new_trace(const TraceCache& cache) {
   }
   require_exportable(trace);
   // Forward is not run again if that would be unsafe, or would change the model once more.
-  if (!trace.has_comparable_arguments() || (!capture.undone && !keeps_only_tables(trace.recording())))
+  if (!trace.has_comparable_arguments() ||
+      (!capture.undone && !keeps_only_tables(trace.recording())))
     require_steady(trace);
   const std::optional<Mismatch> mismatch = trace.check_model();
   if (mismatch && !mismatch->tolerable) fail("export_onnx: {}. Trace again.", mismatch->cause);
-  const auto rests_on_values = [](const NodeData& node) { return node.can_miss() && !node.assumed; };
+  const auto rests_on_values = [](const NodeData& node) {
+    return node.can_miss() && !node.assumed;
+  };
   return cache.family() != nullptr || (mismatch && mismatch->changed_module) ||
          !capture.changed.empty() || capture.unrepeatable ||
          std::ranges::any_of(trace.recording().data().nodes, rests_on_values);
@@ -108,10 +111,10 @@ class Progress {
 void require_no_objection(const Fit& fit) {
   if (!fit.objection()) return;
   fail("export_onnx: no one graph holds for all sizes. {} {}", *fit.objection(),
-       fit.counts().empty()
-           ? "Narrow the ranges, or export a file for each size with at()."
-           : "A count is a size that depends on values, as from nonzero. Let forward do the same "
-             "for any count, or keep sizes fixed with a mask. For a named dimension, narrow its range.");
+       fit.counts().empty() ? "Narrow the ranges, or export a file for each size with at()."
+                            : "A count is a size that depends on values, as from nonzero. Let "
+                              "forward do the same for any count, or keep sizes fixed with a mask. "
+                              "For a named dimension, narrow its range.");
 }
 
 Coverage require_coverage(const Tracer& tracer, const OnnxOptions& options) {
@@ -120,8 +123,8 @@ Coverage require_coverage(const Tracer& tracer, const OnnxOptions& options) {
       choose_coverage(dims.first(tracer.named), dims.subspan(tracer.named), options.samples);
   if (!coverage) {
     fail(
-        "export_onnx: the named dimensions would have to be confirmed at over {} points. Narrow the "
-        "ranges, give them a step, or set OnnxOptions::samples to less.",
+        "export_onnx: the named dimensions would have to be confirmed at over {} points. Narrow "
+        "the ranges, give them a step, or set OnnxOptions::samples to less.",
         with_commas(kMostPoints));
   }
   return std::move(*coverage);
@@ -170,7 +173,8 @@ OnnxModel lower_family(const TraceFamily& family, const OnnxOptions& options) {
   };
   Fit fit(std::move(tracer), largest);
   // The ops that cannot be exported are reported first, and without the wait for all points.
-  if (fit.objection()) lowering::report_obstacles(GraphAccess::data(largest), options.rules, options.opset);
+  if (fit.objection())
+    lowering::report_obstacles(GraphAccess::data(largest), options.rules, options.opset);
   require_no_objection(fit);
   const auto lower_fit = [&] { return lower_graph(family, {fit.pattern().data(), &fit}, options); };
   OnnxModel model = lower_fit();
@@ -218,7 +222,8 @@ void export_onnx_with(const TracedGraph& traced, const std::filesystem::path& pa
   const TraceFamily family = needs_new_trace(cache) ? trace_anew(cache, options) : cache.retracer();
   OnnxModel model = lower_family(family, options);
   model.name = display_path(*family.largest().recording().data().root);
-  model.metadata.emplace(model.metadata.begin(), "blockgraph.version", fmt::to_string(kOnnxMetadataVersion));
+  model.metadata.emplace(model.metadata.begin(), "blockgraph.version",
+                         fmt::to_string(kOnnxMetadataVersion));
   report_draws(model);
   write_onnx(std::move(model), path, options.external_data_above, encode);
 }

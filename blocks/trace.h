@@ -45,7 +45,8 @@ class Trace {
   bool has_comparable_arguments() const {
     return std::ranges::all_of(constants_, [](const Constant& c) { return c.value.has_value(); });
   }
-  /// Whether nothing is known to keep it from that, the members could all be seen, and no size was assumed.
+  /// Whether nothing is known to keep it from that, the members could all be seen, and no size was
+  /// assumed.
   bool is_replayable() const { return !blind_ && capture_.counts.empty() && !why_single_use(); }
 
   std::optional<Mismatch> check(const Invocation& call) const;

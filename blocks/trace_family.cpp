@@ -54,18 +54,22 @@ std::shared_ptr<const Trace> TraceFamily::trace_at(const Point& point, bool keep
   const Warm warm(warmups_);
   return std::make_shared<Trace>(
       root_, named_->call_at(point, all_lazy_),
-      TraceOptions{{.keeps_changes = keeps_changes, .counts = std::vector<int64_t>()}, watch_gradients_});
+      TraceOptions{{.keeps_changes = keeps_changes, .counts = std::vector<int64_t>()},
+                   watch_gradients_});
 }
 
-// A cache may grow with the sizes, so the first call has the largest. One that is made anew whenever
-// a size changes shows at the smallest. The graph that makes it is then the one for all sizes.
+// A cache may grow with the sizes, so the first call has the largest. One that is made anew
+// whenever a size changes shows at the smallest. The graph that makes it is then the one for all
+// sizes.
 TraceFamily TraceFamily::after_first_call() const {
   const Gate::Alone alone(*Tree::of(root_).gate, "export_onnx");
   const ModesGuard modes(largest_->recording().data().modes);
   TraceFamily made = *this;
   made.all_lazy_ = true;
-  // A first call that could not be undone may have registered its table, which the blocks then lack.
-  if (const Tree& tree = Tree::of(root_); !largest_->recording().capture.undone && tree.builders == 0)
+  // A first call that could not be undone may have registered its table, which the blocks then
+  // lack.
+  if (const Tree& tree = Tree::of(root_);
+      !largest_->recording().capture.undone && tree.builders == 0)
     made.root_ = Tree::sibling(Rewrapped(tree.blocks[0].module), 0);
   const auto capture_of = [](const auto& trace) -> const Capture& {
     return trace->recording().capture;
@@ -129,6 +133,7 @@ Recording TraceFamily::record_at(const Point& point, bool placed,
   }
   // A rewrite may look for blocks.
   const CaptureOptions options{.only_to_compare = !placed && rewrites_.empty(),
+                               .similar = &largest_->recording().data(),
                                .counts = std::move(counts),
                                .others_wait = [&] { return tree.gate->has_waiting_calls(); }};
   Recording recording =
@@ -170,7 +175,8 @@ std::optional<Graph> TraceFamily::graph_at(Point& point, bool placed) const {
       !std::ranges::equal(capture.assignments, first.capture.assignments, {}, &Assignment::member,
                           &Assignment::member))
     fail("it gives other results, or changes other members or arguments.");
-  std::copy_n(capture.counts.begin(), std::min(counts.size(), capture.counts.size()), counts.begin());
+  std::copy_n(capture.counts.begin(), std::min(counts.size(), capture.counts.size()),
+              counts.begin());
   alone.reset();
   return finish(capture.graph, warmups);
 }

@@ -25,8 +25,8 @@ class TraceFamily {
   const NamedDims& named() const { return *named_; }
   const std::shared_ptr<const NamedDims>& shared_dims() const { return named_; }
 
-  /// Traces the function anew on lazy tensors alone, and returns the family of the model as it would
-  /// be after its first call. The model stays as it is.
+  /// Traces the function anew on lazy tensors alone, and returns the family of the model as it
+  /// would be after its first call. The model stays as it is.
   TraceFamily after_first_call() const;
 
   const Trace& largest() const { return *largest_; }

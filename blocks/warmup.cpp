@@ -27,8 +27,8 @@ bool is_uncertain(const GraphData& graph, ValueId value) {
 [[noreturn]] void refuse_uncertain(const GraphData& graph, ValueId value, const Site& site) {
   const std::optional<NodeId> cause = find_uncertain(graph, value);
   fail(
-      "the first call keeps a tensor that later calls read, and that follows from {} in "
-      "{}. Call the model once with real tensors, and then trace and export it.",
+      "the first call keeps a tensor that later calls read, and that follows from {} in {}. Call "
+      "the model once with real tensors, and then trace and export it.",
       cause && graph[*cause].draws() ? "random numbers" : "its arguments",
       where(cause ? graph[*cause].site : site));
 }
@@ -63,7 +63,8 @@ Graph Warmup::with_contents(const Graph& graph) const {
     const at::Tensor tensor = value.source.get();
     if (const auto made = kept.find(tensor.unsafeGetTensorImpl()); made != kept.end()) {
       const bool is_state = !data.writers[value.storage].empty();
-      if (!is_state && is_uncertain(first, made->second)) refuse_uncertain(first, made->second, {first.root});
+      if (!is_state && is_uncertain(first, made->second))
+        refuse_uncertain(first, made->second, {first.root});
     }
     const auto write = written.find(tensor.unsafeGetTensorImpl());
     if (write == written.end() || !data.writers[value.storage].empty()) continue;
@@ -71,8 +72,8 @@ Graph Warmup::with_contents(const Graph& graph) const {
     if (find_uncertain(first, write->second)) refuse_uncertain(first, write->second, site);
     if (reads_values) {
       fail(
-          "only the first call writes to {}, in {}, and forward reads values in C++. Call "
-          "the model once, and then trace and export it.",
+          "only the first call writes to {}, in {}, and forward reads values in C++. Call the "
+          "model once, and then trace and export it.",
           name_of(value), where(site));
     }
     at::Tensor& contents = (*contents_)[write->second];

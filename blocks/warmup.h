@@ -14,8 +14,8 @@ class Warmup {
   const Members::Changes& changes() const { return trace_->recording().capture.changes; }
 
   /// Returns `graph`, which was traced after this call, with the contents that this call wrote into
-  /// tensors which `graph` only reads. Throws if `graph` reads something of this call's that follows
-  /// from its arguments or from random numbers.
+  /// tensors which `graph` only reads. Throws if `graph` reads something of this call's that
+  /// follows from its arguments or from random numbers.
   Graph with_contents(const Graph& graph) const;
 
  private:

@@ -33,7 +33,7 @@ void export_gpt2(const char* folder, const char* file) {
 
 void export_resnet(const char* folder, const char* file) {
   const auto net = loaded(bg::defer([] { return models::resnet18(); }), folder);
-  const bg::Dim batch("batch", 1, 8), height("height", 32, 512, 32), width("width", 32, 512, 32);
+  const bg::Dim batch("batch", 1, 8), height("height", 32, 1024), width("width", 32, 1024);
   bg::export_onnx(net.trace(bg::lazy_tensor({batch, 3, height, width})), file,
                   {.input_names = {"images"}, .output_names = {"logits"}});
 }

@@ -1,5 +1,5 @@
-// Exports a detector, whose number of boxes depends on the image, and an encoder-decoder with a growing
-// cache. Their weights are random. usage: export_dynamic [FOLDER]
+// Exports a detector, whose number of boxes depends on the image, and an encoder-decoder with a
+// growing cache. Their weights are random. usage: export_dynamic [FOLDER]
 
 #include <blockgraph/blockgraph.h>
 #include <blockgraph/onnx.h>
@@ -17,8 +17,9 @@ void export_detector(const std::filesystem::path& folder) {
   models::Detector model;
   model->eval();
   const bg::Dim batch("batch", 1, 8), height("height", 32, 1024), width("width", 32, 1024);
-  bg::export_onnx(bg::wrap(model).trace(bg::lazy_tensor({batch, 3, height, width})), folder / "detector.onnx",
-                  {.input_names = {"images"}, .output_names = {"image", "boxes", "scores", "labels"}});
+  bg::export_onnx(
+      bg::wrap(model).trace(bg::lazy_tensor({batch, 3, height, width})), folder / "detector.onnx",
+      {.input_names = {"images"}, .output_names = {"image", "boxes", "scores", "labels"}});
 }
 
 void export_translator(const std::filesystem::path& folder) {
@@ -33,11 +34,14 @@ void export_translator(const std::filesystem::path& folder) {
   // The table of positions ends at 512, so the tokens so far and the new ones are bounded together.
   const bg::Dim length("length", 1, 256), past("past", 0, 511);
   std::vector<torch::Tensor> cache(2);
-  for (torch::Tensor& slot : cache) slot = bg::lazy_tensor({batch, 4, past.where(past + length <= 512), 32});
-  const auto step = net.trace_with(&models::TranslatorImpl::decode, source, bg::lazy_tensor({batch, words, 64}),
-                                   bg::lazy_tensor({batch, length}, torch::kLong), cache);
+  for (torch::Tensor& slot : cache)
+    slot = bg::lazy_tensor({batch, 4, past.where(past + length <= 512), 32});
+  const auto step =
+      net.trace_with(&models::TranslatorImpl::decode, source, bg::lazy_tensor({batch, words, 64}),
+                     bg::lazy_tensor({batch, length}, torch::kLong), cache);
   bg::export_onnx(step, folder / "decoder.onnx",
-                  {.input_names = {"source", "memory", "tokens", "cache.0", "cache.1"}, .output_names = {"logits"}});
+                  {.input_names = {"source", "memory", "tokens", "cache.0", "cache.1"},
+                   .output_names = {"logits"}});
 }
 
 }  // namespace

@@ -166,9 +166,8 @@ void check(onnx::ModelProto proto, const OnnxModel& model) {
         onnx::ShapeInferenceOptions(/*check_type_val=*/true, /*strict_mode_val=*/1));
   } catch (const std::exception& error) {
     const std::string_view causes = error.what();
-    throw Error(fmt::format(
-        "export_onnx: ONNX rejects the graph. It says: {}",
-        causes.substr(0, causes.find("\n("))));
+    throw Error(fmt::format("export_onnx: ONNX rejects the graph. It says: {}",
+                            causes.substr(0, causes.find("\n("))));
   }
 }
 

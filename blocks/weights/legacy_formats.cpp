@@ -208,8 +208,8 @@ PickledFile open_legacy_tar(const File& file) {
   const auto member = [&](const std::string& name) {
     if (!members.contains(name))
       refuse(file.path(),
-             "this tar archive is cut short, or is none that torch.save wrote. If it "
-             "has the weights' file in it, unpack it first.");
+             "this tar archive is cut short, or is none that torch.save wrote. If it has the "
+             "weights' file in it, unpack it first.");
     return LegacyCursor(file, members.at(name));
   };
   const auto tensors = tar_tensors(member("tensors"), tar_storages(member("storages")));

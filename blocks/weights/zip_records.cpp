@@ -123,10 +123,10 @@ void ZipRecords::read(const std::string& record, void* data, int64_t bytes,
   // PyTorch writes 0 where it has been told to compute no checksums.
   const uint32_t expected = checksums_.at(record);
   if (expected == 0 || crc32_z(0, static_cast<const Bytef*>(data), bytes) == expected) return;
-  refuse(file_->path(),
-         fmt::format("{} is damaged: it does not match its checksum. Copy or download the file "
-                     "again.",
-                     title));
+  refuse(
+      file_->path(),
+      fmt::format("{} is damaged: it does not match its checksum. Copy or download the file again.",
+                  title));
 }
 
 std::string ZipRecords::text(const std::string& record, int64_t max_bytes,

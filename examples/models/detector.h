@@ -1,7 +1,8 @@
 #pragma once
 
-// A small anchor-free detector, after FCOS (Tian et al., 2019). Each cell of a feature map scores the
-// classes and gives its distances to the sides of a box. How many boxes come out depends on the values.
+// A small anchor-free detector, after FCOS (Tian et al., 2019). Each cell of a feature map scores
+// the classes and gives its distances to the sides of a box. How many boxes come out depends on the
+// values.
 
 #include <torch/torch.h>
 
@@ -26,7 +27,8 @@ struct DetectorImpl : nn::Module {
   explicit DetectorImpl(const DetectorConfig& settings = {}) : config(settings) {
     backbone = register_module("backbone", nn::Sequential());
     for (const int64_t channels : {int64_t{3}, config.width, config.width}) {
-      backbone->push_back(nn::Conv2d(nn::Conv2dOptions(channels, config.width, 3).stride(2).padding(1)));
+      backbone->push_back(
+          nn::Conv2d(nn::Conv2dOptions(channels, config.width, 3).stride(2).padding(1)));
       backbone->push_back(nn::BatchNorm2d(config.width));
       backbone->push_back(nn::SiLU());
     }
@@ -34,14 +36,16 @@ struct DetectorImpl : nn::Module {
     regressor = register_module("regressor", nn::Conv2d(config.width, 4, 1));
   }
 
-  /// Takes images as [batch, 3, height, width]. For each box, the best first, it gives the number of
-  /// its image, its corners, its score and its class.
-  std::tuple<torch::Tensor, torch::Tensor, torch::Tensor, torch::Tensor> forward(const torch::Tensor& images) {
+  /// Takes images as [batch, 3, height, width]. For each box, the best first, it gives the number
+  /// of its image, its corners, its score and its class.
+  std::tuple<torch::Tensor, torch::Tensor, torch::Tensor, torch::Tensor> forward(
+      const torch::Tensor& images) {
     const auto features = backbone->forward(images);
     const auto [scores, labels] = classifier(features).sigmoid().max(1);
     const auto distances = regressor(features).exp().permute({0, 2, 3, 1}) * kStride;
     const auto& middle = centers(features.size(2), features.size(3));
-    const auto boxes = torch::cat({middle - distances.slice(3, 0, 2), middle + distances.slice(3, 2)}, 3);
+    const auto boxes =
+        torch::cat({middle - distances.slice(3, 0, 2), middle + distances.slice(3, 2)}, 3);
 
     const auto keep = scores > config.threshold;
     const auto kept = scores.index({keep});
@@ -50,11 +54,14 @@ struct DetectorImpl : nn::Module {
             labels.masked_select(keep).index({order})};
   }
 
-  /// Returns the pixel in the middle of each cell, as [rows, columns, 2]. It is kept for the next image
-  /// of that size.
+  /// Returns the pixel in the middle of each cell, as [rows, columns, 2]. It is kept for the next
+  /// image of that size.
   const torch::Tensor& centers(int64_t rows, int64_t columns) {
     if (!grid.defined() || grid.size(0) != rows || grid.size(1) != columns)
-      grid = (torch::stack(torch::meshgrid({torch::arange(columns), torch::arange(rows)}, "xy"), 2) + 0.5) * kStride;
+      grid =
+          (torch::stack(torch::meshgrid({torch::arange(columns), torch::arange(rows)}, "xy"), 2) +
+           0.5) *
+          kStride;
     return grid;
   }
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// An encoder-decoder transformer (Vaswani et al., 2017), whose decoder keeps a growing cache of keys
-// and values.
+// An encoder-decoder transformer (Vaswani et al., 2017), whose decoder keeps a growing cache of
+// keys and values.
 
 #include <torch/torch.h>
 
@@ -30,16 +30,19 @@ struct TranslatorAttentionImpl : nn::Module {
     out = register_module("out", nn::Linear(config.width, config.width));
   }
 
-  /// Attends to `memory`, or to `x` itself if that is undefined. `cache`, if given, has the keys and the
-  /// values so far side by side, as [batch, heads, tokens, 2 * a head's width], and grows.
-  torch::Tensor forward(const torch::Tensor& x, const torch::Tensor& memory, const torch::Tensor& mask,
-                        torch::Tensor* cache = nullptr) {
-    const auto split = [&](const torch::Tensor& y) { return y.unflatten(2, {heads, -1}).transpose(1, 2); };
+  /// Attends to `memory`, or to `x` itself if that is undefined. `cache`, if given, has the keys
+  /// and the values so far side by side, as [batch, heads, tokens, 2 * a head's width], and grows.
+  torch::Tensor forward(const torch::Tensor& x, const torch::Tensor& memory,
+                        const torch::Tensor& mask, torch::Tensor* cache = nullptr) {
+    const auto split = [&](const torch::Tensor& y) {
+      return y.unflatten(2, {heads, -1}).transpose(1, 2);
+    };
     const auto normed = norm(x);
     auto both = split(key_value(memory.defined() ? memory : normed));
     if (cache != nullptr) both = *cache = torch::cat({*cache, both}, 2);
     const auto parts = both.chunk(2, 3);
-    const auto mixed = torch::scaled_dot_product_attention(split(query(normed)), parts[0], parts[1], mask);
+    const auto mixed =
+        torch::scaled_dot_product_attention(split(query(normed)), parts[0], parts[1], mask);
     return x + out(mixed.transpose(1, 2).flatten(2));
   }
 
@@ -53,9 +56,10 @@ struct TranslatorLayerImpl : nn::Module {
   TranslatorLayerImpl(const TranslatorConfig& config, bool decodes) {
     own = register_module("own", TranslatorAttention(config));
     if (decodes) cross = register_module("cross", TranslatorAttention(config));
-    mlp = register_module("mlp", nn::Sequential(nn::LayerNorm(nn::LayerNormOptions({config.width})),
-                                                nn::Linear(config.width, 4 * config.width), nn::GELU(),
-                                                nn::Linear(4 * config.width, config.width)));
+    mlp = register_module("mlp",
+                          nn::Sequential(nn::LayerNorm(nn::LayerNormOptions({config.width})),
+                                         nn::Linear(config.width, 4 * config.width), nn::GELU(),
+                                         nn::Linear(4 * config.width, config.width)));
   }
 
   TranslatorAttention own{nullptr}, cross{nullptr};
@@ -96,8 +100,8 @@ struct TranslatorImpl : nn::Module {
   }
 
   /// Gives the logits of the tokens that follow those in `cache`, and adds them to it.
-  torch::Tensor decode(const torch::Tensor& source, const torch::Tensor& memory, const torch::Tensor& tokens,
-                       std::vector<torch::Tensor>& cache) {
+  torch::Tensor decode(const torch::Tensor& source, const torch::Tensor& memory,
+                       const torch::Tensor& tokens, std::vector<torch::Tensor>& cache) {
     const int64_t past = cache.at(0).size(2), total = past + tokens.size(1);
     const auto earlier = torch::arange(total) <= torch::arange(past, total).unsqueeze(1);
     auto x = embed(tokens, past);
@@ -112,16 +116,20 @@ struct TranslatorImpl : nn::Module {
 
   std::vector<torch::Tensor> empty_cache(int64_t batch) const {
     std::vector<torch::Tensor> cache(config.layers);
-    for (auto& slot : cache) slot = torch::zeros({batch, config.heads, 0, 2 * config.width / config.heads});
+    for (auto& slot : cache)
+      slot = torch::zeros({batch, config.heads, 0, 2 * config.width / config.heads});
     return cache;
   }
 
-  static torch::Tensor visible(const torch::Tensor& source) { return (source != kPadding).unsqueeze(1).unsqueeze(1); }
+  static torch::Tensor visible(const torch::Tensor& source) {
+    return (source != kPadding).unsqueeze(1).unsqueeze(1);
+  }
 
   /// Adds sines and cosines of the positions, from a table that the first call makes.
   torch::Tensor embed(const torch::Tensor& tokens, int64_t first) {
     if (!positions.defined()) {
-      const auto rates = torch::exp(torch::arange(0, config.width, 2) * (-std::log(1e4) / static_cast<double>(config.width)));
+      const auto rates = torch::exp(torch::arange(0, config.width, 2) *
+                                    (-std::log(1e4) / static_cast<double>(config.width)));
       const auto angles = torch::arange(config.context).unsqueeze(1) * rates;
       positions = torch::cat({angles.sin(), angles.cos()}, 1);
     }

@@ -65,12 +65,12 @@ std::optional<Coverage> cover_named(std::span<const Dim> dims, std::optional<int
   if (!points) return std::nullopt;
   if (auto all = all_if_at_most(std::ssize(*points) + kInnerPoints)) return all;
   for (Point& point : random_points(dims, kInnerPoints)) points->insert(std::move(point));
-  return Coverage{{points->begin(), points->end()},
-                  fmt::format("every value of each dimension, with the others {}, and {} random points",
-                              dims.size() > kMostCornered
-                                  ? "all at their smallest and all at their largest"
-                                  : "at each combination of their smallest and largest",
-                              kInnerPoints)};
+  return Coverage{
+      {points->begin(), points->end()},
+      fmt::format("every value of each dimension, with the others {}, and {} random points",
+                  dims.size() > kMostCornered ? "all at their smallest and all at their largest"
+                                              : "at each combination of their smallest and largest",
+                  kInnerPoints)};
 }
 
 /// Returns the small values, and the round ones with their neighbours.
@@ -108,8 +108,7 @@ std::optional<Coverage> choose_coverage(std::span<const Dim> named, std::span<co
   }
   for (const int64_t count : telling_counts(most)) add(largest_point(named), count);
   coverage->text = fmt::format(
-      "{}every value of {}{}",
-      named.empty() ? "" : coverage->text + "; at the largest sizes, ",
+      "{}every value of {}{}", named.empty() ? "" : coverage->text + "; at the largest sizes, ",
       fmt::join(counts | ranges::views::transform(&Dim::name), ", "),
       most > kFewPoints ? fmt::format(" up to {}, and then the largest, the powers of two, the "
                                       "numbers of one leading digit and their neighbours",

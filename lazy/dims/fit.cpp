@@ -60,7 +60,8 @@ void Fit::choose_pattern(const Graph& largest) {
   for (size_t d = 0; d < dims().size(); ++d) below = stepped_down(dims(), below, d, 1);
   pattern_.emplace(largest);
   try {
-    if (const auto graph = below != point ? tracer_.graph_at(below, /*placed=*/true) : std::nullopt) {
+    if (const auto graph =
+            below != point ? tracer_.graph_at(below, /*placed=*/true) : std::nullopt) {
       const Pattern other(*graph);
       if (other.steps() > pattern_->steps() &&
           std::holds_alternative<Alignment>(other.align(pattern_->data()))) {

@@ -7,8 +7,8 @@
 
 namespace blockgraph::detail {
 
-/// Traces one function of a model at any point of its named dimensions and counts. A count is a size
-/// that depends on values, such as the number of rows that nonzero gives. A trace assumes it.
+/// Traces one function of a model at any point of its named dimensions and counts. A count is a
+/// size that depends on values, such as the number of rows that nonzero gives. A trace assumes it.
 struct Tracer {
   /// The named dimensions, and then one for each count.
   std::vector<Dim> dims;

@@ -63,8 +63,8 @@ class BLOCKGRAPH_API Dim {
     return min_ <= value && value <= max_ && (value - min_) % step_ == 0;
   }
 
-  /// Returns this dimension with one more bound, as in `past.where(past + length <= 448)`. The bound
-  /// holds for the whole of a trace in which the result is used.
+  /// Returns this dimension with one more bound, as in `past.where(past + length <= 448)`. The
+  /// bound holds for the whole of a trace in which the result is used.
   [[nodiscard]] Dim where(const DimBound& bound) const;
   const std::vector<DimBound>& bounds() const { return bounds_; }
 

@@ -28,7 +28,8 @@ Term leaky(const Term& x, const Input& slope) { return where(less(0, x), x, x * 
 
 Results leaky_unit(Call& c) {
   const Term x = get(c);
-  const double slope = c.has("lower") ? (c.real("lower") + c.real("upper")) / 2 : c.real("negative_slope");
+  const double slope =
+      c.has("lower") ? (c.real("lower") + c.real("upper")) / 2 : c.real("negative_slope");
   return x.dtype == at::kFloat ? op("LeakyRelu", {x}, {{"alpha", slope}}) : leaky(x, slope);
 }
 
@@ -41,7 +42,10 @@ Rules activation_rules() {
       {"tanh", [](Call& c) { return op("Tanh", {get(c)}); }},
       {"sigmoid", [](Call& c) { return logistic(get(c)); }},
       {"relu",
-       [](Call& c) { return is_real(c.self()) && c.dtype() != at::kDouble ? op("Relu", {c.self()}) : maximum(c.self(), 0); }},
+       [](Call& c) {
+         return is_real(c.self()) && c.dtype() != at::kDouble ? op("Relu", {c.self()})
+                                                              : maximum(c.self(), 0);
+       }},
       {"gelu", gaussian_unit},
       {"silu", [](Call& c) { return get(c) / (1 + op("Exp", {-get(c)})); }},
       {"mish",

@@ -244,8 +244,8 @@ Term Builder::check_range(size_t position) {
   if (dim.step() > 1) is_valid = is_valid & equal(op("Mod", {value - dim.min(), dim.step()}), 0);
   for (const Place& place : std::span(places_.at(position)).subspan(1))
     is_valid = is_valid & equal(item(place), value);
-  return check(is_valid,
-               fmt::format("{} must be {}, and the same in all inputs", dim.name(), range_text(dim)));
+  return check(is_valid, fmt::format("{} must be {}, and the same in all inputs", dim.name(),
+                                     range_text(dim)));
 }
 
 Term Builder::check_bound(const DimBound& bound) {
@@ -259,8 +259,8 @@ Term Builder::check_bound(const DimBound& bound) {
   return check(~less(bound.limit, item(sum)), "the sizes must have " + bound_text(bound));
 }
 
-// An engine may skip what no output needs. So the smallest input that is needed is multiplied by the
-// results of the checks, which leaves its values as they are and its sizes known.
+// An engine may skip what no output needs. So the smallest input that is needed is multiplied by
+// the results of the checks, which leaves its values as they are and its sizes known.
 void Builder::check_ranges() {
   const std::vector<bool> needed = find_needed();
   const auto cost = [&](uint32_t id) {

@@ -22,10 +22,10 @@ struct SymbolicGraph {
 /// were asked for, so that a rule cannot overlook one.
 class Call {
  public:
-  /// `read` returns the present contents of a value. If the call `widens`, its tensors and its dtype
-  /// are float in place of float16 and bfloat16.
-  Call(const SymbolicGraph& graph, NodeId node, Builder& builder,
-       std::function<Term(ValueId)> read, bool widens = false);
+  /// `read` returns the present contents of a value. If the call `widens`, its tensors and its
+  /// dtype are float in place of float16 and bfloat16.
+  Call(const SymbolicGraph& graph, NodeId node, Builder& builder, std::function<Term(ValueId)> read,
+       bool widens = false);
 
   /// Returns the op's name without "aten::" and without the underscore of an in-place form.
   const std::string& name() const { return name_; }

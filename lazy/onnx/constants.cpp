@@ -22,7 +22,9 @@ bool follows_sizes(const SymbolicGraph& graph, NodeId id) {
 }
 
 bool has_same_bits(const at::Tensor& a, const at::Tensor& b) {
-  const auto bytes = [](const at::Tensor& x) { return x.detach().cpu().contiguous().view(-1).view(at::kByte); };
+  const auto bytes = [](const at::Tensor& x) {
+    return x.detach().cpu().contiguous().view(-1).view(at::kByte);
+  };
   return a.sizes() == b.sizes() && bytes(a).equal(bytes(b));
 }
 
@@ -34,7 +36,8 @@ bool shows_old_contents(const GraphData& graph, const Constants& constants, Valu
   for (size_t n = 0; n < graph.nodes.size(); ++n) {
     const NodeData& node = graph.nodes[n];
     const auto is_old = [&](ValueId id) {
-      return graph[id].storage == own ? NodeId(n) <= graph.writers[own].back() : bool(is_reached[graph[id].storage]);
+      return graph[id].storage == own ? NodeId(n) <= graph.writers[own].back()
+                                      : bool(is_reached[graph[id].storage]);
     };
     if (std::ranges::none_of(node.inputs, is_old)) continue;
     if (!constants.is_constant(NodeId(n)) || node.can_miss()) return true;
@@ -42,9 +45,12 @@ bool shows_old_contents(const GraphData& graph, const Constants& constants, Valu
     for (const ValueId id : node.writes) is_reached[graph[id].storage] = true;
   }
   is_reached[own] = false;
-  const auto is_shown = [&](const ValueData& value) { return !value.producer && is_reached[value.storage]; };
+  const auto is_shown = [&](const ValueData& value) {
+    return !value.producer && is_reached[value.storage];
+  };
   return std::ranges::any_of(graph.values, is_shown) ||
-         std::ranges::any_of(graph.outputs, [&](ValueId id) { return is_reached[graph[id].storage]; });
+         std::ranges::any_of(graph.outputs,
+                             [&](ValueId id) { return is_reached[graph[id].storage]; });
 }
 
 }  // namespace
@@ -115,7 +121,8 @@ std::map<ValueId, at::Tensor> find_settled(const SymbolicGraph& graph) {
       candidates.push_back(ValueId(v));
     }
   }
-  // A candidate that turns out to be state may make state of others, so this goes on until none does.
+  // A candidate that turns out to be state may make state of others, so this goes on until none
+  // does.
   for (std::vector<ValueId> unsettled; !candidates.empty(); unsettled.clear()) {
     const Constants constants(graph, inputs);
     std::ranges::copy_if(candidates, std::back_inserter(unsettled), [&](ValueId id) {
@@ -131,7 +138,8 @@ std::map<ValueId, at::Tensor> find_settled(const SymbolicGraph& graph) {
       for (size_t i = 0; i < once.size(); ++i) {
         const ValueId id = candidates[i];
         if (!has_same_bits(once[i], twice[i]) ||
-            (!has_same_bits(once[i], stored_tensor(data[id])) && shows_old_contents(data, constants, id)))
+            (!has_same_bits(once[i], stored_tensor(data[id])) &&
+             shows_old_contents(data, constants, id)))
           unsettled.push_back(id);
       }
       if (unsettled.empty()) return settled;

@@ -157,13 +157,17 @@ bool trims_values(const GraphData& graph, size_t position) {
   if (position + 1 == graph.nodes.size() || !graph.nodes[position].is("view")) return false;
   const NodeData& view = graph.nodes[position];
   const NodeData& put = graph.nodes[position + 1];
-  if (put.name() != "aten::index_put_" || put.arguments[2].values[0] != view.outputs[0]) return false;
+  if (put.name() != "aten::index_put_" || put.arguments[2].values[0] != view.outputs[0])
+    return false;
   const at::IntArrayRef before = graph[view.inputs[0]].type.sizes;
   const at::IntArrayRef after = graph[view.outputs[0]].type.sizes;
-  const auto reads_it = [&](const NodeData& node) { return std::ranges::count(node.inputs, view.outputs[0]); };
+  const auto reads_it = [&](const NodeData& node) {
+    return std::ranges::count(node.inputs, view.outputs[0]);
+  };
   return before.size() > after.size() && before.slice(before.size() - after.size()) == after &&
          graph[view.inputs[0]].type.numel() > 0 && reads_it(put) == 1 &&
-         std::ranges::count_if(graph.nodes, reads_it) == 1 && std::ranges::count(graph.outputs, view.outputs[0]) == 0;
+         std::ranges::count_if(graph.nodes, reads_it) == 1 &&
+         std::ranges::count(graph.outputs, view.outputs[0]) == 0;
 }
 
 void undo_trimming(GraphData& graph, size_t position) {

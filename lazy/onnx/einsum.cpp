@@ -5,8 +5,8 @@
 namespace blockgraph::detail::lowering {
 namespace {
 
-/// An equation of einsum with a number for each letter. The axes that "..." stands for have negative
-/// numbers, counted from the last of them.
+/// An equation of einsum with a number for each letter. The axes that "..." stands for have
+/// negative numbers, counted from the last of them.
 struct Equation {
   Equation(std::string text, const std::vector<Operand>& operands) {
     std::erase(text, ' ');
@@ -95,14 +95,17 @@ Formula broadcast_size(const Formula& a, const Formula& b) {
   return a == 1 ? b : max(a, b) * min(min(a, b), 1);
 }
 
-/// Multiplies two factors as batches of matrices, and sums over the labels that are not needed later.
+/// Multiplies two factors as batches of matrices, and sums over the labels that are not needed
+/// later.
 Factor contract(const Factor& a, const Factor& b, c10::function_ref<bool(int64_t)> is_needed) {
   Axes batch;
   Axes rows;
   Axes inner;
   Axes columns;
-  for (const int64_t label : a.labels) (!b.has(label) ? rows : is_needed(label) ? batch : inner).push_back(label);
-  std::ranges::copy_if(b.labels, std::back_inserter(columns), [&](int64_t label) { return !a.has(label); });
+  for (const int64_t label : a.labels)
+    (!b.has(label) ? rows : is_needed(label) ? batch : inner).push_back(label);
+  std::ranges::copy_if(b.labels, std::back_inserter(columns),
+                       [&](int64_t label) { return !a.has(label); });
   const auto sizes_of = [&](const Axes& labels) {
     Sizes sizes;
     for (const int64_t label : labels) {
@@ -137,7 +140,8 @@ Term sum_products(const std::string& text, const std::vector<Operand>& operands)
   for (size_t i = 0; i < operands.size(); ++i) {
     const auto is_needed = [&](int64_t label) {
       const auto has_it = [&](const Axes& labels) { return std::ranges::count(labels, label) > 0; };
-      return has_it(equation.output) || std::ranges::any_of(std::span(equation.inputs).subspan(i + 1), has_it);
+      return has_it(equation.output) ||
+             std::ranges::any_of(std::span(equation.inputs).subspan(i + 1), has_it);
     };
     Factor factor{operands[i], equation.inputs[i]};
     factor.merge_repeated();

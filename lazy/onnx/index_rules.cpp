@@ -63,11 +63,13 @@ Results embed_bags(Call& c) {
   }
   bag = where(less(bag, 0), bags, bag);
   Term rows = wide(gather(weight, 0, indices));
-  if (c.has("per_sample_weights")) rows = rows * unsqueeze(wide(c.tensor("per_sample_weights")), {1});
+  if (c.has("per_sample_weights"))
+    rows = rows * unsqueeze(wide(c.tensor("per_sample_weights")), {1});
   const auto combine = [&](const Term& items, const Formula& width, double start, const char* how) {
-    const Term all = op(
-        "ScatterND", {filled(builder, start, rows.dtype, {bags + 1, width}), unsqueeze(bag, {1}), items},
-        {{"reduction", how}});
+    const Term all =
+        op("ScatterND",
+           {filled(builder, start, rows.dtype, {bags + 1, width}), unsqueeze(bag, {1}), items},
+           {{"reduction", how}});
     return slice(all, 0, 0, bags);
   };
   const Term counts = combine(filled(builder, 1, rows.dtype, {indices.size(0), 1}), 1, 0, "add");
@@ -86,7 +88,8 @@ Results gather_elements(Call& c) {
   // remove a Slice here.
   Term cut = x;
   for (int64_t other = 0; other < x.rank(); ++other) {
-    if (other != axis && x.size(other) != index.size(other)) cut = gather(cut, other, arange(c.builder(), index.size(other)));
+    if (other != axis && x.size(other) != index.size(other))
+      cut = gather(cut, other, arange(c.builder(), index.size(other)));
   }
   return shaped_as_result(c, op("GatherElements", {cut, index}, {{"axis", axis}}));
 }
@@ -97,7 +100,8 @@ Indexing::Indexing(Call& c) : x(c.self()) {
   std::vector<Term> given;
   for (int64_t axis = 0; const Operand& index : c.tensors("indices")) {
     const bool is_mask = index && (index.dtype == at::kBool || index.dtype == at::kByte);
-    if (is_mask && index.rank() == 0) throw Unsupported("has no rule for a mask without dimensions");
+    if (is_mask && index.rank() == 0)
+      throw Unsupported("has no rule for a mask without dimensions");
     for (const Term& part : is_mask ? true_coordinates(index) : Results(cast(index, at::kLong))) {
       if (part) {
         order.push_back(axis);
@@ -114,10 +118,12 @@ Indexing::Indexing(Call& c) : x(c.self()) {
   }
   first = given[0];
   Term widest = first;
-  for (const Term& index : std::span(given).subspan(1)) widest = op("Expand", {widest, shape_of(index)});
+  for (const Term& index : std::span(given).subspan(1))
+    widest = op("Expand", {widest, shape_of(index)});
   std::vector<Term> columns;
   for (const Term& index : given)
-    columns.push_back(unsqueeze(count == 1 ? index : op("Expand", {index, shape_of(widest)}), {index_rank}));
+    columns.push_back(
+        unsqueeze(count == 1 ? index : op("Expand", {index, shape_of(widest)}), {index_rank}));
   tuples = concat(columns, index_rank);
 }
 
@@ -144,7 +150,8 @@ Rules index_rules() {
       {"index_select",
        [](Call& c) {
          const Operand x = with_an_axis(c.self());
-         return shaped_as_result(c, gather(x, x.axis(c.integer("dim")), with_an_axis(as_indices(c))));
+         return shaped_as_result(c,
+                                 gather(x, x.axis(c.integer("dim")), with_an_axis(as_indices(c))));
        }},
       {"gather", gather_elements},
       {"take", [](Call& c) { return gather(flatten(c.self()), 0, as_indices(c)); }},

@@ -88,13 +88,15 @@ Results normalize_groups(Call& c) {
   return scale_channels(c, reshape(normalized, x.sizes), x.rank());
 }
 
-/// ONNX Runtime 1.24 takes the variance for the mean square less the squared mean, which cancels for
-/// numbers far from 0. So it gets them centered.
+/// ONNX Runtime 1.24 takes the variance for the mean square less the squared mean, which cancels
+/// for numbers far from 0. So it gets them centered.
 Results normalize_layer(Call& c) {
   const Operand x = c.self();
   const Sizes sizes = c.sizes("normalized_shape");
-  const Term mean = mean_over(x, x.span(axes_between(x.rank() - std::ssize(sizes), x.rank()), true));
-  return op("LayerNormalization", {x - mean, given_or_filled(c, "weight", 1, sizes), c.term("bias", c.dtype())},
+  const Term mean =
+      mean_over(x, x.span(axes_between(x.rank() - std::ssize(sizes), x.rank()), true));
+  return op("LayerNormalization",
+            {x - mean, given_or_filled(c, "weight", 1, sizes), c.term("bias", c.dtype())},
             {{"axis", -std::ssize(sizes)}, {"epsilon", c.real("eps")}});
 }
 
@@ -104,7 +106,8 @@ Results normalize_by_rms(Call& c) {
   const double usual = x.dtype == at::kDouble ? std::numeric_limits<double>::epsilon()
                                               : std::numeric_limits<float>::epsilon();
   const Axes axes = axes_between(x.rank() - std::ssize(c.sizes("normalized_shape")), x.rank());
-  const Term mean = mean_over(x.dtype == at::kFloat ? op("Pow", {x, 2}) : x * x, x.span(axes, true));
+  const Term mean =
+      mean_over(x.dtype == at::kFloat ? op("Pow", {x, 2}) : x * x, x.span(axes, true));
   const Term result = x / op("Sqrt", {mean + (c.has("eps") ? c.real("eps") : usual)});
   return c.has("weight") ? result * c.term("weight", x.dtype) : result;
 }
@@ -153,8 +156,8 @@ Rules layer_rules() {
        }},
       {"bilinear",
        [](Call& c) {
-         const Term result =
-             sum_products("...i,oij,...j->...o", {c.self(), c.tensor("weight"), c.tensor("input2")});
+         const Term result = sum_products("...i,oij,...j->...o",
+                                          {c.self(), c.tensor("weight"), c.tensor("input2")});
          return c.has("bias") ? result + c.tensor("bias") : result;
        }},
       {"pdist",
@@ -162,7 +165,8 @@ Rules layer_rules() {
          const Operand x = c.self();
          const Term rows = arange(c.builder(), x.size(0));
          const Term pairs = gather(x, 0, positions_of_true(less(unsqueeze(rows, {1}), rows)));
-         const Term gaps = gather(pairs, 0, c.builder().scalar(0)) - gather(pairs, 0, c.builder().scalar(1));
+         const Term gaps =
+             gather(pairs, 0, c.builder().scalar(0)) - gather(pairs, 0, c.builder().scalar(1));
          return norm_over(gaps, c.real("p"), x.span({1}));
        }},
       {"linalg_cross", cross},
@@ -190,8 +194,9 @@ Rules layer_rules() {
       {"embedding_renorm",
        [](Call& c) {
          const Term rows = flatten(c.term("indices", at::kLong));
-         const Term limited =
-             limit_norms({gather(c.self(), 0, rows), {product(c.tensor("indices").sizes), c.self().size(1)}}, {1}, c.real("norm_type"), c.real("max_norm"));
+         const Term limited = limit_norms(
+             {gather(c.self(), 0, rows), {product(c.tensor("indices").sizes), c.self().size(1)}},
+             {1}, c.real("norm_type"), c.real("max_norm"));
          return op("ScatterND", {c.self(), unsqueeze(rows, {1}), limited});
        }},
   };

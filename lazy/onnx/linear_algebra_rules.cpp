@@ -16,7 +16,8 @@ struct Elimination {
     Builder& builder = *matrices.builder;
     const int64_t rows = matrices.size(-1).constant().value_or(kMostRows + 1);
     if (rows > kMostRows)
-      throw Unsupported(fmt::format("has a rule only for a fixed size of up to {} rows", kMostRows));
+      throw Unsupported(
+          fmt::format("has a rule only for a fixed size of up to {} rows", kMostRows));
     const int64_t down = matrices.rank() - 2;
     const int64_t across = down + 1;
     Sizes sizes = matrices.sizes;
@@ -38,7 +39,8 @@ struct Elimination {
       const Term pivot = slice(column, down, k, k + 1);
       factors = concat({factors, where(equal(best, k), pivot, -pivot)}, across);
       // A singular matrix has the determinant 0, and no finite solution.
-      const Term row = slice(all, down, k, k + 1) / (right ? pivot : where(equal(pivot, 0), 1, pivot));
+      const Term row =
+          slice(all, down, k, k + 1) / (right ? pivot : where(equal(pivot, 0), 1, pivot));
       all = where(equal(number, k), row, all - column * row);
     }
     pivots = squeeze(factors, {down});
@@ -51,7 +53,9 @@ struct Elimination {
     const Term signs = cast(less(0, pivots), at::kDouble) - cast(less(pivots, 0), at::kDouble);
     return reduce("ReduceProd", signs, {last}, false);
   }
-  Term logarithm() const { return reduce("ReduceSum", op("Log", {absolute(pivots)}), {last}, false); }
+  Term logarithm() const {
+    return reduce("ReduceSum", op("Log", {absolute(pivots)}), {last}, false);
+  }
 
   /// The product of `pivots` along its axis `last` is the determinant.
   Term pivots, solution;

@@ -8,13 +8,16 @@ namespace blockgraph::detail::lowering {
 namespace {
 
 /// Returns the one axis of the flattened losses, with about as many elements as it can have.
-Span all_losses(Call& c) { return {{0}, max(product(c.self().sizes), product(c.tensor("target").sizes))}; }
+Span all_losses(Call& c) {
+  return {{0}, max(product(c.self().sizes), product(c.tensor("target").sizes))};
+}
 
 Term reduce_loss(Call& c, const Term& losses) {
   const int64_t how = c.integer("reduction");
   if (how == at::Reduction::None) return losses;
   const Term sum = sum_over(flatten(losses), all_losses(c));
-  return how == at::Reduction::Sum ? sum : sum / cast(op_as(at::kLong, "Size", {losses}), sum.dtype);
+  return how == at::Reduction::Sum ? sum
+                                   : sum / cast(op_as(at::kLong, "Size", {losses}), sum.dtype);
 }
 
 Term loss_error(Call& c) { return c.term("self", c.dtype()) - c.term("target", c.dtype()); }
@@ -38,7 +41,8 @@ Results cross_entropy(Call& c) {
   const auto smoothed = [&](const Term& losses) {
     if (!c.has("label_smoothing") || c.is("label_smoothing", 0)) return losses;
     const Term share = c.term("label_smoothing", x.dtype);
-    return losses * (1 - share) - sum_over(weighted, x.span({classes})) / max(x.size(classes), 1) * share;
+    return losses * (1 - share) -
+           sum_over(weighted, x.span({classes})) / max(x.size(classes), 1) * share;
   };
   if (at::isFloatingType(target.dtype))
     return reduce_loss(c, smoothed(-sum_over(weighted * target, x.span({classes}))));
@@ -98,11 +102,10 @@ Rules loss_rules() {
       {"binary_cross_entropy",
        [](Call& c) {
          constexpr double kLowestLogarithm = -100;
-         const auto limited = [&](const Term& x) {
-           return maximum(x, kLowestLogarithm);
-         };
+         const auto limited = [&](const Term& x) { return maximum(x, kLowestLogarithm); };
          const Term target = c.tensor("target");
-         const Term losses = (target - 1) * limited(log_one_plus(-c.self())) - target * limited(op("Log", {c.self()}));
+         const Term losses = (target - 1) * limited(log_one_plus(-c.self())) -
+                             target * limited(op("Log", {c.self()}));
          return reduce_loss(c, c.has("weight") ? losses * c.tensor("weight") : losses);
        }},
       {"nll_loss nll_loss2d nll_loss_nd cross_entropy_loss", cross_entropy},

@@ -35,8 +35,7 @@ class Obstacles {
     }
     fail(
         "export_onnx: these ops cannot be exported.{}\nCompute those parts with other ops, or "
-        "trace a "
-        "function without them. An op that has no rule can get one in OnnxOptions::rules.",
+        "trace a function without them. An op that has no rule can get one in OnnxOptions::rules.",
         lines);
   }
 
@@ -60,10 +59,12 @@ bool reads_number_of_sequences(const GraphData& graph, const NodeData& guard) {
     const auto producer = graph[node.inputs[0]].producer;
     return producer ? &graph[*producer] : nullptr;
   };
-  const NodeData* first = guard.is("item") || guard.is("_local_scalar_dense") ? maker(guard) : nullptr;
+  const NodeData* first =
+      guard.is("item") || guard.is("_local_scalar_dense") ? maker(guard) : nullptr;
   if (first == nullptr || !first->is("select") || first->arguments[2].constant != 0) return false;
   const NodeData* pack = maker(*first);
-  return pack != nullptr && pack->is("_pack_padded_sequence") && pack->outputs[1] == first->inputs[0];
+  return pack != nullptr && pack->is("_pack_padded_sequence") &&
+         pack->outputs[1] == first->inputs[0];
 }
 
 /// Whether a trace without values would assume the sizes of this node's results.
@@ -214,8 +215,7 @@ class Lowering {
   }
 
   void write(ValueId id, const Term& contents) {
-    if (roots_[data_[id].storage] > 1)
-      throw Unsupported(std::string(kSharedMemory));
+    if (roots_[data_[id].storage] > 1) throw Unsupported(std::string(kSharedMemory));
     Binding& bound = binding(id);
     Binding& root = binding(bound.root);
     const Sizes sizes = graph_.sizes_of(bound.root);
@@ -256,15 +256,16 @@ class Lowering {
     }
   }
 
-  /// Stores the node's results and returns true if they are always empty. Engines stumble over those.
+  /// Stores the node's results and returns true if they are always empty. Engines stumble over
+  /// those.
   bool gives_nothing(const NodeData& node) {
     const auto is_empty = [&](ValueId id) {
       const Sizes sizes = graph_.sizes_of(id);
       return product(sizes) == 0 && !flaw_of(id) &&
              std::ranges::all_of(sizes, [&](const Formula& size) { return builder_.knows(size); });
     };
-    if (node.outputs.empty() || node.has(Fact::kResizes) || !std::ranges::all_of(node.outputs, is_empty) ||
-        !std::ranges::all_of(node.writes, is_empty))
+    if (node.outputs.empty() || node.has(Fact::kResizes) ||
+        !std::ranges::all_of(node.outputs, is_empty) || !std::ranges::all_of(node.writes, is_empty))
       return false;
     for (const ValueId id : node.outputs)
       bindings_[index(id)].term = filled(builder_, 0, data_[id].type.dtype, graph_.sizes_of(id));
@@ -273,8 +274,10 @@ class Lowering {
 
   /// Throws if the graph holds only for the values that it was traced with.
   void require_no_values(const NodeData& node) const {
-    if (node.kind == NodeData::Kind::kGuard && !node.assumed && !reads_number_of_sequences(data_, node))
-      throw Unsupported("hands a tensor's values to C++ code, which a file cannot run (use torch::where)");
+    if (node.kind == NodeData::Kind::kGuard && !node.assumed &&
+        !reads_number_of_sequences(data_, node))
+      throw Unsupported(
+          "hands a tensor's values to C++ code, which a file cannot run (use torch::where)");
     if (node.reads_values && !node.assumes_sizes && !(only_reports_ && can_assume_sizes(node)) &&
         !is_sized_by_constants(node))
       throw Unsupported("gives sizes that depend on values (use a mask)");
@@ -355,8 +358,9 @@ class Lowering {
       if (at::isComplexType(data_[node.operand(i)].type.dtype) && !rule->takes_complex)
         throw Unsupported("has no rule for complex numbers (use view_as_real)");
     }
-    Call call(graph_, id, builder_, [&](ValueId value) { return read(value); },
-              users_rule == nullptr && rule->widens);
+    Call call(
+        graph_, id, builder_, [&](ValueId value) { return read(value); },
+        users_rule == nullptr && rule->widens);
     const bool writes = changes_contents(node);
     for (const ValueId written : node.writes) {
       const auto storage = [&](ValueId value) { return data_[value].storage; };

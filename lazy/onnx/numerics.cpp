@@ -22,11 +22,8 @@ bool is_long(const Term& x, const Span& span) {
   return x.dtype == at::kFloat && x.builder->range_of(span.count).second > kMostInFloat;
 }
 
-/// Sums in double, and axis by axis for the engines that compute doubles as floats.
 Term long_sum(const Term& x, const Span& span) {
-  Term sum = cast(x, at::kDouble);
-  for (const int64_t axis : span.axes) sum = reduce("ReduceSum", sum, {axis}, true);
-  return span.keeps_axes ? sum : squeeze(sum, span.axes);
+  return reduce("ReduceSum", cast(x, at::kDouble), span.axes, span.keeps_axes);
 }
 
 Term signs_differ(const Term& a, const Term& b) { return op("Xor", {less(a, 0), less(b, 0)}); }
@@ -101,7 +98,8 @@ Term log_add_exp(const Term& a, const Term& b) {
 // OpenVINO's Erf is right only to 1e-7 absolutely, and ONNX Runtime's is 1 for NaN.
 Term error_function(const Term& x) {
   std::vector<double> coefficients;
-  for (double term = 2 * std::numbers::inv_sqrtpi; coefficients.size() < 7; term /= -static_cast<double>(coefficients.size()))
+  for (double term = 2 * std::numbers::inv_sqrtpi; coefficients.size() < 7;
+       term /= -static_cast<double>(coefficients.size()))
     coefficients.push_back(term / static_cast<double>(2 * coefficients.size() + 1));
   return where(less(0.5, absolute(x)), op("Erf", {x}), x * polynomial(x * x, coefficients));
 }
@@ -122,7 +120,8 @@ Term hypotenuse(const Term& a, const Term& b) {
   const Term is_steep = less(absolute(a), absolute(b));
   const Term larger = absolute(where(is_steep, b, a));
   const Term ratio = where(is_steep, a, b) / where(equal(larger, 0), 1, larger);
-  return where(is_infinite(a) | is_infinite(b), kInfinity, larger * op("Sqrt", {1 + ratio * ratio}));
+  return where(is_infinite(a) | is_infinite(b), kInfinity,
+               larger * op("Sqrt", {1 + ratio * ratio}));
 }
 
 Term arc_tangent(const Term& y, const Term& x) {
@@ -164,7 +163,8 @@ Term extreme_over(const Term& x, const Span& span, bool largest) {
   // int64, and OpenVINO rounds integers and begins at the lowest finite number.
   Term found = x;
   for (const int64_t axis : span.axes)
-    found = op("GatherElements", {found, extreme_position(found, axis, largest, true)}, {{"axis", axis}});
+    found = op("GatherElements", {found, extreme_position(found, axis, largest, true)},
+               {{"axis", axis}});
   return span.keeps_axes ? found : squeeze(found, span.axes);
 }
 

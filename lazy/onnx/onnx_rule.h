@@ -35,8 +35,8 @@ class OnnxCall {
 
   /// Stores a copy of `tensor` in the file.
   virtual OnnxValue literal(const at::Tensor& tensor) = 0;
-  /// Adds a node, and returns its outputs. `op` is an operator of the chosen opset, such as "Mul", or one of
-  /// version 1 of another domain, such as "com.microsoft::FastGelu".
+  /// Adds a node, and returns its outputs. `op` is an operator of the chosen opset, such as "Mul",
+  /// or one of version 1 of another domain, such as "com.microsoft::FastGelu".
   virtual std::vector<OnnxValue> add(std::string_view op, const std::vector<OnnxValue>& inputs,
                                      const OnnxAttributes& attributes = {}, size_t outputs = 1) = 0;
 };

@@ -4,9 +4,9 @@
 
 namespace blockgraph::detail::lowering {
 
-// ONNX Runtime gives a wrong product of a transpose and a vector, does not broadcast the left factor to
-// an empty batch, and stops the process or writes nothing for empty matrices. So a side that may be
-// empty gets a line of zeros.
+// ONNX Runtime gives a wrong product of a transpose and a vector, does not broadcast the left
+// factor to an empty batch, and stops the process or writes nothing for empty matrices. So a side
+// that may be empty gets a line of zeros.
 Term matrix_product(Operand a, Operand b) {
   const Axes row = a.rank() == 1 ? Axes{-2} : Axes{};
   const Axes column = b.rank() == 1 ? Axes{-1} : Axes{};
@@ -31,13 +31,15 @@ Term matrix_product(Operand a, Operand b) {
   return squeeze(squeeze(more_columns == 0 ? result : slice(result, -1, 0, -1), row), column);
 }
 
-// ONNX Runtime's TopK stops the process if there is no row. So an axis that may be empty gets one more.
+// ONNX Runtime's TopK stops the process if there is no row. So an axis that may be empty gets one
+// more.
 Term top_positions(const Operand& x, int64_t axis, const Formula& count, bool largest) {
   Sizes extra(2 * x.rank(), 0);
   for (int64_t other = 0; other < x.rank(); ++other)
     extra[x.rank() + other] = int64_t{other != axis && x.builder->may_be_zero(x.size(other))};
-  Term places = ops_as({x.dtype, at::kLong}, "TopK", {padded(x, extra, "constant", {}), Sizes{count}},
-                       {{"axis", axis}, {"largest", int64_t{largest}}})[1];
+  Term places =
+      ops_as({x.dtype, at::kLong}, "TopK", {padded(x, extra, "constant", {}), Sizes{count}},
+             {{"axis", axis}, {"largest", int64_t{largest}}})[1];
   for (int64_t other = 0; other < x.rank(); ++other) {
     if (extra[x.rank() + other] == 1) places = slice(places, other, 0, -1);
   }
@@ -52,7 +54,10 @@ Term padded(const Operand& x, const Sizes& amounts, std::string_view mode, const
   const bool wraps = mode.starts_with("circ");
   const auto may_crop = [&](const Formula& amount) { return builder.range_of(amount).first < 0; };
   if (!wraps && std::ranges::none_of(amounts, may_crop))
-    return op("Pad", {x, amounts, value}, {{"mode", is_constant ? "constant" : reflects ? "reflect" : "edge"}});
+    return op("Pad", {x, amounts, value},
+              {{"mode", is_constant ? "constant"
+                        : reflects  ? "reflect"
+                                    : "edge"}});
   // Engines differ in what a negative amount does, and older ones do not wrap.
   Term result = x;
   Sizes added = amounts;
@@ -70,7 +75,9 @@ Term padded(const Operand& x, const Sizes& amounts, std::string_view mode, const
     } else if (wraps) {
       result = gather(result, axis, op("Mod", {wanted - start, max(end - start, 1)}) + start);
     } else {
-      result = gather(result, axis, reflects ? last - absolute(last - absolute(wanted)) : maximum(minimum(wanted, last), 0));
+      result = gather(
+          result, axis,
+          reflects ? last - absolute(last - absolute(wanted)) : maximum(minimum(wanted, last), 0));
     }
   }
   return is_constant ? padded({result, x.sizes}, added, mode, value) : result;

@@ -8,8 +8,8 @@
 namespace blockgraph::detail::lowering {
 namespace {
 
-/// The dtypes for which ONNX Runtime has kernels on the CPU, of which it has fewer than ONNX allows.
-/// It runs float16 wherever it runs float. An operator that is not listed has float alone.
+/// The dtypes for which ONNX Runtime has kernels on the CPU, of which it has fewer than ONNX
+/// allows. It runs float16 wherever it runs float. An operator that is not listed has float alone.
 struct Kernels {
   std::string_view operators;
   std::vector<at::ScalarType> dtypes;
@@ -18,19 +18,19 @@ struct Kernels {
 const std::vector<Kernels>& kernel_table() {
   using namespace at;  // NOLINT(google-build-using-namespace)
   static const std::vector<Kernels> table{
-      {"Concat Gather GatherElements GatherND Identity Reshape ScatterElements ScatterND Shape Size "
-       "Slice Split Squeeze Transpose Unsqueeze",
+      {"Concat Gather GatherElements GatherND Identity Reshape ScatterElements ScatterND Shape "
+       "Size Slice Split Squeeze Transpose Unsqueeze",
        {kDouble, kBFloat16, kLong, kInt, kShort, kChar, kByte, kBool}},
       {"Equal Expand Tile", {kDouble, kLong, kInt, kShort, kChar, kByte, kBool}},
       {"Pad", {kDouble, kLong, kInt, kChar, kByte, kBool}},
       {"Trilu", {kDouble, kLong, kBool}},
       {"And Not Or Xor NonZero", {kBool}},
       {"BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Range", {kLong, kInt}},
-      {"Abs Add ArgMax ArgMin Clip CumSum Div Less LessOrEqual MatMul "
-       "Max Min Mod Mul Neg ReduceMax ReduceProd ReduceSum Sub TopK Where",
+      {"Abs Add ArgMax ArgMin Clip CumSum Div Less LessOrEqual MatMul Max Min Mod Mul Neg "
+       "ReduceMax ReduceProd ReduceSum Sub TopK Where",
        {kDouble, kLong, kInt}},
-      {"BatchNormalization Ceil DFT Exp Floor Gemm IsInf IsNaN LayerNormalization Log "
-       "MaxPool Pow ReduceMean Round Sin Softmax Sqrt Tanh",
+      {"BatchNormalization Ceil DFT Exp Floor Gemm IsInf IsNaN LayerNormalization Log MaxPool Pow "
+       "ReduceMean Round Sin Softmax Sqrt Tanh",
        {kDouble}},
   };
   return table;
@@ -57,10 +57,12 @@ at::ScalarType dtype_with_kernel(std::string_view type, at::ScalarType dtype) {
   throw Unsupported(fmt::format("has no rule for {} (convert to float)", c10::toString(dtype)));
 }
 
-void require_opset(const Builder& builder, std::string_view type, const OnnxAttributes& attributes) {
+void require_opset(const Builder& builder, std::string_view type,
+                   const OnnxAttributes& attributes) {
   constexpr int64_t kNeeded = 18;
   const auto is_extreme = [](const auto& attribute) {
-    return attribute.first == "reduction" && (attribute.second == "max" || attribute.second == "min");
+    return attribute.first == "reduction" &&
+           (attribute.second == "max" || attribute.second == "min");
   };
   if (builder.opset() < kNeeded &&
       (type.starts_with("Bitwise") || std::ranges::any_of(attributes, is_extreme)))
@@ -98,14 +100,14 @@ std::vector<Term> add_complex(std::string_view type, const std::vector<Term>& in
   }
   const bool is_linear =
       has_word("Add Sub Neg ReduceSum ReduceMean CumSum Where Pad Trilu Expand Tile", type) ||
-      (has_kernel(type, at::kBFloat16) && std::ranges::none_of(attributes, [](const auto& attribute) {
-         return attribute.second == "mul";
-       }));
-  if (!is_linear)
-    throw Unsupported("has no rule for complex numbers (use view_as_real)");
+      (has_kernel(type, at::kBFloat16) &&
+       std::ranges::none_of(attributes,
+                            [](const auto& attribute) { return attribute.second == "mul"; }));
+  if (!is_linear) throw Unsupported("has no rule for complex numbers (use view_as_real)");
   std::vector<Term> results = on_parts(0);
   const std::vector<Term> imaginary = on_parts(3);
-  for (size_t i = 0; i < results.size(); ++i) results[i] = builder.complex(results[i], imaginary[i]);
+  for (size_t i = 0; i < results.size(); ++i)
+    results[i] = builder.complex(results[i], imaginary[i]);
   return results;
 }
 

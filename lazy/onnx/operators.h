@@ -8,6 +8,7 @@ namespace blockgraph::detail::lowering {
 /// `dtypes`. Where they lack a kernel for the dtype of its data, it is computed in another, and on
 /// complex numbers part by part. Throws Unsupported if no such form exists in the file's opset.
 std::vector<Term> add_operator(std::string_view type, std::vector<Term> inputs,
-                               const OnnxAttributes& attributes, std::vector<at::ScalarType> dtypes);
+                               const OnnxAttributes& attributes,
+                               std::vector<at::ScalarType> dtypes);
 
 }  // namespace blockgraph::detail::lowering

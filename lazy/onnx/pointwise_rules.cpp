@@ -62,8 +62,8 @@ Results bitwise(Call& c) {
   return op(x.dtype == at::kBool ? name : "Bitwise" + name, {x, get(c, "other")});
 }
 
-/// ONNX shifts only unsigned integers, so this multiplies or divides by a power of two. In libtorch,
-/// a shift by a negative number or by the whole width moves all bits out.
+/// ONNX shifts only unsigned integers, so this multiplies or divides by a power of two. In
+/// libtorch, a shift by a negative number or by the whole width moves all bits out.
 Results shift(Call& c) {
   const at::ScalarType dtype = c.dtype() == at::kLong ? at::kLong : at::kInt;
   const Term x = cast(get(c), dtype);
@@ -107,7 +107,8 @@ Results power(Call& c) {
     if (c.is("exponent", static_cast<double>(exponent))) return whole_power(x, exponent);
   }
   if (!is_real(x)) return integer_power(x, get(c, "exponent"));
-  if (c.stored_dtype() != at::kHalf) {  // libtorch's roots give NaN for -inf, and its powers do not.
+  if (c.stored_dtype() !=
+      at::kHalf) {  // libtorch's roots give NaN for -inf, and its powers do not.
     if (c.is("exponent", 0.5)) return op("Sqrt", {x});
     if (c.is("exponent", -0.5)) return 1 / op("Sqrt", {x});
   }
@@ -176,7 +177,8 @@ Results hyperbolic(Call& c) {
 Results interpolate_linearly(Call& c) {
   const Term weight = get_factor(c, "weight");
   const Term gap = get(c, "end") - get(c);
-  return where(less(absolute(weight), 0.5), get(c) + weight * gap, get(c, "end") - gap * (1 - weight));
+  return where(less(absolute(weight), 0.5), get(c) + weight * gap,
+               get(c, "end") - gap * (1 - weight));
 }
 
 Results times_logarithm(Call& c) {

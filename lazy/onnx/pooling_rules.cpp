@@ -46,8 +46,8 @@ Term wanted_places(const Images& images, const Windows& windows, int64_t i) {
 }
 
 /// Takes the maxima of `x` along the spatial axis `i`, in windows whose positions are `places`, and
-/// keeps the elements of `origins` that go with them. Of equal maxima libtorch takes the first, and of
-/// NaNs the last.
+/// keeps the elements of `origins` that go with them. Of equal maxima libtorch takes the first, and
+/// of NaNs the last.
 void take_maxima(Term& x, Term& origins, int64_t i, const Term& places) {
   const int64_t within = i + 3;
   const Term gathered = gather(x, i + 2, places);
@@ -90,14 +90,16 @@ Results pool_maximum(Call& c) {
   OnnxAttributes attributes = windows.attributes();
   attributes.emplace_back("dilations", windows.dilations);
   const auto pool = [&](const Term& x) {
-    return op("MaxPool", {pad_images(x, Sizes(images.axes, 0), windows.overhang, -kInfinity)}, attributes);
+    return op("MaxPool", {pad_images(x, Sizes(images.axes, 0), windows.overhang, -kInfinity)},
+              attributes);
   };
-  // MaxPool passes over NaN, and begins at the lowest finite number. So a second one finds the windows
-  // with a NaN, as 1, and those with nothing but -inf, as -1. As a second reader, it also keeps ONNX
-  // Runtime 1.24 from taking a padding with zeros for the pool's own.
+  // MaxPool passes over NaN, and begins at the lowest finite number. So a second one finds the
+  // windows with a NaN, as 1, and those with nothing but -inf, as -1. As a second reader, it also
+  // keeps ONNX Runtime 1.24 from taking a padding with zeros for the pool's own.
   const Term x = images.x;
   const Term marks = pool(where(is_nan(x), 1, -cast(is_infinite(x) & less(x, 0), at::kFloat)));
-  return images.finish(where(less(0, marks), std::nan(""), where(less(marks, 0), -kInfinity, pool(x))));
+  return images.finish(
+      where(less(0, marks), std::nan(""), where(less(marks, 0), -kInfinity, pool(x))));
 }
 
 /// Sums windows along the spatial axis `i`. `places` and `counts` are [windows, their length].
@@ -157,7 +159,8 @@ Results pool_adaptively(Call& c) {
   const Images images(c);
   const bool averages = c.name().find("avg") != std::string::npos;
   if (averages && product(images.results) == 1)
-    return images.finish(mean_over(images.x, images.x.span(axes_between(2, images.x.rank()), true)));
+    return images.finish(
+        mean_over(images.x, images.x.span(axes_between(2, images.x.rank()), true)));
   Term x = images.x;
   Term places = expand(pixel_positions(images), images.x.sizes);
   // From the last axis, so that the first of equal maxima is the one that libtorch finds.

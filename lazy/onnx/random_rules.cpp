@@ -1,5 +1,5 @@
-// Rules for the ops that draw random numbers. The file draws other numbers than libtorch would, from
-// the same distributions.
+// Rules for the ops that draw random numbers. The file draws other numbers than libtorch would,
+// from the same distributions.
 
 #include "blockgraph/lazy/onnx/rules.h"
 
@@ -10,7 +10,9 @@ namespace {
 Term draw(Builder& builder, std::string_view type, const Sizes& sizes) {
   constexpr int64_t kNewestWithKernels = 21;
   if (builder.opset() > kNewestWithKernels)
-    throw Unsupported("needs opset 21 or less, since ONNX Runtime cannot draw in later ones (set OnnxOptions::opset)");
+    throw Unsupported(
+        "needs opset 21 or less, since ONNX Runtime cannot draw in later ones (set "
+        "OnnxOptions::opset)");
   const Term zeros = filled(builder, 0, at::kFloat, sizes);
   return builder.node(type, {&zeros, 1}, {}, {&zeros.dtype, 1}, /*pure=*/false)[0];
 }
@@ -39,7 +41,8 @@ Results draw_uniform(Call& c) {
     unit = op("Floor", {unit * steps}) / steps;
   }
   if (!c.has("from")) return unit;
-  return c.term("from", unit.dtype) + unit * (c.term("to", unit.dtype) - c.term("from", unit.dtype));
+  return c.term("from", unit.dtype) +
+         unit * (c.term("to", unit.dtype) - c.term("from", unit.dtype));
 }
 
 Results draw_normal(Call& c) {
@@ -111,14 +114,16 @@ Rules random_rules() {
        }},
       {"multinomial", draw_categories},
       {"randperm",
-       [](Call& c) { return top_positions({uniform(c), c.result_sizes()}, 0, c.size("n"), /*largest=*/true); }},
+       [](Call& c) {
+         return top_positions({uniform(c), c.result_sizes()}, 0, c.size("n"), /*largest=*/true);
+       }},
   };
-  const Rules dropouts{{"dropout feature_dropout alpha_dropout feature_alpha_dropout native_dropout",
-                        [](Call& c) {
-                          Results results = drop_at_random(c);
-                          results.resize(c.results());
-                          return results;
-                        }}};
+  const Rules dropouts{
+      {"dropout feature_dropout alpha_dropout feature_alpha_dropout native_dropout", [](Call& c) {
+         Results results = drop_at_random(c);
+         results.resize(c.results());
+         return results;
+       }}};
   return joined({draws, keeping_dtype(dropouts)});
 }
 

@@ -7,8 +7,8 @@
 namespace blockgraph::detail::lowering {
 namespace {
 
-/// Returns the first argument as the op converts it, in the dtype in which it computes. Booleans are
-/// counted as integers.
+/// Returns the first argument as the op converts it, in the dtype in which it computes. Booleans
+/// are counted as integers.
 Operand converted(Call& c) {
   const Operand x = c.self().to(c.stored_dtype());
   return x.to(x.dtype == at::kBool ? at::kInt : widened(x.dtype));
@@ -42,7 +42,8 @@ Results find_extreme_position(Call& c) {
   const Operand x = c.self().dtype == at::kBool ? c.self().to(at::kInt) : c.self();
   const bool is_max = c.name().ends_with("max");
   const bool keeps = c.flag("keepdim");
-  if (c.has("dim") && x.rank() > 0) return extreme_position(x, x.axis(c.integer("dim")), is_max, keeps);
+  if (c.has("dim") && x.rank() > 0)
+    return extreme_position(x, x.axis(c.integer("dim")), is_max, keeps);
   c.ignore({"dim"});
   return reshape(extreme_position(flatten(x), 0, is_max, true), c.result_sizes());
 }
@@ -97,7 +98,8 @@ Results count_true(Call& c) {
 }
 
 /// Runs an op along the axis `dim`, which a tensor without dimensions is given for it.
-Results along_axis(Call& c, const Operand& x, c10::function_ref<Results(const Operand&, int64_t)> compute) {
+Results along_axis(Call& c, const Operand& x,
+                   c10::function_ref<Results(const Operand&, int64_t)> compute) {
   const int64_t axis = x.axis(c.integer("dim"));
   if (x.rank() > 0) return compute(x, axis);
   Results results = compute({unsqueeze(x, {0}), {1}}, 0);
@@ -161,7 +163,8 @@ Results normalize_exponentials(Call& c) {
 Results sum_diagonal(Call& c) {
   const Operand x = converted(c);
   const Formula length = min(x.size(0), x.size(1));
-  return sum_over(gather(flatten(x), 0, arange(c.builder(), length) * (x.size(1) + 1)), {{0}, length});
+  return sum_over(gather(flatten(x), 0, arange(c.builder(), length) * (x.size(1) + 1)),
+                  {{0}, length});
 }
 
 }  // namespace

@@ -96,7 +96,8 @@ class Resampler {
     return sum;
   }
 
-  /// Widens the filter, which reaches `radius` pixels to each side, by as much as the image shrinks.
+  /// Widens the filter, which reaches `radius` pixels to each side, by as much as the image
+  /// shrinks.
   Term smooth(const Term& x, int64_t radius) const {
     const Term scale = where(keeps_size_, 1, scale_);
     const Term stretch = maximum(scale, 1);
@@ -106,11 +107,13 @@ class Resampler {
     const Term end = minimum(cast(centers + support + 0.5, at::kLong), in_);
     const Term wanted = first + arange(cast(op("Ceil", {support}), at::kLong) * 2 + 1);
     const Term distances = absolute((cast(wanted, x.dtype) - centers + 0.5) / stretch);
-    const Term weights = where(less(wanted, end) & less(distances, radius), filter(distances, radius), 0);
+    const Term weights =
+        where(less(wanted, end) & less(distances, radius), filter(distances, radius), 0);
     const Term shares = weights / reduce("ReduceSum", weights, {1}, true);
     const Axes after = axes_between(2, rank_ - axis_ + 1);
     const Term terms = gather(x, axis_, minimum(wanted, in_ - 1)) * unsqueeze(shares, after);
-    return reduce("ReduceSum", where(unsqueeze(equal(shares, 0), after), 0, terms), {axis_ + 1}, false);
+    return reduce("ReduceSum", where(unsqueeze(equal(shares, 0), after), 0, terms), {axis_ + 1},
+                  false);
   }
 
  private:
@@ -136,7 +139,8 @@ class Resampler {
   }
 
   Term tap(const Term& x, const Term& places, const Term& weights) const {
-    return gather(x, axis_, maximum(minimum(places, in_ - 1), 0)) * unsqueeze(weights, axes_after(axis_, rank_));
+    return gather(x, axis_, maximum(minimum(places, in_ - 1), 0)) *
+           unsqueeze(weights, axes_after(axis_, rank_));
   }
 
   int64_t axis_, rank_;
@@ -159,9 +163,10 @@ Results interpolate(Call& c) {
                    (aligns_corners || factors[i] == 0 || is_exact(factors[i], images, i));
   }
   if (fits_resize && !smooths && images.x.dtype == at::kFloat) {
-    return op("Resize", {images.x, Term(), Term(), c.result_sizes()},
-              {{"mode", is_cubic ? "cubic" : "linear"},
-               {"coordinate_transformation_mode", aligns_corners ? "align_corners" : "half_pixel"}});
+    return op(
+        "Resize", {images.x, Term(), Term(), c.result_sizes()},
+        {{"mode", is_cubic ? "cubic" : "linear"},
+         {"coordinate_transformation_mode", aligns_corners ? "align_corners" : "half_pixel"}});
   }
   const int64_t radius = is_cubic ? 2 : c.name().find("lanczos") != std::string::npos ? 3 : 1;
   Term x = images.x;
@@ -199,19 +204,24 @@ Results make_affine_grid(Call& c) {
   for (int64_t i = std::ssize(sides) - 1; i >= 0; --i) {
     const Term doubled = cast(arange(builder, sides[i]) * 2 - (sides[i] - 1), matrices.dtype);
     const Term along = doubled / (aligns_corners ? max(sides[i] - 1, 1) : sides[i]);
-    columns.push_back(reshape(expand(unsqueeze(along, axes_after(i, std::ssize(sides))), sides), {1, product(sides), 1}));
+    columns.push_back(reshape(expand(unsqueeze(along, axes_after(i, std::ssize(sides))), sides),
+                              {1, product(sides), 1}));
   }
   columns.push_back(filled(builder, 1, matrices.dtype, {1, product(sides), 1}));
-  return reshape(op("MatMul", {expand(concat(columns, 2), {sizes[0], 1, 1}), permute(matrices, {0, 2, 1})}), sizes);
+  return reshape(
+      op("MatMul", {expand(concat(columns, 2), {sizes[0], 1, 1}), permute(matrices, {0, 2, 1})}),
+      sizes);
 }
 
 }  // namespace
 
 Rules resize_rules() {
   return {
-      {"upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d",
+      {"upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d "
+       "_upsample_nearest_exact2d _upsample_nearest_exact3d",
        resize_to_nearest},
-      {"upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_lanczos2d_aa",
+      {"upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d "
+       "_upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_lanczos2d_aa",
        interpolate},
       {"grid_sampler grid_sampler_2d grid_sampler_3d", sample_grid},
       {"affine_grid_generator", make_affine_grid},

@@ -11,10 +11,10 @@ namespace {
 std::unordered_map<std::string, Rule> collect_rules() {
   std::unordered_map<std::string, Rule> table;
   for (const Rule& rule :
-       joined({activation_rules(), index_rules(), layer_rules(), linear_algebra_rules(), loss_rules(),
-               pointwise_rules(), pooling_rules(), random_rules(), reduction_rules(), resize_rules(),
-               scatter_rules(), sequence_rules(), shape_rules(), sorting_rules(), spatial_rules(),
-               spectral_rules()})) {
+       joined({activation_rules(), index_rules(), layer_rules(), linear_algebra_rules(),
+               loss_rules(), pointwise_rules(), pooling_rules(), random_rules(), reduction_rules(),
+               resize_rules(), scatter_rules(), sequence_rules(), shape_rules(), sorting_rules(),
+               spatial_rules(), spectral_rules()})) {
     for (const auto name : rule.ops | ranges::views::split(' ')) {
       const bool is_new = table.emplace(name | ranges::to<std::string>, rule).second;
       TORCH_INTERNAL_ASSERT(is_new, "an op of ", rule.ops, " has two rules");
@@ -112,8 +112,8 @@ const Rule* find_rule(const GraphData& graph, const NodeData& node) {
   static const auto table = collect_rules();
   if (!node.is_aten() || is_left_to_parts(graph, node)) return nullptr;
   // With a condition alone, where is another op.
-  const auto found = table.find(node.is("where") && node.arguments.size() == 1 ? "nonzero_numpy"
-                                                                              : rule_name(node.name()));
+  const auto found = table.find(
+      node.is("where") && node.arguments.size() == 1 ? "nonzero_numpy" : rule_name(node.name()));
   return found != table.end() ? &found->second : nullptr;
 }
 

@@ -36,14 +36,16 @@ Results put_at_indices(Call& c) {
   const Term trimmed = squeeze(values, axes_between(0, values.rank() - std::ssize(order)));
   const Term updates = permute(op("Expand", {trimmed, shape_of(indexing.read())}), inverse(order));
   const Term rows = permute(x, indexing.order);
-  const Term result = adds ? op("ScatterND", {combinable(rows), indexing.tuples, combinable(updates)},
-                                {{"reduction", "add"}})
-                           : op("ScatterND", {rows, indexing.tuples, updates});
+  const Term result =
+      adds ? op("ScatterND", {combinable(rows), indexing.tuples, combinable(updates)},
+                {{"reduction", "add"}})
+           : op("ScatterND", {rows, indexing.tuples, updates});
   return permute(result, inverse(indexing.order));
 }
 
 /// Writes `updates` into `x`, in the way that the op's name or its argument `reduce` says.
-Term scatter_as_asked(Call& c, const Operand& x, int64_t axis, const Term& places, const Term& updates) {
+Term scatter_as_asked(Call& c, const Operand& x, int64_t axis, const Term& places,
+                      const Term& updates) {
   static const std::map<std::string, std::string> names{
       {"add", "add"},  {"sum", "add"},  {"mean", "add"}, {"multiply", "mul"},
       {"prod", "mul"}, {"amax", "max"}, {"amin", "min"}};
@@ -62,13 +64,15 @@ Term scatter_as_asked(Call& c, const Operand& x, int64_t axis, const Term& place
   // Any one of the updates is as good a start for an extreme as none.
   const bool is_extreme = how == "max" || how == "min";
   if (!includes_self)
-    start = scatter(start, is_extreme ? from : like_updates(how == "mul" ? 1 : 0, from.dtype), "none");
+    start =
+        scatter(start, is_extreme ? from : like_updates(how == "mul" ? 1 : 0, from.dtype), "none");
   const Term result = scatter(start, from, how);
   const auto count = [&](const Term& counted) {
     return scatter(filled(c.builder(), 0, at::kInt, x.sizes), counted, "add");
   };
   if (is_extreme && is_real(x))
-    return where(less(0, count(cast(is_nan(from), at::kInt))) | is_nan(start), std::nan(""), result);
+    return where(less(0, count(cast(is_nan(from), at::kInt))) | is_nan(start), std::nan(""),
+                 result);
   if (asked != "mean") return result;
   const Term counts = count(like_updates(1, at::kInt));
   const Term divisor = cast(includes_self ? counts + 1 : maximum(counts, 1), result.dtype);
@@ -98,7 +102,8 @@ Results scatter_slices(Call& c) {
   Sizes sizes = x.sizes;
   sizes[axis] = index.size(0);
   Term updates = c.term(c.has("source") ? "source" : "value", x.dtype);
-  if (c.has("alpha") && !c.is("alpha", 1)) updates = wide(updates) * c.term("alpha", widened(x.dtype));
+  if (c.has("alpha") && !c.is("alpha", 1))
+    updates = wide(updates) * c.term("alpha", widened(x.dtype));
   const Term places = expand(unsqueeze(index, axes_after(axis, x.rank())), sizes);
   return shaped_as_result(c, scatter_as_asked(c, x, axis, places, expand(updates, sizes)));
 }
@@ -108,7 +113,8 @@ Results scatter_by_mask(Call& c) {
   const Term mask = flatten(expand(c.term("mask", at::kBool), sizes));
   // The count of the mask so far is a position in the source, after an element that is put first.
   const Term counts = op("CumSum", {cast(mask, at::kLong), c.builder().scalar(0)});
-  const Term source = concat({filled(c.builder(), 0, c.dtype(), {1}), flatten(c.tensor("source"))}, 0);
+  const Term source =
+      concat({filled(c.builder(), 0, c.dtype(), {1}), flatten(c.tensor("source"))}, 0);
   return reshape(where(mask, gather(source, 0, counts), flatten(expand(c.self(), sizes))), sizes);
 }
 
@@ -116,9 +122,10 @@ Results put_at_positions(Call& c) {
   const Term x = flatten(c.self());
   const Term places = flatten(as_indices(c));
   const Term source = flatten(c.tensor("source"));
-  return reshape(c.flag("accumulate") ? op("ScatterElements", {combinable(x), places, combinable(source)},
-                                           {{"reduction", "add"}})
-                                      : op("ScatterElements", {x, places, source}),
+  return reshape(c.flag("accumulate")
+                     ? op("ScatterElements", {combinable(x), places, combinable(source)},
+                          {{"reduction", "add"}})
+                     : op("ScatterElements", {x, places, source}),
                  c.result_sizes());
 }
 

@@ -32,7 +32,9 @@ Results attend(Call& c) {
                          : cast(1 / op("Sqrt", {builder.scalar(width, at::kFloat)}), query.dtype);
   Operand keys = for_each_head(key);
   std::swap(keys.sizes[key.rank() - 1], keys.sizes[key.rank() - 2]);
-  Term scores = matrix_product(query, {move_axis(keys, key.rank(), key.rank() - 1, key.rank() - 2), keys.sizes}) * scale;
+  Term scores = matrix_product(query, {move_axis(keys, key.rank(), key.rank() - 1, key.rank() - 2),
+                                       keys.sizes}) *
+                scale;
 
   // The mask is both a boolean one, of what a query may see, and numbers that are added.
   Term sees;
@@ -46,7 +48,8 @@ Results attend(Call& c) {
   }
   // libtorch gives zeros for a query that may see no key. Its softmax would be NaN, which not every
   // engine lets a Where replace, so such a query sees all keys here.
-  const Term is_blind = mask ? ~any_over(sees, {mask.rank() > 0 ? Axes{-1} : Axes{}, 0, true}) : Term();
+  const Term is_blind =
+      mask ? ~any_over(sees, {mask.rank() > 0 ? Axes{-1} : Axes{}, 0, true}) : Term();
   if (sees) {
     const Term zero = builder.constant(0, query.dtype);
     const Term bias = where(sees, adds ? cast(mask, query.dtype) : zero, -kInfinity);
@@ -55,11 +58,13 @@ Results attend(Call& c) {
   if (!c.is("dropout_p", 0)) throw Unsupported("has no rule where it is told to drop");
   Sizes sizes = c.result_sizes();
   sizes.back() = key.size(-2);
-  const Term result = matrix_product({op("Softmax", {scores}, {{"axis", -1}}), sizes}, for_each_head(value));
+  const Term result =
+      matrix_product({op("Softmax", {scores}, {{"axis", -1}}), sizes}, for_each_head(value));
   return mask ? where(is_blind, 0, result) : result;
 }
 
-/// Returns which places of [time, batch] hold an element, from the batch sizes of a packed sequence.
+/// Returns which places of [time, batch] hold an element, from the batch sizes of a packed
+/// sequence.
 Term filled_places(const Term& batch_sizes, const Formula& batch) {
   return less(arange(*batch_sizes.builder, batch), unsqueeze(batch_sizes, {1}));
 }
@@ -75,7 +80,8 @@ Term unpacked(const Operand& data, const Term& is_filled, const Term& padding) {
   row[0] = 1;
   const Term flags = cast(flatten(is_filled), at::kLong);
   const Term places = op("CumSum", {flags, data.builder->scalar(0)}) * flags;
-  return gather(concat({expand(padding, row), data}, 0), 0, op("Reshape", {places, shape_of(is_filled)}));
+  return gather(concat({expand(padding, row), data}, 0), 0,
+                op("Reshape", {places, shape_of(is_filled)}));
 }
 
 Results pack_sequences(Call& c) {
@@ -93,8 +99,8 @@ Results pad_sequences(Call& c) {
   const bool is_batch_first = c.flag("batch_first");
   const Formula length = c.result_sizes()[is_batch_first ? 1 : 0];
   const Term more = filled(c.builder(), 0, at::kLong, {length});
-  const Term is_filled =
-      filled_places(slice(concat({c.tensor("batch_sizes"), more}, 0), 0, 0, length), c.result_sizes(1)[0]);
+  const Term is_filled = filled_places(
+      slice(concat({c.tensor("batch_sizes"), more}, 0), 0, 0, length), c.result_sizes(1)[0]);
   const Term x = unpacked(data, is_filled, c.term("padding_value", data.dtype));
   return {is_batch_first ? move_axis(x, data.rank() + 1, 0, 1) : x,
           reduce("ReduceSum", cast(is_filled, at::kLong), {0}, false)};
@@ -116,7 +122,8 @@ Recurrence recurrence_of(const std::string& name, int64_t directions) {
 }
 
 Results recur(Call& c) {
-  if (c.flag("train") && !c.is("dropout", 0)) throw Unsupported("has no rule where it is told to train");
+  if (c.flag("train") && !c.is("dropout", 0))
+    throw Unsupported("has no rule where it is told to train");
   c.ignore({"dropout"});
   const int64_t directions = c.flag("bidirectional") ? 2 : 1;
   const int64_t tensors_each = c.flag("has_biases") ? 4 : 2;
@@ -155,8 +162,8 @@ Results recur(Call& c) {
     lengths = reduce("ReduceSum", cast(is_filled, at::kInt), {0}, false);
     x = unpacked(c.self(), is_filled, c.builder().constant(0, x.dtype));
   }
-  // ONNX Runtime's recurrent kernels turn NaN into a number. In libtorch it reaches all later steps,
-  // and with a second layer that goes backwards also the earlier ones.
+  // ONNX Runtime's recurrent kernels turn NaN into a number. In libtorch it reaches all later
+  // steps, and with a second layer that goes backwards also the earlier ones.
   const Term has_nan = cast(any_over(is_nan(x), {{2}, 0, true}), at::kInt);
   const auto is_reached = [&](int64_t backwards) {
     return less(0, op("CumSum", {has_nan, c.builder().scalar(0)}, {{"reverse", backwards}}));
@@ -164,20 +171,26 @@ Results recur(Call& c) {
   const Term has_any = less(0, reduce("ReduceSum", has_nan, {0}, true));
   Term is_spoiled = is_reached(0);
   if (directions == 2) {
-    is_spoiled = c.integer("num_layers") > 1 ? has_any
-                                             : where(less(arange(c.builder(), 2 * *hidden), *hidden), is_spoiled, is_reached(1));
+    is_spoiled =
+        c.integer("num_layers") > 1
+            ? has_any
+            : where(less(arange(c.builder(), 2 * *hidden), *hidden), is_spoiled, is_reached(1));
   }
   // They also stop the process on an empty batch, so one that may be empty gets one more sequence.
   const bool adds_sequence = !is_filled && c.builder().may_be_zero(initial[0].size(1));
-  const auto with_extra = [&](const Term& term) { return adds_sequence ? op("Pad", {term, Sizes{0, 0, 0, 0, 1, 0}}) : term; };
-  const auto without_extra = [&](const Term& term) { return adds_sequence ? slice(term, 1, 0, -1) : term; };
+  const auto with_extra = [&](const Term& term) {
+    return adds_sequence ? op("Pad", {term, Sizes{0, 0, 0, 0, 1, 0}}) : term;
+  };
+  const auto without_extra = [&](const Term& term) {
+    return adds_sequence ? slice(term, 1, 0, -1) : term;
+  };
   x = with_extra(x);
   std::vector<std::vector<Term>> last(initial.size());
   for (int64_t layer = 0; layer < c.integer("num_layers"); ++layer) {
     const auto state = [&](size_t which) {
-      return which < initial.size()
-                 ? slice(with_extra(initial[which]), 0, layer * directions, (layer + 1) * directions)
-                 : Term();
+      return which < initial.size() ? slice(with_extra(initial[which]), 0, layer * directions,
+                                            (layer + 1) * directions)
+                                    : Term();
     };
     const std::vector<Term> outputs =
         ops_as(std::vector(1 + initial.size(), x.dtype), recurrence.type,
@@ -190,7 +203,8 @@ Results recur(Call& c) {
   }
   x = where(is_spoiled, std::nan(""), without_extra(x));
   Results results = is_filled ? packed(x, is_filled) : permute(x, order);
-  for (const std::vector<Term>& layers : last) results.push_back(where(has_any, std::nan(""), without_extra(concat(layers, 0))));
+  for (const std::vector<Term>& layers : last)
+    results.push_back(where(has_any, std::nan(""), without_extra(concat(layers, 0))));
   return results;
 }
 

@@ -132,7 +132,8 @@ Results pad(Call& c) {
   const Operand x = c.self();
   const Sizes amounts = c.sizes(c.has("pad") ? "pad" : "padding");
   Sizes pads(2 * x.rank(), 0);
-  // libtorch lists both ends of each axis from the last. ONNX lists all beginnings and then all ends.
+  // libtorch lists both ends of each axis from the last. ONNX lists all beginnings and then all
+  // ends.
   for (int64_t i = 0; i < std::ssize(amounts); ++i)
     pads[(i % 2 + 1) * x.rank() - 1 - i / 2] = amounts[i];
   return padded(x, pads, c.has("mode") ? c.text("mode") : c.name(), c.term("value", x.dtype));
@@ -162,7 +163,8 @@ Results space_evenly(Call& c) {
 }
 
 Results list_triangle(Call& c) {
-  const Term gaps = arange(c.builder(), c.size("col")) - unsqueeze(arange(c.builder(), c.size("row")), {1});
+  const Term gaps =
+      arange(c.builder(), c.size("col")) - unsqueeze(arange(c.builder(), c.size("row")), {1});
   const Formula offset = c.size("offset");
   return positions_of_true(c.name() == "tril_indices" ? ~less(offset, gaps) : ~less(gaps, offset));
 }
@@ -300,7 +302,8 @@ Rules shape_rules() {
       {"diagonal_scatter",
        [](Call& c) {
          const Operand source = c.tensor("src");
-         return scatter_into_view(c.self(), source, [&](const Operand& x) { return diagonal_of(c, x, source.sizes); });
+         return scatter_into_view(
+             c.self(), source, [&](const Operand& x) { return diagonal_of(c, x, source.sizes); });
        }},
       {"diagonal_copy", [](Call& c) { return diagonal_of(c, c.self(), c.result_sizes()); }},
       {"fill_diagonal",
@@ -309,7 +312,8 @@ Rules shape_rules() {
          const Term rows = unsqueeze(arange(c.builder(), x.size(0)), axes_after(0, x.rank()));
          Term is_on = equal(rows, arange(c.builder(), x.size(-1)));
          for (int64_t axis = 1; axis + 1 < x.rank(); ++axis)
-           is_on = is_on & equal(rows, unsqueeze(arange(c.builder(), x.size(axis)), axes_after(axis, x.rank())));
+           is_on = is_on & equal(rows, unsqueeze(arange(c.builder(), x.size(axis)),
+                                                 axes_after(axis, x.rank())));
          return where(is_on, c.term("fill_value", x.dtype), x);
        }},
       {"diag_embed",
@@ -350,7 +354,8 @@ Rules shape_rules() {
        }},
   };
   const Rules ranges{{"arange", count_up}, {"linspace logspace", space_evenly}};
-  return keeping_dtype(joined({also_complex(joined({rules, view_rules(), factory_rules()})), ranges}));
+  return keeping_dtype(
+      joined({also_complex(joined({rules, view_rules(), factory_rules()})), ranges}));
 }
 
 }  // namespace blockgraph::detail::lowering

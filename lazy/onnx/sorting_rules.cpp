@@ -5,11 +5,13 @@
 namespace blockgraph::detail::lowering {
 namespace {
 
-/// Returns numbers that are in libtorch's order along `axis`. It puts NaN after infinity, and engines
-/// put it anywhere. So where there is one, it takes the place of infinity, and that moves down.
+/// Returns numbers that are in libtorch's order along `axis`. It puts NaN after infinity, and
+/// engines put it anywhere. So where there is one, it takes the place of infinity, and that moves
+/// down.
 Term sort_keys(const Term& x, int64_t axis) {
   if (!is_real(x)) return x.dtype == at::kBool ? cast(x, at::kInt) : x;
-  const double most = x.dtype == at::kDouble ? std::numeric_limits<double>::max() : std::numeric_limits<float>::max();
+  const double most = x.dtype == at::kDouble ? std::numeric_limits<double>::max()
+                                             : std::numeric_limits<float>::max();
   const Term gives_way = any_over(is_nan(x), {{axis}, 0, true}) & less(most, x);
   return where(is_nan(x), kInfinity, where(gives_way, most, x));
 }
@@ -17,7 +19,8 @@ Term sort_keys(const Term& x, int64_t axis) {
 /// Returns the values and the positions of the first `count` elements in sorted order.
 Results sorted(const Operand& x, int64_t dim, const Formula& count, bool descending) {
   if (x.rank() == 0) return {x, x.builder->constant(0, at::kLong)};
-  const Term places = top_positions({sort_keys(x, x.axis(dim)), x.sizes}, x.axis(dim), count, descending);
+  const Term places =
+      top_positions({sort_keys(x, x.axis(dim)), x.sizes}, x.axis(dim), count, descending);
   return {op("GatherElements", {x, places}, {{"axis", x.axis(dim)}}), places};
 }
 
@@ -66,14 +69,17 @@ Results find_buckets(Call& c) {
   // One more boundary gives a search that has ended something to read.
   Sizes last = boundaries.sizes;
   last.back() = 1;
-  const Term padded = concat({boundaries, filled(builder, 0, values.dtype, last)}, boundaries.rank() - 1);
+  const Term padded =
+      concat({boundaries, filled(builder, 0, values.dtype, last)}, boundaries.rank() - 1);
   Term low = filled(builder, 0, at::kLong, c.result_sizes());
   Term high = low + length;
   for (auto width = static_cast<int64_t>(builder.range_of(length).second); width > 0; width /= 2) {
     const Term middle = (low + high) / 2;
-    const Term seen = boundaries.rank() == 1 ? gather(padded, 0, middle)
-                                             : op("GatherElements", {padded, middle}, {{"axis", -1}});
-    const Term is_reached = from_right ? less(values, seen) : less(values, seen) | equal(values, seen);
+    const Term seen = boundaries.rank() == 1
+                          ? gather(padded, 0, middle)
+                          : op("GatherElements", {padded, middle}, {{"axis", -1}});
+    const Term is_reached =
+        from_right ? less(values, seen) : less(values, seen) | equal(values, seen);
     const Term goes_up = ~is_reached & less(low, high);
     low = where(goes_up, middle + 1, low);
     high = where(goes_up, high, middle);

@@ -27,8 +27,10 @@ Term scaled_by(const Term& x, const Term& factor) {
 /// one turn of each.
 std::pair<Term, Term> turns(Builder& builder, int64_t length, const Formula& rows,
                             const Formula& columns, at::ScalarType dtype) {
-  const at::Tensor angles = at::arange(length, at::kDouble) * (2 * std::numbers::pi / static_cast<double>(length));
-  const Term places = op("Mod", {unsqueeze(arange(builder, rows), {1}) * arange(builder, columns), length});
+  const at::Tensor angles =
+      at::arange(length, at::kDouble) * (2 * std::numbers::pi / static_cast<double>(length));
+  const Term places =
+      op("Mod", {unsqueeze(arange(builder, rows), {1}) * arange(builder, columns), length});
   const auto table = [&](const at::Tensor& values) {
     // A sine that is 0 stays so, since the sign of an imaginary part decides an angle.
     return gather(builder.weight(values.masked_fill(values.abs() < 1e-12, 0).to(dtype)), 0, places);
@@ -44,9 +46,13 @@ bool is_short(const Formula& length) {
 /// lengths ONNX Runtime's is off by up to 1e-2.
 Term fast_transform(const Term& x, int64_t rank, int64_t inverse = 0) {
   constexpr int64_t kAxisIsInput = 20;
-  OnnxAttributes attributes{{"inverse", inverse}};
-  if (x.builder->opset() < kAxisIsInput) attributes.emplace_back("axis", rank - 1);
-  return from_pairs(op("DFT", {to_pairs(x, rank)}, attributes), rank);
+  const Term pairs = to_pairs(x, rank);
+  // OpenVINO has another default for the axis than ONNX.
+  return from_pairs(
+      x.builder->opset() >= kAxisIsInput
+          ? op("DFT", {pairs, Term(), x.builder->scalar(rank - 1)}, {{"inverse", inverse}})
+          : op("DFT", {pairs}, {{"inverse", inverse}, {"axis", rank - 1}}),
+      rank);
 }
 
 /// Returns exp(i pi j^2 / length) for each j of `places`.
@@ -72,17 +78,20 @@ Term transform_any_length(const Operand& x, const Formula& count) {
   const int64_t last = x.rank() - 1;
   const at::ScalarType part = c10::toRealValueType(x.dtype);
   const Term powers = builder.weight(at::ones({}, at::kLong).__lshift__(at::arange(kPowers)));
-  const Term room = gather(powers, 0, sum_over(cast(less(powers, 2 * length - 1), at::kLong), {{0}, kPowers}));
+  const Term room =
+      gather(powers, 0, sum_over(cast(less(powers, 2 * length - 1), at::kLong), {{0}, kPowers}));
   const Term places = arange(room);
   const Term kernel = chirp(minimum(places, room - places), length, part);
-  const Term pads = concat({builder.list(Sizes(2 * x.rank() - 1, 0)), unsqueeze(room - length, {0})}, 0);
+  const Term pads =
+      concat({builder.list(Sizes(2 * x.rank() - 1, 0)), unsqueeze(room - length, {0})}, 0);
   const Term signal = op("Pad", {x * conjugate(slice(kernel, 0, 0, length)), pads});
   const Term product = fast_transform(signal, x.rank()) * fast_transform(unsqueeze(kernel, {0}), 2);
-  return slice(fast_transform(product, x.rank(), /*inverse=*/1), last, 0, count) * conjugate(slice(kernel, 0, 0, count));
+  return slice(fast_transform(product, x.rank(), /*inverse=*/1), last, 0, count) *
+         conjugate(slice(kernel, 0, 0, count));
 }
 
-/// Returns the first `count` coefficients of the forward transform of the last axis, without scaling.
-/// `x` may be real, and has at least two axes.
+/// Returns the first `count` coefficients of the forward transform of the last axis, without
+/// scaling. `x` may be real, and has at least two axes.
 Term transform_rows(const Operand& x, const Formula& count) {
   Builder& builder = *x.builder;
   const Formula& length = x.size(-1);
@@ -108,7 +117,8 @@ Term restore_rows(const Operand& x, const Formula& length) {
   // Each coefficient stands for its mirror image too, but for those that are their own.
   const Term places = arange(builder, count);
   const Term is_own = equal(places, 0) | equal(places * 2, length);
-  const Term half = scaled_by(slice(x, last, 0, count), where(is_own, builder.constant(1, part), 2));
+  const Term half =
+      scaled_by(slice(x, last, 0, count), where(is_own, builder.constant(1, part), 2));
   const auto [real, imaginary] = builder.parts(half);
   if (is_short(length)) {
     const auto [cosines, sines] = turns(builder, *length.constant(), count, length, part);
@@ -122,7 +132,8 @@ Term restore_rows(const Operand& x, const Formula& length) {
 }
 
 /// Runs `compute` with `axis` as the last of at least two, and gives that axis the size `size`.
-Operand on_rows(Operand x, int64_t axis, const Formula& size, c10::function_ref<Term(const Operand&)> compute) {
+Operand on_rows(Operand x, int64_t axis, const Formula& size,
+                c10::function_ref<Term(const Operand&)> compute) {
   Sizes moved = x.sizes;
   std::rotate(moved.begin() + axis, moved.begin() + axis + 1, moved.end());
   moved.insert(moved.begin(), 1);
@@ -147,7 +158,8 @@ Results transform(Call& c) {
   Operand x = c.self();
   Formula count = 1;
   for (size_t i = 0; i < axes.size(); ++i) {
-    // The axis that is halved is the last that is listed. It comes first from reals, and last to them.
+    // The axis that is halved is the last that is listed. It comes first from reals, and last to
+    // them.
     const int64_t axis = x.axis(axes[gives_real ? i : axes.size() - 1 - i]);
     const bool is_restored = gives_real && i + 1 == axes.size();
     count = count * (is_restored ? sizes[axis] : x.size(axis));
@@ -194,8 +206,10 @@ Results transform_frames(Call& c) {
   c.ignore({"pad_mode"});
   Sizes framed = x.sizes_between(0, last);
   framed.insert(framed.end(), {sizes[last + 1], frames.width});
-  Term spectrum = transform_rows({scaled_by(gather(signal, last, frames.places), frames.window), framed}, sizes[last]);
-  spectrum = normalized(move_axis(spectrum, last + 2, last + 1, last), c.flag("normalized") ? 1 : 0, frames.width);
+  Term spectrum = transform_rows(
+      {scaled_by(gather(signal, last, frames.places), frames.window), framed}, sizes[last]);
+  spectrum = normalized(move_axis(spectrum, last + 2, last + 1, last), c.flag("normalized") ? 1 : 0,
+                        frames.width);
   return at::isComplexType(c.dtype()) ? spectrum : to_pairs(spectrum, last + 2);
 }
 
@@ -207,19 +221,22 @@ Results restore_frames(Call& c) {
   const Frames frames(c, x.size(-1), c.dtype());
   const Operand spectra{permute(reshape(x, {batch, x.size(-2), x.size(-1)}), {0, 2, 1}),
                         {batch, x.size(-1), x.size(-2)}};
-  const Term pieces = normalized(restore_rows(spectra, frames.width), c.flag("normalized") ? 1 : 2, frames.width);
+  const Term pieces =
+      normalized(restore_rows(spectra, frames.width), c.flag("normalized") ? 1 : 2, frames.width);
   const Formula start = c.flag("center") ? frames.width / 2 : 0;
   const Formula end = start + c.result_sizes().back();
   const Formula room = max(frames.width + frames.hop * (x.size(-1) - 1), end);
   const Formula elements = x.size(-1) * frames.width;
   const auto overlap = [&](const Term& parts, const Formula& rows) {
-    const Term sums = op("ScatterElements",
-                         {filled(builder, 0, c.dtype(), {rows, room}),
-                          expand(flatten(frames.places), {rows, elements}), reshape(parts, {rows, elements})},
-                         {{"axis", 1}, {"reduction", "add"}});
+    const Term sums =
+        op("ScatterElements",
+           {filled(builder, 0, c.dtype(), {rows, room}),
+            expand(flatten(frames.places), {rows, elements}), reshape(parts, {rows, elements})},
+           {{"axis", 1}, {"reduction", "add"}});
     return slice(sums, 1, start, end);
   };
-  const Term weights = overlap(expand(frames.window * frames.window, {x.size(-1), frames.width}), 1);
+  const Term weights =
+      overlap(expand(frames.window * frames.window, {x.size(-1), frames.width}), 1);
   return reshape(overlap(pieces * frames.window, batch) / where(equal(weights, 0), 1, weights),
                  c.result_sizes());
 }
@@ -239,7 +256,8 @@ Rules spectral_rules() {
       {"polar",
        [](Call& c) {
          const Term angle = c.tensor("angle");
-         return complex_result(c, c.tensor("abs") * op("Cos", {angle}), c.tensor("abs") * op("Sin", {angle}));
+         return complex_result(c, c.tensor("abs") * op("Cos", {angle}),
+                               c.tensor("abs") * op("Sin", {angle}));
        }},
       {"view_as_complex", [](Call& c) { return from_pairs(c.self(), c.self().rank() - 1); }},
       {"view_as_real", [](Call& c) { return to_pairs(c.self(), c.self().rank()); }},

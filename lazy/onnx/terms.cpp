@@ -107,7 +107,8 @@ Term cast(const Term& x, at::ScalarType dtype) {
   }
   if (at::isComplexType(dtype)) {
     const Term real = cast(x, c10::toRealValueType(dtype));
-    return x.builder->complex(real, op("Expand", {x.builder->constant(0, real.dtype), shape_of(x)}));
+    return x.builder->complex(real,
+                              op("Expand", {x.builder->constant(0, real.dtype), shape_of(x)}));
   }
   // OpenVINO's Cast gives false for NaN and for the lowest integer.
   if (dtype == at::kBool) return ~equal(x, 0);
@@ -168,7 +169,9 @@ Term move_axis(const Term& x, int64_t rank, int64_t from, int64_t to) {
 Term expand(const Term& x, const Sizes& sizes) {
   // ONNX Runtime removes an Expand from the size 1 to the fixed size 0.
   if (std::ranges::count(sizes, Formula(0)) > 0)
-    return cast(x.builder->node("ConstantOfShape", std::array{x.builder->list(sizes)}, {}, std::array{at::kFloat})[0], x.dtype);
+    return cast(x.builder->node("ConstantOfShape", std::array{x.builder->list(sizes)}, {},
+                                std::array{at::kFloat})[0],
+                x.dtype);
   return sizes.empty() ? x : op("Expand", {x, sizes});
 }
 

@@ -223,7 +223,8 @@ void add_tensor_rules(RuleTable& rules) {
   rules.add({"roll"}, roll);
   rules.add({"one_hot"}, one_hot);
   // libtorch's Meta kernel gives an empty vector here, which only its real kernels then resize.
-  rules.add({"isin.Scalar_Tensor"}, [](Arguments a) -> Tensors { return {a[1].toTensor().new_empty({}, at::kBool)}; });
+  rules.add({"isin.Scalar_Tensor"},
+            [](Arguments a) -> Tensors { return {a[1].toTensor().new_empty({}, at::kBool)}; });
   rules.add({"repeat_interleave.Tensor"}, repeated_indices);
   rules.add({"bucketize.Tensor"},
             [](Arguments a) { return Tensors{positions_of(a[0].toTensor(), a[2])}; });

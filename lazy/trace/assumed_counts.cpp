@@ -74,7 +74,8 @@ void run_on_packed(const c10::OperatorHandle& op, Stack& stack, int64_t batch) {
   if (facts_of(op).is("_pad_packed_sequence")) {
     const int64_t longest = stack[1].toTensor().size(0);
     const int64_t length = stack[4].toInt() > 0 ? stack[4].toInt() : longest;
-    TORCH_CHECK(length >= longest, "Expected total_length to be at least the length of the longest sequence");
+    TORCH_CHECK(length >= longest,
+                "Expected total_length to be at least the length of the longest sequence");
     at::DimVector sizes(data.sizes());
     sizes[0] = batch;
     sizes.insert(sizes.begin(), length);
@@ -88,7 +89,8 @@ void run_on_packed(const c10::OperatorHandle& op, Stack& stack, int64_t batch) {
     stack = {padded, lazy_result({batch}, stack[1].toTensor(), at::kLong)};
     return;
   }
-  const auto state = stack[2].isTensor() ? std::vector{stack[2].toTensor()} : stack[2].toTensorVector();
+  const auto state =
+      stack[2].isTensor() ? std::vector{stack[2].toTensor()} : stack[2].toTensorVector();
   const int64_t directions = stack.back().toBool() ? 2 : 1;
   Stack results{lazy_values({data.size(0), directions * state[0].size(2)}, data, stack)};
   for (const at::Tensor& part : state) results.emplace_back(lazy_values(part.sizes(), data, stack));
@@ -110,10 +112,11 @@ int64_t AssumedCounts::count_true(const GraphData& graph, ValueId mask, int64_t 
   bool is_opposite = false;
   while (graph[mask].producer && is_unwritten(graph, mask)) {
     const NodeData& node = graph[*graph[mask].producer];
-    const bool negates = (node.is("logical_not") || node.is("bitwise_not")) &&
-                         graph[mask].type.dtype == at::kBool;
+    const bool negates =
+        (node.is("logical_not") || node.is("bitwise_not")) && graph[mask].type.dtype == at::kBool;
     const bool expands = node.is("expand") || node.is("expand_as") || node.is("broadcast_to");
-    if (!(negates || expands || node.has(Fact::kReshapes)) || !is_unwritten(graph, node.inputs[0]) ||
+    if (!(negates || expands || node.has(Fact::kReshapes)) ||
+        !is_unwritten(graph, node.inputs[0]) ||
         graph[node.inputs[0]].type.dtype != graph[mask].type.dtype)
       break;
     is_opposite ^= negates;
@@ -123,9 +126,11 @@ int64_t AssumedCounts::count_true(const GraphData& graph, ValueId mask, int64_t 
   repeats = elements > 0 ? all / elements : 0;
   const size_t writes = graph.writers[graph[mask].storage].size();
   const auto known = std::ranges::find_if(masks_, [&](const Mask& other) {
-    return other.writes == writes && (other.value == mask || is_computed_alike(graph, other.value, mask));
+    return other.writes == writes &&
+           (other.value == mask || is_computed_alike(graph, other.value, mask));
   });
-  if (known != masks_.end()) return repeats * (is_opposite ? elements - known->count : known->count);
+  if (known != masks_.end())
+    return repeats * (is_opposite ? elements - known->count : known->count);
   const int64_t found = repeats > 0 ? choose(0, all) / repeats : 0;
   masks_.push_back({mask, writes, is_opposite ? elements - found : found});
   return taken_.emplace_back(found * repeats);
@@ -142,10 +147,10 @@ void AssumedCounts::index(Recorder& recorder, const c10::OperatorHandle& op, Sta
       continue;
     }
     const auto axis = static_cast<int64_t>(indices.size());
-    TORCH_CHECK_INDEX(axis + given.dim() <= self.dim() &&
-                          self.sizes().slice(axis, given.dim()) == given.sizes(),
-                      "The shape of the mask ", given.sizes(), " at index ", axis,
-                      " does not match the shape of the indexed tensor ", self.sizes());
+    TORCH_CHECK_INDEX(
+        axis + given.dim() <= self.dim() && self.sizes().slice(axis, given.dim()) == given.sizes(),
+        "The shape of the mask ", given.sizes(), " at index ", axis,
+        " does not match the shape of the indexed tensor ", self.sizes());
     const int64_t count = count_true(recorder.graph, recorder.read(given));
     for (int64_t i = 0; i < given.dim(); ++i)
       indices.push_back(lazy_result({count}, given, at::kLong));
@@ -191,7 +196,8 @@ bool AssumedCounts::run(Recorder& recorder, const c10::OperatorHandle& op, Stack
   }
   if (facts.is("masked_select") && lacks_values(recorder, stack[1].toTensor())) {
     const at::Tensor mask = stack[1].toTensor();
-    const int64_t all = c10::multiply_integers(at::infer_size_dimvector(self.sizes(), mask.sizes()));
+    const int64_t all =
+        c10::multiply_integers(at::infer_size_dimvector(self.sizes(), mask.sizes()));
     const int64_t repeats = all / std::max<int64_t>(mask.numel(), 1);
     stack = {lazy_values({count_true(graph, recorder.read(mask), repeats)}, self, stack)};
     return true;
@@ -209,7 +215,8 @@ bool AssumedCounts::run(Recorder& recorder, const c10::OperatorHandle& op, Stack
     lengths = pack(stack);
     return true;
   }
-  const bool is_packed = facts.has(Fact::kRecurrentLayer) && op.operator_name().overload_name == "data";
+  const bool is_packed =
+      facts.has(Fact::kRecurrentLayer) && op.operator_name().overload_name == "data";
   if (!is_packed && !facts.is("_pad_packed_sequence")) return false;
   const ValueId batch_sizes = recorder.read(stack[1].toTensor());
   const auto producer = graph[batch_sizes].producer;

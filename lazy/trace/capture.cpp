@@ -189,6 +189,10 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
   if (options.counts) recorder.counts.emplace(*options.counts);
   if (options.device) recorder.pretend_device(*options.device);
   GraphData& graph = recorder.graph;
+  if (options.similar != nullptr) {
+    graph.nodes.reserve(options.similar->nodes.size());
+    graph.values.reserve(options.similar->values.size());
+  }
   graph.root = std::make_shared<Scope>(model.outer, root);
   const SeedWatch seed;
   std::optional<Failure> failure;
@@ -210,7 +214,8 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
   }
   refuse_generator_use(recorder, seed, failure.has_value());
   std::vector<UnreadTensor> unread;
-  if (watched) unread = unread_tensors(model, members, recorder.bindings);
+  if (watched && !options.only_to_compare)
+    unread = unread_tensors(model, members, recorder.bindings);
   std::vector<std::pair<at::Tensor, at::Tensor>> reshaped;
   // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): each is handled by itself.
   for (const auto& [impl, outside] : recorder.bindings.outside()) {

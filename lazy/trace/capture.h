@@ -72,8 +72,10 @@ struct CaptureOptions {
   /// See `Recorder::computes_all`.
   bool computes_all = false;
   /// Whether the graph serves only to be compared with another. That is quicker: its nodes get no
-  /// blocks and lines, and an op that repeats an earlier one is not inferred again.
+  /// blocks and lines, a repeated op is not inferred again, and nothing is noted for a replay.
   bool only_to_compare = false;
+  /// A graph of about the size that this one will have, or null.
+  const GraphData* similar = nullptr;
   CaptureMemory* memory = nullptr;
   /// Whether its writes and draws are left undone even if its C++ effects cannot be put back. That
   /// suits a trace which follows a real call, and so has no setup to complete.

@@ -31,7 +31,7 @@ class Settlement {
     if (result_.undone) assigned = undo();
     for (const at::Tensor* gradient : members.gradients()) read_from_member(gradient);
     if (!result_.undone) changes_.lists.clear();
-    result_.members = members.guard(assigned, changes_.lists);
+    if (!options_.only_to_compare) result_.members = members.guard(assigned, changes_.lists);
 
     // The tensors of changes that are kept outlive the call, and so are filled as survivors.
     if (options_.keeps_changes && result_.undone) result_.changes = std::move(changes_);
@@ -101,11 +101,11 @@ class Settlement {
     const auto hooked = std::ranges::find_if(
         graph_.values, [](const ValueData& value) { return !value.hooks.empty(); });
     if (hooked == graph_.values.end()) return;
-    recorder_.refuse(fmt::format("registers a gradient hook, and something has captured {}. A hook "
-                                 "cannot follow that; use a custom autograd::Function that saves "
-                                 "it, or call net(...).",
-                                 captured),
-                     hooked->producer);
+    recorder_.refuse(
+        fmt::format("registers a gradient hook, and something has captured {}. A hook cannot "
+                    "follow that; use a custom autograd::Function that saves it, or call net(...).",
+                    captured),
+        hooked->producer);
   }
 
   /// A tensor may outlive the call in a hook, or hidden in a result, and be no state of the model.
@@ -245,8 +245,8 @@ class Settlement {
         const uint32_t storage = graph_[outside.value].storage;
         if (recorder_.host_memory.was_written_by_an_op(outside.value)) {
           recorder_.refuse(
-              "writes to memory that from_blob borrowed, which a replay cannot reach. "
-              "Call clone() on the result of from_blob.",
+              "writes to memory that from_blob borrowed, which a replay cannot reach. Call clone() "
+              "on the result of from_blob.",
               graph_.writers[storage].back());
         }
         if (!source.kept.defined()) source.kept = original;

@@ -54,11 +54,15 @@ def onnx_runtime(file: Path) -> Engine:
         if x.dtype != torch.bfloat16:
             return onnxruntime.OrtValue.ortvalue_from_numpy(x.numpy())
         bits = x.view(torch.uint16).numpy()
-        return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, ONNX_BFLOAT16)
+        return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(
+            bits, ONNX_BFLOAT16
+        )
 
     def tensor(x: onnxruntime.OrtValue, like: torch.Tensor) -> torch.Tensor:
         size = x.tensor_size_in_bytes()
-        return from_bytes(ctypes.string_at(x.data_ptr(), size) if size else b"", x.shape(), like)
+        return from_bytes(
+            ctypes.string_at(x.data_ptr(), size) if size else b"", x.shape(), like
+        )
 
     def run(inputs: Tensors, likes: Tensors) -> list[torch.Tensor]:
         feed = dict(zip(names, map(value, inputs), strict=True))
@@ -88,7 +92,9 @@ def open_vino(file: Path, core: openvino.Core) -> Engine:
     return run
 
 
-def difference(inputs: Tensors, actual: Tensors, expected: Tensors, allowed: Tensors) -> str:
+def difference(
+    inputs: Tensors, actual: Tensors, expected: Tensors, allowed: Tensors
+) -> str:
     """Compares as tests/lazy/onnx/hard_values.cpp does. The result is empty if all is well."""
     for i, (a, b, slack) in enumerate(zip(actual, expected, allowed, strict=True)):
         if a.shape != b.shape:
@@ -99,7 +105,9 @@ def difference(inputs: Tensors, actual: Tensors, expected: Tensors, allowed: Ten
         wrong = (~right).flatten().nonzero()
         if len(wrong):
             a, b = a.flatten()[wrong[0]].item(), b.flatten()[wrong[0]].item()
-            given = [x.flatten()[wrong[0]].item() for x in inputs if x.shape == right.shape]
+            given = [
+                x.flatten()[wrong[0]].item() for x in inputs if x.shape == right.shape
+            ]
             return f"{len(wrong)} elements of result {i} differ, such as {a} for {b} from {given}"
     return ""
 
@@ -115,7 +123,11 @@ def run_files(engine: str, files: list[Path], verdicts: Connection) -> None:
         run = None
         for values, inputs, expected, allowed in trials:
             try:
-                run = run or (open_vino(file, core) if engine == "OpenVINO" else onnx_runtime(file))
+                run = run or (
+                    open_vino(file, core)
+                    if engine == "OpenVINO"
+                    else onnx_runtime(file)
+                )
                 text = difference(inputs, run(inputs, expected), expected, allowed)
             except Exception as error:  # noqa: BLE001
                 text = "fails: " + re.sub(r"\s+", " ", str(error))[-300:]
@@ -128,10 +140,13 @@ def check(engine: str, files: list[Path]) -> bool:
     begun, title = 0, ""
 
     def count(values: str, text: str) -> None:
-        fault = known_fault(engine, title, values) if text else "equal"
+        fault = known_fault(engine, title, values, text) if text else "equal"
         counts[fault or "NOT EQUAL"] += 1
         if fault is None:
-            print(f"{engine}, file {files[begun - 1].stem}: {title} | {values} | {text}", flush=True)
+            print(
+                f"{engine}, file {files[begun - 1].stem}: {title} | {values} | {text}",
+                flush=True,
+            )
 
     context = multiprocessing.get_context("fork")
     while begun < len(files):
@@ -159,7 +174,11 @@ def check(engine: str, files: list[Path]) -> bool:
 def main(tests: Path) -> int:
     with tempfile.TemporaryDirectory() as folder:
         settings = os.environ | {"BLOCKGRAPH_ONNX_CASES": folder}
-        subprocess.run([tests, "--gtest_brief=1", "--gtest_filter=*OnnxRules*:OnnxModels*"], env=settings, check=True)
+        subprocess.run(
+            [tests, "--gtest_brief=1", "--gtest_filter=*OnnxRules*:OnnxModels*"],
+            env=settings,
+            check=True,
+        )
         files = sorted(Path(folder).glob("*.onnx"), key=lambda file: int(file.stem))
         verdicts = [check(engine, files) for engine in ("ONNX Runtime", "OpenVINO")]
     return 0 if all(verdicts) else 1

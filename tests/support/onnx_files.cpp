@@ -121,7 +121,8 @@ std::vector<std::string> OnnxFile::operators() const {
   for (const onnx::NodeProto& node : state_->model.graph().node()) {
     std::string& text = texts.emplace_back(node.op_type());
     for (const onnx::AttributeProto& attribute : node.attribute())
-      text += fmt::format(" {}={}", attribute.name(), attribute.has_i() ? std::to_string(attribute.i()) : attribute.s());
+      text += fmt::format(" {}={}", attribute.name(),
+                          attribute.has_i() ? std::to_string(attribute.i()) : attribute.s());
   }
   return texts;
 }

@@ -18,15 +18,17 @@ std::set<std::string> names_under(const std::string& heading) {
   const std::string manual = c10::str(std::ifstream(BLOCKGRAPH_DOCS "/onnx.md").rdbuf());
   const size_t table = manual.find("\n|", manual.find(heading));
   std::string cells;
-  for (const std::string& cell : matches(manual.substr(table, manual.find("\n\n", table) - table), R"(\n\|[^|]*\|([^|]*))"))
+  for (const std::string& cell :
+       matches(manual.substr(table, manual.find("\n\n", table) - table), R"(\n\|[^|]*\|([^|]*))"))
     cells += cell;
   return matches(cells, R"(`([\w*]+)`)");
 }
 
 std::string find_listing(const std::set<std::string>& listed, std::string op) {
   if (op.ends_with('_') && !op.ends_with("__")) op.pop_back();
-  const auto found = std::ranges::find_if(
-      listed, [&](const std::string& pattern) { return fnmatch(pattern.c_str(), op.c_str(), 0) == 0; });
+  const auto found = std::ranges::find_if(listed, [&](const std::string& pattern) {
+    return fnmatch(pattern.c_str(), op.c_str(), 0) == 0;
+  });
   return found != listed.end() ? *found : "";
 }
 
@@ -50,7 +52,9 @@ testing::AssertionResult is_foretold_by_the_manual(const std::string& error) {
   for (const std::string& line : lines) {
     const std::string op = line.substr(0, line.find(' '));
     // The manual has these limits in general, and not op by op.
-    const bool is_general = std::regex_search(line, std::regex("[cC]omplex|without channels|convert to float|needs opset|empty weight|named dimension"));
+    const bool is_general =
+        std::regex_search(line, std::regex("[cC]omplex|without channels|convert to float|needs "
+                                           "opset|empty weight|named dimension"));
     if (!is_general && !op.starts_with('_') && listing_of(op).empty() && !has_limits(op))
       return testing::AssertionFailure() << "the manual does not say that " << line;
   }

@@ -167,7 +167,8 @@ TEST(OnnxCoverage, WithANamedAxisEachCaseEqualsEagerAtEverySizeOrIsRefused) {
         try {
           file.emplace(trace(subject, stretched.lazy()));
           for (const Tensors& inputs : calls)
-            EXPECT_TRUE(!is_comparable(test, *file) || agree(*subject, *file, inputs)) << inputs[0].sizes();
+            EXPECT_TRUE(!is_comparable(test, *file) || agree(*subject, *file, inputs))
+                << inputs[0].sizes();
           exported += int{!subject->only};
         } catch (const bg::Error& error) {
           EXPECT_THAT(error.msg(), testing::Not(testing::HasSubstr("ONNX rejects")));

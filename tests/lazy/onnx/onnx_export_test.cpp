@@ -170,8 +170,10 @@ TEST(OnnxExport, TheFileRecordsItsRangesAndRefusesOtherSizes) {
 }
 
 TEST(OnnxExport, TheChecksOfTheRangesLeaveEverySizeKnown) {
-  const OnnxFile file(trace([](const Tensor& x) { return x.relu(); }, bg::lazy_tensor({batch, 3, 5})));
-  EXPECT_THAT(file.nodes(), testing::IsSupersetOf({StartsWith("/ranges/Mul"), StartsWith("/Relu")}));
+  const OnnxFile file(
+      trace([](const Tensor& x) { return x.relu(); }, bg::lazy_tensor({batch, 3, 5})));
+  EXPECT_THAT(file.nodes(),
+              testing::IsSupersetOf({StartsWith("/ranges/Mul"), StartsWith("/Relu")}));
   EXPECT_EQ(std::ranges::count(file.operators(), "Reshape"), 1);
 }
 
@@ -181,52 +183,66 @@ TEST(OnnxExport, TheFileSaysAtWhichPointsItWasConfirmed) {
   EXPECT_TRUE(refuses(exporting(traced), {"over 1,000,000 points", "OnnxOptions::samples"}));
   EXPECT_TRUE(refuses(exporting(traced, {.samples = 0}), {"at least 1"}));
   auto metadata = OnnxFile(traced, {.samples = 100}).metadata();
-  EXPECT_THAT(metadata.at("blockgraph.confirmed"), testing::MatchesRegex("a sample of 1[0-9][0-9] of 2000000 points"));
+  EXPECT_THAT(metadata.at("blockgraph.confirmed"),
+              testing::MatchesRegex("a sample of 1[0-9][0-9] of 2000000 points"));
   EXPECT_EQ(metadata.at("blockgraph.coverage"), "100 random points");
 
   const auto square = trace(sum, bg::lazy_tensor({bg::Dim("rows", 1, 100), length}));
   metadata = OnnxFile(square).metadata();
   EXPECT_THAT(metadata.at("blockgraph.coverage"), StartsWith("every value of each dimension"));
-  EXPECT_THAT(metadata.at("blockgraph.confirmed"), testing::MatchesRegex("a sample of 4[0-9][0-9] of 10000 points"));
-  EXPECT_EQ(OnnxFile(square, {.samples = 10'000}).metadata().at("blockgraph.confirmed"), "all 10000 points");
+  EXPECT_THAT(metadata.at("blockgraph.confirmed"),
+              testing::MatchesRegex("a sample of 4[0-9][0-9] of 10000 points"));
+  EXPECT_EQ(OnnxFile(square, {.samples = 10'000}).metadata().at("blockgraph.confirmed"),
+            "all 10000 points");
 }
 
 TEST(OnnxExport, ABranchAtOneSizeOfAnyDimensionShowsInLargeRanges) {
   const bg::Dim images("batch", 1, 8), height("height", 32, 1024), width("width", 32, 1024);
   for (const auto& [axis, size] : {std::pair(0, 5), {1, 777}, {2, 33}}) {
-    const auto traced = trace([&](const Tensor& x) { return x.size(axis) == size ? x.sin() : x.cos(); },
-                              bg::lazy_tensor({images, height, width}));
+    const auto traced =
+        trace([&](const Tensor& x) { return x.size(axis) == size ? x.sin() : x.cos(); },
+              bg::lazy_tensor({images, height, width}));
     EXPECT_TRUE(refuses(exporting(traced), {c10::str("=", size), "aten::sin in place of"}));
   }
 }
 
 TEST(OnnxExport, RangesThatAreBoundedTogetherAreConfirmedAndChecked) {
   const Tensor table = torch::randn({448});
-  const auto lookup = [&](support::Lambda&, const Tensor& x, int64_t start) { return x + table.narrow(0, start, x.size(0)); };
+  const auto lookup = [&](support::Lambda&, const Tensor& x, int64_t start) {
+    return x + table.narrow(0, start, x.size(0));
+  };
   const bg::Dim fresh("length", 1, 448), past("past", 0, 447);
   const auto net = for_inference<support::Lambda>(Forward());
-  const auto traced = net.trace_with(lookup, bg::lazy_tensor({fresh}), past.where(past + fresh <= 448));
+  const auto traced =
+      net.trace_with(lookup, bg::lazy_tensor({fresh}), past.where(past + fresh <= 448));
   const OnnxFile file(traced);
   EXPECT_EQ(file.metadata().at("blockgraph.bounds"), "past + length <= 448");
   EXPECT_THAT(file.metadata().at("blockgraph.confirmed"), testing::EndsWith("of 100576 points"));
   const Tensor x = torch::randn({48});
   EXPECT_TRUE(close_to({traced(x, 400)}, file({x, torch::tensor(400)})));
-  EXPECT_THAT([&] { file({x, torch::tensor(401)}); }, testing::ThrowsMessage<std::exception>(HasSubstr("past + length <= 448")));
+  EXPECT_THAT([&] { file({x, torch::tensor(401)}); },
+              testing::ThrowsMessage<std::exception>(HasSubstr("past + length <= 448")));
   EXPECT_TRUE(refuses([&] { traced(x, 401); }, {"length=48, past=401", "past + length <= 448"}));
   EXPECT_THAT(OnnxFile(traced.at({{"past", 400}})).inputs(), ElementsAre("input0[48]"));
-  EXPECT_TRUE(refuses([&] { traced.at({{"past", 400}, {"length", 49}}); }, {"past + length <= 448"}));
+  EXPECT_TRUE(
+      refuses([&] { traced.at({{"past", 400}, {"length", 49}}); }, {"past + length <= 448"}));
   EXPECT_EQ(traced.largest_to_fit("past", 1 << 30, {{"length", 100}}), 348);
   const auto bounded = [&](const bg::DimBound& bound) {
     return [&, bound] { net.trace_with(lookup, bg::lazy_tensor({fresh}), past.where(bound)); };
   };
-  EXPECT_TRUE(refuses(bounded(2 * fresh * fresh + 1 <= 2), {"2 * length * length + 1 <= 2 does not hold even for"}));
+  EXPECT_TRUE(refuses(bounded(2 * fresh * fresh + 1 <= 2),
+                      {"2 * length * length + 1 <= 2 does not hold even for"}));
   EXPECT_TRUE(refuses(bounded(past + batch <= 9), {"no dimension named \"batch\""}));
 }
 
 TEST(OnnxExport, TheOpsetIsChosenAndAttributesWithTheirDefaultAreLeftOut) {
-  const auto traced = trace([](const Tensor& x) { return torch::gelu(x).index_put_({torch::arange(2)}, x[0]).softmax(-1); },
-                            torch::ones({3, 4}));
-  EXPECT_THAT(OnnxFile(traced, {.opset = 17}).operators(), testing::IsSupersetOf({"Erf", "ScatterND"}));
+  const auto traced = trace(
+      [](const Tensor& x) {
+        return torch::gelu(x).index_put_({torch::arange(2)}, x[0]).softmax(-1);
+      },
+      torch::ones({3, 4}));
+  EXPECT_THAT(OnnxFile(traced, {.opset = 17}).operators(),
+              testing::IsSupersetOf({"Erf", "ScatterND"}));
   EXPECT_THAT(OnnxFile(traced).operators(), testing::IsSupersetOf({"Gelu", "ScatterND"}));
   EXPECT_TRUE(refuses(exporting(traced, {.opset = 16}), {"from 17 to 24"}));
   const auto bits = trace([](const Tensor& x) { return x & 3; }, torch::arange(4));

@@ -31,25 +31,30 @@ struct Model : nn::Module {
 
 Tensor named_input() { return bg::lazy_tensor({batch, length, 4}); }
 
-/// Passes if the model exports as a file of x alone, which equals eager at all sizes, and if the export
-/// leaves it as it was. `earlier` is the length of a call before the export.
+/// Passes if the model exports as a file of x alone, which equals eager at all sizes, and if the
+/// export leaves it as it was. `earlier` is the length of a call before the export.
 testing::AssertionResult exports(const Model::Body& body, int64_t earlier = 0) {
   const torch::NoGradGuard no_grad;
   for (const Tensor& example : {named_input(), torch::randn({2, 5, 4})}) {
     const auto model = support::seeded<Model>(body);
     if (earlier > 0) model->forward(torch::randn({1, earlier, 4}));
-    const auto state = [&] { return std::tuple(model->table.unsafeGetTensorImpl(), model->rows, model->tables.size()); };
+    const auto state = [&] {
+      return std::tuple(model->table.unsafeGetTensorImpl(), model->rows, model->tables.size());
+    };
     const auto before = state();
     const std::vector<Tensor> tensors = support::state_of(*model);
     const OnnxFile file(bg::wrap(model).trace(example));
     if (state() != before || !support::same_bits(tensors, support::state_of(*model)))
       return testing::AssertionFailure() << "the model has changed";
     if (file.inputs().size() + file.outputs().size() != 2)
-      return testing::AssertionFailure() << testing::PrintToString(file.inputs()) << testing::PrintToString(file.outputs());
+      return testing::AssertionFailure()
+             << testing::PrintToString(file.inputs()) << testing::PrintToString(file.outputs());
     for (const auto& [rows, columns] : {std::pair(2, 5), {1, 1}, {3, 12}, {1, 7}, {2, 5}}) {
       if (!bg::is_lazy(example) && columns != 5) continue;
-      for (const Tensor& x : {torch::randn({rows, columns, 4}), -torch::rand({rows, columns, 4}), torch::rand({rows, columns, 4})}) {
-        if (auto same = close_to({model->forward(x)}, file({x})); !same) return same << " for " << x.sizes();
+      for (const Tensor& x : {torch::randn({rows, columns, 4}), -torch::rand({rows, columns, 4}),
+                              torch::rand({rows, columns, 4})}) {
+        if (auto same = close_to({model->forward(x)}, file({x})); !same)
+          return same << " for " << x.sizes();
       }
     }
   }
@@ -74,7 +79,8 @@ TEST(OnnxIdioms, ATableThatTheFirstCallMakesIsExported) {
         return x + m.table.index({Slice(0, x.size(1))});
       },
       [](Model& m, const Tensor& x) {
-        if (!m.table.defined() || m.table.size(0) != x.size(1)) m.table = torch::ones({x.size(1), x.size(1)}).tril();
+        if (!m.table.defined() || m.table.size(0) != x.size(1))
+          m.table = torch::ones({x.size(1), x.size(1)}).tril();
         return m.table.matmul(x);
       },
       [](Model& m, const Tensor& x) {
@@ -90,7 +96,8 @@ TEST(OnnxIdioms, ATableThatTheFirstCallMakesIsExported) {
         return x * m.buffer;
       }};
   for (size_t i = 0; i < bodies.size(); ++i) {
-    for (const int64_t earlier : {0, 1, 5, 12}) EXPECT_TRUE(exports(bodies[i], earlier)) << i << " after " << earlier;
+    for (const int64_t earlier : {0, 1, 5, 12})
+      EXPECT_TRUE(exports(bodies[i], earlier)) << i << " after " << earlier;
   }
 }
 
@@ -106,11 +113,18 @@ TEST(OnnxIdioms, ATableThatCannotBeTakenBackIsExportedToo) {
 
 TEST(OnnxIdioms, WhatTheFirstCallTakesFromItsArgumentsOrDrawsNeedsARealCall) {
   const std::vector<Model::Body> bodies{
-      [](Model& m, const Tensor& x) { return x - (m.table.defined() ? m.table : m.table = x.mean({0, 1})); },
-      [](Model& m, const Tensor& x) { return x * (m.table.defined() ? m.table : m.table = torch::randn({4})); },
-      [](Model& m, const Tensor& x) { return x - (std::exchange(m.rows, 1) == 0 ? m.buffer.copy_(x.mean({0, 1})) : m.buffer); }};
+      [](Model& m, const Tensor& x) {
+        return x - (m.table.defined() ? m.table : m.table = x.mean({0, 1}));
+      },
+      [](Model& m, const Tensor& x) {
+        return x * (m.table.defined() ? m.table : m.table = torch::randn({4}));
+      },
+      [](Model& m, const Tensor& x) {
+        return x - (std::exchange(m.rows, 1) == 0 ? m.buffer.copy_(x.mean({0, 1})) : m.buffer);
+      }};
   for (const Model::Body& body : bodies) {
-    EXPECT_TRUE(is_refused(body, {"the first call keeps a tensor", "onnx_idioms_test.cpp:", "Call the model once"}));
+    EXPECT_TRUE(is_refused(
+        body, {"the first call keeps a tensor", "onnx_idioms_test.cpp:", "Call the model once"}));
     EXPECT_TRUE(exports(body, /*earlier=*/3));
   }
 }
@@ -120,7 +134,8 @@ TEST(OnnxIdioms, ACounterBesideATableIsRefusedAndLeftAsItWas) {
     if (!m.table.defined()) m.table = angles(1);
     return ++m.rows > 100 ? x : x + m.table;
   });
-  EXPECT_TRUE(refuses([&] { OnnxFile{bg::wrap(model).trace(named_input())}; }, {"Keep state in tensors"}));
+  EXPECT_TRUE(
+      refuses([&] { OnnxFile{bg::wrap(model).trace(named_input())}; }, {"Keep state in tensors"}));
   EXPECT_EQ(model->rows, 0);
   EXPECT_FALSE(model->table.defined());
 }
@@ -145,13 +160,17 @@ TEST(OnnxIdioms, AReadOfAConstantIsFoldedAsItIsAtTheExport) {
   };
   EXPECT_TRUE(exports(clamps));
   EXPECT_TRUE(exports([](Model& m, const Tensor& x) { return x.index({"...", m.buffer > 0.7}); }));
-  EXPECT_TRUE(exports([](Model& m, const Tensor& x) { return x.matmul(torch::linalg_matrix_exp(m.layer->weight)); }));
+  EXPECT_TRUE(exports([](Model& m, const Tensor& x) {
+    return x.matmul(torch::linalg_matrix_exp(m.layer->weight));
+  }));
   const auto model = std::make_shared<Model>(clamps);
   const Tensor x = torch::randn({9});
   const auto traced = bg::wrap(model).trace(x);
   model->buffer.fill_(0.1);
   EXPECT_TRUE(close_to({x.clamp(-0.1, 0.1)}, OnnxFile(traced)({x})));
-  EXPECT_TRUE(is_refused([](Model& m, const Tensor& y) { return y * m.buffer.add_(1)[0].item<float>(); }, {"values to C++ code"}));
+  EXPECT_TRUE(
+      is_refused([](Model& m, const Tensor& y) { return y * m.buffer.add_(1)[0].item<float>(); },
+                 {"values to C++ code"}));
 }
 
 TEST(OnnxIdioms, AWeightThatForwardMasksIsStored) {
@@ -171,13 +190,18 @@ TEST(OnnxIdioms, AWeightThatForwardMasksIsStored) {
     m.buffer.zero_();
     return y;
   });
-  EXPECT_THAT(OnnxFile(bg::wrap(flags).trace(torch::ones({4}))).outputs(), ElementsAre("output[4]", "buffer.out[4]"));
-  const auto decays = std::make_shared<Model>([](Model& m, const Tensor& x) { return x * m.buffer.mul_(0.5); });
-  EXPECT_THAT(OnnxFile(bg::wrap(decays).trace(torch::ones({4}))).inputs(), ElementsAre("input0[4]", "buffer[4]"));
+  EXPECT_THAT(OnnxFile(bg::wrap(flags).trace(torch::ones({4}))).outputs(),
+              ElementsAre("output[4]", "buffer.out[4]"));
+  const auto decays =
+      std::make_shared<Model>([](Model& m, const Tensor& x) { return x * m.buffer.mul_(0.5); });
+  EXPECT_THAT(OnnxFile(bg::wrap(decays).trace(torch::ones({4}))).inputs(),
+              ElementsAre("input0[4]", "buffer[4]"));
 }
 
 TEST(OnnxIdioms, AWriteMayComeBeforeAReshapeThatCopiesAtSomeSizes) {
-  EXPECT_TRUE(exports([](Model& m, const Tensor& x) { return m.layer(x).relu_().transpose(0, 1).reshape({-1, 4}) * 2; }));
+  EXPECT_TRUE(exports([](Model& m, const Tensor& x) {
+    return m.layer(x).relu_().transpose(0, 1).reshape({-1, 4}) * 2;
+  }));
   const Model::Body writes_after = [](Model& m, const Tensor& x) {
     Tensor y = m.layer(x);
     const Tensor flat = y.transpose(0, 1).reshape({-1, 4});
@@ -190,8 +214,12 @@ TEST(OnnxIdioms, AWriteMayComeBeforeAReshapeThatCopiesAtSomeSizes) {
 TEST(OnnxIdioms, SizesThatDependOnValuesExportWhereForwardPassesThemOn) {
   const std::vector<Model::Body> bodies{
       [](Model& m, const Tensor& x) { return m.layer(x.index({x.sum(2) > 0})); },
-      [](Model&, const Tensor& x) { return torch::stack({x.index({x > 0}), x.exp().masked_select(x > 0)}, 1); },
-      [](Model&, const Tensor& x) { return torch::cat({x.index({x > 0}), x.index({~(x > 0)})}).view_as(x); },
+      [](Model&, const Tensor& x) {
+        return torch::stack({x.index({x > 0}), x.exp().masked_select(x > 0)}, 1);
+      },
+      [](Model&, const Tensor& x) {
+        return torch::cat({x.index({x > 0}), x.index({~(x > 0)})}).view_as(x);
+      },
       [](Model&, const Tensor& x) {
         const Tensor keep = x.select(2, 0) > 0;
         return x.masked_select(keep.unsqueeze(2)).view({-1, 4}) + keep.nonzero().sum(1, true);
@@ -219,14 +247,18 @@ TEST(OnnxIdioms, ABranchOnSuchASizeIsRefused) {
       return some.size(0) == count ? some.sin() : some.cos();
     };
     for (const Tensor& example : {named_input(), torch::randn({2, 5, 4})})
-      EXPECT_TRUE(is_refused(body, {c10::str("count0=", count), "onnx_idioms_test.cpp:", "depends on values"}, example));
+      EXPECT_TRUE(is_refused(
+          body, {c10::str("count0=", count), "onnx_idioms_test.cpp:", "depends on values"},
+          example));
   }
-  EXPECT_TRUE(is_refused([](Model&, const Tensor& x) { return x.nonzero().sum().item<int64_t>() > 0 ? x : -x; },
-                         {"hands a tensor's values to C++ code"}));
+  EXPECT_TRUE(is_refused(
+      [](Model&, const Tensor& x) { return x.nonzero().sum().item<int64_t>() > 0 ? x : -x; },
+      {"hands a tensor's values to C++ code"}));
 }
 
 TEST(OnnxIdioms, ATraceWithAssumedSizesIsCalledLikeEager) {
-  const auto model = std::make_shared<Model>([](Model&, const Tensor& x) { return x.index({x > 0}); });
+  const auto model =
+      std::make_shared<Model>([](Model&, const Tensor& x) { return x.index({x > 0}); });
   const auto traced = bg::wrap(model).trace(named_input());
   EXPECT_THAT(c10::str(traced.graph()), HasSubstr("count0 depends on values"));
   const Tensor x = torch::randn({3, 12, 4});
@@ -237,12 +269,15 @@ TEST(OnnxIdioms, ATraceWithAssumedSizesIsCalledLikeEager) {
 
 struct Tagger : nn::Module {
   std::vector<Tensor> forward(const Tensor& x, const Tensor& lengths) {
-    auto [packed, state] = lstm->forward_with_packed_input(rnn::pack_padded_sequence(x, lengths, true, /*enforce_sorted=*/false));
+    auto [packed, state] = lstm->forward_with_packed_input(
+        rnn::pack_padded_sequence(x, lengths, true, /*enforce_sorted=*/false));
     const auto [again, last] = gru->forward_with_packed_input(packed);
     const auto [padded, found] = rnn::pad_packed_sequence(again, true, -1);
-    return {padded, found, std::get<1>(state), last, std::get<0>(rnn::pad_packed_sequence(packed, false, 0, x.size(1)))};
+    return {padded, found, std::get<1>(state), last,
+            std::get<0>(rnn::pad_packed_sequence(packed, false, 0, x.size(1)))};
   }
-  nn::LSTM lstm = register_module("lstm", nn::LSTM(nn::LSTMOptions(4, 3).num_layers(2).bidirectional(true)));
+  nn::LSTM lstm =
+      register_module("lstm", nn::LSTM(nn::LSTMOptions(4, 3).num_layers(2).bidirectional(true)));
   nn::GRU gru = register_module("gru", nn::GRU(6, 2));
 };
 
@@ -253,7 +288,8 @@ TEST(OnnxIdioms, PackedSequencesExport) {
   const OnnxFile named(net.trace(named_input(), bg::lazy_tensor({batch}, torch::kLong)));
   const Tensor x = torch::randn({3, 7, 4});
   const OnnxFile fixed(net.trace(x, torch::tensor({7, 2, 3})));
-  for (const Tensor& lengths : {torch::tensor({2, 7, 4}), torch::tensor({1, 1, 1}), torch::tensor({5, 2, 5})}) {
+  for (const Tensor& lengths :
+       {torch::tensor({2, 7, 4}), torch::tensor({1, 1, 1}), torch::tensor({5, 2, 5})}) {
     EXPECT_TRUE(close_to(model->forward(x, lengths), named({x, lengths})));
     EXPECT_TRUE(close_to(model->forward(x, lengths), fixed({x, lengths})));
   }
@@ -266,16 +302,21 @@ TEST(OnnxIdioms, ComplexRotationsAndSpectrogramsExport) {
   }));
   EXPECT_TRUE(exports([](Model&, const Tensor& x) {
     const Tensor window = torch::hann_window(4);
-    return torch::stft(x.flatten(1), 4, 2, 4, window, true, "reflect", false, true, true).abs().pow(2);
+    return torch::stft(x.flatten(1), 4, 2, 4, window, true, "reflect", false, true, true)
+        .abs()
+        .pow(2);
   }));
-  EXPECT_TRUE(exports([](Model&, const Tensor& x) { return torch::real(torch::fft::fft2(x)).cumprod(1).tanh(); }));
+  EXPECT_TRUE(exports(
+      [](Model&, const Tensor& x) { return torch::real(torch::fft::fft2(x)).cumprod(1).tanh(); }));
 }
 
 /// Returns the largest gap between the two samples' distribution functions.
 double distance(const Tensor& a, const Tensor& b) {
   const Tensor places = torch::cat({a.flatten(), b.flatten()}).to(at::kDouble);
   const auto share = [&](const Tensor& x) {
-    return torch::searchsorted(std::get<0>(x.flatten().to(at::kDouble).sort()), places, false, true) / x.numel();
+    return torch::searchsorted(std::get<0>(x.flatten().to(at::kDouble).sort()), places, false,
+                               true) /
+           x.numel();
   };
   return (share(a) - share(b)).abs().max().item<double>();
 }
@@ -287,40 +328,58 @@ TEST(OnnxIdioms, DrawsHaveEagersDistributionsAndAreReported) {
       [](const Tensor& x) { return at::normal(x, x + 1) + torch::empty_like(x).uniform_(-3, 1); },
       [](const Tensor& x) { return torch::randint(-2, 5, x.sizes()) + x.clone().random_(3); },
       [](const Tensor& x) { return x.bernoulli() + 2 * x.clone().bernoulli_(0.2); },
-      [](const Tensor& x) { return torch::dropout(x, 0.3, true) + torch::feature_dropout(x, 0.5, true); },
+      [](const Tensor& x) {
+        return torch::dropout(x, 0.3, true) + torch::feature_dropout(x, 0.5, true);
+      },
       [](const Tensor& x) { return nn::functional::gumbel_softmax(x); },
-      [](const Tensor& x) { return x.multinomial(2).select(1, 1) + 4 * x.multinomial(3, true).sum(1); },
+      [](const Tensor& x) {
+        return x.multinomial(2).select(1, 1) + 4 * x.multinomial(3, true).sum(1);
+      },
       [](const Tensor& x) { return torch::randperm(x.size(0)).diff(); }};
   const Tensor x = torch::tensor({0.1, 0.9, 0.0, 0.5}).expand({20'000, 4}).contiguous();
   for (size_t i = 0; i < draws.size(); ++i) {
     std::optional<OnnxFile> file;
-    const auto model = std::make_shared<Model>([&](Model&, const Tensor& y) { return draws[i](y); });
-    EXPECT_THAT(support::logged_by([&] { file.emplace(bg::wrap(model).trace(x)); }), HasSubstr("draws other random numbers"));
+    const auto model =
+        std::make_shared<Model>([&](Model&, const Tensor& y) { return draws[i](y); });
+    EXPECT_THAT(support::logged_by([&] { file.emplace(bg::wrap(model).trace(x)); }),
+                HasSubstr("draws other random numbers"));
     EXPECT_THAT(file->metadata().at("blockgraph.random"), HasSubstr("onnx_idioms_test.cpp:"));
     const Tensor first = (*file)({x})[0];
-    // Two samples of this size from one distribution are this far apart less than once in 1e7 times.
+    // Two samples of this size from one distribution are this far apart less than once in 1e7
+    // times.
     EXPECT_LT(distance(first, draws[i](x)), 0.03) << i;
     EXPECT_FALSE(first.equal((*file)({x})[0])) << i;
   }
 }
 
 TEST(OnnxIdioms, KnownHardValuesAreRight) {
-  const auto gives = [](const std::function<Tensor(Tensor)>& forward, const Tensor& x, const Tensor& expected) {
+  const auto gives = [](const std::function<Tensor(Tensor)>& forward, const Tensor& x,
+                        const Tensor& expected) {
     const auto model = std::make_shared<Model>([&](Model&, const Tensor& y) { return forward(y); });
     return close_to({expected}, OnnxFile(bg::wrap(model).trace(x))({x}));
   };
   using torch::tensor;
   const Tensor infinite = tensor(std::numeric_limits<float>::infinity());
-  EXPECT_TRUE(gives([](const Tensor& x) { return (-x.expm1()).log(); }, tensor(-1e-8), tensor(-18.4207)));
+  EXPECT_TRUE(
+      gives([](const Tensor& x) { return (-x.expm1()).log(); }, tensor(-1e-8), tensor(-18.4207)));
   EXPECT_TRUE(gives([](const Tensor& x) { return x.erfc().log(); }, tensor(4.0), tensor(-17.9878)));
-  EXPECT_TRUE(gives([](const Tensor& x) { return x.__rshift__(31); }, tensor(-7, at::kInt), tensor(-1, at::kInt)));
+  EXPECT_TRUE(gives([](const Tensor& x) { return x.__rshift__(31); }, tensor(-7, at::kInt),
+                    tensor(-1, at::kInt)));
   EXPECT_TRUE(gives([](const Tensor& x) { return x.clamp_min(0); }, infinite, infinite));
-  EXPECT_TRUE(gives([](const Tensor& x) { return x.clamp_min(0); }, tensor({3000000000L, 5L}), tensor({3000000000L, 5L})));
-  EXPECT_TRUE(gives([](const Tensor& x) { return x * torch::linspace(0, 61, 8, at::kLong)[7]; }, tensor(1), tensor(61)));
-  EXPECT_TRUE(gives([](const Tensor& x) { return torch::upsample_bilinear2d(x, {}, false, at::ArrayRef{1.25, 1.25}).flatten()[21]; },
-                    torch::arange(24.0).view({1, 1, 3, 8}), tensor(16.7)));
-  EXPECT_TRUE(gives([](const Tensor& x) { return torch::max_pool2d(torch::constant_pad_nd(x, {0, 1, 0, 1}), 2, 1).flatten()[3]; },
-                    -torch::arange(1.0, 5.0).view({1, 1, 2, 2}), tensor(0.0)));
+  EXPECT_TRUE(gives([](const Tensor& x) { return x.clamp_min(0); }, tensor({3000000000L, 5L}),
+                    tensor({3000000000L, 5L})));
+  EXPECT_TRUE(gives([](const Tensor& x) { return x * torch::linspace(0, 61, 8, at::kLong)[7]; },
+                    tensor(1), tensor(61)));
+  EXPECT_TRUE(gives(
+      [](const Tensor& x) {
+        return torch::upsample_bilinear2d(x, {}, false, at::ArrayRef{1.25, 1.25}).flatten()[21];
+      },
+      torch::arange(24.0).view({1, 1, 3, 8}), tensor(16.7)));
+  EXPECT_TRUE(gives(
+      [](const Tensor& x) {
+        return torch::max_pool2d(torch::constant_pad_nd(x, {0, 1, 0, 1}), 2, 1).flatten()[3];
+      },
+      -torch::arange(1.0, 5.0).view({1, 1, 2, 2}), tensor(0.0)));
 }
 
 }  // namespace onnx_idioms_test

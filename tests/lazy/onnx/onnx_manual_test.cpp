@@ -1,7 +1,7 @@
 // Holds the manual's list of what does not export against every op that libtorch has.
 
-#include "lazy/onnx/hard_values.h"
 #include "support/onnx_manual.h"
+#include "lazy/onnx/hard_values.h"
 
 namespace onnx_manual_test {
 
@@ -18,14 +18,16 @@ struct Guess {
 Tensor guess_tensor(const std::string& name, const Guess& guess) {
   if (name.find("ind") != std::string::npos) return torch::zeros(guess.sizes, torch::kLong);
   if (name == "mask" || name == "condition") return torch::rand(guess.sizes) > 0.5;
-  return guess.dtype == at::kLong ? torch::randint(1, 3, guess.sizes) : torch::rand(guess.sizes, guess.dtype) * 0.8 + 0.1;
+  return guess.dtype == at::kLong ? torch::randint(1, 3, guess.sizes)
+                                  : torch::rand(guess.sizes, guess.dtype) * 0.8 + 0.1;
 }
 
 std::optional<c10::IValue> guess_constant(const c10::Argument& formal, const Guess& guess) {
   if (formal.default_value()) return formal.default_value();
   const std::string type = formal.real_type()->str();
   if (type.ends_with('?')) return c10::IValue();
-  const bool is_axis = formal.name().find("dim") != std::string::npos || formal.name().starts_with("axis");
+  const bool is_axis =
+      formal.name().find("dim") != std::string::npos || formal.name().starts_with("axis");
   const int64_t integer = is_axis ? int64_t{formal.name().ends_with('2')} : guess.integer;
   if (type == "int" || type == "SymInt" || type == "Scalar") return integer;
   if (type == "float") return 0.5;
@@ -44,7 +46,8 @@ std::optional<RuleCase> guess_call(const c10::OperatorHandle& op, const Guess& g
     const auto constant = is_tensor ? std::optional(c10::IValue()) : guess_constant(formal, guess);
     if (!constant || formal.is_out()) return std::nullopt;
     constants.push_back(*constant);
-    if (is_tensor) test.inputs.emplace_back([name = formal.name(), guess] { return guess_tensor(name, guess); });
+    if (is_tensor)
+      test.inputs.emplace_back([name = formal.name(), guess] { return guess_tensor(name, guess); });
   }
   if (test.inputs.size() > 4) return std::nullopt;
   if (test.inputs.empty()) test.inputs.push_back(coverage::real({1}));
@@ -60,7 +63,8 @@ std::optional<RuleCase> guess_call(const c10::OperatorHandle& op, const Guess& g
     Tensors results;
     for (const c10::IValue& result : stack) {
       if (result.isTensor()) results.push_back(result.toTensor());
-      if (result.isTensorList()) std::ranges::copy(result.toTensorVector(), std::back_inserter(results));
+      if (result.isTensorList())
+        std::ranges::copy(result.toTensorVector(), std::back_inserter(results));
     }
     return results;
   };
@@ -72,7 +76,8 @@ std::map<std::string, std::vector<c10::OperatorHandle>> public_ops() {
   std::map<std::string, std::vector<c10::OperatorHandle>> ops;
   for (const c10::OperatorName& full : c10::Dispatcher::singleton().getAllOpNames()) {
     const auto op = c10::Dispatcher::singleton().findSchema(full);
-    if (!op || !full.name.starts_with("aten::") || full.name.starts_with("aten::_") || op->schema().returns().empty() ||
+    if (!op || !full.name.starts_with("aten::") || full.name.starts_with("aten::_") ||
+        op->schema().returns().empty() ||
         !op->schema().returns()[0].type()->str().starts_with("Tensor"))
       continue;
     ops[full.name.substr(6, full.name.size() - (full.name.ends_with('_') ? 7 : 6))].push_back(*op);
@@ -83,19 +88,22 @@ std::map<std::string, std::vector<c10::OperatorHandle>> public_ops() {
 /// Returns whether a guessed call of the op exports, or nothing if eager takes no guess.
 std::optional<bool> exports_when_guessed(const std::string& name, const c10::OperatorHandle& op) {
   for (const at::ScalarType dtype : {at::kFloat, at::kLong, at::kComplexFloat}) {
-    for (const std::vector<int64_t>& sizes : {std::vector<int64_t>{3, 3}, {3}, {2, 2, 2}, {2, 2, 2, 2}, {2, 2, 2, 2, 2}}) {
+    for (const std::vector<int64_t>& sizes :
+         {std::vector<int64_t>{3, 3}, {3}, {2, 2, 2}, {2, 2, 2, 2}, {2, 2, 2, 2, 2}}) {
       for (const int64_t integer : {1, 2}) {
         const std::optional<RuleCase> test = guess_call(op, {sizes, dtype, integer});
         if (!test) return std::nullopt;
         const auto subject = test->subject();
         const auto trial = make_trial(*test, *subject, "ordinary", test->draw(), at::kFloat);
         if (!trial) continue;
-        if (std::getenv("TITLES")) std::cerr << test->name << std::endl;  // TEMP
         try {
           const support::OnnxFile file(bg::wrap(subject).trace(trial->inputs));
-          const bool is_open = file.metadata().contains("blockgraph.random") || name.find("empty") != std::string::npos ||
+          const bool is_open = file.metadata().contains("blockgraph.random") ||
+                               name.find("empty") != std::string::npos ||
                                name.starts_with("resize");
-          if (!is_open) { EXPECT_TRUE(meets(*trial, file(trial->inputs))) << test->name; }
+          if (!is_open) {
+            EXPECT_TRUE(meets(*trial, file(trial->inputs))) << test->name;
+          }
           return true;
         } catch (const bg::Error& error) {
           EXPECT_TRUE(support::is_foretold_by_the_manual(error.msg())) << test->name;
@@ -117,9 +125,11 @@ std::set<std::string> ops_of_cases() {
       try {
         const auto traced = bg::wrap(test.subject()).trace(inputs);
         const support::OnnxFile file(traced);
-        for (const std::string& text : support::ops_of(traced.graph())) ops.insert(text.substr(text.rfind(' ') + 1));
+        for (const std::string& text : support::ops_of(traced.graph()))
+          ops.insert(text.substr(text.rfind(' ') + 1));
         break;
-      } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the rules' own tests look at it.
+      } catch (
+          const c10::Error&) {  // NOLINT(bugprone-empty-catch): the rules' own tests look at it.
       }
     }
   }
@@ -140,9 +150,11 @@ TEST(OnnxManual, EveryOpOfLibtorchExportsOrIsListed) {
     bool exports = tested.contains(name) || tested.contains(name + '_');
     // Nor do the kernels of these check their arguments, and they have cases of their own.
     const bool is_unchecked = name == "native_batch_norm" || name == "lstm";
-    for (const c10::OperatorHandle& op : is_unchecked ? decltype(overloads)() : overloads) exports |= exports_when_guessed(name, op).value_or(false);
+    for (const c10::OperatorHandle& op : is_unchecked ? decltype(overloads)() : overloads)
+      exports |= exports_when_guessed(name, op).value_or(false);
     exporting += int{exports};
-    EXPECT_FALSE(exports && !listing.empty()) << name << " exports, and is listed as if it never did";
+    EXPECT_FALSE(exports && !listing.empty())
+        << name << " exports, and is listed as if it never did";
     if (!exports && listing.empty() && !support::has_limits(name)) unknown.push_back(name);
   }
   std::cout << exporting << " ops export\n";

@@ -106,7 +106,8 @@ TEST(OnnxModels, AMixtureOfExpertsIsRefusedWhereItSkipsAnExpert) {
   models::Moe model;
   model->eval();
   const auto traced = bg::wrap(model).trace(torch::randn({8, 16}));
-  EXPECT_TRUE(support::refuses([&] { OnnxFile{traced}; }, {"=0", "layers.0 (moe.h:", "depends on values"}));
+  EXPECT_TRUE(
+      support::refuses([&] { OnnxFile{traced}; }, {"=0", "layers.0 (moe.h:", "depends on values"}));
 }
 
 TEST(OnnxModels, ADetectorGivesAsManyBoxesAsEager) {
@@ -117,13 +118,15 @@ TEST(OnnxModels, ADetectorGivesAsManyBoxesAsEager) {
   model->forward(torch::zeros({1, 3, 64, 64}));
   const bg::Dim images("batch", 1, 8), height("height", 32, 1024), width("width", 32, 1024);
   const OnnxFile file(bg::wrap(model).trace(bg::lazy_tensor({images, 3, height, width})));
-  EXPECT_THAT(file.outputs(), ElementsAre("output.0[min(count0, 40)]", "output.1[min(count0, 40), 4]",
-                                          "output.2[min(count0, 40)]", "output.3[min(count0, 40)]"));
+  EXPECT_THAT(file.outputs(),
+              ElementsAre("output.0[min(count0, 40)]", "output.1[min(count0, 40), 4]",
+                          "output.2[min(count0, 40)]", "output.3[min(count0, 40)]"));
   EXPECT_EQ(model->grid.size(0), 8);
   Comparison comparison("Float Detector", file);
   std::set<int64_t> counts;
-  for (const Tensor& x : {torch::zeros({1, 3, 32, 32}), torch::randn({1, 3, 33, 47}) * 20, torch::randn({3, 3, 64, 64}) * 20,
-                          torch::randn({2, 3, 1024, 200}) * 20}) {
+  for (const Tensor& x :
+       {torch::zeros({1, 3, 32, 32}), torch::randn({1, 3, 33, 47}) * 20,
+        torch::randn({3, 3, 64, 64}) * 20, torch::randn({2, 3, 1024, 200}) * 20}) {
     const auto results = coverage::flat(model(x));
     counts.insert(results[0].size(0));
     comparison.add({x}, results);
@@ -143,7 +146,8 @@ TEST(OnnxModels, ATranslatorTakesRealRanges) {
   EXPECT_THAT(file.metadata().at("blockgraph.confirmed"), testing::EndsWith("of 1048576 points"));
   Comparison comparison("Float Translator", file);
   for (const auto& [count, from, to] : {std::tuple(1, 1, 1), {3, 17, 9}, {1, 512, 256}}) {
-    const std::vector<Tensor> inputs{torch::randint(50, {count, from}), torch::randint(50, {count, to})};
+    const std::vector<Tensor> inputs{torch::randint(50, {count, from}),
+                                     torch::randint(50, {count, to})};
     comparison.add(inputs, {model(inputs[0], inputs[1])});
   }
 }
@@ -154,17 +158,19 @@ TEST(OnnxModels, ATranslatorDecodesThroughItsGrowingCache) {
   model->eval();
   const bg::Dim past("past", 0, 23), words("words", 1, 24);
   std::vector<Tensor> cache(2);
-  for (Tensor& slot : cache) slot = bg::lazy_tensor({batch, 2, past.where(past + length <= 24), 16});
-  const OnnxFile file(bg::wrap(model).trace_with(&models::TranslatorImpl::decode, bg::lazy_tensor({batch, words}, torch::kLong),
-                                                 bg::lazy_tensor({batch, words, 16}),
-                                                 bg::lazy_tensor({batch, length}, torch::kLong), cache));
+  for (Tensor& slot : cache)
+    slot = bg::lazy_tensor({batch, 2, past.where(past + length <= 24), 16});
+  const OnnxFile file(bg::wrap(model).trace_with(
+      &models::TranslatorImpl::decode, bg::lazy_tensor({batch, words}, torch::kLong),
+      bg::lazy_tensor({batch, words, 16}), bg::lazy_tensor({batch, length}, torch::kLong), cache));
   // One source is nothing but padding, so that its queries may see no key.
   const Tensor source = torch::randint(50, {3, 7}) * torch::arange(3).clamp_max(1).unsqueeze(1);
   const Tensor memory = model->encode(source);
   Comparison comparison("Float Translator's decoder", file);
   cache = model->empty_cache(3);
   for (const int64_t count : {4, 1, 1, 17, 1}) {
-    const std::vector<Tensor> inputs{source, memory, torch::randint(50, {3, count}), cache[0], cache[1]};
+    const std::vector<Tensor> inputs{source, memory, torch::randint(50, {3, count}), cache[0],
+                                     cache[1]};
     const Tensor logits = model->decode(source, memory, inputs[2], cache);
     comparison.add(inputs, {logits, cache[0], cache[1]});
   }

@@ -36,7 +36,8 @@ struct RuleCase {
   std::shared_ptr<Subject> subject() const;
   /// Returns the same tame inputs each time. A test replaces those of floating point.
   Tensors draw() const;
-  /// Whether its small results are differences of larger numbers, and so have their rounding errors.
+  /// Whether its small results are differences of larger numbers, and so have their rounding
+  /// errors.
   bool cancels() const;
   /// Whether it is up to the kernel which of its results an infinity or a NaN reaches.
   bool spreads() const;
