@@ -45,10 +45,8 @@ bool OpFacts::has(Fact fact) const {
 
 // A custom Function's node is named by its class, which has no namespace to tell it from aten's.
 bool OpFacts::is(KnownOp op) const {
-  // Most names are told apart by their length alone.
   constexpr size_t kPrefix = std::string_view("aten::").size();
-  const size_t size = op.name().size();
-  return (name_.size() == size + kPrefix || name_.size() == size) && short_op(name_) == op.name();
+  return name_.size() == kPrefix + op.name().size() && name_.ends_with(op.name()) && is_aten();
 }
 
 }  // namespace blockgraph::detail
