@@ -5,6 +5,7 @@
 #include "blockgraph/blocks/onnx_interface.h"
 #include "blockgraph/blocks/trace_family.h"
 #include "blockgraph/lazy/dims/coverage.h"
+#include "blockgraph/lazy/onnx/constants.h"
 #include "blockgraph/lazy/onnx/decompose.h"
 #include "blockgraph/lazy/onnx/onnx_file.h"
 #include "blockgraph/scope/logger.h"
@@ -40,7 +41,8 @@ void require_steady(const Trace& trace) {
   if (const auto why = trace.why_single_use()) {
     fail(
         "export_onnx: {}, so its graph holds for one call only. Keep state in tensors, and pass an "
-        "integer that changes as an argument with a Dim.",
+        "integer that changes as an argument with a Dim. If it keeps a cache for each size, export "
+        "a file for each with at().",
         *why);
   }
 }
@@ -82,8 +84,8 @@ bool needs_new_trace(const TraceCache& cache) {
   const auto rests_on_values = [](const NodeData& node) {
     return node.can_miss() && !node.assumed;
   };
-  return cache.family() != nullptr || (mismatch && mismatch->changed_module) ||
-         !capture.changed.empty() || capture.unrepeatable ||
+  return cache.family() != nullptr || mismatch || !capture.changed.empty() ||
+         capture.unrepeatable ||
          std::ranges::any_of(trace.recording().data().nodes, rests_on_values);
 }
 
@@ -117,10 +119,10 @@ void require_no_objection(const Fit& fit) {
                               "For a named dimension, narrow its range.");
 }
 
-Coverage require_coverage(const Tracer& tracer, const OnnxOptions& options) {
+Coverage require_coverage(const Tracer& tracer, const Graph& graph, const OnnxOptions& options) {
   const std::span<const Dim> dims = tracer.dims;
-  auto coverage =
-      choose_coverage(dims.first(tracer.named), dims.subspan(tracer.named), options.samples);
+  auto coverage = choose_coverage(dims.first(tracer.named), dims.subspan(tracer.named),
+                                  options.samples, std::ssize(GraphAccess::data(graph).nodes));
   if (!coverage) {
     fail(
         "export_onnx: the named dimensions would have to be confirmed at over {} points. Narrow "
@@ -141,7 +143,7 @@ void confirm_points(Fit& fit, std::span<const Point> points, const OnnxOptions& 
 
 void record_confirmation(OnnxModel& model, const Fit& fit, const Coverage& coverage) {
   std::vector<std::string> bounds;
-  for (const Dim& dim : fit.dims()) {
+  for (const Dim& dim : fit.named_dims()) {
     model.metadata.emplace_back("blockgraph.dim." + dim.name(), range_text(dim));
     std::ranges::transform(dim.bounds(), std::back_inserter(bounds), bound_text);
   }
@@ -157,6 +159,26 @@ void record_confirmation(OnnxModel& model, const Fit& fit, const Coverage& cover
                                                 all ? fmt::format(" of {}", *all) : ""));
 }
 
+/// The file has the tables that a first call makes at the largest sizes. Throws if a first call at
+/// other sizes would give later ones other values, as one with dynamic rotary scaling does.
+void require_same_tables(const TraceFamily& family) {
+  constexpr int64_t kChecks = 4;
+  const std::vector<Dim>& dims = family.named().dims();
+  std::vector<Point> points = random_points(dims, kChecks);
+  points.push_back(smallest_point(dims));
+  for (const Point& point : points) {
+    const auto [own, exported] = family.after_either_first_call(point);
+    const auto site =
+        lowering::find_other_constants(GraphAccess::data(own), GraphAccess::data(exported));
+    if (!site) continue;
+    fail(
+        "export_onnx: at {}, {} computes with other values after a first call at those sizes than "
+        "after one at the largest. Call the model once with the sizes whose tables the file should "
+        "have, or export a file for each size with at().",
+        point_text(dims, point), where(*site));
+  }
+}
+
 OnnxModel lower_graph(const TraceFamily& family, const lowering::SymbolicGraph& graph,
                       const OnnxOptions& options) {
   return lowering::lower(graph, interface_of(family, graph, options), options.rules, options.opset);
@@ -166,10 +188,9 @@ OnnxModel lower_family(const TraceFamily& family, const OnnxOptions& options) {
   const Graph largest = lowering::decompose(family.largest_graph(), options.rules);
   Tracer tracer = family.tracer();
   if (tracer.dims.empty()) return lower_graph(family, {GraphAccess::data(largest)}, options);
-  const Coverage coverage = require_coverage(tracer, options);
+  const Coverage coverage = require_coverage(tracer, largest, options);
   tracer.graph_at = [&, traced = tracer.graph_at](Point& point, bool placed) {
-    std::optional<Graph> graph = traced(point, placed);
-    return graph ? lowering::decompose(*graph, options.rules) : graph;
+    return lowering::decompose(traced(point, placed), options.rules);
   };
   Fit fit(std::move(tracer), largest);
   // The ops that cannot be exported are reported first, and without the wait for all points.
@@ -179,6 +200,7 @@ OnnxModel lower_family(const TraceFamily& family, const OnnxOptions& options) {
   const auto lower_fit = [&] { return lower_graph(family, {fit.pattern().data(), &fit}, options); };
   OnnxModel model = lower_fit();
   const size_t revision = fit.revision();
+  if (family.is_warmed_up()) require_same_tables(family);
   confirm_points(fit, coverage.points, options);
   if (fit.revision() != revision) model = lower_fit();
   record_confirmation(model, fit, coverage);

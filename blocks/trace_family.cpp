@@ -2,6 +2,7 @@
 
 #include "blockgraph/lazy/dims/description.h"
 #include "blockgraph/lazy/members/module_regions.h"
+#include "blockgraph/lazy/shapes/probe.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/scope/text.h"
 
@@ -17,6 +18,8 @@ bool is_failure_of_forward(const Error& error) {
   try {
     std::rethrow_if_nested(error);
   } catch (const NeedsData&) {
+    return false;
+  } catch (const ProbeFailure&) {
     return false;
   } catch (const std::exception& cause) {
     return !is_data_access(cause);
@@ -50,20 +53,22 @@ const TraceFamily& TraceFamily::of(const TraceCache& cache, std::string_view ope
   return *cache.family();
 }
 
-std::shared_ptr<const Trace> TraceFamily::trace_at(const Point& point, bool keeps_changes) const {
-  const Warm warm(warmups_);
+std::shared_ptr<const Trace> TraceFamily::trace_at(const Point& point,
+                                                   std::span<const Warmup> warmups,
+                                                   bool keeps_changes) const {
+  const Warm warm(warmups);
+  const ModesGuard modes(largest_->recording().data().modes);
   return std::make_shared<Trace>(
       root_, named_->call_at(point, all_lazy_),
       TraceOptions{{.keeps_changes = keeps_changes, .counts = std::vector<int64_t>()},
                    watch_gradients_});
 }
 
-// A cache may grow with the sizes, so the first call has the largest. One that is made anew
-// whenever a size changes shows at the smallest. The graph that makes it is then the one for all
-// sizes.
+// A cache may grow with the sizes, so the first call has the largest, and under bounds more follow
+// at the largest of each dimension. A cache that is made anew whenever a size changes shows at the
+// smallest sizes. The graph that makes it is then the one for all sizes.
 TraceFamily TraceFamily::after_first_call() const {
   const Gate::Alone alone(*Tree::of(root_).gate, "export_onnx");
-  const ModesGuard modes(largest_->recording().data().modes);
   TraceFamily made = *this;
   made.all_lazy_ = true;
   // A first call that could not be undone may have registered its table, which the blocks then
@@ -74,26 +79,47 @@ TraceFamily TraceFamily::after_first_call() const {
   const auto capture_of = [](const auto& trace) -> const Capture& {
     return trace->recording().capture;
   };
-  const Point largest = largest_point(named_->dims());
+  const std::vector<Dim>& dims = named_->dims();
+  const auto first_call = [&](const Point& point) {
+    return made.trace_at(point, made.warmups_, /*keeps_changes=*/true);
+  };
   const auto warm_up = [&](const std::shared_ptr<const Trace>& trace) {
     if (capture_of(trace).undone) made.warmups_.emplace_back(trace);
-    made.largest_ = made.trace_at(largest, /*keeps_changes=*/false);
+    made.largest_ = made.trace_at(largest_point(dims), made.warmups_, /*keeps_changes=*/false);
   };
-  made.largest_ = made.trace_at(largest, /*keeps_changes=*/true);
-  if (!capture_of(made.largest_).changed.empty() || made.largest_->why_single_use())
-    warm_up(std::shared_ptr(made.largest_));
+  const auto first = made.largest_ = first_call(largest_point(dims));
+  if (!capture_of(first).changed.empty() || first->why_single_use()) warm_up(first);
   made.steady_ = made.largest_;
-  if (named_->dims().empty() || made.steady_->why_single_use() || stop_) return made;
+  if (dims.empty() || made.steady_->why_single_use() || stop_) return made;
+  std::vector<Point> others = highest_points(dims);
+  others.push_back(smallest_point(dims));
   try {
-    const auto other = made.trace_at(smallest_point(named_->dims()), /*keeps_changes=*/true);
-    if (!capture_of(other).undone && other->why_single_use()) {
-      made.steady_ = other;
-    } else if (capture_of(other).changed != capture_of(made.steady_).changed) {
-      warm_up(other);
+    for (const Point& point : others) {
+      const auto other = first_call(point);
+      if (!capture_of(other).undone && other->why_single_use()) {
+        made.steady_ = other;
+        break;
+      }
+      if (capture_of(other).changed != capture_of(made.steady_).changed) warm_up(other);
     }
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a fit reports it, with the point.
   }
   return made;
+}
+
+std::pair<Graph, Graph> TraceFamily::after_either_first_call(const Point& point) const {
+  const Gate::Alone alone(*Tree::of(root_).gate, "export_onnx");
+  const auto after = [&](std::span<const Warmup> warmups) {
+    const Graph graph = finish(trace_at(point, warmups, /*keeps_changes=*/false)->graph(), warmups);
+    // The tables have to outlive the warm-ups.
+    GraphData data = GraphAccess::data(graph);
+    for (ValueData& value : data.values) {
+      if (value.source.live) value.source = {.kept = value.source.get()};
+    }
+    return GraphAccess::make(std::move(data));
+  };
+  const Warmup own(trace_at(point, {}, /*keeps_changes=*/true));
+  return {after({&own, 1}), after(warmups_)};
 }
 
 Graph TraceFamily::finish(Graph graph, std::span<const Warmup> warmups) const {
@@ -145,29 +171,35 @@ Recording TraceFamily::record_at(const Point& point, bool placed,
   return recording;
 }
 
-std::optional<Graph> TraceFamily::graph_at(Point& point, bool placed) const {
+Graph TraceFamily::graph_at(Point& point, bool placed) const {
   std::optional<Gate::Alone> alone(std::in_place, *Tree::of(root_).gate, "trace");
   const Recording& first = largest_->recording();
   const auto counts = std::span(point).subspan(named_->dims().size());
-  std::span<const Warmup> warmups = warmups_;
+  std::vector<Warmup> warmups = warmups_;
   std::optional<Recording> recording;
   try {
     recording = record_at(point, placed, warmups);
   } catch (const Error& error) {
     if (counts.empty() || !is_failure_of_forward(error)) throw;
-    // It is the counts that forward rejects only if it works with the largest ones.
-    Point most = point;
-    std::ranges::copy(first.capture.counts, most.end() - std::ssize(counts));
-    record_at(most, placed, warmups);
-    return std::nullopt;
+    // Eager fails for these counts too. The sizes still have to be confirmed, so with the largest.
+    std::ranges::copy(first.capture.counts, counts.begin());
+    recording = record_at(point, placed, warmups);
   }
-  // At the sizes of the last warm-up, a cache is not made anew. It is without that warm-up.
-  if (recording->capture.changed != first.capture.changed && !warmups.empty()) {
-    warmups = warmups.first(warmups.size() - 1);
+  // A cache is not made anew at the sizes of the last warm-up. It is without that one, or else
+  // after one more that shares no size with this point.
+  const auto is_unlike = [&] { return recording->capture.changed != first.capture.changed; };
+  if (is_unlike() && !warmups_.empty()) {
+    warmups.pop_back();
+    recording = record_at(point, placed, warmups);
+  }
+  if (is_unlike() && !warmups_.empty()) {
+    warmups = warmups_;
+    warmups.emplace_back(
+        trace_at(opposite_point(named_->dims(), point), warmups, /*keeps_changes=*/true));
     recording = record_at(point, placed, warmups);
   }
   const Capture& capture = recording->capture;
-  if (capture.unrepeatable && capture.changed != first.capture.changed)
+  if (capture.unrepeatable && is_unlike())
     fail("with {} it {}.", point_text(named_->dims(), point), *capture.unrepeatable);
   if (recording->data().refusal && !first.data().refusal) throw Error(*recording->data().refusal);
   if (recording->names != first.names ||

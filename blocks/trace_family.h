@@ -29,6 +29,10 @@ class TraceFamily {
   /// would be after its first call. The model stays as it is.
   TraceFamily after_first_call() const;
 
+  bool is_warmed_up() const { return !warmups_.empty(); }
+  /// Returns the graph at `point` after a first call at that point, and after those of this family.
+  std::pair<Graph, Graph> after_either_first_call(const Point& point) const;
+
   const Trace& largest() const { return *largest_; }
   /// Returns the rewritten graph of that trace.
   Graph largest_graph() const { return finish(largest_->graph(), warmups_); }
@@ -42,10 +46,11 @@ class TraceFamily {
   Graph describe(const Graph& largest) const;
 
  private:
-  std::optional<Graph> graph_at(Point& point, bool placed) const;
+  Graph graph_at(Point& point, bool placed) const;
   /// Runs forward after these warm-ups. The caller must have the model to itself.
   Recording record_at(const Point& point, bool placed, std::span<const Warmup> warmups) const;
-  std::shared_ptr<const Trace> trace_at(const Point& point, bool keeps_changes) const;
+  std::shared_ptr<const Trace> trace_at(const Point& point, std::span<const Warmup> warmups,
+                                        bool keeps_changes) const;
   Graph finish(Graph graph, std::span<const Warmup> warmups) const;
 
   Block root_;

@@ -10,6 +10,30 @@
 namespace blockgraph::detail {
 namespace {
 
+/// Returns the graph with a literal for each operand of which an op takes only the type, as
+/// new_ones and type_as do. A table that is made with those follows from no argument's values.
+GraphData without_type_operands(GraphData graph) {
+  for (NodeData& node : graph.nodes) {
+    const bool takes_other =
+        node.name() == "aten::type_as" ||
+        (node.name() == "aten::to" && node.op->operator_name().overload_name == "other");
+    if (!takes_other && !node.has(Fact::kTakesOptions)) continue;
+    const size_t position = takes_other ? 1 : 0;
+    TensorType type = graph[node.inputs[position]].type;
+    type.requires_grad = false;
+    std::ranges::fill(type.strides, 0);
+    const at::Tensor blank =
+        at::zeros({}, at::dtype(type.dtype).device(type.device)).expand(type.sizes);
+    node.inputs[position] = node.arguments[position].values[0] = ValueId(graph.values.size());
+    graph.values.push_back({.type = type,
+                            .role = Role::kConstant,
+                            .storage = static_cast<uint32_t>(graph.writers.size()),
+                            .source = {.kept = blank, .literal = true}});
+    graph.writers.emplace_back();
+  }
+  return graph;
+}
+
 /// Returns a node through which `value` follows from the values of the graph's inputs or from
 /// random numbers, if there is one.
 std::optional<NodeId> find_uncertain(const GraphData& graph, ValueId value) {
@@ -42,9 +66,19 @@ at::Tensor final_contents(const GraphData& graph, ValueId value) {
 
 }  // namespace
 
+Warmup::Warmup(std::shared_ptr<const Trace> trace)
+    : trace_(std::move(trace)),
+      changes_(std::make_shared<Members::Changes>(trace_->recording().capture.changes)),
+      first_(std::make_shared<GraphData>(without_type_operands(trace_->recording().data()))) {}
+
 Graph Warmup::with_contents(const Graph& graph) const {
   const Capture& capture = trace_->recording().capture;
-  const GraphData& first = trace_->recording().data();
+  const GraphData& first = *first_;
+  const auto contents_of = [&](ValueId value) {
+    at::Tensor& contents = (*contents_)[value];
+    if (!contents.defined()) contents = final_contents(first, value);
+    return contents;
+  };
   // These are the call's values by their tensors: those that it kept, and those that it wrote to.
   std::unordered_map<const at::TensorImpl*, ValueId> kept, written;
   for (const Survivor& survivor : capture.survivors)
@@ -65,6 +99,7 @@ Graph Warmup::with_contents(const Graph& graph) const {
       const bool is_state = !data.writers[value.storage].empty();
       if (!is_state && is_uncertain(first, made->second))
         refuse_uncertain(first, made->second, {first.root});
+      if (!is_state && is_lazy(tensor)) value.source = {.kept = contents_of(made->second)};
     }
     const auto write = written.find(tensor.unsafeGetTensorImpl());
     if (write == written.end() || !data.writers[value.storage].empty()) continue;
@@ -76,9 +111,7 @@ Graph Warmup::with_contents(const Graph& graph) const {
           "model once, and then trace and export it.",
           name_of(value), where(site));
     }
-    at::Tensor& contents = (*contents_)[write->second];
-    if (!contents.defined()) contents = final_contents(first, write->second);
-    value.source = {.kept = contents};
+    value.source = {.kept = contents_of(write->second)};
   }
   return GraphAccess::make(std::move(data));
 }
@@ -94,7 +127,7 @@ Warm::Warm(std::span<const Warmup> warmups) {
 }
 
 void Warm::undo() {
-  for (; !made_.empty(); made_.pop_back()) Members::undo(made_.back()->changes());
+  for (; !made_.empty(); made_.pop_back()) Members::take_back(made_.back()->changes());
 }
 
 bool keeps_only_tables(const Recording& recording) {

@@ -9,9 +9,9 @@ namespace blockgraph::detail {
 class Warmup {
  public:
   /// `trace` must have kept its changes.
-  explicit Warmup(std::shared_ptr<const Trace> trace) : trace_(std::move(trace)) {}
+  explicit Warmup(std::shared_ptr<const Trace> trace);
 
-  const Members::Changes& changes() const { return trace_->recording().capture.changes; }
+  Members::Changes& changes() const { return *changes_; }
 
   /// Returns `graph`, which was traced after this call, with the contents that this call wrote into
   /// tensors which `graph` only reads. Throws if `graph` reads something of this call's that
@@ -20,7 +20,10 @@ class Warmup {
 
  private:
   std::shared_ptr<const Trace> trace_;
-  /// What the call wrote, by the value that it wrote to. Each is computed when first needed.
+  std::shared_ptr<Members::Changes> changes_;
+  /// The call's graph, in which no op reads a tensor only for its type.
+  std::shared_ptr<const GraphData> first_;
+  /// The contents that the call gave some of those values. Each is computed when first needed.
   std::shared_ptr<std::map<ValueId, at::Tensor>> contents_ =
       std::make_shared<std::map<ValueId, at::Tensor>>();
 };

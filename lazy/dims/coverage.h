@@ -16,9 +16,10 @@ struct Coverage {
 inline constexpr int64_t kMostPoints = 1'000'000;
 
 /// Chooses points that show whatever forward does at a single size of any dimension: all points if
-/// they are few, and otherwise every value of each dimension at each corner of the others. With
-/// `samples`, it chooses that many at random. Returns nothing past `kMostPoints`.
+/// a graph of so many `ops` can afford that, and otherwise every value of each dimension at each
+/// corner of the others. With `samples`, it chooses that many at random. Returns nothing past
+/// `kMostPoints`.
 std::optional<Coverage> choose_coverage(std::span<const Dim> named, std::span<const Dim> counts,
-                                        std::optional<int64_t> samples);
+                                        std::optional<int64_t> samples, int64_t ops);
 
 }  // namespace blockgraph::detail

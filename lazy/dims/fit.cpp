@@ -60,9 +60,8 @@ void Fit::choose_pattern(const Graph& largest) {
   for (size_t d = 0; d < dims().size(); ++d) below = stepped_down(dims(), below, d, 1);
   pattern_.emplace(largest);
   try {
-    if (const auto graph =
-            below != point ? tracer_.graph_at(below, /*placed=*/true) : std::nullopt) {
-      const Pattern other(*graph);
+    if (below != point) {
+      const Pattern other(tracer_.graph_at(below, /*placed=*/true));
       if (other.steps() > pattern_->steps() &&
           std::holds_alternative<Alignment>(other.align(pattern_->data()))) {
         pattern_.emplace(other.graph());
@@ -90,11 +89,7 @@ void Fit::explore() {
   for (size_t d = 0; d < dims().size(); ++d)
     try_point(stepped_down(dims(), largest, d, count_of(dims()[d])));
   try_point(smallest_point(dims()));
-  for (size_t d = 0; d < dims().size(); ++d) {
-    Point highest = largest;
-    highest[d] = dims()[d].max();
-    try_point(within_bounds(dims(), highest, d));
-  }
+  std::ranges::for_each(highest_points(dims()), try_point);
   for (const Point& point : random_points(dims(), kRandomPoints + std::ssize(counts())))
     try_point(point);
   formulas_ = search();
@@ -127,9 +122,9 @@ int64_t Fit::confirmed() const {
 void Fit::visit(Point point, std::vector<Point>& doubtful) {
   std::variant<Alignment, Departure> outcome = Departure();
   try {
-    const std::optional<Graph> graph = tracer_.graph_at(point, /*placed=*/false);
-    if (!graph || confirmed_.contains(point)) return;
-    outcome = pattern_->align(GraphAccess::data(*graph));
+    const Graph graph = tracer_.graph_at(point, /*placed=*/false);
+    if (confirmed_.contains(point)) return;
+    outcome = pattern_->align(GraphAccess::data(graph));
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it is a departure, and reported as one.
   }
   auto* alignment = std::get_if<Alignment>(&outcome);
@@ -198,9 +193,8 @@ void Fit::object_to_departure(Point point) {
   if (objection_) return;
   const std::string place = point_text(dims(), point);
   try {
-    const std::optional<Graph> graph = tracer_.graph_at(point, /*placed=*/true);
-    if (!graph) fail("two runs of it differ.");
-    const GraphData& data = GraphAccess::data(*graph);
+    const Graph graph = tracer_.graph_at(point, /*placed=*/true);
+    const GraphData& data = GraphAccess::data(graph);
     const auto outcome = pattern_->align(data);
     const auto* departure = std::get_if<Departure>(&outcome);
     if (departure == nullptr) fail("two runs of it differ.");

@@ -13,10 +13,10 @@ struct Tracer {
   /// The named dimensions, and then one for each count.
   std::vector<Dim> dims;
   size_t named = 0;
-  /// Returns the graph at a point, or throws. A count that cannot be as `point` has it is changed
-  /// there. The result is empty if forward itself fails for those counts, as it then does in eager.
-  /// Unless `placed`, nodes may lack their block and line.
-  std::function<std::optional<Graph>(Point& point, bool placed)> graph_at;
+  /// Returns the graph at a point, or throws. Counts that cannot be as `point` has them, or for
+  /// which forward fails as it would in eager, are changed there. Unless `placed`, nodes may lack
+  /// their block and line.
+  std::function<Graph(Point& point, bool placed)> graph_at;
 };
 
 /// One graph with a formula for each of its numbers, and the points at which running forward has

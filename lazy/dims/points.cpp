@@ -8,6 +8,7 @@
 #include <random>
 #include <ranges>
 #include <set>
+#include <utility>
 
 #include "blockgraph/scope/text.h"
 
@@ -118,6 +119,41 @@ Point largest_point(std::span<const Dim> dims) {
   Point point;
   for (const Dim& dim : dims) point.push_back(dim.max());
   return within_bounds(dims, point);
+}
+
+std::vector<Point> highest_points(std::span<const Dim> dims) {
+  std::vector<Point> points;
+  for (size_t d = 0; d < dims.size(); ++d) {
+    Point wanted = largest_point(dims);
+    if (std::exchange(wanted[d], dims[d].max()) != dims[d].max())
+      points.push_back(within_bounds(dims, wanted, d));
+  }
+  return points;
+}
+
+Point balanced_point(std::span<const Dim> dims) {
+  constexpr int64_t kParts = 1 << 20;
+  const auto after = [&](int64_t parts) {
+    Point point;
+    for (const Dim& dim : dims) {
+      const int64_t steps =
+          is_bounded(dims, dim) ? (count_of(dim) - 1) * parts / kParts : count_of(dim) - 1;
+      point.push_back(dim.min() + steps * dim.step());
+    }
+    return point;
+  };
+  const auto all = std::views::iota(int64_t{0}, kParts + 1);
+  const auto beyond = std::ranges::partition_point(
+      all, [&](int64_t parts) { return broken_bound(dims, after(parts)) == nullptr; });
+  return after(static_cast<int64_t>(beyond - all.begin()) - 1);
+}
+
+Point opposite_point(std::span<const Dim> dims, const Point& point) {
+  Point opposite = balanced_point(dims);
+  for (size_t d = 0; d < dims.size(); ++d) {
+    if (point[d] != dims[d].min()) opposite[d] = dims[d].min();
+  }
+  return opposite;
 }
 
 std::vector<Point> all_points(std::span<const Dim> dims) {

@@ -30,6 +30,13 @@ Point within_bounds(std::span<const Dim> dims, const Point& wanted, size_t first
 Point smallest_point(std::span<const Dim> dims);
 /// Returns the point at which each dimension in turn is as large as it can be.
 Point largest_point(std::span<const Dim> dims);
+/// Returns the other points at which one dimension is as large as it can be. Only bounds make any.
+std::vector<Point> highest_points(std::span<const Dim> dims);
+/// Returns the point at which all dimensions have gone equally far through their ranges, as far as
+/// the bounds allow.
+Point balanced_point(std::span<const Dim> dims);
+/// Returns a point that differs from `point` in each dimension, as far as it can.
+Point opposite_point(std::span<const Dim> dims, const Point& point);
 /// Returns all points. The last dimension runs fastest.
 std::vector<Point> all_points(std::span<const Dim> dims);
 /// Returns `count` different points from a fixed seed, or all of them if there are no more.

@@ -116,6 +116,12 @@ class Members::Comparison {
     Write write{.slot = reinterpret_cast<at::Tensor*>(&region.words[i]),
                 .owner = region.owner,
                 .after = *after};
+    if (!region.container.empty()) {
+      // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): the words are a member of the model.
+      write.list =
+          reinterpret_cast<std::vector<at::Tensor>*>(const_cast<Word*>(region.container.data()));
+      write.position = i;
+    }
     ++unexplained_[region.words[i]];
     if (before == members_.pinned_.end()) {
       write.stale = old[i];

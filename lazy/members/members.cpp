@@ -126,26 +126,35 @@ void Members::undo(const Changes& changes) {
   }
 }
 
-bool Members::redo(const Changes& changes) {
+bool Members::redo(Changes& changes) {
   const auto is_same = [](const at::Tensor& a, const at::Tensor& b) { return a.is_same(b); };
   const auto has_list = [&](const ListWrite& list) {
     return std::ranges::equal(*list.slot, list.before, is_same);
   };
   const auto has_word = [](const PlainWrite& write) { return *write.slot == write.before; };
-  const auto has_tensor = [](const Write& write) {
-    return write.stale || write.slot->is_same(write.before);
-  };
+  for (Write& write : changes.writes) {
+    if (write.list != nullptr && write.position >= write.list->size()) return false;
+    if (write.list != nullptr) write.slot = &(*write.list)[write.position];
+    if (!write.stale && !write.slot->is_same(write.before)) return false;
+  }
   if (!std::ranges::all_of(changes.lists, has_list) ||
-      !std::ranges::all_of(changes.plain, has_word) ||
-      !std::ranges::all_of(changes.writes, has_tensor))
+      !std::ranges::all_of(changes.plain, has_word))
     return false;
-  for (const ListWrite& list : changes.lists) *list.slot = list.after;
+  for (ListWrite& list : changes.lists) list.slot->swap(list.after);
   for (const PlainWrite& write : changes.plain) *write.slot = write.after;
   for (const Write& write : changes.writes) {
     if (write.stale) std::construct_at(write.slot);
     *write.slot = write.after;
   }
   return true;
+}
+
+void Members::take_back(Changes& changes) {
+  for (Write& write : changes.writes) {
+    if (write.list != nullptr) write.slot = &write.list->at(write.position);
+  }
+  for (ListWrite& list : changes.lists) list.slot->swap(list.after);
+  undo({.writes = changes.writes, .plain = changes.plain});
 }
 
 MemberGuard Members::guard(std::span<const Write* const> free,

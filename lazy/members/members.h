@@ -70,6 +70,9 @@ class Members {
     bool captured = false;
     /// Set if the slot is in an optional that was empty: the word that lay there.
     std::optional<Word> stale;
+    /// If the slot is an item of a vector: that vector, and the position there.
+    std::vector<at::Tensor>* list = nullptr;
+    size_t position = 0;
   };
   struct ListWrite {
     std::vector<at::Tensor>* slot = nullptr;
@@ -114,11 +117,13 @@ class Members {
   /// Waits a moment, and tells whether all words have stayed as they are. If not, another thread is
   /// writing to the model.
   bool are_at_rest() const;
-  /// These two alone write to a member through a guess at its type. None may be irreversible.
+  /// These alone write to a member through a guess at its type. None may be irreversible.
   static void undo(const Changes& changes);
-  /// Makes changes again that were undone. If a member has changed since, this does nothing and
-  /// returns false.
-  static bool redo(const Changes& changes);
+  /// Makes changes again that were undone, until `take_back`. If a member has changed since, this
+  /// does nothing and returns false. A vector and its `after` are swapped, so that no item moves in
+  /// memory.
+  static bool redo(Changes& changes);
+  static void take_back(Changes& changes);
 
   /// Guards the words as they are now, with the restored `lists`, but for the members in `free`.
   MemberGuard guard(std::span<const Write* const> free, std::span<const ListWrite> lists) const;

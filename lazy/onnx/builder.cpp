@@ -152,7 +152,8 @@ std::pair<double, double> Builder::range_of(const Formula& formula) const {
   using enum Formula::Kind;
   if (const auto number = formula.constant()) return {*number, *number};
   if (formula.kind() == kDim) {
-    if (formula.position() >= dims_.size()) return {0, std::numeric_limits<int32_t>::max()};
+    // A count may be larger elsewhere than at the largest sizes.
+    if (formula.position() >= named_) return {0, std::numeric_limits<int32_t>::max()};
     return {dims_[formula.position()].min(), dims_[formula.position()].max()};
   }
   const auto [a, b] = range_of(formula.left());

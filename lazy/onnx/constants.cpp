@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "blockgraph/lazy/graph/same_graph.h"
 #include "blockgraph/lazy/graph/slice.h"
 #include "blockgraph/lazy/run/sandbox.h"
 #include "blockgraph/lazy/tensor/lazy_tensor.h"
@@ -51,6 +52,40 @@ bool shows_old_contents(const GraphData& graph, const Constants& constants, Valu
   return std::ranges::any_of(graph.values, is_shown) ||
          std::ranges::any_of(graph.outputs,
                              [&](ValueId id) { return is_reached[graph[id].storage]; });
+}
+
+/// The nodes of a graph that follow from its inputs and its state.
+struct DataFlow {
+  explicit DataFlow(const GraphData& graph) : constants({graph}, changing_sources(graph)) {
+    for (size_t n = 0; n < graph.nodes.size(); ++n) {
+      const NodeData& node = graph.nodes[n];
+      if (constants.follows_data(NodeId(n)) && !node.is("slice") && !node.is("alias"))
+        nodes.emplace_back(NodeId(n));
+    }
+  }
+
+  static std::vector<ValueId> changing_sources(const GraphData& graph) {
+    std::vector<ValueId> sources;
+    for (size_t v = 0; v < graph.values.size(); ++v) {
+      const ValueData& value = graph.values[v];
+      const bool is_written = !value.source.temporary && !graph.writers[value.storage].empty();
+      if (!value.producer &&
+          (value.role == Role::kInput || value.source.member != nullptr || is_written))
+        sources.emplace_back(ValueId(v));
+    }
+    return sources;
+  }
+
+  Constants constants;
+  /// Slices are left out, since libtorch's C++ skips one that keeps all.
+  std::vector<NodeId> nodes;
+};
+
+bool is_close(const at::Tensor& a, const at::Tensor& b) {
+  constexpr double kRounding = 1e-5;
+  if (a.sizes() != b.sizes() || a.scalar_type() != b.scalar_type()) return false;
+  return (a.const_data_ptr() == b.const_data_ptr() && a.strides() == b.strides()) ||
+         at::allclose(a, b, kRounding, kRounding, /*equal_nan=*/true);
 }
 
 }  // namespace
@@ -148,6 +183,29 @@ std::map<ValueId, at::Tensor> find_settled(const SymbolicGraph& graph) {
     std::erase_if(candidates, [&](ValueId id) { return std::ranges::count(unsettled, id) > 0; });
   }
   return {};
+}
+
+std::optional<Site> find_other_constants(const GraphData& a, const GraphData& b) {
+  const DataFlow first(a);
+  const DataFlow second(b);
+  for (size_t i = 0; i < std::min(first.nodes.size(), second.nodes.size()); ++i) {
+    const NodeId n = first.nodes[i];
+    const NodeId m = second.nodes[i];
+    const auto has_same_tensor = [&](ValueId x, ValueId y) {
+      const bool follows_data = first.constants.follows_data(x, n);
+      if (follows_data != second.constants.follows_data(y, m)) return false;
+      return follows_data || is_close(first.constants.compute({&x, 1}, n)[0],
+                                      second.constants.compute({&y, 1}, m)[0]);
+    };
+    const auto has_same_constant = [](const Argument& x, const Argument& y) {
+      return is_same_constant(x.constant, y.constant);
+    };
+    if (a[n].op != b[m].op ||
+        !std::ranges::equal(a[n].arguments, b[m].arguments, has_same_constant) ||
+        !std::ranges::equal(a[n].inputs, b[m].inputs, has_same_tensor))
+      return a[n].site;
+  }
+  return first.nodes.size() == second.nodes.size() ? std::nullopt : std::optional(Site{a.root});
 }
 
 }  // namespace blockgraph::detail::lowering

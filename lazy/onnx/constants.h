@@ -39,4 +39,8 @@ at::Tensor stored_tensor(const ValueData& value);
 /// one did, such as a weight that it masks. They are no state, and are stored with these contents.
 std::map<ValueId, at::Tensor> find_settled(const SymbolicGraph& graph);
 
+/// Returns the place of the first op at which two graphs of the same sizes bring other constants,
+/// or other ops, to bear on their inputs and their state. Rounding does not count.
+std::optional<Site> find_other_constants(const GraphData& a, const GraphData& b);
+
 }  // namespace blockgraph::detail::lowering

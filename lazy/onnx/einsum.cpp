@@ -78,7 +78,7 @@ struct Factor {
   void sum_unless(c10::function_ref<bool(int64_t)> is_needed) {
     for (int64_t at = std::ssize(labels) - 1; at >= 0; --at) {
       if (is_needed(labels[at])) continue;
-      const Term sum = cast(sum_over(wide(x), x.span({at})), x.dtype);
+      const Term sum = cast(total_over(x.to(widened(x.dtype)), x.span({at})), x.dtype);
       x.sizes.erase(x.sizes.begin() + at);
       labels.erase(labels.begin() + at);
       x = {sum, x.sizes};

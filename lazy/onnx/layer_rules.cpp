@@ -38,7 +38,10 @@ Term add_scaled(Call& c, Term result) {
 
 Results add_product(Call& c) {
   const Term products = wide(product_of_arguments(c, 1));
-  return add_scaled(c, c.name() == "addbmm" ? reduce("ReduceSum", products, {0}, false) : products);
+  if (c.name() != "addbmm") return add_scaled(c, products);
+  const Operand batch{products,
+                      {c.tensor("batch1").size(0), c.result_sizes()[0], c.result_sizes()[1]}};
+  return add_scaled(c, total_over(batch, batch.span({0})));
 }
 
 /// Returns (x - mean) / deviation over the axes.

@@ -280,7 +280,7 @@ class Lowering {
           "hands a tensor's values to C++ code, which a file cannot run (use torch::where)");
     if (node.reads_values && !node.assumes_sizes && !(only_reports_ && can_assume_sizes(node)) &&
         !is_sized_by_constants(node))
-      throw Unsupported("gives sizes that depend on values (use a mask)");
+      throw Unsupported("gives sizes that depend on values (give the sizes, or use a mask)");
   }
 
   /// Whether the masks or lengths that decide the sizes of a node's results are the model's own.
@@ -353,7 +353,8 @@ class Lowering {
     }
     const OnnxRule* users_rule = find_rule(rules_, node);
     const Rule* rule = find_rule(data_, node);
-    if (users_rule == nullptr && rule == nullptr) throw Unsupported("has no rule");
+    if (users_rule == nullptr && rule == nullptr)
+      throw Unsupported(node.is("set_data") ? "has no rule (use data().copy_)" : "has no rule");
     for (size_t i = 0; i < node.inputs.size() + node.outputs.size() && users_rule == nullptr; ++i) {
       if (at::isComplexType(data_[node.operand(i)].type.dtype) && !rule->takes_complex)
         throw Unsupported("has no rule for complex numbers (use view_as_real)");

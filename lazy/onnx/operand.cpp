@@ -4,6 +4,26 @@
 
 namespace blockgraph::detail::lowering {
 
+Term reduce_exactly(Operand x, const Span& span, int64_t neutral, Accumulate accumulate) {
+  for (const int64_t axis : span.axes) {
+    Sizes sizes = x.sizes;
+    sizes[axis] = 1;
+    if (x.builder->may_be_zero(x.size(axis))) {
+      x.sizes[axis] = x.size(axis) + 1;
+      x = {concat({x, filled(*x.builder, neutral, x.dtype, sizes)}, axis), x.sizes};
+    }
+    x = {slice(accumulate(x, axis), axis, -1, std::numeric_limits<int32_t>::max()), sizes};
+  }
+  return span.keeps_axes ? Term(x) : squeeze(x, span.axes);
+}
+
+Term total_over(const Operand& x, const Span& span) {
+  if (is_real(x) || is_complex(x)) return sum_over(x, span);
+  return reduce_exactly(x, span, 0, [](const Operand& terms, int64_t axis) {
+    return op("CumSum", {terms, terms.builder->scalar(axis)});
+  });
+}
+
 // ONNX Runtime gives a wrong product of a transpose and a vector, does not broadcast the left
 // factor to an empty batch, and stops the process or writes nothing for empty matrices. So a side
 // that may be empty gets a line of zeros.

@@ -25,6 +25,14 @@ struct Operand : Term {
   }
 };
 
+/// Returns the running results of `x` along `axis`.
+using Accumulate = c10::function_ref<Term(const Operand& x, int64_t axis)>;
+/// Reduces as the last of the running results, which begin at `neutral`. Engines' own reductions
+/// take integers through floating point, where large ones are rounded and none wraps around.
+Term reduce_exactly(Operand x, const Span& span, int64_t neutral, Accumulate accumulate);
+/// Is `sum_over`, but exact for all integers.
+Term total_over(const Operand& x, const Span& span);
+
 /// Multiplies batches of matrices, and vectors, as libtorch's matmul does.
 Term matrix_product(Operand a, Operand b);
 

@@ -121,11 +121,14 @@ std::vector<Term> add_operator(std::string_view type, std::vector<Term> inputs,
   if (at::isComplexType(dtype)) return add_complex(type, inputs, attributes, std::move(dtypes));
   require_opset(builder, type, attributes);
   const at::ScalarType used = dtype_with_kernel(type, dtype);
-  // ONNX Runtime fuses a transpose into a product, and then has no kernel for that in double. A
-  // running sum of one element changes nothing, and keeps the two apart.
-  for (Term& input : inputs) {
-    if (type == "MatMul" && dtype == at::kDouble)
-      input = squeeze(op("CumSum", {unsqueeze(input, {0}), builder.scalar(0)}), {0});
+  if (type == "MatMul" && dtype == at::kDouble) {
+    // ONNX Runtime fuses a transpose or a factor into a product, and then has no kernel in double
+    // or rounds the factor. A running sum of one element changes nothing, and keeps them apart.
+    const auto apart = [&](const Term& x) {
+      return squeeze(op("CumSum", {unsqueeze(x, {0}), builder.scalar(0)}), {0});
+    };
+    return {apart(
+        builder.node(type, std::array{apart(inputs[0]), apart(inputs[1])}, attributes, dtypes)[0])};
   }
   if (used == dtype) return builder.node(type, inputs, attributes, dtypes);
   for (Term& input : inputs) {

@@ -137,6 +137,15 @@ Results accumulate(Call& c) {
   });
 }
 
+Results multiply_all(Call& c) {
+  const Reduction r(c);
+  if (is_real(r.x)) return reduce("ReduceProd", r.x, r.span.axes, r.span.keeps_axes);
+  return reduce_exactly(r.x, r.span, 1, [](const Operand& x, int64_t axis) {
+    return scan(x, x, axis,
+                [](const Results& a, const Results& b) -> Results { return a[0] * b[0]; })[0];
+  });
+}
+
 /// Of equal extremes, and of NaNs, libtorch gives the position of the last.
 Results accumulate_extreme(Call& c) {
   return along_axis(c, converted(c), [&](const Operand& x, int64_t axis) {
@@ -163,15 +172,19 @@ Results normalize_exponentials(Call& c) {
 Results sum_diagonal(Call& c) {
   const Operand x = converted(c);
   const Formula length = min(x.size(0), x.size(1));
-  return sum_over(gather(flatten(x), 0, arange(c.builder(), length) * (x.size(1) + 1)),
-                  {{0}, length});
+  const Term places = arange(c.builder(), length) * (x.size(1) + 1);
+  return total_over({gather(flatten(x), 0, places), {length}}, {{0}, length});
 }
 
 }  // namespace
 
 Rules reduction_rules() {
   const Rules sums{
-      {"sum", [](Call& c) { return sum_over(Reduction(c).x, Reduction(c).span); }},
+      {"sum",
+       [](Call& c) {
+         const Reduction r(c);
+         return c.self().dtype == at::kBool ? sum_over(r.x, r.span) : total_over(r.x, r.span);
+       }},
       {"mean", [](Call& c) { return mean_over(Reduction(c).x, Reduction(c).span); }},
       {"norm linalg_vector_norm", find_norm},
       {"trace", sum_diagonal},
@@ -179,16 +192,12 @@ Rules reduction_rules() {
       {"all any count_nonzero", count_true},
   };
   const Rules others{
-      {"prod",
-       [](Call& c) {
-         const Reduction r(c);
-         return reduce("ReduceProd", r.x, r.span.axes, r.span.keeps_axes);
-       }},
+      {"prod", multiply_all},
       {"logsumexp", log_sum_exp},
       {"nansum",
        [](Call& c) {
          const Reduction r(c);
-         return sum_over(where(is_nan(r.x), 0, r.x), r.span);
+         return total_over({where(is_nan(r.x), 0, r.x), r.x.sizes}, r.span);
        }},
       {"max min amax amin", find_extreme},
       {"aminmax",

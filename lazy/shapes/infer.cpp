@@ -77,6 +77,25 @@ void run_meta_kernel(const Op& op, Stack& stack) {
                    [&](Stack& meta) { op.callBoxedForDispatchKey(DispatchKey::Meta, meta); });
 }
 
+/// Some Meta kernels fail on an empty tensor that the real one takes, as index_add's does. So there
+/// the real one decides.
+bool try_meta_kernel(const Op& op, Stack& stack) {
+  try {
+    return attempt(stack, [&](Stack& copy) { run_meta_kernel(op, copy); });
+  } catch (const c10::Error&) {
+    const std::exception_ptr refusal = std::current_exception();
+    bool has_empty = false;
+    for_each_tensor(stack, [&](const at::Tensor& tensor) { has_empty |= tensor.numel() == 0; });
+    if (!has_empty) throw;
+    try {
+      probe(op, stack);
+    } catch (const c10::Error&) {
+      std::rethrow_exception(refusal);
+    }
+    return true;
+  }
+}
+
 bool run_composite_kernel(const Op& op, Stack& stack) {
   for (const DispatchKey key : {DispatchKey::CompositeExplicitAutograd,
                                 DispatchKey::CompositeExplicitAutogradNonFunctional}) {
@@ -205,7 +224,7 @@ bool infer_directly(const Op& op, Stack& stack) {
   }
   if (op.hasTag(at::Tag::data_dependent_output)) throw NeedsData("reads a tensor's values");
   const bool meta = op.hasKernelForDispatchKey(DispatchKey::Meta);
-  if (meta && attempt(stack, [&](Stack& copy) { run_meta_kernel(op, copy); })) return true;
+  if (meta && try_meta_kernel(op, stack)) return true;
   if (has_dynamic_shape(op)) {
     throw NeedsData("gives a result whose shape depends on a tensor's values");
   }

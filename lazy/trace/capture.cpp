@@ -43,8 +43,10 @@ Failure describe_failure(const std::exception& error, Recorder& recorder, Placer
     failure.text = describe_data_access(stack);
     failure.wants_pointer = true;
   } else if (recorder.counts && !recorder.counts->taken().empty()) {
-    failure.text += fmt::format(" (Sizes that depend on values were assumed to be {}.)",
-                                fmt::join(recorder.counts->taken(), ", "));
+    failure.text += fmt::format(
+        " (Sizes that depend on values were assumed to be {}. Those of one mask and of its `~` are "
+        "known to agree.)",
+        fmt::join(recorder.counts->taken(), ", "));
   }
   if (!without_values.empty() && (failure.wants_pointer || !recorder.unknown_value.empty())) {
     failure.text = fmt::format(

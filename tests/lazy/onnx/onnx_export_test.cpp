@@ -187,13 +187,13 @@ TEST(OnnxExport, TheFileSaysAtWhichPointsItWasConfirmed) {
               testing::MatchesRegex("a sample of 1[0-9][0-9] of 2000000 points"));
   EXPECT_EQ(metadata.at("blockgraph.coverage"), "100 random points");
 
-  const auto square = trace(sum, bg::lazy_tensor({bg::Dim("rows", 1, 100), length}));
+  const auto square = trace(sum, bg::lazy_tensor({bg::Dim("rows", 1, 200), length}));
   metadata = OnnxFile(square).metadata();
   EXPECT_THAT(metadata.at("blockgraph.coverage"), StartsWith("every value of each dimension"));
   EXPECT_THAT(metadata.at("blockgraph.confirmed"),
-              testing::MatchesRegex("a sample of 4[0-9][0-9] of 10000 points"));
-  EXPECT_EQ(OnnxFile(square, {.samples = 10'000}).metadata().at("blockgraph.confirmed"),
-            "all 10000 points");
+              testing::MatchesRegex("a sample of 7[0-9][0-9] of 20000 points"));
+  EXPECT_EQ(OnnxFile(square, {.samples = 20'000}).metadata().at("blockgraph.confirmed"),
+            "all 20000 points");
 }
 
 TEST(OnnxExport, ABranchAtOneSizeOfAnyDimensionShowsInLargeRanges) {
@@ -204,6 +204,13 @@ TEST(OnnxExport, ABranchAtOneSizeOfAnyDimensionShowsInLargeRanges) {
               bg::lazy_tensor({images, height, width}));
     EXPECT_TRUE(refuses(exporting(traced), {c10::str("=", size), "aten::sin in place of"}));
   }
+}
+
+TEST(OnnxExport, ABranchAtOneSquareSizeShowsToo) {
+  const auto traced = trace(
+      [](const Tensor& x) { return x.size(0) == 224 && x.size(1) == 224 ? x.sin() : x.cos(); },
+      bg::lazy_tensor({bg::Dim("height", 32, 1024), bg::Dim("width", 32, 1024)}));
+  EXPECT_TRUE(refuses(exporting(traced), {"height=224, width=224"}));
 }
 
 TEST(OnnxExport, RangesThatAreBoundedTogetherAreConfirmedAndChecked) {

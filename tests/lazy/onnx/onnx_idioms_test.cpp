@@ -69,32 +69,44 @@ testing::AssertionResult is_refused(const Model::Body& body, const std::vector<s
 Tensor angles(int64_t rows) { return torch::outer(torch::arange(rows), torch::arange(4) * 0.3); }
 
 TEST(OnnxIdioms, ATableThatTheFirstCallMakesIsExported) {
-  const std::vector<Model::Body> bodies{
-      [](Model& m, const Tensor& x) {
-        if (!m.table.defined()) m.table = angles(20).cos() * m.buffer;
-        return x * m.table.index({Slice(0, x.size(1))});
-      },
-      [](Model& m, const Tensor& x) {
-        if (x.size(1) > m.rows) m.table = angles(m.rows = x.size(1)).sin();
-        return x + m.table.index({Slice(0, x.size(1))});
-      },
-      [](Model& m, const Tensor& x) {
-        if (!m.table.defined() || m.table.size(0) != x.size(1))
-          m.table = torch::ones({x.size(1), x.size(1)}).tril();
-        return m.table.matmul(x);
-      },
-      [](Model& m, const Tensor& x) {
-        if (m.rows != x.size(1)) m.table = angles(m.rows = x.size(1));
-        return x - m.table;
-      },
-      [](Model& m, const Tensor& x) {
-        if (m.tables.empty()) m.tables = {angles(12).cos(), angles(12).lgamma().nan_to_num(0, 0)};
-        return x * m.tables[0].narrow(0, 0, x.size(1)) + m.tables[1][3];
-      },
-      [](Model& m, const Tensor& x) {
-        if (std::exchange(m.rows, 1) == 0) m.buffer.mul_(3);
-        return x * m.buffer;
-      }};
+  std::vector<Model::Body> bodies{[](Model& m, const Tensor& x) {
+                                    if (!m.table.defined()) m.table = angles(20).cos() * m.buffer;
+                                    return x * m.table.index({Slice(0, x.size(1))});
+                                  },
+                                  [](Model& m, const Tensor& x) {
+                                    if (x.size(1) > m.rows)
+                                      m.table = angles(m.rows = x.size(1)).sin();
+                                    return x + m.table.index({Slice(0, x.size(1))});
+                                  },
+                                  [](Model& m, const Tensor& x) {
+                                    if (!m.table.defined() || m.table.size(0) != x.size(1))
+                                      m.table = torch::ones({x.size(1), x.size(1)}).tril();
+                                    return m.table.matmul(x);
+                                  },
+                                  [](Model& m, const Tensor& x) {
+                                    if (m.rows != x.size(1)) m.table = angles(m.rows = x.size(1));
+                                    return x - m.table;
+                                  },
+                                  [](Model& m, const Tensor& x) {
+                                    if (m.tables.empty())
+                                      m.tables = {angles(12).cos(),
+                                                  angles(12).lgamma().nan_to_num(0, 0)};
+                                    return x * m.tables[0].narrow(0, 0, x.size(1)) + m.tables[1][3];
+                                  },
+                                  [](Model& m, const Tensor& x) {
+                                    if (std::exchange(m.rows, 1) == 0) m.buffer.mul_(3);
+                                    return x * m.buffer;
+                                  }};
+  bodies.emplace_back([](Model& m, const Tensor& x) {
+    if (!m.table.defined()) m.table = angles(12).type_as(x) + m.layer(x).new_ones({4});
+    return x * m.table.narrow(0, 0, x.size(1));
+  });
+  bodies.emplace_back([](Model& m, const Tensor& x) {
+    if (!m.table.defined() || m.table.size(0) != x.size(1)) m.table = angles(x.size(1));
+    if (m.tables.empty() || m.tables[0].size(0) != x.size(0))
+      m.tables = {angles(x.size(0)).unsqueeze(1)};
+    return x * m.table + m.tables[0];
+  });
   for (size_t i = 0; i < bodies.size(); ++i) {
     for (const int64_t earlier : {0, 1, 5, 12})
       EXPECT_TRUE(exports(bodies[i], earlier)) << i << " after " << earlier;
@@ -129,6 +141,20 @@ TEST(OnnxIdioms, WhatTheFirstCallTakesFromItsArgumentsOrDrawsNeedsARealCall) {
   }
 }
 
+TEST(OnnxIdioms, ATableThatFollowsTheSizeOfTheFirstCallNeedsThatCall) {
+  const std::vector<Model::Body> bodies{
+      [](Model& m, const Tensor& x) {
+        if (x.size(1) > m.rows) m.table = angles(m.rows = x.size(1)) / x.size(1);
+        return x + m.table.narrow(0, 0, x.size(1));
+      },
+      [](Model& m, const Tensor& x) { return x / (m.rows == 0 ? m.rows = x.size(1) : m.rows); }};
+  for (const Model::Body& body : bodies) {
+    EXPECT_TRUE(is_refused(body, {"other values after a first call", "onnx_idioms_test.cpp:"},
+                           named_input()));
+    EXPECT_TRUE(exports(body, /*earlier=*/12));
+  }
+}
+
 TEST(OnnxIdioms, ACounterBesideATableIsRefusedAndLeftAsItWas) {
   const auto model = std::make_shared<Model>([](Model& m, const Tensor& x) {
     if (!m.table.defined()) m.table = angles(1);
@@ -154,6 +180,22 @@ TEST(OnnxIdioms, StateThatTheFirstCallMakesIsAnInput) {
   }
 }
 
+TEST(OnnxIdioms, StateInAVectorThatTheFirstCallFillsIsAnInputToo) {
+  const auto model = std::make_shared<Model>([](Model& m, const Tensor& x) {
+    if (m.tables.empty()) m.tables = {torch::zeros({4}), torch::ones({4})};
+    m.tables[0] = m.tables[0] * 0.5 + x.sum({0, 1});
+    return m.tables[0] * m.tables[1];
+  });
+  const OnnxFile file(bg::wrap(model).trace(named_input()));
+  EXPECT_TRUE(model->tables.empty());
+  std::vector<Tensor> last(2, torch::zeros({4}));
+  for (int64_t size = 1; size < 4; ++size) {
+    const Tensor x = torch::randn({2, size, 4});
+    last = file({x, last[1]});
+    EXPECT_TRUE(close_to({model->forward(x)}, {last[0]}));
+  }
+}
+
 TEST(OnnxIdioms, AReadOfAConstantIsFoldedAsItIsAtTheExport) {
   const Model::Body clamps = [](Model& m, const Tensor& x) {
     return x.clamp(-m.buffer[0].item<float>(), m.buffer[0].item<float>());
@@ -173,6 +215,15 @@ TEST(OnnxIdioms, AReadOfAConstantIsFoldedAsItIsAtTheExport) {
                  {"values to C++ code"}));
 }
 
+TEST(OnnxIdioms, AReadThroughAPointerIsAsItIsAtTheExport) {
+  const auto model = std::make_shared<Model>(
+      [](Model& m, const Tensor& x) { return x * m.buffer.data_ptr<float>()[0]; });
+  const Tensor x = torch::randn({9});
+  const auto traced = bg::wrap(model).trace(x);
+  model->buffer.fill_(9);
+  EXPECT_TRUE(close_to({x * 9}, OnnxFile(traced)({x})));
+}
+
 TEST(OnnxIdioms, AWeightThatForwardMasksIsStored) {
   const Model::Body zeroes = [](Model& m, const Tensor& x) {
     m.layer->weight.data().select(1, 0).zero_();
@@ -181,6 +232,10 @@ TEST(OnnxIdioms, AWeightThatForwardMasksIsStored) {
   EXPECT_TRUE(exports(zeroes));
   EXPECT_TRUE(exports([](Model& m, const Tensor& x) {
     m.layer->weight.data().mul_(torch::ones({4, 4}).tril()).clamp_(-0.3, 0.3);
+    return m.layer(x);
+  }));
+  EXPECT_TRUE(exports([](Model& m, const Tensor& x) {
+    m.layer->weight.data().copy_(m.layer->weight * torch::ones({4, 4}).tril());
     return m.layer(x);
   }));
   const OnnxFile file(bg::wrap(std::make_shared<Model>(zeroes)).trace(torch::ones({2, 4})));
@@ -254,6 +309,33 @@ TEST(OnnxIdioms, ABranchOnSuchASizeIsRefused) {
   EXPECT_TRUE(is_refused(
       [](Model&, const Tensor& x) { return x.nonzero().sum().item<int64_t>() > 0 ? x : -x; },
       {"hands a tensor's values to C++ code"}));
+}
+
+TEST(OnnxIdioms, CountsThatForwardRejectsHideNoBranch) {
+  const Model::Body at_one_length = [](Model&, const Tensor& x) {
+    const Tensor rows = x.index({x > 0}).view({-1, 4});
+    return x.size(1) == 8 ? rows.sin() : rows.cos();
+  };
+  EXPECT_TRUE(is_refused(at_one_length, {"length=8"}, named_input()));
+  const Model::Body after_index_add = [](Model&, const Tensor& x) {
+    const Tensor rows = torch::where(x.flatten() > 0)[0];
+    const Tensor sums =
+        x.flatten().index_add(0, rows, x.take(rows)).clone().index_add_(0, rows, x.take(rows));
+    return rows.size(0) == 0 ? sums.sin() : sums.cos();
+  };
+  EXPECT_TRUE(is_refused(after_index_add, {"count0=0"}));
+}
+
+TEST(OnnxIdioms, UnderBoundsCountsAndTablesGrowBeyondTheLargestPoint) {
+  const bg::Dim a("a", 1, 20), b("b", 1, 20);
+  const auto model = std::make_shared<Model>([](Model& m, const Tensor& x) {
+    if (x.size(1) > m.rows) m.table = torch::arange(m.rows = x.size(1));
+    const Tensor some = (x + m.table.narrow(0, 0, x.size(1))).index({x > 0});
+    return std::get<0>(some.topk(std::min<int64_t>(some.size(0), 100))).tanh().cumprod(0);
+  });
+  const OnnxFile file(bg::wrap(model).trace(bg::lazy_tensor({a, b.where(a + b <= 21)})));
+  for (const Tensor& x : {torch::rand({10, 11}), torch::randn({1, 20}), torch::randn({20, 1})})
+    EXPECT_TRUE(close_to({model->forward(x)}, file({x})));
 }
 
 TEST(OnnxIdioms, ATraceWithAssumedSizesIsCalledLikeEager) {
