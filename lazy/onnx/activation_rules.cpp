@@ -47,7 +47,13 @@ Rules activation_rules() {
                                                               : maximum(c.self(), 0);
        }},
       {"gelu", gaussian_unit},
-      {"silu", [](Call& c) { return get(c) / (1 + op("Exp", {-get(c)})); }},
+      // Engines fuse this form. With `logistic` a convolutional network took half as long again, to
+      // mend an error that is no larger than GELU's.
+      {"silu",
+       [](Call& c) {
+         const Term x = get(c);
+         return x * (x.dtype == at::kFloat ? op("Sigmoid", {x}) : logistic(x));
+       }},
       {"mish",
        [](Call& c) {
          // With e = exp(x) and n = e * (e + 2), tanh(softplus(x)) is n / (n + 2).

@@ -97,6 +97,12 @@ Results pool_maximum(Call& c) {
   // windows with a NaN, as 1, and those with nothing but -inf, as -1. As a second reader, it also
   // keeps ONNX Runtime 1.24 from taking a padding with zeros for the pool's own.
   const Term x = images.x;
+  if (c.builder().maker(x).first == "Relu" && !windows.overhangs() &&
+      std::ranges::max(windows.dilations) == 1) {
+    // Without negative numbers, an average is NaN only for a NaN, and costs much less.
+    return images.finish(
+        where(is_nan(op("AveragePool", {x}, windows.attributes())), std::nan(""), pool(x)));
+  }
   const Term marks = pool(where(is_nan(x), 1, -cast(is_infinite(x) & less(x, 0), at::kFloat)));
   return images.finish(
       where(less(0, marks), std::nan(""), where(less(marks, 0), -kInfinity, pool(x))));

@@ -251,6 +251,7 @@ Cases ordering_cases() {
       OP(in(one[0], real({2, 3, 4, 6})), torch::searchsorted(std::get<0>(y.sort()), x, true, true)),
       OP(in(one[0], real({3})), torch::isin(x, y)),
       OP(image, torch::max_pool2d(x, 2)),
+      OP(image, torch::max_pool2d(x.relu(), 3, 2, 1)),
       OP(image, torch::max_pool2d(x, {3, 2}, {2, 3}, 1, {1, 2}, true)),
       OP(image, torch::max_pool2d(torch::constant_pad_nd(x, {1, 1, 1, 1}), 2)),
       OP(image, torch::max_pool2d_with_indices(x, 3, 2, 1, {2, 1}, true)),
@@ -445,7 +446,8 @@ std::shared_ptr<Subject> RuleCase::subject() const {
 
 bool RuleCase::cancels() const {
   static const std::regex names(
-      "gelu|GELU|Tanhshrink|sinc|logit|fft|stft|bicubic|grid_sampl|layer_norm|LayerNorm|LogSoftmax|"
+      "gelu|GELU|silu|SiLU|Tanhshrink|sinc|logit|fft|stft|bicubic|grid_sampl|layer_norm|LayerNorm|"
+      "LogSoftmax|"
       "LSTM|GRU");
   return std::regex_search(name, names);
 }
