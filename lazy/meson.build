@@ -264,6 +264,7 @@ if has_onnx
       'loss_rules.cpp',
       'lower.cpp',
       'numerics.cpp',
+      'obstacles.cpp',
       'onnx_file.cpp',
       'operand.cpp',
       'operators.cpp',

@@ -147,7 +147,22 @@ std::optional<Formula> FormulaSearch::search(const Series& values) {
       return adopt({term->atom, term->factor}) - known.formula + term->offset;
     }
   }
-  return find_sum(values, 3);
+  if (auto sum = find_sum(values, 3)) return sum;
+  const auto term = find_fraction(values);
+  return term ? std::optional(adopt(*term)) : std::nullopt;
+}
+
+std::optional<FormulaSearch::Term> FormulaSearch::find_fraction(const Series& values) const {
+  constexpr int64_t kLargestDenominator = 100;
+  for (const Known& x : known_) {
+    const size_t top = std::ranges::max_element(x.values) - x.values.begin();
+    for (int64_t below = 2; below <= kLargestDenominator && x.values[top] > 0; ++below) {
+      const int64_t above = (values[top] * below + x.values[top] - 1) / x.values[top];
+      const Formula atom = above * x.formula / below;
+      if (evaluate(atom).values == values) return Term{atom};
+    }
+  }
+  return std::nullopt;
 }
 
 Formula FormulaSearch::adopt(const Term& term, const Formula& rest) {

@@ -36,6 +36,8 @@ class FormulaSearch {
   std::optional<Term> find_product(const Series& values, int factors) const;
   /// Looks for a quotient, a remainder, a minimum or a maximum of one known formula.
   std::optional<Term> find_stepwise(const Series& values) const;
+  /// Looks for a fraction of one known formula, rounded down, as a scale factor such as 0.8 gives.
+  std::optional<Term> find_fraction(const Series& values) const;
   /// Makes the term's atom a building block, and returns `rest` plus the term.
   Formula adopt(const Term& term, const Formula& rest = 0);
 

@@ -47,8 +47,8 @@ Rules activation_rules() {
                                                               : maximum(c.self(), 0);
        }},
       {"gelu", gaussian_unit},
-      // Engines fuse this form. With `logistic` a convolutional network took half as long again, to
-      // mend an error that is no larger than GELU's.
+      // Engines fuse this form. With `logistic` a convolutional network takes half as long again,
+      // to mend an error that is no larger than GELU's.
       {"silu",
        [](Call& c) {
          const Term x = get(c);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "blockgraph/lazy/onnx/constants.h"
+#include "blockgraph/lazy/onnx/obstacles.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail::lowering {
@@ -11,66 +11,12 @@ namespace {
 constexpr std::string_view kSharedMemory =
     "writes to memory that several inputs, parameters or buffers share";
 
-/// Collects why nodes cannot be exported.
-class Obstacles {
- public:
-  void add(const NodeData& node, std::string_view cause) {
-    const std::string text = fmt::format("{} {}", node.name(), cause);
-    const auto [entry, is_new] = sites_.try_emplace(text);
-    if (is_new) order_.push_back(text);
-    if (const std::string site = detail::where(node.site);
-        std::ranges::count(entry->second, site) == 0)
-      entry->second.push_back(site);
-  }
-
-  void throw_if_any() const {
-    constexpr size_t kShown = 4;
-    if (order_.empty()) return;
-    std::string lines;
-    for (const std::string& text : order_) {
-      const std::span sites(sites_.at(text));
-      lines += fmt::format("\n  {}: in {}", text,
-                           fmt::join(sites.first(std::min(kShown, sites.size())), ", "));
-      if (sites.size() > kShown) lines += fmt::format(" and {} more", sites.size() - kShown);
-    }
-    fail(
-        "export_onnx: these ops cannot be exported.{}\nCompute those parts with other ops, or "
-        "trace a function without them. An op that has no rule can get one in OnnxOptions::rules.",
-        lines);
-  }
-
- private:
-  std::vector<std::string> order_;
-  std::unordered_map<std::string, std::vector<std::string>> sites_;
-};
-
 std::vector<ValueId> input_values(const Interface& interface) {
   std::vector<ValueId> values;
   for (const Interface::Port& port : interface.inputs) {
     if (port.value != kNoValue) values.push_back(port.value);
   }
   return values;
-}
-
-/// libtorch's recurrent layers read the first of a packed sequence's batch sizes, which is always
-/// the number of sequences.
-bool reads_number_of_sequences(const GraphData& graph, const NodeData& guard) {
-  const auto maker = [&](const NodeData& node) {
-    const auto producer = graph[node.inputs[0]].producer;
-    return producer ? &graph[*producer] : nullptr;
-  };
-  const NodeData* first =
-      guard.is("item") || guard.is("_local_scalar_dense") ? maker(guard) : nullptr;
-  if (first == nullptr || !first->is("select") || first->arguments[2].constant != 0) return false;
-  const NodeData* pack = maker(*first);
-  return pack != nullptr && pack->is("_pack_padded_sequence") &&
-         pack->outputs[1] == first->inputs[0];
-}
-
-/// Whether a trace without values would assume the sizes of this node's results.
-bool can_assume_sizes(const NodeData& node) {
-  return node.has(Fact::kListsPositions) || node.is("nonzero_numpy") || node.is("where") ||
-         (node.has(Fact::kSizedByIndices) && !node.is("narrow") && !node.is("tensor_split"));
 }
 
 /// Walks the nodes in order. Tensors that share memory form a tree of views, whose root holds the
@@ -236,7 +182,7 @@ class Lowering {
       }
       return;
     }
-    if (constants_.follows_data(id)) require_no_values(node);
+    require_no_values(data_, id, constants_, only_reports_);
     if (node.modes.any_autocast()) throw Unsupported("runs under autocast (trace without it)");
     if (node.kind != NodeData::Kind::kOp || (node.outputs.empty() && node.writes.empty())) return;
     if (node.draws()) {
@@ -270,29 +216,6 @@ class Lowering {
     for (const ValueId id : node.outputs)
       bindings_[index(id)].term = filled(builder_, 0, data_[id].type.dtype, graph_.sizes_of(id));
     return true;
-  }
-
-  /// Throws if the graph holds only for the values that it was traced with.
-  void require_no_values(const NodeData& node) const {
-    if (node.kind == NodeData::Kind::kGuard && !node.assumed &&
-        !reads_number_of_sequences(data_, node))
-      throw Unsupported(
-          "hands a tensor's values to C++ code, which a file cannot run (use torch::where)");
-    if (node.reads_values && !node.assumes_sizes && !(only_reports_ && can_assume_sizes(node)) &&
-        !is_sized_by_constants(node))
-      throw Unsupported("gives sizes that depend on values (give the sizes, or use a mask)");
-  }
-
-  /// Whether the masks or lengths that decide the sizes of a node's results are the model's own.
-  bool is_sized_by_constants(const NodeData& node) const {
-    if (!can_assume_sizes(node) || !node.has(Fact::kSizedByIndices)) return false;
-    const auto id = NodeId(&node - data_.nodes.data());
-    return std::ranges::none_of(node.arguments[1].values, [&](ValueId value) {
-      const bool is_position = node.is("index") && value != kNoValue &&
-                               data_[value].type.dtype != at::kBool &&
-                               data_[value].type.dtype != at::kByte;
-      return value != kNoValue && !is_position && constants_.follows_data(value, id);
-    });
   }
 
   /// An op such as t_ counts as a write, though it only changes how a tensor sees its memory.

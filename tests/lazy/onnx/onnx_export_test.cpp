@@ -293,6 +293,23 @@ TEST(OnnxExport, NumbersFollowTheSizes) {
   }
 }
 
+TEST(OnnxExport, AScaleFactorMayBeAFraction) {
+  for (const double factor : {0.8, 1.7}) {
+    const Forward forward = [&](const Tensor& x) {
+      return F::interpolate(x, F::InterpolateFuncOptions()
+                                   .scale_factor(std::vector{factor, factor})
+                                   .mode(torch::kBicubic)
+                                   .align_corners(false)
+                                   .recompute_scale_factor(false));
+    };
+    const OnnxFile file(trace(forward, bg::lazy_tensor({1, 2, bg::Dim("height", 4, 64), 9})));
+    for (const int64_t height : {4, 5, 37, 64}) {
+      const Tensor x = torch::randn({1, 2, height, 9});
+      EXPECT_TRUE(close_to({forward(x)}, file({x}))) << factor << ' ' << height;
+    }
+  }
+}
+
 struct Remembering : nn::Module {
   Tensor forward(const Tensor& x, int64_t position) {
     keys.narrow(0, position, x.size(0)).copy_(x);
