@@ -136,6 +136,16 @@ class Matcher {
     return keys;
   }
 
+  /// Whether `map_key` skips a computed weight's own key, and does not only rename its parts.
+  bool skips(const Reparametrization& weight) {
+    const std::string key = weight.key.substr(prefix_.size());
+    if (try_map(key) || !mappings_.contains(key)) return false;
+    const std::string part = key_of(*weight.parts[0]);
+    const auto mapping = map(part);
+    return !mapping ||
+           (!find_tensor(mapping->path) && (mapping->path == part || options_.allow_missing));
+  }
+
   /// Returns where a computed weight goes, or nothing if its parts are to count one by one.
   std::optional<KeyMapping> map_computed(const Reparametrization& weight) {
     for (const StoredTensor* part : weight.parts) {
@@ -158,9 +168,12 @@ class Matcher {
     std::map<const StoredTensor*, std::pair<Reparametrization, KeyMapping>> computed;
     std::set<std::string> used_up;
     for (const Reparametrization& weight : find_reparametrizations(tensors)) {
-      const auto mapping = weight.key.starts_with(prefix_) ? map_computed(weight) : std::nullopt;
-      if (!mapping) continue;
-      computed[weight.parts[0]] = {weight, *mapping};
+      if (!weight.key.starts_with(prefix_)) continue;
+      if (!skips(weight)) {
+        const auto mapping = map_computed(weight);
+        if (!mapping) continue;
+        computed[weight.parts[0]] = {weight, *mapping};
+      }
       used_up.insert(weight.key);
       for (const StoredTensor* part : weight.parts) used_up.insert(part->key);
     }
@@ -194,6 +207,7 @@ class Matcher {
     weight.transpose = mapping.transpose;
     weight.block = block;
     weight.key = full_key.substr(std::min(prefix_.size(), weight.stored->holder_length));
+    result_.key_start = weight.key.substr(0, weight.key.size() - key.size());
     weight.output_axis = is_in_layer(block, "ConvTranspose") ? 1 : 0;
     faults_.has_named_any = true;
     is_flat_ |= weight.stored->holder_length <= prefix_.size();

@@ -35,6 +35,8 @@ struct Matching {
   /// The counters of batch norms that a file from before PyTorch 0.4.1 lacks. They keep the value
   /// that the constructor gave them, as they do in Python.
   std::vector<at::Tensor> kept;
+  /// What the keys in the state dict have before the part that `map_key` sees, such as "module.".
+  std::string key_start;
   LoadReport report;
 };
 

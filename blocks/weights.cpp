@@ -53,7 +53,8 @@ KeyMap inverse_map_key(const Part& part, const std::filesystem::path& source,
   const detail::Ties ties(tree);
   std::unordered_map<std::string, KeyMapping> by_path;
   std::unordered_map<int, KeyMapping> by_tie;
-  for (detail::Load& load : detail::match_weights(part, checkpoint, options, source).loads) {
+  detail::Matching matching = detail::match_weights(part, checkpoint, options, source);
+  for (detail::Load& load : matching.loads) {
     load.tied.push_back(load.source);
     for (const detail::StoredWeight& weight : load.tied) {
       by_path[tree.blocks[weight.block].scope->path()] =
@@ -64,6 +65,19 @@ KeyMap inverse_map_key(const Part& part, const std::filesystem::path& source,
   for (const Block& block : part.tensors()) {
     const auto tie = by_tie.find(ties.first(detail::Tree::index_of(block)));
     if (tie != by_tie.end()) by_path.try_emplace(block.path(), tie->second);
+  }
+  // A tensor that the file lacks is saved so that these options load it, if its path as a key does
+  // that.
+  for (const Block& block : part.tensors()) {
+    if (by_path.contains(block.path())) continue;
+    try {
+      const auto mapping =
+          options.map_key ? options.map_key(block.path()) : KeyMapping{block.path()};
+      if (mapping && mapping->path == block.path())
+        by_path[block.path()] = {matching.key_start + block.path(), mapping->transpose};
+    } catch (
+        const std::exception&) {  // NOLINT(bugprone-empty-catch): map_key need not know this key.
+    }
   }
   return [by_path = std::move(by_path)](const std::string& path) {
     const auto found = by_path.find(path);

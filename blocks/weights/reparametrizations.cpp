@@ -93,11 +93,12 @@ at::Tensor spectral_normed(const Reparametrization& weight, std::span<const at::
   const auto alignment = [&](int64_t axis) {
     return at::cosine_similarity(u, image(axis), 0).item<double>();
   };
-  constexpr double kParallel = 0.99;
+  constexpr double kAligned = 0.5;
+  constexpr double kRounding = 1e-4;
   const std::vector<int64_t> axes = spectral_norm_axes(weight.parts);
   const int64_t axis = std::ranges::count(axes, usual_axis) > 0 ? usual_axis : axes.front();
   for (const int64_t other : axes) {
-    if (alignment(other) > kParallel && alignment(axis) <= kParallel) {
+    if (alignment(other) > std::max(kAligned, alignment(axis) + kRounding)) {
       safetensors::refuse(
           weight.parts[0]->file,
           fmt::format("the spectral norm of {} seems to run along axis {}, and not the usual {}. "

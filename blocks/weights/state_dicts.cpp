@@ -47,7 +47,6 @@ class StateDictChoice {
   }
 
   std::string run(const std::filesystem::path& source) && {
-    constexpr size_t kShown = 20;
     StateDict root{.tensors = all_};
     const std::string unwrapped = past_wrappers("", outermost_.empty() ? all_ : outermost_);
     if (nested_.empty()) {
@@ -58,27 +57,56 @@ class StateDictChoice {
     const auto is_whole = [&](const StateDict& dict) { return dict.named == model_.weights; };
     const auto whole = std::ranges::find_if(fitting, is_whole);
     // Masks, gradients or averages may have some of the model's keys too, but seldom all.
-    const bool stands_out = std::ranges::count_if(fitting, is_whole) == 1 && whole->has_usual_name;
+    const bool stands_out = std::ranges::count_if(fitting, is_whole) == 1 &&
+                            whole->has_usual_name &&
+                            std::ranges::count_if(fitting, &StateDict::has_usual_name) == 1;
 
     const bool has_paths =
-        count_named(all_, model_.by_map_key ? "" : unwrapped, model_.by_path) > 0;
-    if (has_paths || whole == fitting.end()) {
-      judge(root, unwrapped);
-      const auto is_beaten = [&](const StateDict& dict) { return dict.named < root.named; };
-      const bool fits = has_paths || (root.named > 0 && std::ranges::all_of(fitting, is_beaten));
-      if (fits && (is_whole(root) || !stands_out)) return root.prefix;
-    }
+        count_named(all_, "", model_.by_path) + count_named(all_, unwrapped, model_.by_path) > 0;
+    judge(root, unwrapped);
+    if (has_paths && stands_out && !is_whole(root)) refuse_choice(source, {root, *whole});
+    const auto is_beaten = [&](const StateDict& dict) { return dict.named < root.named; };
+    // A map_key that names weights by the file's whole keys, but none of a dict's, leaves that dict
+    // out.
+    const auto is_left_out = [&](const StateDict& dict) {
+      return model_.by_map_key && count_named(dict.tensors, "", model_.by_map_key) == 0;
+    };
+    const bool is_ahead =
+        whole != fitting.end() ? is_left_out(*whole) : std::ranges::all_of(fitting, is_beaten);
+    if (has_paths || (root.named > 0 && is_ahead)) return root.prefix;
     if (stands_out) return whole->prefix;
-    if (fitting.size() == 1) return fitting.front().prefix;
     if (fitting.empty()) return likeliest().value_or(root.prefix);
-    fail("load_weights: {} holds several state dicts. Choose one by setting prefix to {:?}.",
-         source.string(),
-         fmt::join(
-             fitting | ranges::views::take(kShown) | ranges::views::transform(&StateDict::prefix),
-             " or "));
+    if (fitting.size() > 1) refuse_choice(source, fitting);
+    if (!fitting.front().has_usual_name) require_no_likelier(source, fitting.front());
+    return fitting.front().prefix;
   }
 
  private:
+  [[noreturn]] static void refuse_choice(const std::filesystem::path& source,
+                                         const std::vector<StateDict>& dicts) {
+    constexpr size_t kShown = 20;
+    fail("load_weights: {} holds several state dicts. Choose one by setting prefix to {:?}.",
+         source.string(),
+         fmt::join(
+             dicts | ranges::views::take(kShown) | ranges::views::transform(&StateDict::prefix),
+             " or "));
+  }
+
+  /// The only dict that fits may hold gradients or averages, while the model's own has other names
+  /// or cannot be read.
+  void require_no_likelier(const std::filesystem::path& source, const StateDict& only) const {
+    if (const std::string& hidden = checkpoint_.outline().hidden_weights; !hidden.empty()) {
+      fail("load_weights: {}: {}\nTo load the tensors beside that, set prefix to {:?}.",
+           source.string(), hidden, only.prefix);
+    }
+    for (const StateDict& other : nested_) {
+      if (other.has_usual_name && other.named == 0 &&
+          std::ranges::equal(other.tensors, only.tensors, {}, &StoredTensor::sizes,
+                             &StoredTensor::sizes))
+        refuse_choice(source, {other, only});
+    }
+  }
+
   using Tensors = std::vector<const StoredTensor*>;
 
   /// Returns `prefix`, and then the names of Python's wrappers that all keys below it begin with.

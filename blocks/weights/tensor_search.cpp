@@ -151,7 +151,11 @@ class TensorSearch {
     const Object& contents = contents_of(&object);
     const bool is_module = is_script(object);
     const bool is_optimizer = has_entry(contents, "param_groups");
-    if (is_optimizer && place.parent != nullptr) return;
+    // An optimizer may keep copies of the weights under any key. A whole run has the model beside
+    // them.
+    if (is_optimizer && place.parent != nullptr && !has_entry(contents, "model") &&
+        !has_entry(contents, "state_dict"))
+      return;
     Place inner{.parent = &place, .depth = place.depth + 1, .is_aside = place.is_aside};
     for (; inner.position < items_in(contents); ++inner.position)
       meet(*contents.items[inner.position], inner);

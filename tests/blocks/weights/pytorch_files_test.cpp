@@ -19,6 +19,53 @@ TEST(PyTorchFiles, StateDictsLoadAsPeopleSaveThem) {
   EXPECT_FALSE(fs::exists("unpickled"));
 }
 
+/// Writes {key: {name: two times `value`, ...}, ...} as PyTorch would. The names under an empty key
+/// lie directly in the outermost dict.
+void write_dicts(
+    const fs::path& file,
+    const std::vector<std::tuple<std::string, std::vector<std::string>, float>>& dicts) {
+  c10::impl::GenericDict outer(c10::StringType::get(), c10::AnyType::get());
+  for (const auto& [key, names, value] : dicts) {
+    c10::Dict<std::string, Tensor> inner;
+    for (const std::string& name : names) {
+      inner.insert(name, torch::full({2}, value));
+      if (key.empty()) outer.insert(name, inner.at(name));
+    }
+    if (!key.empty()) outer.insert(key, inner);
+  }
+  const std::vector<char> bytes = torch::pickle_save(outer);
+  std::ofstream(file, std::ios::binary).write(bytes.data(), std::ssize(bytes));
+}
+
+TEST(PyTorchFiles, NoDictIsTakenInPlaceOfTheOneThatMayBeMeant) {
+  const support::Scratch folder;
+  const fs::path file = folder / "run.pt";
+  const auto net = holding({{"a", torch::zeros(2)}, {"b", torch::zeros(2)}});
+  write_dicts(file, {{"model", {"b"}, 1}, {"state_dict", {"a", "b"}, 2}});
+  EXPECT_THAT(refusal_of(net, file), HasSubstr(R"("model." or "state_dict.")"));
+  write_dicts(file, {{"", {"b"}, 1}, {"model", {"a", "b"}, 2}});
+  EXPECT_THAT(refusal_of(net, file, {.allow_missing = true}), HasSubstr(R"("" or "model.")"));
+  write_dicts(file, {{"state_dict", {"net.a", "net.b"}, 1}, {"fisher", {"a", "b"}, 2}});
+  EXPECT_THAT(refusal_of(net, file), HasSubstr(R"("state_dict." or "fisher.")"));
+  write_dicts(file, {{"", {"module.a", "module.b"}, 1}, {"ema", {"a", "b"}, 2}});
+  bg::load_weights(net, file,
+                   {.map_key = [](const std::string& key) { return bg::KeyMapping{key}; }});
+  EXPECT_TRUE(holds(net, {{"a", torch::ones(2)}, {"b", torch::ones(2)}}));
+}
+
+TEST(PyTorchFiles, AComputedWeightCanBeSkipped) {
+  const support::Scratch folder;
+  write_dicts(folder / "run.pt", {{"", {"w_orig", "w_mask"}, 3}});
+  const auto net = holding({{"w", torch::zeros(2)}});
+  const auto skip = [](const std::string& key) {
+    return key == "w" ? std::nullopt : std::optional(bg::KeyMapping{key});
+  };
+  bg::load_weights(net, folder / "run.pt", {.map_key = skip, .allow_missing = true});
+  EXPECT_TRUE(holds(net, {{"w", torch::zeros(2)}}));
+  bg::load_weights(net, folder / "run.pt");
+  EXPECT_TRUE(holds(net, {{"w", torch::full({2}, 9.0)}}));
+}
+
 TEST(PyTorchFiles, EveryContainerAndProtocolLoads) {
   for (const char* name : {"legacy.pth", "python2.pth", "protocol1.pt", "no_checksums.pt",
                            "zip64.pt", "big_endian.pt"})

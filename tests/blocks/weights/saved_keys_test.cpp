@@ -57,6 +57,21 @@ TEST_F(SavedKeys, TheInverseGivesTheKeysOfTheStateDictAndNotOfWhatIsAroundIt) {
             "0.bias");
 }
 
+TEST_F(SavedKeys, ATensorThatTheSourceLacksComesBackWithTheSameOptions) {
+  const Tensors tuned{{"a.weight", torch::rand({2, 2})}, {"b.weight", torch::rand({2, 2})}};
+  bg::save_weights(holding({{"ema.a.weight", torch::ones({2, 2})}}), source);
+  const bg::LoadOptions options{
+      .map_key = [](const std::string& key) { return bg::KeyMapping{key, true}; },
+      .allow_missing = true,
+      .prefix = "ema."};
+  bg::save_weights(holding(tuned), file,
+                   {.map_key = bg::inverse_map_key(holding(tuned), source, options)});
+  const auto net =
+      holding({{"a.weight", torch::zeros({2, 2})}, {"b.weight", torch::zeros({2, 2})}});
+  bg::load_weights(net, file, options);
+  EXPECT_TRUE(holds(net, tuned));
+}
+
 TEST_F(SavedKeys, ATiedWeightIsSavedOnceUnderAKeyThatIsWanted) {
   const nn::Embedding shared(2, 1);
   const auto net = bg::wrap(nn::Sequential({{"head", shared}, {"wte", shared}}));

@@ -227,7 +227,8 @@ TEST(OnnxCoverage, RandomProgramsOfViewsAndWritesEqualEager) {
     const auto model = support::seeded<program_test::Model>(seed, false);
     model->eval();
     try {
-      model->forward(torch::zeros({4, 6}), torch::zeros({4, 6}));
+      support::seeded<program_test::Model>(seed, false)
+          ->forward(torch::zeros({4, 6}), torch::zeros({4, 6}));
     } catch (const c10::Error&) {
       continue;  // Autograd forbids some writes to views.
     }

@@ -378,7 +378,7 @@ Cases signal_cases() {
       OP(sampled, torch::grid_sampler(x, (y / 97.0 - 1.5).type_as(x), 2, 1, false)),
       OP(sampled, torch::grid_sampler(x, (y / 97.0 - 1.5).type_as(x), 2, 2, false)),
       OP(in(real({1, 2, 3, 4, 5}), ids(300, {1, 2, 3, 4, 3})),
-         torch::grid_sampler_3d(x, (y / 97.0 - 1.5).type_as(x), 0, 1, false)),
+         torch::grid_sampler_3d(x, (y / 97.0 - 1.5).type_as(x), 0, 0, false)),
       OP(in(real({2, 2, 3})), torch::affine_grid_generator(x, {x.size(0), 1, 1, 4}, false)),
       OP(image, torch::avg_pool2d(torch::constant_pad_nd(x, {1, 1, 1, 1}), 3, 1, 1, false, false)),
       OP(image, torch::avg_pool2d(x, 3, 2, 1, true, false)),
