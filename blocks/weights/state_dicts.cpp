@@ -61,8 +61,9 @@ class StateDictChoice {
                             whole->has_usual_name &&
                             std::ranges::count_if(fitting, &StateDict::has_usual_name) == 1;
 
-    const bool has_paths =
-        count_named(all_, "", model_.by_path) + count_named(all_, unwrapped, model_.by_path) > 0;
+    if (stands_out) drop_namesakes(root, *whole);
+    const bool has_paths = count_named(root.tensors, "", model_.by_path) > 0 ||
+                           count_named(root.tensors, unwrapped, model_.by_path) > 0;
     judge(root, unwrapped);
     if (has_paths && stands_out && !is_whole(root)) refuse_choice(source, {root, *whole});
     const auto is_beaten = [&](const StateDict& dict) { return dict.named < root.named; };
@@ -105,6 +106,19 @@ class StateDictChoice {
                              &StoredTensor::sizes))
         refuse_choice(source, {other, only});
     }
+  }
+
+  /// Takes out of `root` each tensor that has a key of `whole` and another shape, since it is no
+  /// version of that weight.
+  static void drop_namesakes(StateDict& root, const StateDict& whole) {
+    std::unordered_map<std::string_view, const StoredTensor*> by_key;
+    for (const StoredTensor* stored : whole.tensors)
+      by_key[std::string_view(stored->key).substr(whole.prefix.size())] = stored;
+    std::erase_if(root.tensors, [&](const StoredTensor* stored) {
+      const auto namesake = by_key.find(stored->key);
+      return stored->holder_length == 0 && namesake != by_key.end() &&
+             namesake->second->sizes != stored->sizes;
+    });
   }
 
   using Tensors = std::vector<const StoredTensor*>;
