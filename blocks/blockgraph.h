@@ -8,7 +8,7 @@
 #include "blockgraph/lazy/draw/draw.h"
 #include "blockgraph/lazy/graph/queries.h"
 #include "blockgraph/lazy/passes/passes.h"
-#include "blockgraph/lazy/run/program.h"
+#include "blockgraph/lazy/program/program.h"
 #include "blockgraph/lazy/shapes/shape_rule.h"
 #include "blockgraph/lazy/tensor/lazy_tensor.h"
 #include "blockgraph/scope/error.h"

@@ -1,9 +1,21 @@
 folders += {
+  'blocks': [
+    'block.cpp',
+    'deferred.cpp',
+    'draw_backward.cpp',
+    'gate.cpp',
+    'live_runner.cpp',
+    'part.cpp',
+    'recurrent_weights.cpp',
+    'ties.cpp',
+    'tree.cpp',
+  ],
   'blocks/weights': [
     'checkpoint.cpp',
     'file_kinds.cpp',
     'key_faults.cpp',
     'legacy_formats.cpp',
+    'loading.cpp',
     'pickle.cpp',
     'pickled_tensor.cpp',
     'renamings.cpp',
@@ -16,7 +28,30 @@ folders += {
     'state_dicts.cpp',
     'tensor_search.cpp',
     'torch_archive.cpp',
+    'weight_matching.cpp',
+    'weights.cpp',
     'zip_records.cpp',
+  ],
+  'blocks/serve': [
+    'optimized.cpp',
+  ],
+  'blocks/trace': [
+    'draw_activations.cpp',
+    'named_dims.cpp',
+    'optimized_trace.cpp',
+    'recording.cpp',
+    'trace.cpp',
+    'trace_cache.cpp',
+    'trace_family.cpp',
+    'traced.cpp',
+    'warmup.cpp',
+  ],
+  'blocks/plan': [
+    'planning.cpp',
+    'stage_planning.cpp',
+    'summary.cpp',
+    'summary_table.cpp',
+    'training_plan.cpp',
   ],
   'blocks/train': [
     'buffer_members.cpp',
@@ -47,35 +82,6 @@ folders += {
     'synced_norms.cpp',
     'training_folder.cpp',
   ],
-  'blocks': [
-    'block.cpp',
-    'deferred.cpp',
-    'draw_activations.cpp',
-    'draw_backward.cpp',
-    'gate.cpp',
-    'live_runner.cpp',
-    'loading.cpp',
-    'named_dims.cpp',
-    'optimized.cpp',
-    'optimized_trace.cpp',
-    'part.cpp',
-    'planning.cpp',
-    'recording.cpp',
-    'recurrent_weights.cpp',
-    'stage_planning.cpp',
-    'summary.cpp',
-    'summary_table.cpp',
-    'ties.cpp',
-    'trace.cpp',
-    'trace_cache.cpp',
-    'trace_family.cpp',
-    'traced.cpp',
-    'training_plan.cpp',
-    'tree.cpp',
-    'warmup.cpp',
-    'weight_matching.cpp',
-    'weights.cpp',
-  ],
 }
 
 public_headers += [
@@ -102,6 +108,6 @@ public_headers += [
 ]
 
 if has_onnx
-  folders += {'blocks': folders['blocks'] + ['onnx_export.cpp', 'onnx_interface.cpp']}
+  folders += {'blocks/onnx': ['export.cpp', 'interface.cpp']}
   public_headers += 'blocks/onnx_options.h'
 endif

@@ -5,7 +5,7 @@
 #include <map>
 
 #include "blockgraph/lazy/members/module_regions.h"
-#include "blockgraph/lazy/members/registries.h"
+#include "blockgraph/lazy/tensor/registries.h"
 #include "blockgraph/scope/platform/heap.h"
 #include "blockgraph/scope/text.h"
 

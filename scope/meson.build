@@ -1,4 +1,10 @@
 folders += {
+  'scope': [
+    'config.cpp',
+    'log.cpp',
+    'scope.cpp',
+    'text.cpp',
+  ],
   'scope/platform': [
     'binaries.cpp',
     'classes.cpp',
@@ -15,19 +21,13 @@ folders += {
     'attribution.cpp',
     'attribution_choice.cpp',
     'attribution_opaque.cpp',
+    'call_stack.cpp',
     'candidates.cpp',
+    'live_placer.cpp',
     'loop_cuts.cpp',
     'open_stretches.cpp',
-    'tensorless_calls.cpp',
-  ],
-  'scope': [
-    'call_stack.cpp',
-    'config.cpp',
-    'live_placer.cpp',
-    'log.cpp',
     'placer.cpp',
-    'scope.cpp',
-    'text.cpp',
+    'tensorless_calls.cpp',
   ],
 }
 

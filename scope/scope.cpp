@@ -1,6 +1,5 @@
 #include "blockgraph/scope/scope.h"
 
-#include "blockgraph/scope/placer.h"
 #include "blockgraph/scope/root_scope.h"
 #include "blockgraph/scope/text.h"
 
@@ -8,7 +7,7 @@ namespace blockgraph {
 namespace {
 
 thread_local bool lazy = false;
-thread_local detail::Placer* current_placer = nullptr;
+thread_local detail::GuardListener* current_listener = nullptr;
 thread_local ScopePtr current;
 
 /// Returns the value of a setting in the nearest scope that sets it.
@@ -34,21 +33,27 @@ bool Scope::sync_batch_norm() const {
   return nearest<bool>(this, &BlockConfig::sync_batch_norm).value_or(false);
 }
 
+detail::LabelPtr detail::region_label(std::string_view parent_path, std::string_view name,
+                                      const BlockConfig& config) {
+  return std::make_shared<BlockLabel>(join_path(parent_path, name), "region",
+                                      std::make_shared<BlockConfig>(config));
+}
+
 ScopePtr current_scope() { return current; }
 
 bool is_lazy_mode() { return lazy; }
 
-bool detail::heeds_guards() { return current_placer != nullptr || lazy; }
+bool detail::heeds_guards() { return current_listener != nullptr || lazy; }
 
 ScopeGuard::ScopeGuard(const ScopePtr& scope) {
   if (!scope) detail::fail("ScopeGuard: the scope is null.");
-  if (current_placer != nullptr) current_placer->enter_block(scope->block_);
+  if (current_listener != nullptr) current_listener->enter_block(scope->block_);
   enter(current ? std::make_shared<Scope>(current, scope->block_) : scope);
 }
 
 void ScopeGuard::enter_module(const torch::nn::Module& module) {
-  if (current_placer == nullptr) return;
-  if (auto scope = current_placer->enter_module(&module, current)) {
+  if (current_listener == nullptr) return;
+  if (auto scope = current_listener->enter_module(&module, current)) {
     enter(std::move(scope));
   }
 }
@@ -59,31 +64,31 @@ void ScopeGuard::enter_region(std::string_view name, const BlockConfig& config) 
   }
   if (config.sync_batch_norm())
     detail::fail("ScopeGuard: the region {} sets sync_batch_norm. Set that on a block.", name);
-  if (current_placer == nullptr) return;
-  current_placer->enter_region(name, config);
+  if (current_listener == nullptr) return;
+  current_listener->enter_region(name, config);
   enter(std::make_shared<Scope>(current, detail::region_label(current->path(), name, config)));
 }
 
 void ScopeGuard::enter(ScopePtr scope) {
   outer_ = std::exchange(current, std::move(scope));
-  placer_ = current_placer;
+  listener_ = current_listener;
   entered_ = true;
-  if (placer_ != nullptr && placer_->on_guard) placer_->on_guard(*current);
+  if (listener_ != nullptr && listener_->on_guard) listener_->on_guard(*current);
 }
 
 void ScopeGuard::leave() {
   current = std::move(outer_);
-  if (placer_ != nullptr && placer_ == current_placer) placer_->leave();
+  if (listener_ != nullptr && listener_ == current_listener) listener_->leave();
 }
 
-detail::RootScope::RootScope(Placer* placer, ScopePtr root, Ops ops)
+detail::RootScope::RootScope(GuardListener* listener, ScopePtr root, Ops ops)
     : was_lazy_(std::exchange(lazy, ops == Ops::kLazy)),
-      outer_placer_(std::exchange(current_placer, placer)),
+      outer_listener_(std::exchange(current_listener, listener)),
       outer_scope_(std::exchange(current, std::move(root))) {}
 
 detail::RootScope::~RootScope() {
   lazy = was_lazy_;
-  current_placer = outer_placer_;
+  current_listener = outer_listener_;
   current = std::move(outer_scope_);
 }
 

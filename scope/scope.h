@@ -41,7 +41,7 @@ struct BlockLabel {
   std::shared_ptr<const BlockLabel> parent;
 };
 
-class Placer;
+class GuardListener;
 
 /// Whether this thread is inside a trace or a call of a wrapped model, where guards have a meaning.
 BLOCKGRAPH_API bool heeds_guards();
@@ -122,7 +122,7 @@ class BLOCKGRAPH_API ScopeGuard {
 
   bool entered_ = false;
   ScopePtr outer_;
-  detail::Placer* placer_ = nullptr;
+  detail::GuardListener* listener_ = nullptr;
 };
 
 }  // namespace blockgraph

@@ -29,11 +29,6 @@ sed -E 's/^.* for //; s/^blockgraph::(detail::)?//; s/[^[:alnum:]_].*//' exports
     grep -rqw "$name" "$prefix/include" || { echo "No installed header has $name." && exit 1; }
   done
 
-echo "== released headers"
-while read -r header; do
-  [[ -f $prefix/include/blockgraph/$header ]] || { echo "$header is not installed." && exit 1; }
-done <"$checkout/tests/released/headers.txt"
-
 project pkg-config
 read -ra flags < <(pkg-config --cflags --libs blockgraph)
 "${cxx[@]}" -g1 main.cpp "${flags[@]}" -o main

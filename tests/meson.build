@@ -34,8 +34,8 @@ suites = {
     [
       'blocks/block_test',
       'blocks/models_test',
-      'blocks/signature_test',
-      'blocks/summary_test',
+      'blocks/trace/signature_test',
+      'blocks/plan/summary_test',
       'blocks/weights/released_test',
       'blocks/weights/weights_test',
     ],
@@ -48,11 +48,11 @@ suites = {
     ['blocks/weights/advice_test', 'blocks/weights/reparametrizations_test', 'blocks/weights/saved_keys_test'],
   ],
   'training': [
-    ['lazy/run/checkpoint_test', 'lazy/planning/planning_test'],
+    ['lazy/checkpoint/checkpoint_test', 'blocks/plan/planning_test'],
     ['lazy/pipeline/pipeline_test', 'lazy/pipeline/ranks_test', 'lazy/pipeline/pipeline_memory_test'],
   ],
   'scale': [
-    ['lazy/pipeline/everyday_test', 'lazy/pipeline/zero_bubble_test', 'lazy/planning/training_plan_test'],
+    ['lazy/pipeline/everyday_test', 'lazy/pipeline/zero_bubble_test', 'blocks/plan/training_plan_test'],
     ['lazy/distributed/replicas_test', 'lazy/distributed/sharding_test', 'blocks/train/resume_test'],
   ],
   'steps': [
@@ -60,12 +60,12 @@ suites = {
     ['blocks/train/gather_test', 'blocks/train/training_state_test', 'lazy/distributed/synced_norm_test'],
   ],
   'live': [
-    ['lazy/live/live_test', 'lazy/live/live_checkpoint_test', 'lazy/live/verify_test'],
+    ['lazy/live/live_test', 'lazy/checkpoint/live_checkpoint_test', 'lazy/live/verify_test'],
     ['lazy/trace/value_dependence_test', 'lazy/pipeline/pipeline_state_test'],
   ],
   'dims': [['lazy/dims/dims_test']],
   'state': [['lazy/members/ordinary_state_test']],
-  'serving': [['lazy/inference/serving_test', 'lazy/kernels/fusion_test']],
+  'serving': [['blocks/serve/serving_test', 'lazy/kernels/fusion_test']],
   'graph': [['lazy/passes/toolkit_test', 'lazy/passes/passes_test', 'lazy/inference/inference_test']],
   'draw': [
     [

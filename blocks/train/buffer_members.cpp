@@ -2,8 +2,8 @@
 
 #include <bit>
 
-#include "blockgraph/lazy/members/registries.h"
 #include "blockgraph/lazy/members/tensor_words.h"
+#include "blockgraph/lazy/tensor/registries.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {

@@ -3,7 +3,7 @@
 #include <c10/util/ScopeExit.h>
 #include <c10/util/hash.h>
 
-#include "blockgraph/blocks/trace.h"
+#include "blockgraph/blocks/trace/trace.h"
 #include "blockgraph/blocks/train/gather.h"
 #include "blockgraph/blocks/train/gradient_norm.h"
 #include "blockgraph/blocks/train/pipeline_state.h"

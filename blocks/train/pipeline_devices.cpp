@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "blockgraph/blocks/trace.h"
+#include "blockgraph/blocks/trace/trace.h"
 #include "blockgraph/lazy/graph/print.h"
 #include "blockgraph/lazy/graph/stages.h"
 #include "blockgraph/scope/logger.h"

@@ -3,7 +3,7 @@
 #include <deque>
 #include <unordered_set>
 
-#include "blockgraph/blocks/recording.h"
+#include "blockgraph/blocks/trace/recording.h"
 #include "blockgraph/blocks/train/pipeline_plans.h"
 #include "blockgraph/lazy/pipeline/step.h"
 

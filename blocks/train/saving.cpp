@@ -5,11 +5,11 @@
 
 #include <numeric>
 
-#include "blockgraph/blocks/loading.h"
 #include "blockgraph/blocks/part_access.h"
 #include "blockgraph/blocks/train/saved_values.h"
 #include "blockgraph/blocks/train/scheduler_state.h"
 #include "blockgraph/blocks/train/state_tensors.h"
+#include "blockgraph/blocks/weights/loading.h"
 #include "blockgraph/lazy/distributed/agreement.h"
 #include "blockgraph/lazy/run/generators.h"
 #include "blockgraph/lazy/tensor/storage.h"

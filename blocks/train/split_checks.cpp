@@ -4,7 +4,7 @@
 
 #include <numeric>
 
-#include "blockgraph/blocks/trace.h"
+#include "blockgraph/blocks/trace/trace.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
 

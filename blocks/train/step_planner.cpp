@@ -2,7 +2,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 
-#include "blockgraph/blocks/trace.h"
+#include "blockgraph/blocks/trace/trace.h"
 #include "blockgraph/blocks/train/holdings.h"
 #include "blockgraph/blocks/train/pipeline_devices.h"
 #include "blockgraph/lazy/graph/devices.h"

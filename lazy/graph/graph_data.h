@@ -10,7 +10,7 @@
 #include "blockgraph/lazy/graph/graph.h"
 #include "blockgraph/lazy/graph/modes.h"
 #include "blockgraph/lazy/graph/op_facts.h"
-#include "blockgraph/scope/placer.h"
+#include "blockgraph/scope/placement/placer.h"
 
 // What the handles of graph.h point to.
 namespace blockgraph::detail {

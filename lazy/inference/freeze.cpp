@@ -3,7 +3,7 @@
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/inference/inference.h"
 #include "blockgraph/lazy/inference/inference_steps.h"
-#include "blockgraph/lazy/run/runner.h"
+#include "blockgraph/lazy/program/runner.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {

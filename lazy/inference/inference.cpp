@@ -7,7 +7,7 @@
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/inference/inference_steps.h"
 #include "blockgraph/lazy/inference/op_rules.h"
-#include "blockgraph/lazy/run/runner.h"
+#include "blockgraph/lazy/program/runner.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/tensor/storage.h"
 #include "blockgraph/scope/logger.h"

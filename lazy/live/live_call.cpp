@@ -9,7 +9,7 @@
 #include "blockgraph/lazy/run/random_streams.h"
 #include "blockgraph/lazy/shapes/dispatch.h"
 #include "blockgraph/lazy/tensor/dispatch_keys.h"
-#include "blockgraph/scope/live_placer.h"
+#include "blockgraph/scope/placement/live_placer.h"
 #include "blockgraph/scope/platform/throw_site.h"
 #include "blockgraph/scope/root_scope.h"
 #include "blockgraph/scope/text.h"

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "blockgraph/lazy/checkpoint/tape.h"
 #include "blockgraph/lazy/graph/arguments.h"
-#include "blockgraph/lazy/run/tape.h"
 #include "blockgraph/lazy/trace/model_tensors.h"
 
 namespace blockgraph::detail {

@@ -3,8 +3,8 @@
 #include <unordered_map>
 
 #include "blockgraph/lazy/graph/arguments.h"
+#include "blockgraph/lazy/program/runner.h"
 #include "blockgraph/lazy/run/generators.h"
-#include "blockgraph/lazy/run/runner.h"
 #include "blockgraph/lazy/tensor/backup.h"
 
 namespace blockgraph::detail {

@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "blockgraph/lazy/members/registries.h"
+#include "blockgraph/lazy/tensor/registries.h"
 #include "blockgraph/scope/platform/classes.h"
 #include "blockgraph/scope/platform/containers.h"
 

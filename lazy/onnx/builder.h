@@ -6,7 +6,7 @@
 
 #include "blockgraph/lazy/dims/formula.h"
 #include "blockgraph/lazy/onnx/onnx_model.h"
-#include "blockgraph/scope/placer.h"
+#include "blockgraph/scope/placement/placer.h"
 
 namespace blockgraph::detail::lowering {
 

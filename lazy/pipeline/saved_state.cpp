@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "blockgraph/lazy/run/saved_tensors.h"
+#include "blockgraph/lazy/checkpoint/saved_tensors.h"
 #include "blockgraph/lazy/tensor/history.h"
 #include "blockgraph/lazy/tensor/storage.h"
 

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "blockgraph/lazy/checkpoint/checkpoint.h"
 #include "blockgraph/lazy/pipeline/cut.h"
-#include "blockgraph/lazy/run/checkpoint.h"
 
 namespace blockgraph::detail {
 

@@ -3,8 +3,8 @@
 #include <list>
 #include <unordered_set>
 
+#include "blockgraph/lazy/checkpoint/saved_tensors.h"
 #include "blockgraph/lazy/run/plan.h"
-#include "blockgraph/lazy/run/saved_tensors.h"
 
 namespace blockgraph::detail {
 

@@ -6,12 +6,12 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "blockgraph/lazy/checkpoint/saved_tensors.h"
 #include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/graph/cost.h"
 #include "blockgraph/lazy/graph/print.h"
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/run/plan.h"
-#include "blockgraph/lazy/run/saved_tensors.h"
 #include "blockgraph/lazy/shapes/dispatch.h"
 #include "blockgraph/lazy/tensor/history.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"

@@ -7,7 +7,7 @@
 
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/run/replay.h"
-#include "blockgraph/scope/call_stack.h"
+#include "blockgraph/scope/placement/call_stack.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {

@@ -1,0 +1,216 @@
+#include "blockgraph/blocks/trace/trace_family.h"
+
+#include "blockgraph/lazy/dims/description.h"
+#include "blockgraph/lazy/members/module_regions.h"
+#include "blockgraph/lazy/shapes/probe.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
+#include "blockgraph/scope/text.h"
+
+namespace blockgraph::detail {
+namespace {
+
+struct Rewrapped : Block {
+  explicit Rewrapped(const std::shared_ptr<torch::nn::Module>& model) : Block(model) {}
+};
+
+/// Whether a trace has failed as eager would, and not for lack of values.
+bool is_failure_of_forward(const Error& error) {
+  try {
+    std::rethrow_if_nested(error);
+  } catch (const NeedsData&) {
+    return false;
+  } catch (const ProbeFailure&) {
+    return false;
+  } catch (const std::exception& cause) {
+    return !is_data_access(cause);
+  }
+  return false;
+}
+
+}  // namespace
+
+Graph rewritten(Graph graph, std::span<const Rewrite> rewrites) {
+  for (const Rewrite& rewrite : rewrites) graph = rewrite(graph);
+  return graph;
+}
+
+TraceFamily::TraceFamily(Block root, std::shared_ptr<const NamedDims> named,
+                         std::shared_ptr<const Trace> largest, std::vector<Rewrite> rewrites,
+                         bool watch_gradients)
+    : root_(std::move(root)),
+      named_(std::move(named)),
+      largest_(std::move(largest)),
+      rewrites_(std::move(rewrites)),
+      watch_gradients_(watch_gradients) {}
+
+const TraceFamily& TraceFamily::of(const TraceCache& cache, std::string_view operation) {
+  if (cache.family() == nullptr) {
+    fail(
+        "{}: this trace has no named dimensions. Give lazy_tensor a Dim for a size, and trace "
+        "again.",
+        operation);
+  }
+  return *cache.family();
+}
+
+std::shared_ptr<const Trace> TraceFamily::trace_at(const Point& point,
+                                                   std::span<const Warmup> warmups,
+                                                   bool keeps_changes) const {
+  const Warm warm(warmups);
+  const ModesGuard modes(largest_->recording().data().modes);
+  return std::make_shared<Trace>(
+      root_, named_->call_at(point, all_lazy_),
+      TraceOptions{{.keeps_changes = keeps_changes, .counts = std::vector<int64_t>()},
+                   watch_gradients_});
+}
+
+// A cache may grow with the sizes, so the first call has the largest, and under bounds more follow
+// at the largest of each dimension. A cache that is made anew whenever a size changes shows at the
+// smallest sizes. The graph that makes it is then the one for all sizes.
+TraceFamily TraceFamily::after_first_call() const {
+  const Gate::Alone alone(*Tree::of(root_).gate, "export_onnx");
+  TraceFamily made = *this;
+  made.all_lazy_ = true;
+  // A first call that could not be undone may have registered its table, which the blocks then
+  // lack.
+  if (const Tree& tree = Tree::of(root_);
+      !largest_->recording().capture.undone && tree.builders == 0)
+    made.root_ = Tree::sibling(Rewrapped(tree.blocks[0].module), 0);
+  const auto capture_of = [](const auto& trace) -> const Capture& {
+    return trace->recording().capture;
+  };
+  const std::vector<Dim>& dims = named_->dims();
+  const auto first_call = [&](const Point& point) {
+    return made.trace_at(point, made.warmups_, /*keeps_changes=*/true);
+  };
+  const auto warm_up = [&](const std::shared_ptr<const Trace>& trace) {
+    if (capture_of(trace).undone) made.warmups_.emplace_back(trace);
+    made.largest_ = made.trace_at(largest_point(dims), made.warmups_, /*keeps_changes=*/false);
+  };
+  const auto first = made.largest_ = first_call(largest_point(dims));
+  if (!capture_of(first).changed.empty() || first->why_single_use()) warm_up(first);
+  made.steady_ = made.largest_;
+  if (dims.empty() || made.steady_->why_single_use() || stop_) return made;
+  std::vector<Point> others = highest_points(dims);
+  others.push_back(smallest_point(dims));
+  try {
+    for (const Point& point : others) {
+      const auto other = first_call(point);
+      if (!capture_of(other).undone && other->why_single_use()) {
+        made.steady_ = other;
+        break;
+      }
+      if (capture_of(other).changed != capture_of(made.steady_).changed) warm_up(other);
+    }
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a fit reports it, with the point.
+  }
+  return made;
+}
+
+std::pair<Graph, Graph> TraceFamily::after_either_first_call(const Point& point) const {
+  const Gate::Alone alone(*Tree::of(root_).gate, "export_onnx");
+  const auto after = [&](std::span<const Warmup> warmups) {
+    const Graph graph = finish(trace_at(point, warmups, /*keeps_changes=*/false)->graph(), warmups);
+    // The tables have to outlive the warm-ups.
+    GraphData data = GraphAccess::data(graph);
+    for (ValueData& value : data.values) {
+      if (value.source.live) value.source = {.kept = value.source.get()};
+    }
+    return GraphAccess::make(std::move(data));
+  };
+  const Warmup own(trace_at(point, {}, /*keeps_changes=*/true));
+  return {after({&own, 1}), after(warmups_)};
+}
+
+Graph TraceFamily::finish(Graph graph, std::span<const Warmup> warmups) const {
+  for (const Warmup& warmup : warmups) graph = warmup.with_contents(graph);
+  return rewritten(std::move(graph), rewrites_);
+}
+
+Tracer TraceFamily::tracer() const {
+  std::vector<Dim> dims = named_->dims();
+  for (const int64_t most : largest_->recording().capture.counts) {
+    std::string name = fmt::format("count{}", dims.size() - named_->dims().size());
+    while (std::ranges::count(dims, name, &Dim::name) > 0) name += '_';
+    dims.emplace_back(name, 0, std::min<int64_t>(most, std::numeric_limits<int32_t>::max()));
+  }
+  return {std::move(dims), named_->dims().size(), std::bind_front(&TraceFamily::graph_at, this)};
+}
+
+Graph TraceFamily::describe(const Graph& largest) const {
+  if (const auto why = largest_->why_single_use()) {
+    return describe_without_fit(named_->dims(), largest,
+                                fmt::format("No expressions were looked for, since {}.", *why));
+  }
+  return describe_with(Fit(tracer(), largest), largest);
+}
+
+Recording TraceFamily::record_at(const Point& point, bool placed,
+                                 std::span<const Warmup> warmups) const {
+  if (stop_) throw Error(*stop_);
+  const Tree& tree = Tree::of(root_);
+  const Warm warm(warmups);
+  const ModesGuard modes(largest_->recording().data().modes);
+  ModelView model = tree.view("trace");
+  if (watch_gradients_) add_gradients(model.registered, model.regions);
+  std::vector<int64_t> counts(point.begin() + std::ssize(named_->dims()), point.end());
+  for (size_t i = 0; i < counts.size(); ++i) {
+    if (counts[i] == largest_->recording().capture.counts[i]) counts[i] = AssumedCounts::kMost;
+  }
+  // A rewrite may look for blocks.
+  const CaptureOptions options{.only_to_compare = !placed && rewrites_.empty(),
+                               .similar = &largest_->recording().data(),
+                               .counts = std::move(counts),
+                               .others_wait = [&] { return tree.gate->has_waiting_calls(); }};
+  Recording recording =
+      record(std::move(model), named_->call_at(point, all_lazy_), options, /*keeps_results=*/false);
+  if (const Capture& capture = recording.capture; capture.unrepeatable && !capture.undone) {
+    stop_ = fmt::format("with {} it {}.", point_text(named_->dims(), point), *capture.unrepeatable);
+    throw Error(*stop_);
+  }
+  return recording;
+}
+
+Graph TraceFamily::graph_at(Point& point, bool placed) const {
+  std::optional<Gate::Alone> alone(std::in_place, *Tree::of(root_).gate, "trace");
+  const Recording& first = largest_->recording();
+  const auto counts = std::span(point).subspan(named_->dims().size());
+  std::vector<Warmup> warmups = warmups_;
+  std::optional<Recording> recording;
+  try {
+    recording = record_at(point, placed, warmups);
+  } catch (const Error& error) {
+    if (counts.empty() || !is_failure_of_forward(error)) throw;
+    // Eager fails for these counts too. The sizes still have to be confirmed, so with the largest.
+    std::ranges::copy(first.capture.counts, counts.begin());
+    recording = record_at(point, placed, warmups);
+  }
+  // A cache is not made anew at the sizes of the last warm-up. It is without that one, or else
+  // after one more that shares no size with this point.
+  const auto is_unlike = [&] { return recording->capture.changed != first.capture.changed; };
+  if (is_unlike() && !warmups_.empty()) {
+    warmups.pop_back();
+    recording = record_at(point, placed, warmups);
+  }
+  if (is_unlike() && !warmups_.empty()) {
+    warmups = warmups_;
+    warmups.emplace_back(
+        trace_at(opposite_point(named_->dims(), point), warmups, /*keeps_changes=*/true));
+    recording = record_at(point, placed, warmups);
+  }
+  const Capture& capture = recording->capture;
+  if (capture.unrepeatable && is_unlike())
+    fail("with {} it {}.", point_text(named_->dims(), point), *capture.unrepeatable);
+  if (recording->data().refusal && !first.data().refusal) throw Error(*recording->data().refusal);
+  if (recording->names != first.names ||
+      recording->shape.changed_constants != first.shape.changed_constants ||
+      !std::ranges::equal(capture.assignments, first.capture.assignments, {}, &Assignment::member,
+                          &Assignment::member))
+    fail("it gives other results, or changes other members or arguments.");
+  std::copy_n(capture.counts.begin(), std::min(counts.size(), capture.counts.size()),
+              counts.begin());
+  alone.reset();
+  return finish(capture.graph, warmups);
+}
+
+}  // namespace blockgraph::detail

@@ -1,4 +1,0 @@
-#pragma once
-
-// Programs may include the header under this path too.
-#include "blockgraph/lazy/shapes/shape_rule.h"
