@@ -153,7 +153,6 @@ void Block::set_lazy_origin_builder(std::function<at::Tensor(const at::Tensor&)>
   auto& kept = data_of(*this).identity->builder;
   tree_->builders += int{builder != nullptr} - int{kept != nullptr};
   kept = std::move(builder);
-  ++tree_->revision;
 }
 
 std::string Block::to_string(std::optional<int> depth) const {

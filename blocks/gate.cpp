@@ -43,8 +43,9 @@ bool Gate::has_waiting_calls() {
 
 Gate::Shared::Shared(Gate& gate)
     : gate_(gate), outer_(innermost_call), counted_(!gate.is_held_here()) {
+  std::unique_lock lock(gate.mutex_);
+  counted_ &= gate.taker_ != std::this_thread::get_id();
   if (counted_) {
-    std::unique_lock lock(gate.mutex_);
     ++gate.waiting_calls_;
     gate.changed_.wait(lock, [&] { return gate.lazy_runs_ == 0; });
     --gate.waiting_calls_;
@@ -63,18 +64,18 @@ Gate::Shared::~Shared() {
 Gate::Alone::Alone(Gate& gate, std::string_view operation) : gate_(gate) {
   if (is_lazy_mode())
     fail("{}: this thread is already tracing. Call forward itself here.", operation);
-  if (gate.is_held_here())
+  std::unique_lock lock(gate.mutex_);
+  if (gate.is_held_here() || gate.taker_ == std::this_thread::get_id())
     fail("{}: this thread is inside a call of the same model. Call forward itself here.",
          operation);
-  std::unique_lock lock(gate.mutex_);
   ++gate.lazy_runs_;
-  gate.changed_.wait(lock, [&] { return gate.calls_ == 0 && !gate.taken_; });
-  gate.taken_ = true;
+  gate.changed_.wait(lock, [&] { return gate.calls_ == 0 && !gate.taker_; });
+  gate.taker_ = std::this_thread::get_id();
 }
 
 Gate::Alone::~Alone() {
   const std::scoped_lock lock(gate_.mutex_);
-  gate_.taken_ = false;
+  gate_.taker_.reset();
   --gate_.lazy_runs_;
   gate_.changed_.notify_all();
 }

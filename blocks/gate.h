@@ -3,7 +3,9 @@
 #include <condition_variable>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string_view>
+#include <thread>
 
 namespace blockgraph::detail {
 
@@ -52,7 +54,8 @@ class Gate {
   int waiting_calls_ = 0;
   /// The lazy runs that are under way or wait.
   int lazy_runs_ = 0;
-  bool taken_ = false;
+  /// The thread whose lazy run is under way, if there is one.
+  std::optional<std::thread::id> taker_;
 };
 
 }  // namespace blockgraph::detail

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "blockgraph/blocks/trace_cache.h"
+#include "blockgraph/blocks/erased_call.h"
 
-// Erases the types of a call for the trace cache, and restores them on its outcome.
+// Erases the types of a call, and restores them on its outcome.
 namespace blockgraph::detail {
 
 /// A plain struct that the traced function could change.
@@ -128,22 +128,34 @@ Invocation make_invocation(const std::function<Result(Args&...)>* function,
 
 /// `function` holds a std::function for the held arguments.
 template <class Result, class... Args>
-Example make_example(std::shared_ptr<const std::any> function, Args&&... args) {
-  const auto held = std::make_shared<std::tuple<Held<Args>...>>(hold(args)...);
-  const auto invoke = [function = std::move(function), held] {
-    return make_invocation<Result, Held<Args>...>(
-        std::any_cast<std::function<Result(Held<Args> & ...)>>(function.get()), *held);
+Example make_example(std::shared_ptr<const std::any> function, bool captures, Args&&... args) {
+  using Arguments = std::tuple<Held<Args>...>;
+  const auto held = std::make_shared<Arguments>(hold(args)...);
+  const auto invoke = [function = std::move(function), held](std::span<const int64_t> values) {
+    const auto own = std::make_shared<Arguments>(*held);
+    [[maybe_unused]] auto next = values.begin();
+    [[maybe_unused]] const auto set = [&]<class T>(T* /*type*/, auto& place) {
+      if constexpr (std::same_as<T, Dim>) place = *next++;
+    };
+    std::apply(
+        [&](auto&... places) { (set(static_cast<std::decay_t<Args>*>(nullptr), places), ...); },
+        *own);
+    Invocation call = make_invocation<Result, Held<Args>...>(
+        std::any_cast<std::function<Result(Held<Args> & ...)>>(function.get()), *own);
+    call.run = [function, own, run = call.run](std::vector<at::Tensor> tensors) {
+      return run(std::move(tensors));
+    };
+    return call;
   };
   std::vector<NamedInteger> integers;
   [[maybe_unused]] size_t index = 0;
-  [[maybe_unused]] const auto note = [&]<class T>(const T& argument, auto& place) {
-    if constexpr (std::same_as<T, Dim>)
-      integers.push_back({argument, argument_name(index), &place});
+  [[maybe_unused]] const auto note = [&]<class T>(const T& argument) {
+    if constexpr (std::same_as<T, Dim>) integers.push_back({argument, argument_name(index)});
     ++index;
   };
-  std::apply([&](auto&... places) { (note(args, places), ...); }, *held);
+  (note(args), ...);
   return {invoke, std::move(integers),
-          [held](std::span<at::Tensor> tensors) { fill_tensors(*held, tensors); }};
+          [held](std::span<at::Tensor> tensors) { fill_tensors(*held, tensors); }, captures};
 }
 
 template <class Argument, class Changed>

@@ -32,6 +32,7 @@ struct Constant {
   bool (*equal)(const std::any&, const std::any&) = nullptr;
   std::string (*text)(const std::any&) = nullptr;
 
+  bool is_comparable() const { return value.has_value(); }
   bool is_same(const Constant& other) const {
     return value.has_value() && value.type() == other.value.type() && equal(value, other.value);
   }

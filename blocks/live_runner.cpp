@@ -1,10 +1,10 @@
 #include "blockgraph/blocks/live_runner.h"
 
-#include <algorithm>
 #include <mutex>
 
 #include "blockgraph/blocks/tree.h"
 #include "blockgraph/lazy/live/live_call.h"
+#include "blockgraph/scope/recent.h"
 
 namespace blockgraph::detail {
 
@@ -16,22 +16,7 @@ struct LiveRunner::State {
 
   Block root;
   std::mutex mutex;
-  size_t capacity = kDefaultCapacity;
-  /// The most recently used first.
-  std::vector<Entry> entries;
-
-  /// With the mutex held. Returns whether the first entry is now that of `type`.
-  bool bring_to_front(std::type_index type) {
-    const auto found = std::ranges::find(entries, type, &Entry::type);
-    if (found == entries.end()) return false;
-    std::rotate(entries.begin(), found, found + 1);
-    return true;
-  }
-
-  void trim() {
-    if (entries.size() > capacity)
-      entries.erase(entries.begin() + static_cast<ptrdiff_t>(capacity), entries.end());
-  }
+  Recent<Entry> entries;
 };
 
 LiveRunner::LiveRunner(const Block& root) : state_(new State{.root = root}) {}
@@ -51,19 +36,19 @@ void LiveRunner::run(std::type_index type, std::span<const at::Tensor* const> ar
   const auto tensors = [&] { return tree.tensors(); };
   LiveOptions options{tree.modules, tensors, arguments, tree.has_checkpoint_flags(), has_builders};
   options.watcher = watcher;
+  const auto has_type = [&](const State::Entry& entry) { return entry.type == type; };
   {
     const std::scoped_lock lock(state.mutex);
-    const bool known = state.bring_to_front(type);
-    if (known) options.route = state.entries.front().route;
+    const State::Entry* known = state.entries.find(has_type);
+    if (known != nullptr) options.route = known->route;
     // Most errors come with a first call, which is therefore watched.
-    options.observed = !known && state.capacity > 0;
+    options.observed = known == nullptr && state.entries.capacity() > 0;
   }
   const std::shared_ptr<const CallRoute> route = run_live(options, body);
   if (!options.observed && route == options.route) return;
   const std::scoped_lock lock(state.mutex);
-  if (!state.bring_to_front(type)) state.entries.insert(state.entries.begin(), {type, nullptr});
-  state.entries.front().route = route;
-  state.trim();
+  state.entries.erase_if(has_type);
+  state.entries.add({type, route});
 }
 
 size_t LiveRunner::size() const {
@@ -73,8 +58,7 @@ size_t LiveRunner::size() const {
 
 void LiveRunner::set_capacity(size_t capacity) {
   const std::scoped_lock lock(state_->mutex);
-  state_->capacity = capacity;
-  state_->trim();
+  state_->entries.set_capacity(capacity);
 }
 
 }  // namespace blockgraph::detail

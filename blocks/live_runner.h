@@ -16,8 +16,6 @@ class LiveWatcher;
 /// remembers which blocks the ops ran in. Safe to call from several threads.
 class BLOCKGRAPH_API LiveRunner {
  public:
-  static constexpr size_t kDefaultCapacity = 16;
-
   explicit LiveRunner(const Block& root);
   LiveRunner(const LiveRunner&) = delete;
   LiveRunner& operator=(const LiveRunner&) = delete;

@@ -85,7 +85,7 @@ class Net : public Block {
   }
 
   /// Records function(module, args...). The result keeps `function` and may call it again, so what
-  /// it captures by reference has to outlive the replays.
+  /// it captures by reference has to outlive the result.
   template <class Function, class... Args>
   auto trace_with(Function function, Args&&... args) const {
     if constexpr ((std::same_as<std::decay_t<Args>, Dim> || ...) &&
@@ -95,12 +95,12 @@ class Net : public Block {
       using Result = detail::ResultOf<Function, Module, Args...>;
       const auto bound =
           std::make_shared<const std::any>(std::function<Result(detail::Held<Args> & ...)>(
-              [kept = std::make_shared<Function>(std::move(function)), module = module_](
+              [kept = std::make_shared<Function>(std::move(function)), module = module_.get()](
                   auto&... held) { return detail::call_on(*kept, *module, held...); }));
-      constexpr bool kIsForward = std::same_as<Function, detail::Forward>;
+      constexpr bool kCaptures = std::is_class_v<Function> && !std::is_empty_v<Function>;
       return Traced<Result>(
-          std::make_shared<detail::TraceCache>(
-              *this, detail::make_example<Result>(bound, std::forward<Args>(args)...), !kIsForward),
+          detail::TracedFunction::trace(
+              *this, detail::make_example<Result>(bound, kCaptures, std::forward<Args>(args)...)),
           bound);
     }
   }

@@ -68,7 +68,7 @@ Part TracedGraph::stage(int id) const {
     detail::fail("stage: no op is in stage {}. Set it on a block with config().stage_id({}).", id,
                  id);
   }
-  return PartAccess::of_stages(cache_->root(), graph(), [id](int stage) { return stage == id; });
+  return PartAccess::of_stages(traced_->root(), graph(), [id](int stage) { return stage == id; });
 }
 
 void PartAccess::note_ties(const Part& part) {
@@ -86,10 +86,11 @@ std::vector<at::Tensor> PartAccess::all_tensors(const Part& part) {
   std::vector<at::Tensor> tensors = part.constants_.value_or(std::vector<at::Tensor>());
   for (const Block& block : part.tensors_) tensors.push_back(block.origin().tensor);
   if (is_stage(part) || part.block_.type() != BlockType::kModule) return tensors;
-  detail::ModelView view = Tree::of(part.block_).view("materialize", Tree::index_of(part.block_));
+  const detail::ModelView view =
+      Tree::of(part.block_).view("materialize", Tree::index_of(part.block_));
   std::vector<at::Tensor> others;
-  detail::Members(std::move(view.regions), std::move(view.registered),
-                  detail::Members::Sight::kHeap)
+  // A tensor that is missed would stay without data, so this looks under any allocator.
+  detail::Members(view.modules, view.registered, /*follows=*/true)
       .for_each_member([&](const at::Tensor& tensor, int /*owner*/) {
         if (!view.tensors.contains(tensor.unsafeGetTensorImpl())) others.push_back(tensor);
       });

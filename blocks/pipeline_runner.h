@@ -12,8 +12,6 @@
 // All of a pipeline that does not depend on its function's types.
 namespace blockgraph::detail {
 
-struct PipelineState;
-
 /// One call of a pipeline, with its C++ types erased.
 struct PipelineCall {
   enum class Kind : uint8_t { kPrepare, kStep, kForward };
@@ -88,7 +86,8 @@ class BLOCKGRAPH_API PipelineRunner {
   SavedValues load(const std::filesystem::path& folder, const TrainingState& state);
 
  private:
-  std::unique_ptr<PipelineState> state_;
+  struct State;
+  std::unique_ptr<State> state_;
 };
 
 }  // namespace blockgraph::detail

@@ -28,7 +28,7 @@ struct CheckpointReport {
 /// Describes the pipeline for which stages are planned. The traced call stands for one micro-batch.
 /// The micro-batches, the schedule and the workers mean what they do in `PipelineOptions`.
 struct StageOptions {
-  std::optional<int> micro_batches = 8;
+  std::optional<int> micro_batches = std::nullopt;
   Schedule schedule = Schedule::k1F1B;
   std::optional<int> workers = std::nullopt;
   /// If this is set, its measured times replace the estimated costs of the ops.
@@ -84,7 +84,7 @@ struct TrainingOptions {
   /// The memory of each device that tensors may take.
   int64_t device_bytes = 0;
   /// How many times the traced call goes into one step's batch, over all replicas.
-  int micro_batches = 8;
+  int micro_batches = detail::default_micro_batches(/*has_stages=*/true);
   Schedule schedule = Schedule::k1F1B;
   /// How many tensors of a parameter's size the optimizer keeps for it, which is 2 for Adam.
   int optimizer_tensors = 2;

@@ -24,15 +24,13 @@ Ties::Ties(const Tree& tree) : first_(tree.blocks.size()), live_(tree.blocks.siz
 // A module that no longer holds a tensor which it registered, and holds one like it which another
 // block registered, has had that assigned to the member.
 void Ties::follow_assignments(const Tree& tree) {
-  ModelView view = tree.view("weights");
+  const ModelView view = tree.view("weights");
   const bool blind = view.blindness.has_value();
   std::map<int, std::set<const at::TensorImpl*>> held;
-  Members(std::move(view.regions), std::move(view.registered),
-          blind ? Members::Sight::kOwnWords : Members::Sight::kHeap)
-      .for_each_member([&](const at::Tensor& tensor, int owner) {
-        if (view.tensors.contains(tensor.unsafeGetTensorImpl()))
-          held[owner].insert(tensor.unsafeGetTensorImpl());
-      });
+  view.members().for_each_member([&](const at::Tensor& tensor, int owner) {
+    if (view.tensors.contains(tensor.unsafeGetTensorImpl()))
+      held[owner].insert(tensor.unsafeGetTensorImpl());
+  });
 
   for (int b = 0; b < std::ssize(live_); ++b) {
     const BlockData& block = tree.blocks[b];

@@ -6,6 +6,7 @@
 #include "blockgraph/blocks/part.h"
 #include "blockgraph/blocks/planning.h"
 #include "blockgraph/blocks/summary.h"
+#include "blockgraph/blocks/traced_function.h"
 #include "blockgraph/lazy/draw/activation_options.h"
 #include "blockgraph/lazy/passes/editor.h"
 
@@ -24,7 +25,7 @@ class BLOCKGRAPH_API TracedGraph {
  public:
   /// Returns the graph. With named dimensions, it is the one at their largest values, and it shows
   /// their expressions.
-  const Graph& graph() const { return cache_->described(); }
+  const Graph& graph() const { return traced_->described(); }
   /// Returns a table with a row for each module, `depth` levels down, under the present config.
   Summary summary(std::optional<int> depth = std::nullopt) const;
   /// Returns the tensors that a stage reads under the present config. A tensor that no op reads
@@ -62,8 +63,8 @@ class BLOCKGRAPH_API TracedGraph {
     return measure({detail::leaves_of(held), typeid(void), nullptr});
   }
 
-  /// Runs the graph on real arguments and draws its values, one PNG for each sample: "a.png" gives
-  /// "a-0.png" and so on. Returns the paths. The model stays as it is.
+  /// Traces forward on real arguments and draws its values, one PNG for each sample: "a.png" gives
+  /// "a-0.png" and so on. Returns the paths. It leaves the model as a trace does.
   template <class... Args>
   std::vector<std::filesystem::path> draw_activations(const std::filesystem::path& file,
                                                       const ActivationOptions& options,
@@ -73,10 +74,10 @@ class BLOCKGRAPH_API TracedGraph {
   }
 
  protected:
-  explicit TracedGraph(std::shared_ptr<detail::TraceCache> cache) : cache_(std::move(cache)) {}
-  std::shared_ptr<detail::TraceCache> edited(std::function<void(GraphEditor&)> edit) const;
-  std::shared_ptr<detail::TraceCache> tapped(std::vector<Tap> taps) const;
-  std::shared_ptr<detail::TraceCache> cache_;
+  explicit TracedGraph(detail::TracedFunction::Pointer erased) : traced_(std::move(erased)) {}
+  detail::TracedFunction::Pointer edited(std::function<void(GraphEditor&)> edit) const;
+  detail::TracedFunction::Pointer tapped(std::vector<Tap> taps) const;
+  detail::TracedFunction::Pointer traced_;
 
  private:
   friend struct detail::TracedAccess;
@@ -92,35 +93,34 @@ class BLOCKGRAPH_API TracedGraph {
 template <class Result>
 class Traced : public TracedGraph {
  public:
-  /// Replays on the model's live tensors, with autograd. Throws, with nothing changed, for another
-  /// shape, dtype, device, constant or train/eval mode than was traced, and if a value that forward
-  /// read is another now. It runs forward in place of the graph for other strides, grad modes and
-  /// autocast settings, for other values of named dimensions, and if forward changes C++ state.
+  /// Runs forward with the blocks' config applied, as the Net does. Throws, with nothing changed,
+  /// for another shape, dtype, device or constant than was traced. After `transform`, forward runs
+  /// lazily and the edited graph computes the results. Only an optimized trace never runs forward.
   template <class... Args>
   Result operator()(Args&&... args) const {
-    return call(*cache_, std::forward<Args>(args)...);
+    return call(*traced_, std::forward<Args>(args)...);
   }
 
   /// Runs the graph and then eager on these arguments, and throws an error that names the first
-  /// node whose results differ. That shows state which a trace cannot see, such as a global. An
-  /// edited or optimized graph must also give eager's results up to rounding. The model stays as it
-  /// is, unless forward changes C++ state; then this counts as one call.
+  /// node whose results differ. An edited or optimized graph must also give eager's results up to
+  /// rounding. The model stays as it is, unless forward changes a member; then this counts as a
+  /// call.
   template <class... Args>
   void verify(Args&&... args) const {
     if constexpr ((detail::NarrowInteger<Args> || ...)) {
       if (takes_widened<Args...>()) return verify(detail::widen(std::forward<Args>(args))...);
     }
     std::tuple<detail::Held<Args>...> held(detail::hold(args)...);
-    cache_->verify(
+    traced_->verify(
         detail::make_invocation<Result, detail::Held<Args>...>(function_for<Args...>(), held));
   }
 
   /// Traces again with these values for the named dimensions, and any others at their largest. The
   /// result has fixed shapes, and the same edits.
-  Traced at(const DimValues& values) const { return {cache_->at(values, "at"), function_}; }
+  Traced at(const DimValues& values) const { return {traced_->at(values, "at"), function_}; }
 
   /// Returns the same function with its graph edited. `edit` is kept, and is applied again whenever
-  /// forward has to be traced again.
+  /// a call gives another graph.
   Traced transform(std::function<void(GraphEditor&)> edit) const {
     return {edited(std::move(edit)), function_};
   }
@@ -132,13 +132,13 @@ class Traced : public TracedGraph {
     return [traced = Traced(tapped(std::move(taps)), function_)]<class... Args>(Args&&... args) {
       struct {
         detail::Outcome call(const detail::Invocation& invocation) {
-          detail::Outcome outcome = cache.call(invocation);
+          detail::Outcome outcome = erased.call(invocation);
           extras = std::move(outcome.extras);
           return outcome;
         }
-        detail::TraceCache& cache;
+        const detail::TracedFunction& erased;
         std::vector<at::Tensor> extras;
-      } runner{*traced.cache_, {}};
+      } runner{*traced.traced_, {}};
       if constexpr (std::is_void_v<Result>) {
         traced.call(runner, std::forward<Args>(args)...);
         return std::move(runner.extras);
@@ -155,8 +155,8 @@ class Traced : public TracedGraph {
   template <class Other>
   friend Traced<Other> optimize_for_inference(const Traced<Other>& traced);
 
-  Traced(std::shared_ptr<detail::TraceCache> cache, std::shared_ptr<const std::any> function)
-      : TracedGraph(std::move(cache)), function_(std::move(function)) {}
+  Traced(detail::TracedFunction::Pointer erased, std::shared_ptr<const std::any> function)
+      : TracedGraph(std::move(erased)), function_(std::move(function)) {}
 
   /// Returns the traced function, or null if the arguments have other types than the traced ones.
   template <class... Args>
@@ -181,14 +181,14 @@ class Traced : public TracedGraph {
   std::shared_ptr<const std::any> function_;
 };
 
-/// Returns a faster function for the traced shapes, without gradients, on a snapshot of the
+/// Freezes a trace as a faster function for its shapes, without gradients, on a snapshot of the
 /// parameters. It folds constants and batch norms, and runs on the kernels of the overload for a
 /// Net. Results differ from eager's by rounding. Throws for a trace that trains or has named
-/// dimensions.
+/// dimensions, and if forward changes members or does not give the traced graph when it runs lazily
+/// again.
 template <class Result>
 Traced<Result> optimize_for_inference(const Traced<Result>& traced) {
-  return {std::make_shared<detail::TraceCache>(*traced.cache_, detail::TraceCache::ForInference()),
-          traced.function_};
+  return {traced.traced_->optimized(), traced.function_};
 }
 
 }  // namespace blockgraph

@@ -4,7 +4,6 @@
 #include <bit>
 #include <map>
 
-#include "blockgraph/lazy/members/module_regions.h"
 #include "blockgraph/lazy/tensor/registries.h"
 #include "blockgraph/scope/platform/heap.h"
 #include "blockgraph/scope/text.h"
@@ -197,14 +196,11 @@ void Tree::find_buffer_members() {
     if (block.identity->first != b || block.type != BlockType::kBuffer ||
         modules.outline.blocks[block.outline].kind != Outline::Kind::kUser)
       continue;
-    std::vector<Region> regions;
-    add_regions(block.module, block.outline, regions);
     const at::Tensor buffer = block.tensor();
     // The members come before any stale words in the rest of the module's heap block.
-    for (const Region& region : regions) {
-      const auto word =
-          std::ranges::find(region.words, std::bit_cast<Word>(buffer.unsafeGetTensorImpl()));
-      if (!region.search || word == region.words.end()) continue;
+    for (const std::span<Word> words : own_words(block.module)) {
+      const auto word = std::ranges::find(words, word_of(buffer));
+      if (word == words.end()) continue;
       buffer_members.push_back({b, &*word, WeakTensor(buffer.getIntrusivePtr())});
       break;
     }
@@ -267,15 +263,14 @@ ModelView Tree::view(std::string_view operation, int root) const {
     if (block.identity->first != b && block.identity->first >= root) continue;
     if (block.type != BlockType::kModule) {
       view.registered.push_back(block.tensor());
-    } else if (!add_regions(block.module, block.outline, view.regions) && !view.blindness) {
+      continue;
+    }
+    view.modules.emplace_back(block.module, block.outline);
+    if (!view.blindness && own_words(block.module).empty()) {
       view.blindness = fmt::format("{} was not made by a holder, make_shared or the standard new",
                                    display_path(*block.scope));
     }
   }
-  if (heap_blindness()) return view;
-  std::unordered_set<const void*> registered;
-  for (const auto& [module, paths] : modules.paths) registered.insert(module);
-  add_unregistered(std::move(registered), view.regions);
   return view;
 }
 

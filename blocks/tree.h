@@ -50,6 +50,8 @@ class Tree {
   explicit Tree(const std::shared_ptr<torch::nn::Module>& root);
 
   static Tree& of(const Block& block) { return *block.tree_; }
+  static const std::shared_ptr<Tree>& share(const Block& block) { return block.tree_; }
+  static Block root_of(std::shared_ptr<Tree> tree) { return {std::move(tree), 0}; }
   static int index_of(const Block& block) { return block.index_; }
   static Block sibling(const Block& any, int index) { return {any.tree_, index}; }
 
@@ -58,8 +60,7 @@ class Tree {
   void require_unchanged(std::string_view operation, int root = 0) const;
   /// The parameters and buffers below block `root`, as they are now.
   ModelTensors tensors(int root = 0) const;
-  /// Returns the model's tensors and the memory of its modules' members. Call `require_unchanged`
-  /// first.
+  /// Returns the tensors and the modules below block `root`. Throws as `require_unchanged` does.
   ModelView view(std::string_view operation, int root = 0) const;
   /// Whether any block sets activation checkpointing, to true or to false.
   bool has_checkpoint_flags() const;
@@ -67,8 +68,6 @@ class Tree {
   std::vector<BlockData> blocks;
   std::unordered_map<std::string_view, int> by_path;
   ModuleIndex modules;
-  /// Counts the changes of builders, which put earlier traces out of date.
-  std::atomic<uint64_t> revision = 0;
   /// How many tensors have a builder.
   std::atomic<int> builders = 0;
   std::shared_ptr<Gate> gate;

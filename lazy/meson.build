@@ -42,9 +42,6 @@ folders += {
   'lazy/members': [
     'member_changes.cpp',
     'members.cpp',
-    'module_regions.cpp',
-    'pointees.cpp',
-    'tensor_words.cpp',
   ],
   'lazy/run': [
     'custom_function.cpp',
@@ -128,6 +125,7 @@ folders += {
     'executor.cpp',
     'link.cpp',
     'loss_count.cpp',
+    'message.cpp',
     'sample_flow.cpp',
     'sample_ops.cpp',
     'saved_state.cpp',

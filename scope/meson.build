@@ -15,7 +15,6 @@ folders += {
     'process.cpp',
     'stack_walk.cpp',
     'throw_site.cpp',
-    'words.cpp',
   ],
   'scope/placement': [
     'attribution.cpp',

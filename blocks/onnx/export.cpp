@@ -14,7 +14,7 @@
 namespace blockgraph::detail {
 
 struct TracedAccess {
-  static const TraceCache& cache(const TracedGraph& traced) { return *traced.cache_; }
+  static const TracedFunction& function_of(const TracedGraph& traced) { return *traced.traced_; }
 };
 
 namespace {
@@ -62,14 +62,13 @@ void require_exportable(const Trace& trace) {
   }
 }
 
-/// Throws for what stands in the way of any export, and returns whether forward has to be traced
-/// again: because its first call is special, or because the graph rests on values.
-bool needs_new_trace(const TraceCache& cache) {
-  const Trace& trace = cache.requested();
+/// Throws for what stands in the way of running forward again for an export.
+void require_traceable(const TracedFunction& traced) {
+  const Trace& trace = traced.unedited();
   const Capture& capture = trace.recording().capture;
   if (is_lazy_mode())
     fail("export_onnx: this thread is tracing. Export outside the traced function.");
-  if (cache.is_optimized()) {
+  if (traced.is_optimized()) {
     fail(
         "export_onnx: this trace is optimized, and runs on kernels of its own. Export the trace "
         "that it was made from.");
@@ -79,14 +78,6 @@ bool needs_new_trace(const TraceCache& cache) {
   if (!trace.has_comparable_arguments() ||
       (!capture.undone && !keeps_only_tables(trace.recording())))
     require_steady(trace);
-  const std::optional<Mismatch> mismatch = trace.check_model();
-  if (mismatch && !mismatch->tolerable) fail("export_onnx: {}. Trace again.", mismatch->cause);
-  const auto rests_on_values = [](const NodeData& node) {
-    return node.can_miss() && !node.assumed;
-  };
-  return cache.family() != nullptr || mismatch || !capture.changed.empty() ||
-         capture.unrepeatable ||
-         std::ranges::any_of(trace.recording().data().nodes, rests_on_values);
 }
 
 /// Tells the user's function of the progress, or else the log from time to time.
@@ -207,19 +198,27 @@ OnnxModel lower_family(const TraceFamily& family, const OnnxOptions& options) {
   return model;
 }
 
-TraceFamily trace_anew(const TraceCache& cache, const OnnxOptions& options) {
+/// Returns the family of the model as it is now, after its first call.
+TraceFamily trace_anew(const TracedFunction& traced, const OnnxOptions& options) {
   std::optional<TraceFamily> family;
   try {
-    family = cache.retracer().after_first_call();
+    family = traced.family().after_first_call();
     if (!family->steady().why_single_use()) family->largest_graph();
   } catch (const Error& error) {
     // Where forward needs values, the user's own trace shows all such places.
-    const Graph graph = lowering::decompose(cache.graph(), options.rules);
+    const Graph graph = lowering::decompose(traced.graph(), options.rules);
     lowering::report_obstacles(GraphAccess::data(graph), options.rules, options.opset);
     fail("export_onnx: {}", error.what());
   }
   require_steady(family->steady());
   require_exportable(family->largest());
+  if (const auto place = family->find_drift()) {
+    fail(
+        "export_onnx: two calls of forward give different graphs, from {} on, so each call changes "
+        "something that it depends on, such as a counter behind a pointer. Pass that in as an "
+        "argument, with a Dim if it is an integer.",
+        *place);
+  }
   return std::move(*family);
 }
 
@@ -238,10 +237,11 @@ void report_draws(const OnnxModel& model) {
 
 void export_onnx_with(const TracedGraph& traced, const std::filesystem::path& path,
                       const OnnxOptions& options, OnnxEncoder encode) {
-  const TraceCache& cache = TracedAccess::cache(traced);
+  const TracedFunction& function = TracedAccess::function_of(traced);
   require_writable(path);
   require_valid(options);
-  const TraceFamily family = needs_new_trace(cache) ? trace_anew(cache, options) : cache.retracer();
+  require_traceable(function);
+  const TraceFamily family = trace_anew(function, options);
   OnnxModel model = lower_family(family, options);
   model.name = display_path(*family.largest().recording().data().root);
   model.metadata.emplace(model.metadata.begin(), "blockgraph.version",

@@ -134,7 +134,7 @@ class InterfaceMaker {
   }
 
   void add_assignments() {
-    for (const auto& [member, output] : recording_.capture.assignments) {
+    for (const auto& [member, owner, output] : recording_.capture.assignments) {
       const auto read = std::ranges::find(
           data_.values, member, [](const ValueData& value) { return value.source.member; });
       const Port* input =

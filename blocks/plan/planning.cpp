@@ -7,12 +7,11 @@
 
 #include "blockgraph/blocks/plan/config_change.h"
 #include "blockgraph/blocks/plan/stage_planning.h"
-#include "blockgraph/blocks/trace/trace.h"
 #include "blockgraph/blocks/trace/trace_family.h"
 #include "blockgraph/blocks/traced.h"
 #include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/planning/budget.h"
-#include "blockgraph/lazy/run/plan.h"
+#include "blockgraph/lazy/program/runner.h"
 #include "blockgraph/lazy/run/stopwatch.h"
 #include "blockgraph/lazy/tensor/storage.h"
 #include "blockgraph/scope/text.h"
@@ -22,11 +21,9 @@ using detail::GraphAccess;
 using detail::GraphData;
 
 Profile TracedGraph::measure(const detail::Invocation& call) const {
-  if (auto fixed = cache_->at(call)) return TracedGraph(std::move(fixed)).measure(call);
-  detail::allow_tolerable(cache_->requested().check(call));
-  const detail::Runner& runner = cache_->runner();
+  const detail::Runner runner(traced_->runnable_for(call, "profile")->graph());
   const std::vector<at::Tensor> inputs = runner.for_rehearsal(call.arguments.tensors);
-  std::vector<double> best(cache_->graph().nodes().size(), std::numeric_limits<double>::infinity());
+  std::vector<double> best(runner.graph().nodes().size(), std::numeric_limits<double>::infinity());
   constexpr int kRuns = 3;
   for (int run = 0; run < kRuns; ++run) {
     runner.replay().rehearse(inputs, [&](NodeId node, auto, detail::RunNode run_node) {
@@ -37,12 +34,12 @@ Profile TracedGraph::measure(const detail::Invocation& call) const {
           std::min(seconds, stopwatch.seconds(outputs.empty() ? at::kCPU : outputs[0].device()));
     });
   }
-  return {cache_->graph(), std::move(best)};
+  return {runner.graph(), std::move(best)};
 }
 
 int64_t TracedGraph::largest_to_fit(const std::string& dim, int64_t bytes, DimValues others) const {
   constexpr std::string_view kOperation = "largest_to_fit";
-  const detail::NamedDims& named = detail::TraceFamily::of(*cache_, kOperation).named();
+  const detail::NamedDims& named = detail::TraceFamily::of(*traced_, kOperation).named();
   const size_t position = named.position_of(dim, kOperation);
   const Dim& range = named.dims()[position];
   detail::Point lowest = detail::smallest_point(named.dims());
@@ -56,7 +53,7 @@ int64_t TracedGraph::largest_to_fit(const std::string& dim, int64_t bytes, DimVa
   const auto value_after = [&](int64_t steps) { return range.min() + steps * range.step(); };
   const auto peak_after = [&](int64_t steps) {
     others[dim] = value_after(steps);
-    const Summary at_point = TracedGraph(cache_->at(others, kOperation)).summary(0);
+    const Summary at_point = TracedGraph(traced_->at(others, kOperation)).summary(0);
     return std::max(at_point.peak_training_bytes, at_point.peak_inference_bytes);
   };
   const auto all = std::views::iota(int64_t{0}, (highest - range.min()) / range.step() + 1);
@@ -69,11 +66,11 @@ int64_t TracedGraph::largest_to_fit(const std::string& dim, int64_t bytes, DimVa
 
 int64_t TracedGraph::unread_bytes() const {
   std::unordered_set<std::string_view> read;
-  for (const detail::NodeData& node : GraphAccess::data(cache_->graph()).nodes) {
-    for (const ValueId input : node.inputs) read.insert(cache_->graph().value(input).name());
+  for (const detail::NodeData& node : GraphAccess::data(traced_->graph()).nodes) {
+    for (const ValueId input : node.inputs) read.insert(traced_->graph().value(input).name());
   }
   // Tensors that set_data has tied take their memory once.
-  const std::vector<Block> tensors = Part(cache_->root()).tensors();
+  const std::vector<Block> tensors = Part(traced_->root()).tensors();
   std::set<detail::Extent> counted;
   for (const Block& block : tensors) {
     if (read.contains(block.path())) counted.emplace(block.origin().tensor);
@@ -89,9 +86,9 @@ int64_t TracedGraph::unread_bytes() const {
 CheckpointReport TracedGraph::checkpoint_to_fit(int64_t bytes,
                                                 double multiply_adds_per_byte) const {
   detail::check_ratio("checkpoint_to_fit", multiply_adds_per_byte);
-  const GraphData& data = GraphAccess::data(cache_->graph());
+  const GraphData& data = GraphAccess::data(traced_->graph());
   detail::require_backward("checkpoint_to_fit", data);
-  detail::ConfigChange change(cache_->root());
+  detail::ConfigChange change(traced_->root());
   change.clear_checkpoints();
   const detail::CheckpointChoice choice = detail::choose_checkpoints(
       data, change.modules(), std::max<int64_t>(bytes, 0), unread_bytes(), multiply_adds_per_byte);

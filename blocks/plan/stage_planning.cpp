@@ -127,7 +127,7 @@ StageReport StagePlanner::report(const StageOptions& options) const {
 
 Timeline TracedGraph::timeline(const StageOptions& options) const {
   using enum Timeline::Kind;
-  const detail::StagePlanner planner(cache_->root(), cache_->graph(), options);
+  const detail::StagePlanner planner(traced_->root(), traced_->graph(), options);
   const detail::PlannedStages stages = planner.stages(options);
   const detail::StageCosts costs = planner.costs_of(stages, options.schedule);
   const std::vector<detail::TimedAction> actions = detail::simulate(stages.timetable, costs.times);
@@ -156,14 +156,14 @@ Timeline TracedGraph::timeline(const StageOptions& options) const {
 }
 
 StageReport TracedGraph::stage_report(const StageOptions& options) const {
-  return detail::StagePlanner(cache_->root(), cache_->graph(), options).report(options);
+  return detail::StagePlanner(traced_->root(), traced_->graph(), options).report(options);
 }
 
 StageReport TracedGraph::balance_stages(int stages, const StageOptions& options) const {
   if (stages < 1)
     detail::fail("balance_stages: the number of stages is {}, and must be at least 1.", stages);
-  const detail::StagePlanner planner(cache_->root(), cache_->graph(), options);
-  detail::ConfigChange change(cache_->root());
+  const detail::StagePlanner planner(traced_->root(), traced_->graph(), options);
+  detail::ConfigChange change(traced_->root());
   change.set_stages(
       detail::Balancer(planner.graph(), change.modules(), planner.costs()).choose(stages));
   StageReport report = planner.report(options);

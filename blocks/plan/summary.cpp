@@ -107,7 +107,7 @@ void add_identities(const detail::Tree& tree, Tally& tally) {
 Summary TracedGraph::summary(std::optional<int> depth) const {
   if (depth && *depth < 0)
     detail::fail("summary: the depth is {}, and cannot be negative.", *depth);
-  const Block& root = cache_->root();
+  const Block& root = traced_->root();
   const detail::Tree& tree = detail::Tree::of(root);
   const GraphData& data = detail::GraphAccess::data(graph());
   const detail::Ties ties(tree);
@@ -160,7 +160,7 @@ Summary TracedGraph::summary(std::optional<int> depth) const {
   for (const NodeData& node : data.nodes) {
     if (detail::is_uncounted(node)) ++summary.uncounted_ops[node.name()];
   }
-  const GraphData& fixed = detail::GraphAccess::data(cache_->graph());
+  const GraphData& fixed = detail::GraphAccess::data(traced_->graph());
   const std::vector<NodeId> nodes = detail::all_nodes(fixed);
   const bool trains =
       std::ranges::any_of(data.outputs, [&](ValueId id) { return data[id].type.requires_grad; });

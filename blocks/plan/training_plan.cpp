@@ -222,8 +222,8 @@ class LayoutSearch {
 }  // namespace detail
 
 TrainingPlan TracedGraph::plan_training(const TrainingOptions& options) const {
-  detail::require_backward("plan_training", detail::GraphAccess::data(cache_->graph()));
-  return detail::LayoutSearch(cache_->root(), cache_->graph(), options).run();
+  detail::require_backward("plan_training", detail::GraphAccess::data(traced_->graph()));
+  return detail::LayoutSearch(traced_->root(), traced_->graph(), options).run();
 }
 
 std::ostream& operator<<(std::ostream& stream, const TrainingPlan& plan) {

@@ -55,12 +55,9 @@ void Server::run(c10::function_ref<void()> body) const {
   if (has_builders) tree.require_unchanged("forward");
   const auto tensors = [&] { return tree.tensors(); };
   Engine::Call call(state_->engine);
-  run_live({.index = tree.modules,
-            .tensors = tensors,
-            .has_builders = has_builders,
-            .around = [&](const c10::OperatorHandle& op, Stack& stack,
-                          c10::function_ref<void()> /*call*/) { call.on_op(op, stack); }},
-           body);
+  run_live(
+      {.index = tree.modules, .tensors = tensors, .has_builders = has_builders, .watcher = &call},
+      body);
   call.finish();
 }
 

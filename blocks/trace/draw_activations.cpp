@@ -1,8 +1,7 @@
-#include "blockgraph/blocks/trace/trace.h"
 #include "blockgraph/blocks/traced.h"
 #include "blockgraph/lazy/draw/activations/activations.h"
 #include "blockgraph/lazy/graph/queries.h"
-#include "blockgraph/lazy/run/plan.h"
+#include "blockgraph/lazy/program/runner.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph {
@@ -11,22 +10,15 @@ std::vector<std::filesystem::path> TracedGraph::draw_activations_of(
     const detail::Invocation& call, const std::filesystem::path& file,
     const ActivationOptions& options) const {
   if (is_lazy_mode()) detail::fail("draw_activations: this thread is tracing. Call it afterwards.");
-  if (auto fixed = cache_->at(call))
-    return TracedGraph(std::move(fixed)).draw_activations_of(call, file, options);
+  const auto current = traced_->again(call, "draw_activations");
+  const Graph& graph = current->graph();
   for (const std::string& path : options.blocks) {
-    if (!nodes_in(graph(), path).empty()) continue;
-    cache_->root()[path];  // Throws with the nearest path.
+    if (!nodes_in(graph, path).empty()) continue;
+    traced_->root()[path];  // Throws with the nearest path.
     detail::fail("draw_activations: no op ran in {}. The summary lists the blocks that ran.", path);
   }
-  detail::ActivationPictures pictures(graph(), file, options);
-
-  if (const auto module = detail::allow_tolerable(cache_->requested().check(call))) {
-    detail::fail(
-        "draw_activations: a member of {} has changed since the trace, and forward may depend on "
-        "it. Trace again.",
-        *module);
-  }
-  const detail::Runner& runner = cache_->runner();
+  detail::ActivationPictures pictures(graph, file, options);
+  const detail::Runner runner(graph);
   const std::vector<at::Tensor> inputs = runner.for_rehearsal(call.arguments.tensors);
   if (pictures.is_batch_empty()) return {};
 

@@ -6,6 +6,7 @@
 #include "blockgraph/lazy/tensor/dispatch_keys.h"
 #include "blockgraph/lazy/tensor/history.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
+#include "blockgraph/lazy/tensor/storage.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
@@ -17,9 +18,9 @@ const NamedShape* named_shape_of(const at::Tensor& tensor) {
   return state != nullptr ? state->named.get() : nullptr;
 }
 
-/// Returns lazy tensors like these. One that is there twice stays one tensor, and one that has no
-/// lazy form stays as it is.
-std::vector<at::Tensor> lazy_twins(const std::vector<at::Tensor>& originals) {
+/// Returns tensors like these without a history, which are lazy unless it `keeps_data`. One that is
+/// there twice stays one tensor, and one that has no lazy form stays as it is.
+std::vector<at::Tensor> twins_of(const std::vector<at::Tensor>& originals, bool keeps_data) {
   const RealOps real;
   std::unordered_map<const at::TensorImpl*, at::Tensor> made;
   std::vector<at::Tensor> tensors = originals;
@@ -27,8 +28,10 @@ std::vector<at::Tensor> lazy_twins(const std::vector<at::Tensor>& originals) {
     if (!has_lazy_form(tensor)) continue;
     at::Tensor& twin = made[tensor.unsafeGetTensorImpl()];
     if (!twin.defined()) {
-      twin = with_grad_like(lazy_like(tensor, tensor.device()), GradFlags::of(tensor));
-      lazy_state(twin)->session = 0;
+      twin = with_grad_like(
+          keeps_data ? over_storage(tensor, tensor.storage()) : lazy_like(tensor, tensor.device()),
+          GradFlags::of(tensor));
+      if (!keeps_data) lazy_state(twin)->session = 0;
     }
     tensor = twin;
   }
@@ -37,7 +40,8 @@ std::vector<at::Tensor> lazy_twins(const std::vector<at::Tensor>& originals) {
 
 }  // namespace
 
-std::shared_ptr<const NamedDims> NamedDims::of(const Example& example, const Leaves& arguments) {
+std::shared_ptr<const NamedDims> NamedDims::of(const Example& example) {
+  const Leaves arguments = example.invoke(std::vector<int64_t>(example.integers.size())).arguments;
   NamedDims named;
   for (size_t t = 0; t < arguments.tensors.size(); ++t) {
     const at::Tensor& tensor = arguments.tensors[t];
@@ -58,16 +62,20 @@ std::shared_ptr<const NamedDims> NamedDims::of(const Example& example, const Lea
   for (const NamedInteger& integer : example.integers) named.add(integer.dim);
   named.check_bounds();
   named.example_ = example;
-  if (named.dims_.empty()) {
-    std::vector<at::Tensor> twins = lazy_twins(arguments.tensors);
-    example.set_tensors(twins);
-  }
   return std::make_shared<const NamedDims>(std::move(named));
+}
+
+void NamedDims::release_tensors(bool keeps_data) const {
+  std::vector<at::Tensor> twins = twins_of(example_.invoke({}).arguments.tensors, keeps_data);
+  example_.set_tensors(twins);
 }
 
 std::shared_ptr<const NamedDims> NamedDims::fixed_at(const Point& point) const {
   NamedDims fixed;
-  fixed.example_.invoke = [named = *this, point] { return named.call_at(point); };
+  fixed.example_.invoke = [named = *this, point](auto /*integers*/) {
+    return named.call_at(point);
+  };
+  fixed.example_.captures = captures();
   return std::make_shared<const NamedDims>(std::move(fixed));
 }
 
@@ -118,12 +126,12 @@ Point NamedDims::point_of(const Leaves& arguments) const {
     const Dim& dim = dims_[d];
     if (first_uses[d] != nullptr && value != point[d]) {
       fail(
-          "replay: {} is {} in {}, but {} in {}. Trace with two dimensions if they may differ, or "
+          "traced: {} is {} in {}, but {} in {}. Trace with two dimensions if they may differ, or "
           "call net(...).",
           dim.name(), point[d], *first_uses[d], value, argument);
     }
     if (!dim.contains(value)) {
-      fail("replay: {} is {} in {}, but was traced {}. Trace with a wider range, or call net(...).",
+      fail("traced: {} is {} in {}, but was traced {}. Trace with a wider range, or call net(...).",
            dim.name(), value, argument, range_text(dim));
     }
     point[d] = value;
@@ -136,13 +144,13 @@ Point NamedDims::point_of(const Leaves& arguments) const {
     const auto* value =
         given != arguments.constants.end() ? std::any_cast<int64_t>(&given->value) : nullptr;
     if (value == nullptr)
-      fail("replay: {} stands for {}, and so must be an integer.", integer.name,
+      fail("traced: {} stands for {}, and so must be an integer.", integer.name,
            integer.dim.name());
-    take(position_of(integer.dim.name(), "replay"), *value, integer.name);
+    take(position_of(integer.dim.name(), "traced"), *value, integer.name);
   }
   if (const DimBound* bound = broken_bound(dims_, point)) {
     fail(
-        "replay: the call has {}, but was traced for {}. Trace with a higher limit, or call "
+        "traced: the call has {}, but was traced for {}. Trace with a higher limit, or call "
         "net(...).",
         point_text(dims_, point), bound_text(*bound));
   }
@@ -167,9 +175,10 @@ Point NamedDims::point_of(const DimValues& values, std::string_view operation) c
 }
 
 Invocation NamedDims::call_at(const Point& point, bool all_lazy) const {
+  std::vector<int64_t> integers;
   for (const NamedInteger& integer : example_.integers)
-    *integer.value = point[position_of(integer.dim.name(), "trace")];
-  Invocation call = example_.invoke();
+    integers.push_back(point[position_of(integer.dim.name(), "trace")]);
+  Invocation call = example_.invoke(integers);
   // A tensor that was given twice stays one tensor.
   std::unordered_map<const at::TensorImpl*, at::Tensor> made;
   for (at::Tensor& tensor : call.arguments.tensors) {
@@ -186,7 +195,7 @@ Invocation NamedDims::call_at(const Point& point, bool all_lazy) const {
     }
     tensor = sized;
   }
-  if (all_lazy) call.arguments.tensors = lazy_twins(call.arguments.tensors);
+  if (all_lazy) call.arguments.tensors = twins_of(call.arguments.tensors, /*keeps_data=*/false);
   return call;
 }
 

@@ -1,7 +1,8 @@
 #pragma once
 
-#include "blockgraph/blocks/trace_cache.h"
+#include "blockgraph/blocks/erased_call.h"
 #include "blockgraph/lazy/dims/points.h"
+#include "blockgraph/lazy/trace/capture.h"
 
 namespace blockgraph::detail {
 
@@ -17,9 +18,11 @@ class NamedDims {
     size_t tensor = 0, axis = 0;
   };
 
-  /// Throws if two dimensions differ and share a name, or if a bound cannot hold. If no dimension
-  /// is named, the example's tensors are replaced by lazy ones, so that their memory is not kept.
-  static std::shared_ptr<const NamedDims> of(const Example& example, const Leaves& arguments);
+  /// Throws if two dimensions differ and share a name, or if a bound cannot hold.
+  static std::shared_ptr<const NamedDims> of(const Example& example);
+  /// Lets go of the histories of the example's tensors and, unless it `keeps_data`, of their
+  /// memory.
+  void release_tensors(bool keeps_data) const;
   /// Returns the call at `point` as one without named dimensions.
   std::shared_ptr<const NamedDims> fixed_at(const Point& point) const;
 
@@ -28,6 +31,12 @@ class NamedDims {
   const std::vector<Dim>& dims() const { return dims_; }
   /// Returns the uses for the sizes of tensors, in the order of the arguments.
   const std::vector<Use>& sizes() const { return sizes_; }
+  /// See `Example::captures`.
+  bool captures() const { return example_.captures; }
+  /// Returns the options for a trace at some point, where sizes that depend on values are assumed.
+  CaptureOptions capture_options() const {
+    return {.counts = dims_.empty() ? std::nullopt : std::optional(std::vector<int64_t>())};
+  }
   /// Whether a dimension stands for the constant of this name.
   bool is_named(std::string_view constant) const;
 
@@ -41,7 +50,7 @@ class NamedDims {
   size_t position_of(std::string_view name, std::string_view operation) const;
 
   /// Returns the call at `point`. Tensors with named sizes are lazy, and with `all_lazy` so are the
-  /// others. It holds until the next one is made, so the caller must have the model to itself.
+  /// others.
   Invocation call_at(const Point& point, bool all_lazy = false) const;
 
  private:

@@ -31,4 +31,31 @@ Recording record(ModelView model, const Invocation& call, CaptureOptions options
   return {std::move(captured), std::move(shape), results, std::move(names)};
 }
 
+Outcome Recording::outcome_of(std::vector<at::Tensor> outputs) const {
+  Outcome outcome = shape;
+  outcome.extras.assign(outputs.begin() + std::ssize(data().outputs), outputs.end());
+  outcome.tensors = std::move(outputs);
+  outcome.tensors.resize(results);
+  return outcome;
+}
+
+ModelView LazyCalls::view(const Tree& tree, std::string_view operation) {
+  if (!held_in_members_) {
+    ModelView whole = tree.view(operation);
+    add_member_owners(whole, whole.members());
+    held_in_members_ = std::move(whole.tensors);
+  }
+  tree.require_unchanged(operation);
+  ModelView view{.index = &tree.modules, .tensors = tree.tensors()};
+  for (const BlockData& block : tree.blocks) {
+    if (block.type == BlockType::kParameter) view.registered.push_back(block.tensor());
+  }
+  for (const auto& [impl, facts] : *held_in_members_) {
+    const at::Tensor tensor(facts.tensor.lock());
+    if (tensor.defined())
+      view.tensors.try_emplace(impl, tensor).first->second.owners = facts.owners;
+  }
+  return view;
+}
+
 }  // namespace blockgraph::detail

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "blockgraph/blocks/trace_cache.h"
-#include "blockgraph/lazy/trace/capture.h"
+#include "blockgraph/blocks/erased_call.h"
+#include "blockgraph/blocks/tree.h"
 
 namespace blockgraph::detail {
 
@@ -16,6 +16,8 @@ struct Recording {
   std::vector<std::string> names;
 
   const GraphData& data() const { return GraphAccess::data(capture.graph); }
+  /// Returns the call's outcome from the outputs of its graph, to which an edit may have added.
+  Outcome outcome_of(std::vector<at::Tensor> outputs) const;
 };
 
 /// Runs `call` lazily. The caller must have the model to itself. Unless it `keeps_results`, the
@@ -24,5 +26,19 @@ struct Recording {
 Recording record(
     ModelView model, const Invocation& call, CaptureOptions options, bool keeps_results,
     c10::function_ref<void()> ended = [] {});
+
+/// What the lazy runs of one model have in common when each counts as a call, as those of a
+/// pipeline and of an edited trace do. Nothing is undone after them, so they watch no members.
+class LazyCalls {
+ public:
+  ModelView view(const Tree& tree, std::string_view operation);
+
+  CaptureMemory memory;
+
+ private:
+  /// These are the tensors that modules held in members at the first run, so that ops are placed as
+  /// in a trace.
+  std::optional<ModelTensors> held_in_members_;
+};
 
 }  // namespace blockgraph::detail

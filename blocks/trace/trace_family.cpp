@@ -1,17 +1,13 @@
 #include "blockgraph/blocks/trace/trace_family.h"
 
 #include "blockgraph/lazy/dims/description.h"
-#include "blockgraph/lazy/members/module_regions.h"
+#include "blockgraph/lazy/graph/same_graph.h"
 #include "blockgraph/lazy/shapes/probe.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 namespace {
-
-struct Rewrapped : Block {
-  explicit Rewrapped(const std::shared_ptr<torch::nn::Module>& model) : Block(model) {}
-};
 
 /// Whether a trace has failed as eager would, and not for lack of values.
 bool is_failure_of_forward(const Error& error) {
@@ -35,22 +31,78 @@ Graph rewritten(Graph graph, std::span<const Rewrite> rewrites) {
 }
 
 TraceFamily::TraceFamily(Block root, std::shared_ptr<const NamedDims> named,
-                         std::shared_ptr<const Trace> largest, std::vector<Rewrite> rewrites,
-                         bool watch_gradients)
+                         std::shared_ptr<const Trace> largest, std::vector<Rewrite> rewrites)
     : root_(std::move(root)),
       named_(std::move(named)),
       largest_(std::move(largest)),
-      rewrites_(std::move(rewrites)),
-      watch_gradients_(watch_gradients) {}
+      rewrites_(std::move(rewrites)) {}
 
-const TraceFamily& TraceFamily::of(const TraceCache& cache, std::string_view operation) {
-  if (cache.family() == nullptr) {
+const TraceFamily& TraceFamily::of(const TracedFunction& traced, std::string_view operation) {
+  if (!traced.has_named_dims()) {
     fail(
         "{}: this trace has no named dimensions. Give lazy_tensor a Dim for a size, and trace "
         "again.",
         operation);
   }
-  return *cache.family();
+  return traced.family();
+}
+
+TraceFamily TraceFamily::with(Rewrite rewrite) const {
+  TraceFamily made(root_, named_, largest_, rewrites_);
+  made.rewrites_.push_back(std::move(rewrite));
+  return made;
+}
+
+void TraceFamily::require_steady(const Freezing& freezing) const {
+  const auto refuse = [&](std::string_view cause) {
+    fail(
+        "{}: {}, so no one graph stands for every call. If only the first call is special, make "
+        "one and trace again. Otherwise keep such state in arguments or in tensors that change in "
+        "place, or {}.",
+        freezing.operation, cause, freezing.remedy);
+  };
+  const auto refuse_single_use = [&](const Trace& trace) {
+    if (const auto why = trace.why_single_use()) refuse(*why);
+  };
+  const Recording& traced = largest_->recording();
+  if (!largest_->has_comparable_arguments()) {
+    fail("{}: {}, so forward cannot run again to confirm its graph. Add either, or {}.",
+         freezing.operation, *largest_->why_single_use(), freezing.remedy);
+  }
+  // Forward is not run again if that would change the model once more.
+  if (!traced.capture.undone) refuse_single_use(*largest_);
+  const Gate::Alone alone(*Tree::of(root_).gate, freezing.operation);
+  const Point point = largest_point(named_->dims());
+  const auto next = trace_at(point, {}, /*keeps_changes=*/true);
+  if (const auto place =
+          first_difference(traced.data(), next->recording().data(), traced.results)) {
+    fail(
+        "{}: forward no longer gives the traced graph, from {} on. If something has changed since "
+        "the trace, trace again. If each call changes it, as with a counter behind a pointer, pass "
+        "that in as an argument, or {}.",
+        freezing.operation, *place, freezing.remedy);
+  }
+  if (!next->recording().capture.undone) return refuse_single_use(*next);
+  if (next->recording().capture.changed.empty() && !next->why_single_use()) return;
+  const Warmup warmup(next);
+  const auto later = trace_at(point, {&warmup, 1}, /*keeps_changes=*/false);
+  refuse_single_use(*later);
+  for (const NodeData& node : later->recording().data().nodes) {
+    const auto is_replaced = [&](ValueId id) {
+      return later->recording().data()[id].source.member != nullptr;
+    };
+    if (std::ranges::any_of(node.inputs, is_replaced))
+      refuse(where(node.site) + " reads a member that forward replaces");
+  }
+  if (const auto place = first_difference(traced.data(), later->recording().data(), traced.results))
+    refuse(fmt::format("forward changes a member, and its next call differs from {} on", *place));
+}
+
+std::optional<std::string> TraceFamily::find_drift() const {
+  const Gate::Alone alone(*Tree::of(root_).gate, "trace");
+  const auto next = trace_at(largest_point(named_->dims()), warmups_, /*keeps_changes=*/false);
+  const Recording& traced = largest_->recording();
+  return first_difference(traced.data(), next->recording().data(), traced.results);
 }
 
 std::shared_ptr<const Trace> TraceFamily::trace_at(const Point& point,
@@ -60,8 +112,7 @@ std::shared_ptr<const Trace> TraceFamily::trace_at(const Point& point,
   const ModesGuard modes(largest_->recording().data().modes);
   return std::make_shared<Trace>(
       root_, named_->call_at(point, all_lazy_),
-      TraceOptions{{.keeps_changes = keeps_changes, .counts = std::vector<int64_t>()},
-                   watch_gradients_});
+      CaptureOptions{.keeps_changes = keeps_changes, .counts = std::vector<int64_t>()});
 }
 
 // A cache may grow with the sizes, so the first call has the largest, and under bounds more follow
@@ -75,7 +126,7 @@ TraceFamily TraceFamily::after_first_call() const {
   // lack.
   if (const Tree& tree = Tree::of(root_);
       !largest_->recording().capture.undone && tree.builders == 0)
-    made.root_ = Tree::sibling(Rewrapped(tree.blocks[0].module), 0);
+    made.root_ = Tree::root_of(std::make_shared<Tree>(tree.blocks[0].module));
   const auto capture_of = [](const auto& trace) -> const Capture& {
     return trace->recording().capture;
   };
@@ -114,7 +165,8 @@ std::pair<Graph, Graph> TraceFamily::after_either_first_call(const Point& point)
     // The tables have to outlive the warm-ups.
     GraphData data = GraphAccess::data(graph);
     for (ValueData& value : data.values) {
-      if (value.source.live) value.source = {.kept = value.source.get()};
+      if (value.source.live && value.source.member == nullptr)
+        value.source = {.kept = value.source.get()};
     }
     return GraphAccess::make(std::move(data));
   };
@@ -152,7 +204,6 @@ Recording TraceFamily::record_at(const Point& point, bool placed,
   const Warm warm(warmups);
   const ModesGuard modes(largest_->recording().data().modes);
   ModelView model = tree.view("trace");
-  if (watch_gradients_) add_gradients(model.registered, model.regions);
   std::vector<int64_t> counts(point.begin() + std::ssize(named_->dims()), point.end());
   for (size_t i = 0; i < counts.size(); ++i) {
     if (counts[i] == largest_->recording().capture.counts[i]) counts[i] = AssumedCounts::kMost;

@@ -1,11 +1,10 @@
 #pragma once
 
 #include "blockgraph/blocks/trace/warmup.h"
+#include "blockgraph/blocks/traced_function.h"
 #include "blockgraph/lazy/dims/fit.h"
 
 namespace blockgraph::detail {
-
-using Rewrite = std::function<Graph(const Graph&)>;
 
 /// Returns `graph` after each of the rewrites in turn.
 Graph rewritten(Graph graph, std::span<const Rewrite> rewrites);
@@ -16,14 +15,23 @@ class TraceFamily {
  public:
   /// `largest` is the trace at the largest point, and `rewrites` are applied to every graph.
   TraceFamily(Block root, std::shared_ptr<const NamedDims> named,
-              std::shared_ptr<const Trace> largest, std::vector<Rewrite> rewrites,
-              bool watch_gradients);
+              std::shared_ptr<const Trace> largest, std::vector<Rewrite> rewrites);
 
   /// Returns the family of a trace. Throws, naming the `operation`, if it has no named dimensions.
-  static const TraceFamily& of(const TraceCache& cache, std::string_view operation);
+  static const TraceFamily& of(const TracedFunction& traced, std::string_view operation);
 
   const NamedDims& named() const { return *named_; }
   const std::shared_ptr<const NamedDims>& shared_dims() const { return named_; }
+  const std::shared_ptr<const Trace>& shared_largest() const { return largest_; }
+  const std::vector<Rewrite>& rewrites() const { return rewrites_; }
+  /// Returns this family with one more rewrite.
+  TraceFamily with(Rewrite rewrite) const;
+
+  /// Runs forward lazily as the next call would, and as the one after it. Throws unless both give
+  /// the graph of `largest` and the second changes nothing but Tensor members.
+  void require_steady(const Freezing& freezing) const;
+  /// Runs forward lazily as it ran for `largest`, and returns where the two graphs first differ.
+  std::optional<std::string> find_drift() const;
 
   /// Traces the function anew on lazy tensors alone, and returns the family of the model as it
   /// would be after its first call. The model stays as it is.
@@ -57,7 +65,6 @@ class TraceFamily {
   std::shared_ptr<const NamedDims> named_;
   std::shared_ptr<const Trace> largest_;
   std::vector<Rewrite> rewrites_;
-  bool watch_gradients_;
   /// These three are set by `after_first_call`.
   bool all_lazy_ = false;
   std::vector<Warmup> warmups_;

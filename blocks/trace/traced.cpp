@@ -34,20 +34,19 @@ void tap_block(GraphEditor& editor, const Graph& graph, const std::string& path)
 
 }  // namespace
 
-std::shared_ptr<detail::TraceCache> TracedGraph::edited(
-    std::function<void(GraphEditor&)> edit) const {
-  return std::make_shared<detail::TraceCache>(*cache_,
-                                              [edit = std::move(edit)](const Graph& graph) {
-                                                GraphEditor editor(graph);
-                                                edit(editor);
-                                                return editor.finish().graph;
-                                              });
+detail::TracedFunction::Pointer TracedGraph::edited(std::function<void(GraphEditor&)> edit) const {
+  return traced_->edited([edit = std::move(edit)](const Graph& graph) {
+    GraphEditor editor(graph);
+    edit(editor);
+    return editor.finish().graph;
+  });
 }
 
-std::shared_ptr<detail::TraceCache> TracedGraph::tapped(std::vector<Tap> taps) const {
+detail::TracedFunction::Pointer TracedGraph::tapped(std::vector<Tap> taps) const {
   for (const Tap& tap : taps) {
     if (const auto* path = std::get_if<std::string>(&tap)) {
-      if (nodes_in(graph(), *path).empty()) cache_->root()[*path];  // Throws with the nearest path.
+      if (nodes_in(graph(), *path).empty())
+        traced_->root()[*path];  // Throws with the nearest path.
     } else {
       GraphAccess::own(GraphAccess::data(graph()), std::get<Value>(tap), "with_outputs");
     }
@@ -62,14 +61,14 @@ std::shared_ptr<detail::TraceCache> TracedGraph::tapped(std::vector<Tap> taps) c
         editor.add_output(graph.value(std::get<Value>(tap).id()));
       } else {
         detail::fail(
-            "replay: this call takes other ops than the traced one, so it has no {}. Trace in this "
+            "traced: this call takes other ops than the traced one, so it has no {}. Trace in this "
             "mode, or tap a block.",
             GraphAccess::data(requested).describe(std::get<Value>(tap).id()));
       }
     }
     return editor.finish().graph;
   };
-  return std::make_shared<detail::TraceCache>(*cache_, rewrite);
+  return traced_->edited(rewrite);
 }
 
 }  // namespace blockgraph

@@ -61,14 +61,50 @@ at::Tensor final_contents(const GraphData& graph, ValueId value) {
   const Plan plan(graph, slice(graph, {&value, 1}), {&value, 1});
   std::vector<at::Tensor> sources;
   for (const ValueId id : plan.sources()) sources.push_back(graph[id].source.get());
-  return run_in_sandbox(graph, plan, std::move(sources))[0].detach();
+  return Sandbox().run(graph, plan, std::move(sources))[0].detach();
+}
+
+/// Makes changes again that were undone, until `take_back`. If a member has changed since, this
+/// does nothing and returns false. A vector and its `after` are swapped, so that no item moves in
+/// memory.
+bool redo(MemberChanges& changes) {
+  const auto is_same = [](const at::Tensor& a, const at::Tensor& b) { return a.is_same(b); };
+  const auto has_list = [&](const MemberChanges::ListWrite& list) {
+    return std::ranges::equal(*list.slot, list.before, is_same);
+  };
+  const auto has_word = [](const MemberChanges::PlainWrite& write) {
+    return *write.slot == write.before;
+  };
+  for (MemberChanges::Write& write : changes.writes) {
+    if (write.list != nullptr && write.position >= write.list->size()) return false;
+    if (write.list != nullptr) write.slot = &(*write.list)[write.position];
+    if (!write.stale && !write.slot->is_same(write.before)) return false;
+  }
+  if (!std::ranges::all_of(changes.lists, has_list) ||
+      !std::ranges::all_of(changes.plain, has_word))
+    return false;
+  for (MemberChanges::ListWrite& list : changes.lists) list.slot->swap(list.after);
+  for (const MemberChanges::PlainWrite& write : changes.plain) *write.slot = write.after;
+  for (const MemberChanges::Write& write : changes.writes) {
+    if (write.stale) std::construct_at(write.slot);
+    *write.slot = write.after;
+  }
+  return true;
+}
+
+void take_back(MemberChanges& changes) {
+  for (MemberChanges::Write& write : changes.writes) {
+    if (write.list != nullptr) write.slot = &write.list->at(write.position);
+  }
+  for (MemberChanges::ListWrite& list : changes.lists) list.slot->swap(list.after);
+  MemberChanges{.writes = changes.writes, .plain = changes.plain}.undo();
 }
 
 }  // namespace
 
 Warmup::Warmup(std::shared_ptr<const Trace> trace)
     : trace_(std::move(trace)),
-      changes_(std::make_shared<Members::Changes>(trace_->recording().capture.changes)),
+      changes_(std::make_shared<MemberChanges>(trace_->recording().capture.changes)),
       first_(std::make_shared<GraphData>(without_type_operands(trace_->recording().data()))) {}
 
 Graph Warmup::with_contents(const Graph& graph) const {
@@ -89,8 +125,7 @@ Graph Warmup::with_contents(const Graph& graph) const {
       written.emplace(value.source.get().unsafeGetTensorImpl(), ValueId(v));
   }
   GraphData data = GraphAccess::data(graph);
-  const bool reads_values = std::ranges::any_of(
-      data.nodes, [](const NodeData& node) { return node.can_miss() && !node.assumed; });
+  const bool reads_values = rests_on_values(data);
   for (ValueData& value : data.values) {
     // State is an input of the file, so its contents do not matter.
     if (value.producer || value.role == Role::kInput || value.source.member != nullptr) continue;
@@ -118,7 +153,7 @@ Graph Warmup::with_contents(const Graph& graph) const {
 
 Warm::Warm(std::span<const Warmup> warmups) {
   for (const Warmup& warmup : warmups) {
-    if (!Members::redo(warmup.changes())) {
+    if (!redo(warmup.changes())) {
       undo();
       fail("the model was changed during the export.");
     }
@@ -127,7 +162,7 @@ Warm::Warm(std::span<const Warmup> warmups) {
 }
 
 void Warm::undo() {
-  for (; !made_.empty(); made_.pop_back()) Members::take_back(made_.back()->changes());
+  for (; !made_.empty(); made_.pop_back()) take_back(made_.back()->changes());
 }
 
 bool keeps_only_tables(const Recording& recording) {

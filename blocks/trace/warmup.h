@@ -11,7 +11,7 @@ class Warmup {
   /// `trace` must have kept its changes.
   explicit Warmup(std::shared_ptr<const Trace> trace);
 
-  Members::Changes& changes() const { return *changes_; }
+  MemberChanges& changes() const { return *changes_; }
 
   /// Returns `graph`, which was traced after this call, with the contents that this call wrote into
   /// tensors which `graph` only reads. Throws if `graph` reads something of this call's that
@@ -20,7 +20,7 @@ class Warmup {
 
  private:
   std::shared_ptr<const Trace> trace_;
-  std::shared_ptr<Members::Changes> changes_;
+  std::shared_ptr<MemberChanges> changes_;
   /// The call's graph, in which no op reads a tensor only for its type.
   std::shared_ptr<const GraphData> first_;
   /// The contents that the call gave some of those values. Each is computed when first needed.

@@ -1,8 +1,5 @@
 #include "blockgraph/blocks/train/buffer_members.h"
 
-#include <bit>
-
-#include "blockgraph/lazy/members/tensor_words.h"
 #include "blockgraph/lazy/tensor/registries.h"
 #include "blockgraph/scope/text.h"
 
@@ -14,17 +11,12 @@ BufferMembers::BufferMembers(const Tree& tree) {
 }
 
 at::Tensor BufferMembers::tensor_in(const Member& member) {
-  const Word word = *member.word;
-  const std::optional<Head> head = head_at(word);
-  if (!head || !is_tensor_impl(word, *head)) return {};
-  using Pointer = c10::intrusive_ptr<at::TensorImpl, at::UndefinedTensorImpl>;
-  return at::Tensor(Pointer::reclaim_copy(std::bit_cast<at::TensorImpl*>(word)));
+  return tensor_at(*member.word).value_or(at::Tensor());
 }
 
 BufferMembers::State BufferMembers::state_of(size_t member) const {
   const at::Tensor buffer = buffer_of(member);
-  if (*members_[member].word == std::bit_cast<Word>(buffer.unsafeGetTensorImpl()))
-    return State::kRegistered;
+  if (*members_[member].word == word_of(buffer)) return State::kRegistered;
   const at::Tensor held = tensor_in(members_[member]);
   const bool fits = held.defined() && buffer.defined() && has_lazy_form(held) &&
                     !held.is_nested() && held.sizes() == buffer.sizes() &&

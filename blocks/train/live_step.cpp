@@ -5,7 +5,7 @@
 
 #include "blockgraph/blocks/recurrent_weights.h"
 #include "blockgraph/blocks/train/live_gradients.h"
-#include "blockgraph/blocks/train/pipeline_state.h"
+#include "blockgraph/blocks/train/steps.h"
 #include "blockgraph/lazy/pipeline/loss_count.h"
 #include "blockgraph/lazy/run/generators.h"
 #include "blockgraph/lazy/run/random_streams.h"
@@ -19,15 +19,16 @@ namespace {
 /// nothing in them, so that no other is left waiting, and all throw at the end.
 class LiveStep {
  public:
-  LiveStep(PipelineState& state, const PipelineCall& call) : state_(state), call_(call) {}
+  LiveStep(LiveSteps& steps, const PipelineCall& call)
+      : steps_(steps), state_(steps.rank), call_(call) {}
 
-  Outcome run() {
+  StepOutcome run() {
     agree_on_step();
     if (call_.kind == Kind::kPrepare) return {};
     watch_.emplace(state_.norms, device_, split_->is_split());
     if (trains_) gradients_.emplace(trained_tensors(), call_.returns_loss || state_.replicas);
     const auto note_stages = c10::make_scope_exit(
-        [&] { state_.guards_set_stages |= ranks_ == nullptr && watch_->has_seen_stages(); });
+        [&] { steps_.guards_set_stages |= ranks_ == nullptr && watch_->has_seen_stages(); });
     try {
       run_passes();
       conclude();
@@ -36,8 +37,8 @@ class LiveStep {
       if (gradients_) gradients_->roll_back();
       throw;
     }
-    if (state_.options.timeline) state_.timeline = timekeeper_.finish(1, ranks_);
-    return std::move(outcome_);
+    if (!state_.options.timeline) return {std::move(outcome_)};
+    return {std::move(outcome_), timekeeper_.finish(1, ranks_)};
   }
 
  private:
@@ -223,7 +224,8 @@ class LiveStep {
     {
       // The casts that autocast cached go stale at the next optimizer step.
       const auto clear = c10::make_scope_exit([] { at::autocast::clear_cache(); });
-      state_.live.run(call.types, arguments, [&] { outcome_ = call.run(batch.inputs); }, &*watch_);
+      steps_.runner.run(
+          call.types, arguments, [&] { outcome_ = call.run(batch.inputs); }, &*watch_);
     }
     state_.buffer_members.note_forward();
     Forward& done = forwards_[number];
@@ -427,7 +429,8 @@ class LiveStep {
     for (const at::Tensor& leaf : found_) state_.holdings->add_unregistered({leaf});
   }
 
-  PipelineState& state_;
+  LiveSteps& steps_;
+  RankState& state_;
   const PipelineCall& call_;
   Ranks* ranks_ = state_.ranks.get();
   bool trains_ = call_.kind == Kind::kStep;
@@ -460,8 +463,6 @@ class LiveStep {
 
 }  // namespace
 
-Outcome run_live_step(PipelineState& state, const PipelineCall& call) {
-  return LiveStep(state, call).run();
-}
+StepOutcome LiveSteps::run(const PipelineCall& call) { return LiveStep(*this, call).run(); }
 
 }  // namespace blockgraph::detail

@@ -57,7 +57,7 @@ at::Device choose_trace_device(const Block& root, const Invocation& call,
   std::vector<std::pair<at::Device, Graph>> traces;
   for (const at::Device kind : kinds) {
     try {
-      traces.emplace_back(kind, Trace(root, call, {{.device = kind}}).graph());
+      traces.emplace_back(kind, Trace(root, call, {.device = kind}).graph());
     } catch (const Error& error) {
       if (traces.empty() && kind == kinds.back()) throw;
       log(LogLevel::kWarnings,

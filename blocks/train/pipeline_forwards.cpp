@@ -73,8 +73,7 @@ class GradientWatch {
 }  // namespace
 
 void refuse_changed_arguments(const Outcome& outcome, const Leaves& arguments) {
-  const auto is_comparable = [](const Constant& constant) { return constant.value.has_value(); };
-  if (outcome.arguments && std::ranges::all_of(arguments.constants, is_comparable))
+  if (outcome.arguments && std::ranges::all_of(arguments.constants, &Constant::is_comparable))
     refuse_carrying("the function assigns to an argument", "Keep that state in a member.");
 }
 

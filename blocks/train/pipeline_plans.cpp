@@ -10,8 +10,6 @@
 namespace blockgraph::detail {
 namespace {
 
-constexpr size_t kMaxPlans = 16;
-
 /// Where the module `skipped` would have run: at the first op of a later sibling that follows those
 /// of the earlier siblings. Failing that, the same for its parent. `blocks` has each node's block.
 size_t place_of_skipped(const Outline& outline, std::span<const int> blocks, int skipped) {
@@ -76,18 +74,15 @@ std::shared_ptr<const StagedGraph> PipelinePlans::plan(const Graph& traced) {
   const Graph graph = with_skipped_stages(traced);
   const GraphData& data = GraphAccess::data(graph);
   if (data.refusal) throw Error(*data.refusal);
-  std::erase_if(entries_, [](const Entry& entry) { return entry.config.has_changed(); });
-  const auto found = std::ranges::find_if(entries_, [&](const Entry& entry) {
+  entries_.erase_if([](const Entry& entry) { return entry.config.has_changed(); });
+  const auto is_same = [&](const Entry& entry) {
     return is_same_graph(GraphAccess::data(entry.graph), data);
-  });
-  if (found != entries_.end()) {
-    entries_.splice(entries_.begin(), entries_, found);
-  } else {
-    entries_.push_front({graph, ConfigWatch(data),
-                         std::make_shared<StagedGraph>(norms_.applied_to(graph), devices_)});
-    if (entries_.size() > kMaxPlans) entries_.pop_back();
-  }
-  return entries_.front().staged;
+  };
+  const auto cut = [&] {
+    return Entry{graph, ConfigWatch(data),
+                 std::make_shared<StagedGraph>(norms_.applied_to(graph), devices_)};
+  };
+  return entries_.find_or_add(is_same, cut).staged;
 }
 
 std::shared_ptr<const StagedGraph> PipelinePlans::with_deliveries(

@@ -1,11 +1,10 @@
 #pragma once
 
-#include <list>
-
 #include "blockgraph/blocks/train/synced_norms.h"
 #include "blockgraph/blocks/tree.h"
 #include "blockgraph/lazy/graph/config_use.h"
 #include "blockgraph/lazy/pipeline/staged_graph.h"
+#include "blockgraph/scope/recent.h"
 
 namespace blockgraph::detail {
 
@@ -36,8 +35,7 @@ class PipelinePlans {
   const Tree& tree_;
   std::vector<at::Device> devices_;
   SyncedNorms norms_;
-  /// The most recently used first.
-  std::list<Entry> entries_;
+  Recent<Entry> entries_;
 };
 
 }  // namespace blockgraph::detail

@@ -51,7 +51,7 @@ const GraphData* LargerCall::graph() {
     if (!has_model_) alone.emplace(*Tree::of(root_).gate, "pipeline");
     try {
       graph_ = Trace(root_, split_.call_on(0, std::move(inputs)),
-                     {{.device = device_, .spares_tensors = true}, /*watch_gradients=*/true})
+                     {.device = device_, .spares_tensors = true})
                    .graph();
     } catch (const Error& error) {
       log(LogLevel::kPhases, "forward cannot be traced on more samples: {}", message_of(error));

@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "blockgraph/blocks/recurrent_weights.h"
-#include "blockgraph/blocks/train/pipeline_state.h"
+#include "blockgraph/blocks/train/steps.h"
 #include "blockgraph/lazy/pipeline/loss_count.h"
 #include "blockgraph/lazy/tensor/storage.h"
 #include "blockgraph/scope/platform/process.h"
@@ -31,16 +31,17 @@ void for_each_source(const PipelineStep& step,
 /// One call of a pipeline with stages.
 class StagedStep {
  public:
-  StagedStep(PipelineState& state, const PipelineCall& call)
-      : state_(state),
+  StagedStep(StagedSteps& steps, const PipelineCall& call)
+      : steps_(steps),
+        state_(steps.rank),
         call_(call),
         step_{.train = call.kind == Kind::kStep,
-              .devices = state.options.devices,
-              .timeout = state.options.timeout,
-              .link = state.link.get(),
-              .after_moving = [&state] { flatten_recurrent_weights(state.root); }} {}
+              .devices = state_.options.devices,
+              .timeout = state_.options.timeout,
+              .link = steps.link.get(),
+              .after_moving = [&root = state_.root] { flatten_recurrent_weights(root); }} {}
 
-  Outcome run() {
+  StepOutcome run() {
     auto abandon = c10::make_scope_exit([&] {
       if (forwards_) forwards_->abandon();
     });
@@ -57,9 +58,9 @@ class StagedStep {
         return (step_.train && tensor.requires_grad()) || written_.contains(storage_of(tensor));
       });
     }
-    if (state_.options.timeline)
-      state_.timeline = timekeeper.finish(static_cast<int>(step_.timetable.size()), ranks_);
-    return outcome;
+    if (!state_.options.timeline) return {std::move(outcome)};
+    return {std::move(outcome),
+            timekeeper.finish(static_cast<int>(step_.timetable.size()), ranks_)};
   }
 
  private:
@@ -102,9 +103,9 @@ class StagedStep {
     if (call_.returns_loss) step_.loss_count = 1;
     uint64_t digest = 0;
     if (call_.kind == Kind::kPrepare) {
-      state_.planner.prepare(*split_, state_.norms, step_);
+      steps_.planner.prepare(*split_, state_.norms, step_);
     } else {
-      state_.planner.plan(*split_, state_.norms, forwards_, step_);
+      steps_.planner.plan(*split_, state_.norms, forwards_, step_);
       digest = check_split();
     }
     // Other threads may use the model again, unless its tensors are still to be computed or
@@ -127,7 +128,7 @@ class StagedStep {
     for (const MicroBatch& batch : step_.batches) {
       batches.push_back({graphs.emplace_back(&batch.staged->graph())});
     }
-    LargerCall larger(state_.root, *split_, step_.batches[0].inputs, state_.planner.trace_device(),
+    LargerCall larger(state_.root, *split_, step_.batches[0].inputs, steps_.planner.trace_device(),
                       /*has_model=*/true);
     joins_.emplace(*split_, graphs, step_.results, [&] { return larger.graph(); });
     means_ = state_.checks.run(*split_, batches, *joins_, step_.results, larger);
@@ -184,7 +185,7 @@ class StagedStep {
           "count from real arguments alone, or train without stages.");
     });
     // A power of two scales without rounding, so no result depends on this guess.
-    const double guess = state_.count_per_sample * static_cast<double>(split_->all_samples());
+    const double guess = steps_.count_per_sample * static_cast<double>(split_->all_samples());
     step_.loss_count = std::exp2(std::round(std::log2(guess)));
   }
 
@@ -220,16 +221,17 @@ class StagedStep {
       if (!step_.loss_count || !step_.train) return 1.0;
       const auto count = results[1].item<double>();
       if (count > 0 && std::isfinite(count))
-        state_.count_per_sample = count / static_cast<double>(split_->all_samples());
+        steps_.count_per_sample = count / static_cast<double>(split_->all_samples());
       return count_correction(*step_.loss_count, count);
     };
-    if (step_.timetable.size() > 1) state_.process = process_id();
-    state_.executor.run(step_);
+    if (step_.timetable.size() > 1) steps_.process = process_id();
+    steps_.executor.run(step_);
     joins_->narrow(results, step_.batches[0]);
     return results;
   }
 
-  PipelineState& state_;
+  StagedSteps& steps_;
+  RankState& state_;
   const PipelineCall& call_;
   Ranks* ranks_ = state_.ranks.get();
   PipelineStep step_;
@@ -244,8 +246,6 @@ class StagedStep {
 
 }  // namespace
 
-Outcome run_staged_step(PipelineState& state, const PipelineCall& call) {
-  return StagedStep(state, call).run();
-}
+StepOutcome StagedSteps::run(const PipelineCall& call) { return StagedStep(*this, call).run(); }
 
 }  // namespace blockgraph::detail

@@ -14,10 +14,6 @@ namespace {
 
 constexpr int kMaxThreads = 1024;
 
-TraceOptions options_for(std::optional<at::Device> device) {
-  return {{.device = device}, /*watch_gradients=*/true};
-}
-
 /// "0 from wte, 1 from h.6"
 std::string describe_stages(const StagedGraph& staged) {
   constexpr size_t kShown = 8;
@@ -106,7 +102,7 @@ void StepPlanner::prepare(const BatchSplit& split, const SyncedNorms& norms, Pip
       continue;
     }
     const Invocation call = split.call_on(number, batch.inputs);
-    const Trace trace(root_, call, options_for(trace_device_));
+    const Trace trace(root_, call, {.device = trace_device_});
     refuse_changed_arguments(trace.recording().shape, call.arguments);
     split.check_writes(number, trace.recording().data());
     batch.staged = plans_.plan(trace.graph());
@@ -120,9 +116,8 @@ void StepPlanner::plan(const BatchSplit& split, const SyncedNorms& norms,
   require_devices(step.devices, step.ranks());
   begin(split, step);
   plans_.sync(norms);
-  CaptureOptions options = options_for(trace_device_);
-  options.memory = &memory_;
-  forwards.emplace(model(), std::move(options));
+  forwards.emplace(calls_.view(tree_, "pipeline"),
+                   CaptureOptions{.device = trace_device_, .memory = &calls_.memory});
   for (int number = 0; number < split.count(); ++number) {
     const Recording& recording = forwards->run(split.call_on(number, step.batches[number].inputs),
                                                number + 1 == split.count());
@@ -180,26 +175,6 @@ int StepPlanner::count_workers(const PipelineStep& step) const {
     fail("pipeline: {} workers are more than the {} threads that one process may have.", workers,
          kMaxThreads);
   return workers;
-}
-
-ModelView StepPlanner::model() {
-  if (!held_in_members_) {
-    ModelView whole = tree_.view("pipeline");
-    const auto sight = whole.blindness ? Members::Sight::kOwnWords : Members::Sight::kHeap;
-    add_member_owners(whole, {std::move(whole.regions), std::move(whole.registered), sight});
-    held_in_members_ = std::move(whole.tensors);
-  }
-  tree_.require_unchanged("pipeline");
-  ModelView view{.index = &tree_.modules, .tensors = tree_.tensors()};
-  for (const BlockData& block : tree_.blocks) {
-    if (block.type == BlockType::kParameter) view.registered.push_back(block.tensor());
-  }
-  for (const auto& [impl, facts] : *held_in_members_) {
-    const at::Tensor tensor(facts.tensor.lock());
-    if (tensor.defined())
-      view.tensors.try_emplace(impl, tensor).first->second.owners = facts.owners;
-  }
-  return view;
 }
 
 void StepPlanner::check_homes(const PipelineStep& step) {

@@ -33,9 +33,6 @@ class StepPlanner {
   /// Completes a step whose batches have their plans.
   void schedule(PipelineStep& step);
   int count_workers(const PipelineStep& step) const;
-  /// Returns the model with no members to watch. Those are looked at once, so that ops are placed
-  /// as in a trace.
-  ModelView model();
   /// Where a stage's first block does not run, the start of that stage is inferred. A wrong one
   /// would give a gradient to a rank whose optimizer does not have the parameter.
   void check_homes(const PipelineStep& step);
@@ -45,11 +42,9 @@ class StepPlanner {
   BufferMembers& buffers_;
   const Tree& tree_ = Tree::of(root_);
   PipelinePlans plans_{tree_, options_.devices};
-  CaptureMemory memory_;
+  LazyCalls calls_;
   /// With `devices`, the one on which forward sees the whole model.
   std::optional<at::Device> trace_device_;
-  /// The tensors that modules hold in members, with their holders, as the first call found them.
-  std::optional<ModelTensors> held_in_members_;
   /// For each trainable tensor, the ranks that read it in a micro-batch in which no stage was
   /// skipped.
   std::unordered_map<std::string, std::set<int>> homes_;

@@ -8,7 +8,8 @@ Compacted compact(const GraphData& graph, std::span<const NodeId> nodes,
                     .root = graph.root,
                     .refusal = graph.refusal,
                     .rewired = graph.rewired,
-                    .traced_draws = graph.traced_draws}};
+                    .traced_draws = graph.traced_draws,
+                    .origins = graph.origins}};
   GraphData& made = result.graph;
   made.nodes.reserve(nodes.size());
   std::unordered_map<uint32_t, ValueId> bases;

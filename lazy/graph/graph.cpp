@@ -116,11 +116,6 @@ void GraphAccess::refuse_stranger(std::string_view operation, const Value& value
        owner(value).describe(value.id()));
 }
 
-bool GraphData::uses_offsets() const {
-  return std::ranges::any_of(nodes,
-                             [](const NodeData& node) { return node.has(Fact::kReadsOffsets); });
-}
-
 std::string GraphData::describe(ValueId id) const {
   const ValueData& value = (*this)[id];
   if (!value.producer)
@@ -132,9 +127,12 @@ std::string GraphData::describe(NodeId id) const {
   return fmt::format("{} in {}", (*this)[id].name(), where((*this)[id].site));
 }
 
-at::Tensor Source::get() const {
-  if (member != nullptr) return *member;
-  return live ? at::Tensor(live->lock()) : kept;
+at::Tensor Source::get() const { return live ? at::Tensor(live->lock()) : kept; }
+
+bool rests_on_values(const GraphData& graph) {
+  return std::ranges::any_of(graph.nodes, [](const NodeData& node) {
+    return node.can_miss() && !node.assumed && !node.assumes_sizes;
+  });
 }
 
 void GraphData::drop_expressions() {

@@ -28,14 +28,15 @@ using GradientHook = std::function<at::TensorBase(const at::TensorBase&)>;
 /// Pairs of a generator and a copy of it.
 using GeneratorCopies = std::vector<std::pair<at::Generator, at::Generator>>;
 
-/// Where a replay finds a parameter, a buffer or a constant. One of the three is set.
+/// Where a run of the graph finds a parameter, a buffer or a constant. `live` or `kept` is set.
 struct Source {
   /// Somebody else's tensor; once they drop it, the trace is out of date.
   std::optional<WeakTensor> live;
   /// A tensor that only the graph keeps.
   at::Tensor kept;
-  /// A member that forward reads and then replaces.
-  const at::Tensor* member = nullptr;
+  /// If forward reads the tensor from a member that it then replaces, this is that member's
+  /// address. It tells members apart, and must not be followed.
+  const void* member = nullptr;
   /// Whether eager makes this tensor anew on each call, so that no change to it may last.
   bool temporary = false;
   /// Whether nobody else has the memory of `kept`, so that it stays as it is.
@@ -128,6 +129,19 @@ struct NodeData {
   }
 };
 
+/// Says, for an error, who is freezing a graph and what the user can do in its place.
+struct Freezing {
+  std::string_view operation, remedy;
+};
+
+/// The traced function from which a graph stems.
+class GraphOrigin {
+ public:
+  virtual ~GraphOrigin() = default;
+  /// Runs forward lazily again, and throws unless its calls still give the graph that was traced.
+  virtual void require_steady(const Freezing& freezing) const = 0;
+};
+
 struct GraphData {
   std::vector<NodeData> nodes;
   std::vector<ValueData> values;
@@ -150,6 +164,8 @@ struct GraphData {
   std::vector<std::pair<size_t, int>> stage_floors;
   /// Sentences about its named dimensions, to be shown wherever their expressions are.
   std::vector<std::string> notes;
+  /// The traces that its nodes come from. Edits and extractions hand them on.
+  std::vector<std::shared_ptr<const GraphOrigin>> origins;
 
   const NodeData& operator[](NodeId id) const { return nodes[index(id)]; }
   const ValueData& operator[](ValueId id) const { return values[index(id)]; }
@@ -164,8 +180,10 @@ struct GraphData {
     return !base.producer && base.role != Role::kInput && !writers[base.storage].empty();
   }
 
-  /// Whether an op depends on where in its storage a tensor lies.
-  bool uses_offsets() const;
+  /// Is called before the graph is frozen, to stand for all later calls.
+  void require_steady(const Freezing& freezing) const {
+    for (const auto& origin : origins) origin->require_steady(freezing);
+  }
 
   /// For messages: "aten::relu in h.0 (gpt.cpp:12)", and "%7 from" that.
   std::string describe(NodeId id) const;
@@ -178,6 +196,8 @@ struct GraphData {
   NodeId append(NodeData node);
 };
 
+/// Whether the trace computed a value that forward read, or a size that depends on values.
+bool rests_on_values(const GraphData& graph);
 /// Whether ids mean the same in both.
 bool has_same_ops(const GraphData& a, const GraphData& b);
 

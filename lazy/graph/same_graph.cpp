@@ -4,6 +4,8 @@
 #include <bit>
 #include <cstring>
 
+#include "blockgraph/scope/text.h"
+
 namespace blockgraph::detail {
 namespace {
 
@@ -18,25 +20,34 @@ bool is_same_scope(const Scope* a, const Scope* b) {
   return true;
 }
 
-bool is_same_value(const ValueData& a, const ValueData& b) {
+/// Whether running either does the same, as far as its type and its source go.
+bool is_like(const ValueData& a, const ValueData& b) {
   const TensorType& x = a.type;
   const TensorType& y = b.type;
   return x.sizes == y.sizes && x.strides == y.strides && x.dtype == y.dtype &&
-         x.device == y.device && x.requires_grad == y.requires_grad && a.role == b.role &&
-         a.storage == b.storage && a.hooks.empty() && b.hooks.empty() &&
-         (a.producer || a.role == Role::kInput || a.storage_offset == b.storage_offset) &&
+         x.device == y.device && a.hooks.size() == b.hooks.size() &&
          is_same_source(a.source, b.source);
 }
 
-bool is_same_node(const NodeData& a, const NodeData& b) {
+bool is_same_value(const ValueData& a, const ValueData& b) {
+  return is_like(a, b) && a.type.requires_grad == b.type.requires_grad && a.role == b.role &&
+         a.storage == b.storage && a.hooks.empty() &&
+         (a.producer || a.role == Role::kInput || a.storage_offset == b.storage_offset);
+}
+
+/// Compares all but the nodes' places and the backwards of custom Functions.
+bool is_same_op(const NodeData& a, const NodeData& b) {
   const auto same_argument = [](const Argument& x, const Argument& y) {
     return x.kind == y.kind && x.values == y.values && is_same_constant(x.constant, y.constant);
   };
   return a.kind == b.kind && a.op == b.op && a.function_name == b.function_name &&
          a.results == b.results && a.writes == b.writes && a.modes == b.modes &&
          a.saved_for_backward == b.saved_for_backward && is_same_constant(a.expected, b.expected) &&
-         std::ranges::equal(a.arguments, b.arguments, same_argument) &&
-         is_same_scope(a.site.scope.get(), b.site.scope.get()) &&
+         std::ranges::equal(a.arguments, b.arguments, same_argument);
+}
+
+bool is_same_node(const NodeData& a, const NodeData& b) {
+  return is_same_op(a, b) && is_same_scope(a.site.scope.get(), b.site.scope.get()) &&
          a.site.location.line == b.site.location.line && a.site.placement == b.site.placement &&
          (a.backward && b.backward ? is_same_graph(*a.backward, *b.backward)
                                    : a.backward == b.backward);
@@ -56,11 +67,14 @@ bool is_same_constant(const c10::IValue& a, const c10::IValue& b) {
 }
 
 bool is_same_source(const Source& a, const Source& b) {
-  if (a.live != b.live || a.member != b.member || a.temporary != b.temporary ||
-      a.literal != b.literal || a.kept.defined() != b.kept.defined())
+  if (a.member != nullptr || b.member != nullptr) return a.member == b.member;
+  if (a.live != b.live || a.temporary != b.temporary || a.literal != b.literal ||
+      a.kept.defined() != b.kept.defined())
     return false;
   if (!a.kept.defined() || a.kept.is_same(b.kept)) return true;
-  if (!a.kept.has_storage() || !b.kept.has_storage()) return false;
+  if (!a.kept.has_storage() || !b.kept.has_storage())
+    return a.literal && a.kept.layout() == b.kept.layout() &&
+           a.kept.to_dense().equal(b.kept.to_dense());
   const at::Storage& x = a.kept.storage();
   const at::Storage& y = b.kept.storage();
   if (x.unsafeGetStorageImpl() == y.unsafeGetStorageImpl()) return true;
@@ -69,6 +83,25 @@ bool is_same_source(const Source& a, const Source& b) {
   };
   return a.literal && is_readable(x) && is_readable(y) && x.nbytes() == y.nbytes() &&
          std::memcmp(x.data(), y.data(), x.nbytes()) == 0;
+}
+
+std::optional<std::string> first_difference(const GraphData& a, const GraphData& b,
+                                            size_t results) {
+  const auto is_alike = [&](ValueId id) { return id == kNoValue || is_like(a[id], b[id]); };
+  const auto [in_a, in_b] =
+      std::ranges::mismatch(a.nodes, b.nodes, [&](const NodeData& x, const NodeData& y) {
+        return is_same_op(x, y) && std::ranges::all_of(x.inputs, is_alike) &&
+               std::ranges::all_of(x.outputs, is_alike) &&
+               (!x.backward ||
+                !first_difference(*x.backward, *y.backward, x.backward->outputs.size()));
+      });
+  if (in_a != a.nodes.end()) return a.describe(NodeId(in_a - a.nodes.begin()));
+  if (in_b != b.nodes.end()) return b.describe(NodeId(in_b - b.nodes.begin()));
+  for (size_t i = 0; i < results; ++i) {
+    if (i >= b.outputs.size() || a.outputs[i] != b.outputs[i] || !is_alike(a.outputs[i]))
+      return fmt::format("result {}", i);
+  }
+  return std::nullopt;
 }
 
 bool is_same_graph(const GraphData& a, const GraphData& b) {

@@ -13,4 +13,9 @@ bool is_same_source(const Source& a, const Source& b);
 /// the same blocks, on the same tensors of the model and on equal literals. It errs towards no.
 bool is_same_graph(const GraphData& a, const GraphData& b);
 
+/// Compares what two lazy runs of one function compute for their first `results` outputs, whatever
+/// the blocks of their ops and whichever tensors require grad. Returns where they first differ, as
+/// in "aten::mul in h.0 (gpt.cpp:12)".
+std::optional<std::string> first_difference(const GraphData& a, const GraphData& b, size_t results);
+
 }  // namespace blockgraph::detail

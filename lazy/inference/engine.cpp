@@ -40,7 +40,7 @@ void Engine::run(c10::function_ref<void()> body) {
     explicit Sink(Engine& engine) : call(engine) {}
     void on_op(const c10::OperatorHandle& op, Stack& stack,
                c10::function_ref<void()> /*descend*/) override {
-      call.on_op(op, stack);
+      call.on_op(op, stack, kNone, {});
     }
     Call call;
   } sink(*this);
@@ -92,10 +92,10 @@ bool Engine::Call::prepare(const c10::OperatorHandle& op, Stack& stack) {
       return false;
     }
   }
-  engine_.note(fmt::format(
-      "{} reads a matrix that is stored smaller, and widens it on each call. Name its block in "
-      "full_precision.",
-      op.operator_name().name));
+  engine_.note(
+      fmt::format("{} reads a matrix that is stored smaller, and widens it on each call. Name its "
+                  "block in full_precision.",
+                  op.operator_name().name));
   for (c10::IValue& argument : stack) {
     replace_tensors(argument, [&](const at::Tensor& tensor) {
       const SmallMatrix* matrix = store.held(tensor);
@@ -105,7 +105,7 @@ bool Engine::Call::prepare(const c10::OperatorHandle& op, Stack& stack) {
   return true;
 }
 
-void Engine::Call::on_op(const c10::OperatorHandle& op, Stack& stack) {
+void Engine::Call::on_op(const c10::OperatorHandle& op, Stack& stack, int /*number*/, Run /*run*/) {
   const RealOps real;
   if (const OpRule rule = rule_for(op)) {
     OpContext context{*pending_, engine_.weights, op, stack};

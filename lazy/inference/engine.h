@@ -2,8 +2,8 @@
 
 #include <set>
 
-#include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/inference/weight_store.h"
+#include "blockgraph/lazy/live/live_call.h"
 
 namespace blockgraph::detail {
 
@@ -14,15 +14,14 @@ class Engine {
   Engine();
 
   /// One call, on one thread. The tensors that its ops return may be pending until it has finished.
-  class Call {
+  class Call final : public LiveWatcher {
    public:
     explicit Call(Engine& engine);
     Call(const Call&) = delete;
     Call& operator=(const Call&) = delete;
-    ~Call();
+    ~Call() override;
 
-    /// Replaces the arguments on `stack` with the results.
-    void on_op(const c10::OperatorHandle& op, Stack& stack);
+    void on_op(const c10::OperatorHandle& op, Stack& stack, int number, Run run) override;
     void finish();
 
    private:

@@ -41,12 +41,7 @@ void make_functional(Draft& draft, NodeId id) {
 
 }  // namespace
 
-void refuse_training(const GraphData& graph, NodeId node) {
-  fail("optimize_for_inference: {} is in train mode. Call eval() on the model, and trace again.",
-       graph.describe(node));
-}
-
-Graph freeze(const Graph& graph, IsHeld is_held) {
+Graph freeze(const Graph& graph) {
   Runner(graph).require_data({});
   GraphData data = GraphAccess::data(graph);
   data.modes.grad = data.modes.inference = false;
@@ -75,8 +70,7 @@ Graph freeze(const Graph& graph, IsHeld is_held) {
   }
   for (uint32_t v = 0; ValueData& value : data.values) {
     const bool is_weight = statistics.contains(ValueId{v++}) || value.role == Role::kParameter;
-    const bool is_state =
-        !is_weight && (value.role == Role::kBuffer || is_held(value.source.get()));
+    const bool is_state = !is_weight && value.source.live;
     if (is_state || value.producer || value.role == Role::kInput || value.source.temporary ||
         !data.writers[value.storage].empty())
       continue;

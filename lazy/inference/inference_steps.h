@@ -8,7 +8,7 @@ namespace blockgraph::detail {
 
 /// Without grad, and with its weights as literals over the model's own memory. Other state stays
 /// the model's, since another entry point may write to it.
-Graph freeze(const Graph& graph, IsHeld is_held);
+Graph freeze(const Graph& graph);
 /// Removes what returns its input, and lets ops in place return new tensors where that changes
 /// nothing, so that patterns are free of writes.
 void purify(Draft& draft);

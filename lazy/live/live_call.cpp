@@ -81,8 +81,7 @@ class LiveCall : public LiveSink {
   void run(c10::function_ref<void()> body, ThrowSite& thrown) {
     const RootScope scope(&placer_, root_, RootScope::Ops::kReal);
     const LiveInterception interception(*this);
-    if (observed_ || options_.has_builders || options_.around || watcher_ != nullptr)
-      LiveInterception::start();
+    if (observed_ || options_.has_builders || watcher_ != nullptr) LiveInterception::start();
     watch_throws(entry_, thrown, body);
     const UnseenOps unseen;
     if (checkpointing_) checkpointing_->finish();
@@ -96,21 +95,15 @@ class LiveCall : public LiveSink {
         replace_tensors(argument, [&](const at::Tensor& tensor) { return stand_in(tensor); });
     }
     // A custom op is C++ code like forward: it may keep state, and so is never run twice.
-    if (!is_aten(op) && !options_.around) {
+    if (!is_aten(op)) {
       if (watcher_ == nullptr) return descend();
       return watcher_->on_op(op, stack, kNone, [&](const c10::OperatorHandle&) { descend(); });
     }
     const UnseenOps unseen;
     const int number = observed_ ? observe(op, stack) : kNone;
     const auto run = [&](const c10::OperatorHandle& chosen) {
-      const auto call = [&] { chosen.callBoxed(stack); };
-      if (options_.around) {
-        options_.around(chosen, stack, call);
-      } else if (checkpointing_) {
-        checkpointing_->run(chosen, stack, site_of(number));
-      } else {
-        draw_live(chosen, stack, call);
-      }
+      if (checkpointing_) return checkpointing_->run(chosen, stack, site_of(number));
+      draw_live(chosen, stack, [&] { chosen.callBoxed(stack); });
     };
     try {
       // The numbers of a model that is called inside another's forward mean nothing out there.
@@ -233,7 +226,7 @@ std::shared_ptr<const CallRoute> run_live(const LiveOptions& options,
                                           c10::function_ref<void()> body) {
   // A model with no config of its own is a part of the forward that calls it.
   if (LiveCall::current() != nullptr && !options.flagged && !options.has_builders &&
-      !options.around && options.watcher == nullptr) {
+      options.watcher == nullptr) {
     body();
     return options.route;
   }

@@ -21,11 +21,12 @@ class LiveWatcher {
   using Sites = std::function<std::vector<Site>()>;
 
   virtual ~LiveWatcher() = default;
-  /// Gets each outermost op, and the ops inside a custom one. It may change the arguments, and has
-  /// to call `run` once. `number` is kNone unless the op is placed.
+  /// Gets each outermost op, and has to replace the arguments on `stack` with the results. Usually
+  /// it calls `run` once, and then gets the ops inside a custom op too. `number` is kNone unless
+  /// the op is placed.
   virtual void on_op(const c10::OperatorHandle& op, Stack& stack, int number, Run run) = 0;
   /// Gets the scope of each guard that forward enters.
-  virtual void on_guard(const Scope& scope) = 0;
+  virtual void on_guard(const Scope& /*scope*/) {}
 
   /// Whether ops are to be placed. If so, `sites` is set as the call begins, and outlives it.
   bool wants_sites = false;
@@ -44,8 +45,6 @@ struct LiveOptions {
   /// Whether to note each op's call stack even without flags, so that an error has its exact block.
   bool observed = false;
   std::shared_ptr<const CallRoute> route;
-  /// If set, it is given each outermost op and has to call the last argument once.
-  std::function<void(const c10::OperatorHandle&, Stack&, c10::function_ref<void()>)> around;
   LiveWatcher* watcher = nullptr;
 };
 

@@ -11,6 +11,7 @@
 #include "blockgraph/lazy/graph/cost.h"
 #include "blockgraph/lazy/graph/effects.h"
 #include "blockgraph/lazy/run/plan.h"
+#include "blockgraph/lazy/tensor/dispatch_keys.h"
 #include "blockgraph/lazy/tensor/lazy_tensor.h"
 #include "blockgraph/lazy/tensor/storage.h"
 #include "blockgraph/scope/text.h"
@@ -99,8 +100,8 @@ void Verification::check_edited(const Runner& edited, size_t results) const {
       wrong, first ? graph.describe(*first) : graph.describe(graph.outputs[wrong]));
 }
 
-void Verification::see_eager(const c10::OperatorHandle& op, Stack& stack,
-                             c10::function_ref<void()> call) {
+void Verification::on_op(const c10::OperatorHandle& op, Stack& stack, int /*number*/, Run /*run*/) {
+  const UnseenOps unseen;
   Effects effects;
   note_effects(op, stack, effects);
   if (is_set_data(op)) effects.written = {stack[0].toTensor()};
@@ -115,7 +116,7 @@ void Verification::see_eager(const c10::OperatorHandle& op, Stack& stack,
   }
   std::unordered_set<const void*> given;
   for_each_tensor(stack, [&](const at::Tensor& input) { given.insert(storage_of(input)); });
-  call();
+  op.callBoxed(stack);
   std::vector<at::Tensor> results;
   for_each_tensor(stack, [&](const at::Tensor& result) {
     results.push_back(result);
@@ -133,8 +134,8 @@ void Verification::undo_eager() {
 
 void Verification::check_eager(std::span<const at::Tensor> results) const {
   constexpr std::string_view kCause =
-      "Forward depends on something that the trace cannot see, such as a global or what a pointer "
-      "leads to, or the op is not deterministic. Pass that in as an argument, or call net(...).";
+      "Forward depends on something that has changed since the trace, such as a member or a "
+      "global, or the op is not deterministic. Trace again, or pass that in as an argument.";
   // Eager also runs ops that are no nodes, as printing does, so a node may match a later op.
   auto next = eager_.begin();
   for (const auto& [id, hash] : replayed_) {

@@ -2,7 +2,7 @@
 
 #include <unordered_map>
 
-#include "blockgraph/lazy/graph/arguments.h"
+#include "blockgraph/lazy/live/live_call.h"
 #include "blockgraph/lazy/program/runner.h"
 #include "blockgraph/lazy/run/generators.h"
 #include "blockgraph/lazy/tensor/backup.h"
@@ -11,7 +11,7 @@ namespace blockgraph::detail {
 
 /// Compares one run of a traced graph with one eager forward, op by op and bit for bit. It keeps a
 /// hash of each result, and no tensor.
-class Verification {
+class Verification final : public LiveWatcher {
  public:
   /// Runs the graph on `inputs`, and leaves the model as it was. The generators are then set to
   /// draw the same numbers again.
@@ -21,8 +21,8 @@ class Verification {
   /// rounding of the traced graph's. The model stays as it is.
   void check_edited(const Runner& edited, size_t results) const;
 
-  /// To be called with each op of the eager forward, which `call` runs.
-  void see_eager(const c10::OperatorHandle& op, Stack& stack, c10::function_ref<void()> call);
+  /// Runs an op of the eager forward as it is, without checkpointing.
+  void on_op(const c10::OperatorHandle& op, Stack& stack, int number, Run run) override;
   /// Puts back the tensors that the eager forward wrote to, and the generators that it drew from.
   void undo_eager();
   /// Throws, naming the first node that differs, unless the eager forward and its `results` agree.

@@ -1,212 +1,211 @@
 #include "blockgraph/lazy/members/members.h"
 
-#include <algorithm>
-#include <bit>
 #include <thread>
 
-#include "blockgraph/lazy/graph/prefetch.h"
-#include "blockgraph/lazy/graph/type_checks.h"
-#include "blockgraph/lazy/members/tensor_words.h"
-#include "blockgraph/scope/platform/containers.h"
+#include "blockgraph/lazy/tensor/lazy_tensor.h"
+#include "blockgraph/lazy/tensor/registries.h"
+#include "blockgraph/scope/platform/classes.h"
 
 namespace blockgraph::detail {
 namespace {
 
+using torch::nn::Module;
 static_assert(sizeof(at::Tensor) == sizeof(Word), "a Tensor is taken to be one pointer");
 
-/// The most words that are watched in a vector that holds more than tensors. Every replay compares
-/// them.
-constexpr size_t kMaxPlainWords = 4096;
+// These limit what is watched behind the members, but for vectors of tensors.
+constexpr size_t kMaxBlocks = 4096;
+constexpr size_t kMaxBlockBytes = size_t{32} << 10;
 
-Word word_of(const at::Tensor& tensor) { return std::bit_cast<Word>(tensor.unsafeGetTensorImpl()); }
+std::span<Word> words_between(void* begin, void* end) {
+  return {static_cast<Word*>(begin), static_cast<Word*>(end)};
+}
+std::span<Word> words_of(auto& object) { return words_between(&object, &object + 1); }
+
+/// Whether a control block's object changes by itself, and has no say in what forward computes.
+bool is_machinery(const std::type_info& control) {
+  const std::string name = c10::demangle(control.name());
+  return std::ranges::any_of(
+      std::array{"blockgraph::", "c10", "spdlog::", "torch::autograd::", "torch::jit::"},
+      [&](const char* each) { return name.substr(name.find('<') + 1).starts_with(each); });
+}
 
 }  // namespace
 
-Members::Members(std::vector<Region> regions, std::vector<at::Tensor> known, Sight sight)
-    : sight_(sight), regions_(std::move(regions)) {
-  for (at::Tensor& tensor : known) {
-    const Word word = word_of(tensor);
-    pinned_[word].tensor = std::exchange(tensor, {});
-  }
+std::vector<std::span<Word>> own_words(const std::shared_ptr<Module>& module) {
+  Module& base = *module;
+  std::byte* end = end_of_allocation(module, typeid(base), dynamic_cast<void*>(&base));
+  if (end == nullptr) return {};
+  return {words_between(dynamic_cast<void*>(&base), &base), words_between(&base + 1, end)};
+}
+
+std::optional<at::Tensor> tensor_at(Word word) {
+  static const at::Tensor* const sample = new at::Tensor(lazy_tensor({}));
+  static const bool in_blocks = fits_block(word_of(*sample), sizeof(at::TensorImpl));
+  // A TensorImpl and a StorageImpl begin with a vtable and two reference counts.
+  const auto is_live = [](const std::optional<Head>& head, const void* like) {
+    const auto is_count = [](uint32_t count) { return count > 0 && count < (1 << 20); };
+    return head && (*head)[0] == first_word(like) && is_count((*head)[1]) &&
+           is_count((*head)[1] >> 32);
+  };
+  const auto head = read_at<Head>(word);
+  if (!is_live(head, sample->unsafeGetTensorImpl()) ||
+      (in_blocks && !fits_block(word, sizeof(at::TensorImpl))) ||
+      !is_live(read_at<Head>((*head)[2]), sample->storage().unsafeGetStorageImpl()))
+    return std::nullopt;
+  using Pointer = c10::intrusive_ptr<at::TensorImpl, at::UndefinedTensorImpl>;
+  return at::Tensor(Pointer::reclaim_copy(std::bit_cast<at::TensorImpl*>(word)));
+}
+
+Members::Members(const Modules& modules, std::vector<at::Tensor> known, bool follows)
+    : follows_(follows) {
+  for (const at::Tensor& tensor : std::exchange(known, {}))
+    pinned_[word_of(tensor)].tensor = tensor;
   pinned_[word_of({})];
-  const PageCache pages;
-  for (size_t r = 0; sight == Sight::kHeap && r < regions_.size();) search(r++);
-  for (const Region& region : regions_) {
-    before_.push_back({{region.words.begin(), region.words.end()},
-                       {region.container.begin(), region.container.end()}});
-    for (const Word word : region.words) {
-      if (const auto pinned = pinned_.find(word); pinned != pinned_.end()) ++pinned->second.holders;
-    }
-  }
-  if (sight == Sight::kHeap) pointees_ = Pointees(regions_);
+  for (const auto& [module, owner] : modules) add_module(module, owner);
+  for (size_t r = 0; follows && r < regions_.size(); ++r) search(r);
   for (auto& [word, pinned] : pinned_) pinned.references = pinned.tensor.use_count();
 }
 
-void Members::search(size_t r) {
-  const Region region = regions_[r];
-  for (size_t i = 0; (region.search || region.gradient) && i < region.words.size(); ++i) {
-    if (pin(region.words[i])) continue;
-    const std::span<const Word> container = region.words.subspan(i);
-    const auto first = first_item(container);
-    if (!first || (!pin(*first) && !owns_its_block(container))) continue;
-    const std::span<Word> items = vector_at(container);
-    if (items.empty() || vectors_.contains(container.data())) continue;
-    if (!std::ranges::all_of(items, [&](Word item) { return pin(item); }) &&
-        (items.size() > kMaxPlainWords || !owns_its_block(container))) {
-      continue;
+void Members::add(Region region) {
+  region.before.assign(region.words.begin(), region.words.end());
+  regions_.push_back(std::move(region));
+}
+
+void Members::add_module(const std::shared_ptr<Module>& module, int owner) {
+  Module& base = *module;
+  if (!seen_.insert(std::bit_cast<Word>(dynamic_cast<void*>(&base))).second) return;
+  modules_.push_back(module);
+  base.name();  // Its first call writes to the module.
+  const size_t first = regions_.size();
+  add({words_of(base), owner});
+  const auto add_entries = [&](auto& registry) {
+    for (auto& item : registry)
+      add({words_of(item.value()), owner, Kind::kBase, false, words_of(registry), first});
+  };
+  add_entries(parameters_of(base));
+  add_entries(buffers_of(base));
+  add_entries(children_of(base));
+  const bool is_users = !std::string_view(typeid(base).name()).starts_with("N5torch2nn");
+  for (const std::span<Word> words : own_words(module))
+    add({words, owner, Kind::kMembers, is_users});
+}
+
+void Members::add_block(const Region& from, Word address, size_t bytes, Word control) {
+  if (!from.is_users || bytes > kMaxBlockBytes || blocks_ == kMaxBlocks ||
+      !seen_.insert(address).second)
+    return;
+  std::vector<Word> before(bytes / sizeof(Word));
+  if (!read_through_kernel(address, before)) return;
+  ++blocks_;
+  const std::span words(std::bit_cast<Word*>(address), before.size());
+  regions_.push_back({words, from.owner, Kind::kBehind, true, {}, 0, control, std::move(before)});
+}
+
+/// A shared_ptr is a pointer into an object, and that object's control block.
+bool Members::add_shared(const Region& from, Words words) {
+  const auto object = words.size() < 2 ? std::nullopt : shared_object_at(words[1]);
+  if (!object) return false;
+  const auto [type, start] = object_at(words[0]);
+  // Stale words may pair a module that is gone with a control block that is another's by now.
+  if (type != nullptr && from.kind == Kind::kMembers && object_at(object->start).second == start) {
+    auto* module =
+        static_cast<Module*>(cast_to(typeid(Module), *type, std::bit_cast<void*>(start)));
+    if (const auto held = module != nullptr ? module->weak_from_this().lock() : nullptr)
+      add_module(held, from.owner);
+  }
+  const Word end = object->block + block_bytes(object->block);
+  if (object->start <= words[0] && words[0] < end && !is_machinery(*object->control_type))
+    add_block(from, object->start, end - object->start, words[1]);
+  return true;
+}
+
+bool Members::add_vector(size_t from, size_t i) {
+  const Region& region = regions_[from];
+  const Words words = Words(region.before).subspan(i);
+  const auto items = vectors_.contains(&region.words[i]) ? std::span<Word>() : vector_at(words);
+  // Three ascending pointers can be much else, so they must span tensors or a heap block.
+  const bool owns_block = !items.empty() && fits_block(words[0], words[2] - words[0]);
+  if (region.kind == Kind::kBehind) {
+    if (owns_block) add_block(region, words[0], items.size_bytes());
+    return owns_block;
+  }
+  if (items.empty() || (!(owns_block && items.size_bytes() <= kMaxBlockBytes) &&
+                        !std::ranges::all_of(items, [&](Word item) { return pin(item); })))
+    return false;
+  vectors_[&region.words[i]] = regions_.size();
+  add({items, region.owner, Kind::kMembers, region.is_users, region.words.subspan(i, kVectorWords),
+       from});
+  return true;
+}
+
+void Members::search(size_t from) {
+  const Region& region = regions_[from];
+  const Words words = region.before;
+  // The children of a module that the model has not registered are found through their entries.
+  if (region.kind == Kind::kBase && words.size() == 2 && !seen_.contains(words[0]))
+    add_shared({.owner = region.owner, .kind = Kind::kMembers}, words);
+  for (size_t i = 0; region.kind != Kind::kBase && i < words.size(); ++i) {
+    const bool is_pointer = region.kind == Kind::kBehind
+                                ? read_at<Word>(words[i]).has_value()
+                                : !pin(words[i]) && heads_.contains(words[i]);
+    if (!is_pointer || seen_.contains(words[i])) continue;
+    if (add_vector(from, i)) {
+      i += kVectorWords - 1;
+    } else if (add_shared(region, words.subspan(i))) {
+      ++i;
+    } else if (region.is_users) {
+      std::vector<Word> blocks =
+          blocks_owned_at(std::bit_cast<Word>(&region.words[i]), words.subspan(i));
+      const std::type_info* type = object_at(words[i]).first;
+      if (type != nullptr &&
+          std::string_view(type->name()).starts_with("N5torch2nn15AnyModuleHolder"))
+        blocks = {words[i]};
+      for (const Word block : blocks) add_block(region, block, block_bytes(block));
     }
-    vectors_[container.data()] = regions_.size();
-    regions_.push_back({.words = items,
-                        .owner = region.owner,
-                        .search = true,
-                        .follow = region.follow,
-                        .container = container.first(kVectorWords),
-                        .parent = r});
-    i += kVectorWords - 1;
   }
 }
 
 bool Members::pin(Word word) {
-  if (pinned_.contains(word)) return true;
-  const auto head = heads_.contains(word) ? std::nullopt : head_at(word);
-  if (!head) return false;
-  if (!is_tensor_impl(word, *head)) {
-    heads_[word] = *head;
-    return false;
-  }
-  using Pointer = c10::intrusive_ptr<at::TensorImpl, at::UndefinedTensorImpl>;
-  pinned_[word].tensor = at::Tensor(Pointer::reclaim_copy(std::bit_cast<at::TensorImpl*>(word)));
-  return true;
+  const auto head =
+      pinned_.contains(word) || heads_.contains(word) ? std::nullopt : read_at<Head>(word);
+  if (auto tensor = head ? tensor_at(word) : std::nullopt)
+    pinned_[word].tensor = std::move(*tensor);
+  if (head && !pinned_.contains(word)) heads_[word] = *head;
+  return pinned_.contains(word);
 }
 
 void Members::for_each_member(c10::function_ref<void(const at::Tensor&, int)> visit) const {
-  for (size_t r = 0; r < regions_.size(); ++r) {
-    if (!regions_[r].search) continue;
-    for (const Word word : before_[r].words) {
+  for (const Region& region : regions_) {
+    for (const Word word : region.kind == Kind::kMembers ? Words(region.before) : Words()) {
       const auto pinned = pinned_.find(word);
       if (pinned != pinned_.end() && pinned->second.tensor.defined())
-        visit(pinned->second.tensor, regions_[r].owner);
+        visit(pinned->second.tensor, region.owner);
     }
   }
 }
 
-std::vector<const at::Tensor*> Members::gradients() const {
-  std::vector<const at::Tensor*> slots;
-  for (const Region& region : regions_) {
-    if (region.gradient) slots.push_back(reinterpret_cast<at::Tensor*>(region.words.data()));
-  }
-  return slots;
-}
-
-std::vector<bool> Members::existing() const {
-  std::vector<bool> exists(regions_.size());
+std::vector<std::vector<Word>> Members::read_all() const {
+  std::vector<std::vector<Word>> all(regions_.size());
   for (size_t r = 0; r < regions_.size(); ++r) {
     const Region& region = regions_[r];
-    exists[r] = (!region.parent || exists[*region.parent]) &&
-                std::ranges::equal(region.container, before_[r].container);
+    if (const Region& parent = regions_[region.parent]; !region.container.empty()) {
+      const Word* was = &parent.before[region.container.data() - parent.words.data()];
+      if (all[region.parent].empty() ||
+          !std::equal(region.container.begin(), region.container.end(), was))
+        continue;
+    }
+    all[r].resize(region.words.size());
+    if (region.kind != Kind::kBehind) std::ranges::copy(region.words, all[r].begin());
+    if (region.kind == Kind::kBehind)
+      read_through_kernel(std::bit_cast<Word>(region.words.data()), all[r]);
   }
-  return exists;
+  return all;
 }
 
 bool Members::are_at_rest() const {
-  const MemberGuard now = guard({}, {});
+  const auto now = read_all();
   std::this_thread::sleep_for(std::chrono::milliseconds(2));
-  return now.find_change() == nullptr && !now.pointees().find_change();
-}
-
-void Members::undo(const Changes& changes) {
-  for (const ListWrite& list : changes.lists) {
-    *list.slot = list.before;
-    if (!list.had_memory) list.slot->shrink_to_fit();
-  }
-  for (const PlainWrite& write : changes.plain) *write.slot = write.before;
-  for (const Write& write : changes.writes) {
-    *write.slot = write.before;
-    if (write.stale) *reinterpret_cast<Word*>(write.slot) = *write.stale;
-  }
-}
-
-bool Members::redo(Changes& changes) {
-  const auto is_same = [](const at::Tensor& a, const at::Tensor& b) { return a.is_same(b); };
-  const auto has_list = [&](const ListWrite& list) {
-    return std::ranges::equal(*list.slot, list.before, is_same);
-  };
-  const auto has_word = [](const PlainWrite& write) { return *write.slot == write.before; };
-  for (Write& write : changes.writes) {
-    if (write.list != nullptr && write.position >= write.list->size()) return false;
-    if (write.list != nullptr) write.slot = &(*write.list)[write.position];
-    if (!write.stale && !write.slot->is_same(write.before)) return false;
-  }
-  if (!std::ranges::all_of(changes.lists, has_list) ||
-      !std::ranges::all_of(changes.plain, has_word))
-    return false;
-  for (ListWrite& list : changes.lists) list.slot->swap(list.after);
-  for (const PlainWrite& write : changes.plain) *write.slot = write.after;
-  for (const Write& write : changes.writes) {
-    if (write.stale) std::construct_at(write.slot);
-    *write.slot = write.after;
-  }
-  return true;
-}
-
-void Members::take_back(Changes& changes) {
-  for (Write& write : changes.writes) {
-    if (write.list != nullptr) write.slot = &write.list->at(write.position);
-  }
-  for (ListWrite& list : changes.lists) list.slot->swap(list.after);
-  undo({.writes = changes.writes, .plain = changes.plain});
-}
-
-MemberGuard Members::guard(std::span<const Write* const> free,
-                           std::span<const ListWrite> lists) const {
-  MemberGuard guard;
-  const std::vector<bool> exists = existing();
-  for (size_t r = 0; r < regions_.size(); ++r) {
-    if (exists[r]) guard.regions_->push_back(regions_[r]);
-  }
-  for (const ListWrite& list : lists) {
-    guard.regions_->push_back(
-        {{reinterpret_cast<Word*>(list.slot->data()), list.slot->size()}, list.owner});
-  }
-  for (const Write* write : free) {
-    MemberGuard::Assigned& assigned = guard.assigned_[write->slot];
-    assigned.slot = write->slot;
-    if (write->slot->defined()) assigned.type = TensorType::of(*write->slot);
-  }
-  for (const Region& region : *guard.regions_) {
-    for (const Word& word : region.words) {
-      guard.words_.push_back(word);
-      const auto assigned = guard.assigned_.find(&word);
-      if (assigned != guard.assigned_.end()) assigned->second.region = &region;
-    }
-  }
-  guard.pointees_ = pointees_.find_change() ? Pointees(*guard.regions_) : pointees_;
-  return guard;
-}
-
-const Region* MemberGuard::find_change() const {
-  static const Word undefined = word_of({});
-  std::span<const Word> expected = words_;
-  for (size_t r = 0; r < regions_->size(); ++r) {
-    constexpr size_t kAhead = 12;
-    if (r + kAhead < regions_->size()) prefetch((*regions_)[r + kAhead].words);
-    const Region& region = (*regions_)[r];
-    const std::span<const Word> was = expected.first(region.words.size());
-    expected = expected.subspan(was.size());
-    Word differences = 0;  // Most regions are a word or two, for which calling memcmp costs more.
-    for (size_t i = 0; i < was.size(); ++i) differences |= region.words.data()[i] ^ was.data()[i];
-    if (differences == 0) continue;
-    if (region.gradient && region.words[0] != undefined && was[0] != undefined) continue;
-    for (size_t i = 0; i < was.size(); ++i) {
-      if (region.words[i] != was[i] && !assigned_.contains(&region.words[i])) return &region;
-    }
-  }
-  // Only now is it certain that each of these slots holds a Tensor.
-  for (const auto& [address, assigned] : assigned_) {
-    const auto& [region, slot, type] = assigned;
-    if (type ? !has_type(*slot, *type) : slot->defined()) return region;
-  }
-  return nullptr;
+  return read_all() == now;
 }
 
 }  // namespace blockgraph::detail

@@ -1,76 +1,31 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include <torch/nn/module.h>
 
-#include <optional>
-#include <span>
-#include <unordered_map>
-#include <vector>
+#include <unordered_set>
 
-#include "blockgraph/lazy/graph/tensor_type.h"
-#include "blockgraph/lazy/members/pointees.h"
+#include "blockgraph/scope/platform/containers.h"
 
-// C++ has no reflection, so a trace watches a module's members as the words of its object. It can
-// put back Tensors, vectors of them and plain values. Of any other word it is only known whether it
-// has changed. docs/architecture.md has the reasoning.
+// C++ has no reflection, so an explicit trace watches a module's members as the words of its
+// object, in order to undo what forward does to them. docs/architecture.md has the reasoning.
 namespace blockgraph::detail {
 
-struct Region {
-  std::span<Word> words;
-  /// The module that it belongs to, as an index into the outline.
-  int owner = 0;
-  /// Whether to look for Tensor members, and for vectors, among the words.
-  bool search = false;
-  /// Whether to watch what the words point to, as far as `Pointees` can.
-  bool follow = false;
-  /// Whether the words may point to modules, which those of libtorch's plain layers do not.
-  bool holds_modules = false;
-  /// Whether it is a parameter's grad(), of which a trace depends only on whether it is defined.
-  bool gradient = false;
-  /// What the words belong to, where the tree does not keep that alive.
-  std::shared_ptr<const void> keeps;
-  /// For heap memory: the words of the container that owns it, in an earlier region. The region
-  /// exists only while they stay the same, and while the region `parent` exists.
-  std::span<const Word> container;
-  std::optional<size_t> parent;
-};
+/// Returns the words of the module's object before and after its `Module` base, or nothing if its
+/// extent cannot be found.
+std::vector<std::span<Word>> own_words(const std::shared_ptr<torch::nn::Module>& module);
+/// Returns the tensor that `word` points at, if it is the address of a live TensorImpl.
+std::optional<at::Tensor> tensor_at(Word word);
+inline Word word_of(const at::Tensor& tensor) { return first_word(&tensor); }
 
-/// Tells whether the members are still as a trace needs them.
-class MemberGuard {
- public:
-  /// The region of the first member that is not, or null.
-  const Region* find_change() const;
-  const Pointees& pointees() const { return pointees_; }
-
- private:
-  friend class Members;
-  /// A member that forward assigns may hold any tensor of the type that it had.
-  struct Assigned {
-    const Region* region = nullptr;
-    const at::Tensor* slot = nullptr;
-    std::optional<TensorType> type;
-  };
-
-  std::shared_ptr<std::vector<Region>> regions_ = std::make_shared<std::vector<Region>>();
-  std::vector<Word> words_;
-  std::unordered_map<const void*, Assigned> assigned_;
-  Pointees pointees_;
-};
-
-/// The members before a trace, against which to find what forward did to them.
-class Members {
- public:
+/// What forward has done to the members. An `owner` is a module's index in the outline.
+struct MemberChanges {
   struct Write {
     at::Tensor* slot = nullptr;
     int owner = 0;
     at::Tensor before, after;
-    /// Whether no other member held `before`, so that any read of it was a read of this one.
-    bool sole_holder = false;
-    /// Whether something that is no member has taken hold of `before`.
-    bool captured = false;
-    /// Set if the slot is in an optional that was empty: the word that lay there.
+    /// If the slot is in an optional that was empty, this is the word that lay there.
     std::optional<Word> stale;
-    /// If the slot is an item of a vector: that vector, and the position there.
+    /// If the slot is an item of a vector, these are that vector and the position there.
     std::vector<at::Tensor>* list = nullptr;
     size_t position = 0;
   };
@@ -85,73 +40,85 @@ class Members {
     int owner = 0;
     Word before = 0, after = 0;
   };
-  struct Changes {
-    std::vector<Write> writes;
-    std::vector<ListWrite> lists;
-    std::vector<PlainWrite> plain;
-    /// The owner of a change that cannot be undone. No plain one is listed then, since it may be a
-    /// part of that.
-    std::optional<int> irreversible;
-  };
-  /// What the recording knows.
+
+  void undo() const;
+
+  std::vector<Write> writes;
+  std::vector<ListWrite> lists;
+  std::vector<PlainWrite> plain;
+  /// The owner of a change that cannot be undone. No plain one is listed then, since it may be a
+  /// part of that.
+  std::optional<int> irreversible;
+};
+
+/// The members of some modules at one moment.
+class Members {
+ public:
+  /// Each module comes with its index in the outline.
+  using Modules = std::vector<std::pair<std::shared_ptr<torch::nn::Module>, int>>;
   struct Recording {
-    /// The new tensor that lives at an address, if any.
-    c10::function_ref<at::Tensor(const void*)> tensor_at;
-    /// How many references it holds to an outside tensor.
+    /// Gives the lazy tensor at an address, if there is one.
+    c10::function_ref<at::Tensor(const void*)> made_at;
+    /// Gives the number of references that the recording holds to a tensor from outside.
     c10::function_ref<int(const at::Tensor&)> references_to;
   };
 
-  /// Whether the words are followed into the heap. If not, any change to them counts as
-  /// irreversible.
-  enum class Sight : uint8_t { kOwnWords, kHeap };
+  /// Unless it `follows` words into the heap, it finds only the `known` tensors, and any change
+  /// counts as irreversible.
+  Members(const Modules& modules, std::vector<at::Tensor> known, bool follows);
 
-  Members() = default;
-  /// `known` has tensors that the words may point at, which spares asking the kernel about them.
-  Members(std::vector<Region> regions, std::vector<at::Tensor> known, Sight sight);
-
-  /// Calls `visit(tensor, owner)` for each Tensor member that the search found at the start.
+  /// Calls `visit(tensor, owner)` for each Tensor member.
   void for_each_member(c10::function_ref<void(const at::Tensor&, int)> visit) const;
-  std::vector<const at::Tensor*> gradients() const;
-
-  Changes find_changes(const Recording& recording) const;
-  /// Waits a moment, and tells whether all words have stayed as they are. If not, another thread is
-  /// writing to the model.
+  MemberChanges find_changes(const Recording& recording) const;
+  /// Whether all words stay as they are for a moment. If not, another thread is writing to them.
   bool are_at_rest() const;
-  /// These alone write to a member through a guess at its type. None may be irreversible.
-  static void undo(const Changes& changes);
-  /// Makes changes again that were undone, until `take_back`. If a member has changed since, this
-  /// does nothing and returns false. A vector and its `after` are swapped, so that no item moves in
-  /// memory.
-  static bool redo(Changes& changes);
-  static void take_back(Changes& changes);
-
-  /// Guards the words as they are now, with the restored `lists`, but for the members in `free`.
-  MemberGuard guard(std::span<const Write* const> free, std::span<const ListWrite> lists) const;
 
  private:
   class Comparison;
+  enum class Kind : uint8_t {
+    kBase,     ///< A `Module` base, or an entry of its registries.
+    kMembers,  ///< The rest of a module, or the items of a vector in that.
+    kBehind,   ///< A block that a member leads to. It may be freed, so the kernel reads it.
+  };
+  struct Region {
+    std::span<Word> words;
+    int owner = 0;
+    Kind kind = Kind::kBase;
+    /// Whether to look behind its words, which libtorch's own layers give no reason for.
+    bool is_users = false;
+    /// The region lasts while these words of the region `parent` stay the same.
+    std::span<Word> container = {};
+    size_t parent = 0;
+    /// For the object of a shared_ptr, this is its control block.
+    Word control = 0;
+    std::vector<Word> before = {};
+  };
   struct Pinned {
     at::Tensor tensor;
-    int holders = 0;
     int references = 0;
   };
-  struct Snapshot {
-    std::vector<Word> words, container;
-  };
 
+  void add(Region region);
+  void add_module(const std::shared_ptr<torch::nn::Module>& module, int owner);
+  void add_block(const Region& from, Word address, size_t bytes, Word control = 0);
+  bool add_shared(const Region& from, Words words);
+  bool add_vector(size_t from, size_t i);
+  void search(size_t from);
   bool pin(Word word);
-  void search(size_t region);
-  std::vector<bool> existing() const;
+  /// Returns the present words of each region, and none for one that is gone.
+  std::vector<std::vector<Word>> read_all() const;
 
-  Sight sight_ = Sight::kOwnWords;
-  std::vector<Region> regions_;
-  std::vector<Snapshot> before_;
-  Pointees pointees_;
-  /// Held so that a tensor that forward drops can be put back.
+  bool follows_ = false;
+  std::deque<Region> regions_;
+  std::vector<std::shared_ptr<torch::nn::Module>> modules_;
+  /// These are the addresses of the modules and blocks that have regions.
+  std::unordered_set<Word> seen_;
+  size_t blocks_ = 0;
+  /// The tensors are held, so that one which forward drops can be put back.
   std::unordered_map<Word, Pinned> pinned_;
-  /// What the other pointers pointed at.
+  /// This is what the other pointers among the members pointed at.
   std::unordered_map<Word, Head> heads_;
-  /// The regions of the vectors that the search found, by the vector's address.
+  /// These are the regions of the vectors' items, by each vector's address.
   std::unordered_map<const Word*, size_t> vectors_;
 };
 

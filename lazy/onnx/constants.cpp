@@ -138,7 +138,7 @@ std::vector<at::Tensor> Constants::compute(std::span<const ValueId> values, Node
     const auto found = given.find(id);
     sources.push_back(found != given.end() ? found->second : stored_tensor(data_[id]));
   }
-  std::vector<at::Tensor> results = run_in_sandbox(data_, plan, std::move(sources));
+  std::vector<at::Tensor> results = Sandbox().run(data_, plan, std::move(sources));
   for (at::Tensor& result : results) result = result.detach();
   return results;
 }

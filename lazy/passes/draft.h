@@ -18,6 +18,12 @@ class Draft {
 
   /// `storage`, `view_of` and `writers` hold as of the last `refresh`.
   const GraphData& graph() const { return graph_; }
+  /// Notes that nodes have been copied from `other`.
+  void add_origins(const GraphData& other) {
+    for (const auto& origin : other.origins) {
+      if (std::ranges::count(graph_.origins, origin) == 0) graph_.origins.push_back(origin);
+    }
+  }
   const NodeData& operator[](NodeId id) const { return graph_[id]; }
   const ValueData& operator[](ValueId id) const { return graph_[id]; }
   template <class Handle>

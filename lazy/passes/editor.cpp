@@ -203,6 +203,4 @@ Clone clone(const Graph& graph, const std::vector<Replacement>& replacements) {
   return made;
 }
 
-void lint(const Graph& graph) { GraphEditor(graph).lint(); }
-
 }  // namespace blockgraph

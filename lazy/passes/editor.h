@@ -64,7 +64,7 @@ class BLOCKGRAPH_API GraphEditor {
 
   /// Traces `compute` on lazy tensors for `inputs`, adds its ops to the block of `place`, and
   /// returns its results. The ops go just before that node, or right after their inputs exist if
-  /// that is later. A tensor that `compute` captures is read anew by each replay.
+  /// that is later. A tensor that `compute` captures is read anew by each run of the graph.
   std::vector<Value> add(const Node& place, const std::vector<Value>& inputs,
                          const std::function<Tensors(const Tensors&)>& compute);
   /// Copies the nodes of `from` that compute `outputs` into the block of `place`, and returns the
@@ -88,8 +88,6 @@ class BLOCKGRAPH_API GraphEditor {
 
   /// Returns the present state of the edits, for `revert`.
   Mark mark() const;
-  /// This is another name for `mark`. It has nothing to do with activation checkpointing.
-  Mark checkpoint() const { return mark(); }
   /// Takes back every edit since `mark`.
   void revert(Mark mark);
   /// Throws if the graph breaks an invariant, such as by having a cycle.
@@ -119,7 +117,5 @@ struct Replacement {
 /// Returns a copy of the graph with the replacements made. A replaced input stays among the inputs,
 /// and nothing reads it.
 BLOCKGRAPH_API Clone clone(const Graph& graph, const std::vector<Replacement>& replacements = {});
-/// Throws if the graph breaks an invariant, such as by having a cycle.
-BLOCKGRAPH_API void lint(const Graph& graph);
 
 }  // namespace blockgraph

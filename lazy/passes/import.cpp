@@ -144,7 +144,9 @@ std::vector<Value> GraphEditor::import(const Node& place, const Graph& from,
     detail::fail("import: {} {}, so its graph holds only for that call. Trace the part alone.",
                  detail::where(node.site), node.read);
   }
-  return import.run(draft_->own(place, "import"), nodes, wanted);
+  std::vector<Value> imported = import.run(draft_->own(place, "import"), nodes, wanted);
+  draft_->add_origins(data);
+  return imported;
 }
 
 }  // namespace blockgraph

@@ -7,26 +7,13 @@
 #include <unordered_map>
 
 #include "blockgraph/lazy/distributed/ranks.h"
-#include "blockgraph/lazy/graph/tensor_type.h"
+#include "blockgraph/lazy/pipeline/message.h"
 
 namespace blockgraph::detail {
 
-/// The tensors of one message, any of which may be undefined; nullopt if the sender has failed.
-using Parcel = std::optional<std::vector<at::Tensor>>;
-
-/// What both ends know of a message before it is sent.
-struct Route {
-  int tag = 0;
-  int from = 0, to = 0;
-  /// The types as the receiver wants them, with nullopt for a tensor that is always undefined.
-  std::vector<std::optional<TensorType>> types;
-  /// Equal for messages that agree in which tensors are defined and require grad, if that is known.
-  std::optional<uint64_t> kind = std::nullopt;
-};
-
-/// Messages between the workers of one replica, over any c10d backend. Not all backends heed tags,
-/// and some block on a send, so every rank must call `expect` and `send` in one order that all
-/// agree on.
+/// Carries messages between the workers of one replica, over any c10d backend. Not all backends
+/// heed tags, and some block on a send, so every rank must call `expect` and `send` in one order
+/// that all agree on.
 ///
 /// With a backend that works on a device's streams, the host waits only for the first message of
 /// each kind. The receiver of a later one does not learn there that the sender has
@@ -40,7 +27,7 @@ class Link {
   bool heeds_tags() const { return backend_.getBackendName() == "gloo"; }
 
   void expect(const Route& route);
-  /// Once expected. The tensors have the route's strides, and the sender's requires_grad.
+  /// Waits for a message that has been expected. Its tensors have the sender's requires_grad.
   Parcel receive(const Route& route);
   /// Returns at once, unless the send before it on the same `lane` is still under way.
   void send(const Route& route, const Parcel& parcel, int lane = 0);
@@ -57,9 +44,6 @@ class Link {
   std::function<void()> on_failure = [] { throw; };
 
  private:
-  /// A byte that says whether the sender is well, and then a byte for each tensor.
-  using Header = std::vector<uint8_t>;
-
   struct Pending {
     std::vector<at::Tensor> buffer;
     c10::intrusive_ptr<c10d::Work> work;
@@ -70,11 +54,10 @@ class Link {
   }
   /// Orders this thread's later work after `work`.
   void await(c10::intrusive_ptr<c10d::Work> work);
-  at::Tensor allocate(const Route& route) const;
   at::Tensor pack(const Route& route, const Parcel& parcel);
   /// The header that both ends remember for messages of this kind, or null.
-  const Header* known_header(const Route& route) const;
-  void remember(const Route& route, const Header& header);
+  const MessageHeader* known_header(const Route& route) const;
+  void remember(const Route& route, const MessageHeader& header);
 
   Ranks& ranks_;
   c10d::Backend& backend_ = ranks_.world().backend();
@@ -86,7 +69,7 @@ class Link {
   /// The transfers that a stream waits for, and that the host has not seen to end.
   std::deque<c10::intrusive_ptr<c10d::Work>> unconfirmed_;
   /// By sender, receiver and kind.
-  std::map<std::tuple<int, int, uint64_t>, Header> headers_;
+  std::map<std::tuple<int, int, uint64_t>, MessageHeader> headers_;
 };
 
 }  // namespace blockgraph::detail

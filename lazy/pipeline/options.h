@@ -25,6 +25,10 @@ enum class Schedule : uint8_t {
   kZeroBubble,
 };
 
+namespace detail {
+constexpr int default_micro_batches(bool has_stages) { return has_stages ? 4 : 1; }
+}  // namespace detail
+
 /// In `split_dims`, this splits a std::vector by its items, of which there is one for each sample.
 inline constexpr int64_t kListItems = std::numeric_limits<int64_t>::min();
 

@@ -32,7 +32,6 @@ inline bool splits_backward(Schedule schedule, int stage) {
   return schedule == Schedule::kZeroBubble && stage > 0;
 }
 
-inline int default_micro_batches(bool has_stages) { return has_stages ? 4 : 1; }
 int default_workers(Schedule schedule, int stages);
 bool can_share(Schedule schedule, int stages, int workers);
 inline constexpr std::string_view kSharingRule =

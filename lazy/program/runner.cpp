@@ -21,8 +21,7 @@ struct Stretch {
 
 Runner::Runner(Graph graph)
     : graph_(std::move(graph)), data_(GraphAccess::data(graph_)), replay_(data_) {
-  has_answers_ = std::ranges::any_of(
-      data_.nodes, [](const NodeData& node) { return node.can_miss() && !node.assumed; });
+  has_answers_ = rests_on_values(data_);
   for (const Value& value : graph_.values()) {
     if (value.producer() || value.role() == Role::kInput) continue;
     sources_.push_back(value.id());
@@ -42,16 +41,12 @@ std::vector<at::Tensor> Runner::for_rehearsal(std::span<const at::Tensor> inputs
   return conform_inputs(data_, inputs);
 }
 
-void Runner::require_real(std::span<const at::Tensor> inputs) const {
+void Runner::check_call(std::span<const at::Tensor> inputs) const {
+  if (data_.refusal) throw Error(*data_.refusal);
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (is_lazy(inputs[i]))
       fail("replay: {} is lazy and has no data. Pass a real tensor.", data_[data_.inputs[i]].name);
   }
-}
-
-void Runner::check_call(std::span<const at::Tensor> inputs) const {
-  if (data_.refusal) throw Error(*data_.refusal);
-  require_real(inputs);
   // Edits, and the answers to reads, were worked out for the writes that the trace saw.
   if (data_.rewired || has_answers_) require_apart(inputs);
 }
@@ -138,11 +133,7 @@ std::vector<at::Tensor> conform_inputs(const GraphData& graph, std::span<const a
 
 Program::Program(const Graph& graph) : runner_(std::make_shared<detail::Runner>(graph)) {
   const detail::GraphData& data = detail::GraphAccess::data(graph);
-  for (const ValueId id : runner_->sources()) {
-    if (data[id].source.member == nullptr) continue;
-    detail::fail("Program: {} is a member that forward replaces, which only its trace can follow.",
-                 data.describe(id));
-  }
+  data.require_steady({"Program", "call the trace or the net, which run forward on every call"});
 }
 
 std::vector<at::Tensor> Program::operator()(const std::vector<at::Tensor>& inputs) const {

@@ -17,18 +17,14 @@ class Runner {
   const Replay& replay() const { return replay_; }
   /// The values that no op made and that are no inputs.
   const std::vector<ValueId>& sources() const { return sources_; }
-  /// Returns the sources that outlive a run and that the graph writes to.
-  const std::vector<ValueId>& written_sources() const { return written_sources_; }
 
   /// Throws if a tensor that the graph writes to overlaps one that it takes for another.
   void require_apart(std::span<const at::Tensor> inputs) const;
-  /// Throws if an input has no data.
-  void require_real(std::span<const at::Tensor> inputs) const;
   /// Throws if the graph is refused, if an input has no data, or if an edit needs them apart.
   void check_call(std::span<const at::Tensor> inputs) const;
-  /// That, and the same for the sources.
+  /// Does what `check_call` does, and throws if a parameter, a buffer or a constant has no data.
   void require_data(std::span<const at::Tensor> inputs) const;
-  /// That, and `inputs` with the traced strides.
+  /// Does what `require_data` does, and returns `inputs` with the traced strides.
   std::vector<at::Tensor> for_rehearsal(std::span<const at::Tensor> inputs) const;
   /// Runs the graph on inputs that have the traced types.
   std::vector<at::Tensor> operator()(std::span<const at::Tensor> inputs) const;

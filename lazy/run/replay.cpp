@@ -15,7 +15,8 @@ namespace blockgraph::detail {
 at::Tensor fetch_source(const ValueData& value) {
   at::Tensor tensor = value.source.get();
   if (!tensor.defined())
-    fail("replay: {} has been destroyed. Keep its model alive.", name_of(value));
+    fail("replay: {} has been replaced or destroyed. Keep its model alive, or trace again.",
+         name_of(value));
   if (is_lazy(tensor))
     fail("replay: {} has no data yet. Call blockgraph::materialize or load_weights first.",
          name_of(value));
@@ -55,7 +56,7 @@ std::vector<at::Tensor> Replay::gather(std::span<const at::Tensor> inputs) const
 std::vector<at::Tensor> Replay::rehearse(std::span<const at::Tensor> inputs,
                                          const Around& around) const {
   PrivateDraws draws(graph_.traced_draws);
-  return run_in_sandbox(graph_, plan_, gather(inputs), draws.around(graph_, around));
+  return Sandbox().run(graph_, plan_, gather(inputs), draws.around(graph_, around));
 }
 
 std::vector<at::Tensor> Replay::operator()(std::span<const at::Tensor> inputs,

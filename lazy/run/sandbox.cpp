@@ -1,27 +1,37 @@
 #include "blockgraph/lazy/run/sandbox.h"
 
-#include <unordered_map>
-
-#include "blockgraph/lazy/tensor/history.h"
+#include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/tensor/storage.h"
 
 namespace blockgraph::detail {
 
-std::vector<at::Tensor> run_in_sandbox(const GraphData& graph, const Plan& plan,
-                                       std::vector<at::Tensor> sources, const Around& around) {
+// A tensor without a plain storage, such as a sparse one, is copied by itself.
+const void* Sandbox::memory_of(const at::Tensor& tensor) {
+  if (has_lazy_form(tensor)) return storage_of(tensor);
+  return tensor.unsafeGetTensorImpl();
+}
+
+void Sandbox::protect(const at::Tensor& tensor, at::Device device) {
+  if (copies_.contains(memory_of(tensor))) return;
+  copies_[memory_of(tensor)] = has_lazy_form(tensor)
+                                   ? over_storage(tensor, copy_of(tensor.storage(), device))
+                                   : tensor.detach().clone();
+}
+
+at::Tensor Sandbox::stand_in(const at::Tensor& tensor) const {
+  const auto copy = copies_.find(memory_of(tensor));
+  if (copy == copies_.end() || !copy->second.defined()) return tensor;
+  if (!has_lazy_form(tensor)) return copy->second;
+  return with_grad_like(over_storage(tensor, copy->second.storage()), GradFlags::of(tensor));
+}
+
+std::vector<at::Tensor> Sandbox::run(const GraphData& graph, const Plan& plan,
+                                     std::vector<at::Tensor> sources, const Around& around) {
   const ModesGuard modes(graph.modes);
-  std::unordered_map<const at::StorageImpl*, at::Storage> copies;
   for (size_t i = 0; i < sources.size(); ++i) {
-    if (!plan.writes(i)) continue;
-    at::Storage& copy = copies[sources[i].storage().unsafeGetStorageImpl()];
-    if (!copy) copy = copy_of(sources[i].storage());
+    if (plan.writes(i)) protect(sources[i], sources[i].device());
   }
-  for (at::Tensor& source : sources) {
-    if (!source.has_storage()) continue;
-    const auto copy = copies.find(source.storage().unsafeGetStorageImpl());
-    if (copy == copies.end()) continue;
-    source = with_grad_like(over_storage(source, copy->second), GradFlags::of(source));
-  }
+  for (at::Tensor& source : sources) source = stand_in(source);
   return plan.run(std::move(sources), around);
 }
 

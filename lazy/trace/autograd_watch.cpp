@@ -19,7 +19,8 @@ namespace {
 
 namespace autograd = torch::autograd;
 
-constexpr std::string_view kEagerRemedy = "Train through net(...), or replay under NoGradGuard.";
+constexpr std::string_view kEagerRemedy =
+    "Train through net(...), or run the graph under NoGradGuard.";
 
 template <class T>
 bool has_class(const T& object, std::string_view name) {
@@ -172,7 +173,7 @@ void AutogradWatch::record_function(const Function& function) {
 [[gnu::no_sanitize("vptr")]] void AutogradWatch::finish() {
   scan_pending();
   const auto refuse = [&](std::string_view what, ValueId value) {
-    recorder_.refuse(fmt::format("registers a gradient hook on {}, which a replay cannot repeat. "
+    recorder_.refuse(fmt::format("registers a gradient hook on {}, which its graph cannot repeat. "
                                  "Register it on `x.view_as(x)` and use that. {}",
                                  what, kEagerRemedy),
                      recorder_.graph[value].producer);

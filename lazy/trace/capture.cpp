@@ -85,32 +85,16 @@ void set_sites(GraphData& graph, const Site& site) {
   }
 }
 
-std::vector<UnreadTensor> unread_tensors(const ModelView& model, const Members& members,
-                                         Bindings& bindings) {
-  std::unordered_set<const at::TensorImpl*> of_users;
-  members.for_each_member([&](const at::Tensor& tensor, int owner) {
-    if (model.index->outline.blocks[owner].kind == Outline::Kind::kUser)
-      of_users.insert(tensor.unsafeGetTensorImpl());
-  });
-  std::vector<UnreadTensor> unread;
-  for (const auto& [impl, facts] : model.tensors) {
-    const at::Tensor tensor(facts.tensor.lock());
-    if (tensor.defined() && !tensor.is_nested() && bindings.find_outside(tensor) == nullptr)
-      unread.emplace_back(tensor, of_users.contains(impl) && !tensor.requires_grad());
-  }
-  return unread;
-}
-
 void refuse_generator_use(Recorder& recorder, const SeedWatch& seed, bool failed) {
   const GraphData& graph = recorder.graph;
   if (std::ranges::any_of(graph.nodes, &NodeData::random) && seed.undo_reseeding()) {
     recorder.refuse(
-        "calls manual_seed, which a replay would not repeat. Seed before the call, or call "
+        "calls manual_seed, which its graph would not repeat. Seed before the call, or call "
         "net(...).");
   }
   if (const auto node = failed ? std::nullopt : find_local_generator(graph)) {
     recorder.refuse(
-        "draws from a generator of its own making, which a replay would not make anew. Keep the "
+        "draws from a generator of its own making, which its graph would not make anew. Keep the "
         "generator in a member, pass it in, or call net(...).",
         node);
   }
@@ -170,10 +154,8 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
                 const CaptureOptions& options) {
   const LabelPtr& root = model.index->labels.front();
   log(LogLevel::kPhases, "tracing {} on {} tensors", root->class_name, inputs.size());
-  const bool watched = !model.regions.empty();
-  Members members(std::move(model.regions), std::move(model.registered),
-                  model.blindness ? Members::Sight::kOwnWords : Members::Sight::kHeap);
-  if (watched) add_member_owners(model, members);
+  Watch watch(model);
+  if (!model.modules.empty()) add_member_owners(model, *watch.members);
 
   const void* entry = __builtin_frame_address(0);
   Placer placer(*model.index, entry);
@@ -215,16 +197,13 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
         "Use tensor ops or item(), move that code into a custom op, or call net(...).");
   }
   refuse_generator_use(recorder, seed, failure.has_value());
-  std::vector<UnreadTensor> unread;
-  if (watched && !options.only_to_compare)
-    unread = unread_tensors(model, members, recorder.bindings);
   std::vector<std::pair<at::Tensor, at::Tensor>> reshaped;
   // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): each is handled by itself.
   for (const auto& [impl, outside] : recorder.bindings.outside()) {
     if (options.counts_as_call && same_storage(outside.original, outside.proxy))
       reshaped.emplace_back(outside.original, lazy_like(outside.proxy, outside.proxy.device()));
   }
-  SideEffects side_effects = settle_side_effects(recorder, std::move(members), model, options);
+  SideEffects side_effects = settle_side_effects(recorder, std::move(watch), model, options);
 
   log(LogLevel::kPhases, "placing {} ops", graph.nodes.size());
   const std::vector<Site> sites = options.memory != nullptr
@@ -257,8 +236,6 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
   if (options.computes_all) side_effects.unrepeatable = "takes the data pointer of a tensor";
   return {GraphAccess::make(std::move(graph)),
           std::move(side_effects.assignments),
-          std::move(side_effects.members),
-          std::move(unread),
           std::move(side_effects.unrepeatable),
           std::move(side_effects.survivors),
           std::move(reshaped),

@@ -15,18 +15,23 @@ struct ModelView {
   ScopePtr outer;
   ModelTensors tensors;
   std::vector<at::Tensor> registered;
-  /// The memory of the members. Empty if they are not to be watched.
-  std::vector<Region> regions;
+  /// The modules whose members are watched. There are none for a run that counts as a call.
+  Members::Modules modules;
   /// Why some of the members cannot be seen, if so.
   std::optional<std::string> blindness;
+
+  Members members() const { return {modules, registered, /*follows=*/!blindness}; }
 };
 
 /// Lets the modules that hold a tensor in a member count as its owners.
 void add_member_owners(ModelView& model, const Members& members);
 
-/// A Tensor member that a replay assigns once its graph has run.
+/// A Tensor member that forward assigns, which an exported file has as an output.
 struct Assignment {
-  at::Tensor* member = nullptr;
+  /// This tells members apart, and must not be followed.
+  const void* member = nullptr;
+  /// The name of the module that has the member.
+  std::string owner;
   /// A position among the graph's outputs; nullopt for an undefined tensor.
   std::optional<size_t> output;
 };
@@ -35,9 +40,7 @@ struct Assignment {
 struct Capture {
   Graph graph;
   std::vector<Assignment> assignments;
-  MemberGuard members;
-  std::vector<UnreadTensor> unread;
-  /// What forward does that a replay cannot repeat, if anything. It continues "forward ".
+  /// What forward does that its graph cannot repeat, if anything. It continues "forward ".
   std::optional<std::string> unrepeatable;
   /// For a run that counts as a call: the tensors to fill once the graph has run.
   std::vector<Survivor> survivors;
@@ -49,7 +52,7 @@ struct Capture {
   /// The addresses of the members that forward changed.
   std::vector<const void*> changed;
   /// What was undone, if the options asked to keep that.
-  Members::Changes changes;
+  MemberChanges changes;
   /// See `AssumedCounts::taken`.
   std::vector<int64_t> counts;
 };
@@ -72,7 +75,7 @@ struct CaptureOptions {
   /// See `Recorder::computes_all`.
   bool computes_all = false;
   /// Whether the graph serves only to be compared with another. That is quicker: its nodes get no
-  /// blocks and lines, a repeated op is not inferred again, and nothing is noted for a replay.
+  /// blocks and lines, and a repeated op is not inferred again.
   bool only_to_compare = false;
   /// A graph of about the size that this one will have, or null.
   const GraphData* similar = nullptr;

@@ -101,42 +101,28 @@ std::vector<NodeId> Evaluator::take_nodes_for(ValueId value) {
   return taken;
 }
 
-void Evaluator::copy_written_sources(std::span<const NodeId> nodes) {
+void Evaluator::protect_sources(std::span<const NodeId> nodes, const Plan& plan) {
   for (const NodeId id : nodes) {
     for (const ValueId written : graph_[id].writes) {
       const ValueId base = graph_[written].view_of.value_or(written);
-      MemoryState& memory = memories_[graph_[base].storage];
-      if (graph_[base].producer || memory.copy) continue;
-      const at::Tensor example = examples_(base);
-      if (!has_lazy_form(example)) {
-        known_.try_emplace(base, example.detach().clone());
-        continue;
-      }
-      memory.copy = copy_of(example.storage(), graph_[base].type.device);
-      for (const ValueId view : memory.values) {
-        at::Tensor& tensor = known_.at(view).tensor;
-        tensor = over_storage(tensor, memory.copy);
-      }
+      if (!graph_[base].producer) sandbox_.protect(examples_(base), graph_[base].type.device);
     }
   }
-}
-
-void Evaluator::bring_to_traced_device(ValueId source) {
-  const ValueData& value = graph_[source];
-  at::Storage& copy = memories_[value.storage].copy;
-  if (value.producer || copy) return;
-  const at::Tensor example = examples_(source);
-  if (has_lazy_form(example) && example.storage().device() != value.type.device)
-    copy = copy_of(example.storage(), value.type.device);
+  for (const ValueId source : plan.sources()) {
+    if (graph_[source].producer) continue;
+    const at::Tensor example = examples_(source);
+    if (has_lazy_form(example) && example.storage().device() != graph_[source].type.device)
+      sandbox_.protect(example, graph_[source].type.device);
+  }
 }
 
 at::Tensor Evaluator::fetch(ValueId value) const {
   const auto known = known_.find(value);
-  at::Tensor tensor = known != known_.end() ? known->second.tensor : examples_(value);
+  const at::Tensor held = known != known_.end() ? known->second.tensor : examples_(value);
+  at::Tensor tensor = sandbox_.stand_in(held);
   if (!has_lazy_form(tensor)) return tensor;
-  const at::Storage& copy = memories_[graph_[value].storage].copy;
-  return with_grad_like(over_storage(tensor, copy ? copy : tensor.storage()),
-                        known != known_.end() ? known->second.flags : GradFlags::of(tensor));
+  return with_grad_like(over_storage(tensor, tensor.storage()),
+                        known != known_.end() ? known->second.flags : GradFlags::of(held));
 }
 
 void Evaluator::run(std::span<const NodeId> nodes) {
@@ -172,12 +158,9 @@ void Evaluator::run(std::span<const NodeId> nodes) {
   };
   std::vector<at::Tensor> results;
   try {
-    copy_written_sources(nodes);
+    protect_sources(nodes, plan);
     std::vector<at::Tensor> sources;
-    for (const ValueId source : plan.sources()) {
-      bring_to_traced_device(source);
-      sources.push_back(fetch(source));
-    }
+    for (const ValueId source : plan.sources()) sources.push_back(fetch(source));
     results = plan.run(std::move(sources), keeps_draws ? keeping : draws_.around(graph_));
   } catch (...) {
     spoil();

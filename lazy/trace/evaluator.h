@@ -3,7 +3,7 @@
 #include <unordered_map>
 
 #include "blockgraph/lazy/run/random_streams.h"
-#include "blockgraph/lazy/tensor/history.h"
+#include "blockgraph/lazy/run/sandbox.h"
 #include "blockgraph/lazy/trace/bindings.h"
 
 namespace blockgraph::detail {
@@ -44,8 +44,6 @@ class Evaluator {
     ValueId lacks = kNoValue;
     /// The values of `known_` that lie in this storage.
     std::vector<ValueId> values;
-    /// What stands in for memory from outside, once a node writes to it or needs it elsewhere.
-    at::Storage copy;
   };
   struct Known {
     at::Tensor tensor;
@@ -57,8 +55,8 @@ class Evaluator {
   /// The lazy source that `value` depends on, or kNoValue.
   ValueId lack_of(ValueId value) const;
   std::vector<NodeId> take_nodes_for(ValueId value);
-  void copy_written_sources(std::span<const NodeId> nodes);
-  void bring_to_traced_device(ValueId source);
+  /// Copies the memory from outside that these nodes write to, or need on another device.
+  void protect_sources(std::span<const NodeId> nodes, const Plan& plan);
   at::Tensor fetch(ValueId value) const;
   void remember(ValueId value, const at::Tensor& tensor);
   void run(std::span<const NodeId> nodes);
@@ -69,6 +67,7 @@ class Evaluator {
   GraphData& graph_;
   const Bindings& bindings_;
   Examples examples_;
+  Sandbox sandbox_;
   PrivateDraws draws_;
   std::vector<NodeState> nodes_;
   /// For each value that a node made, the lazy source that it depends on, or kNoValue.

@@ -5,11 +5,8 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
 
-#include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/run/generators.h"
 #include "blockgraph/lazy/tensor/history.h"
-#include "blockgraph/lazy/tensor/lazy_tensor.h"
-#include "blockgraph/lazy/tensor/storage.h"
 #include "blockgraph/lazy/trace/bindings.h"
 
 namespace blockgraph::detail {
@@ -18,18 +15,6 @@ namespace {
 size_t count_hooks(const at::Tensor& tensor) {
   const auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
   return meta != nullptr && meta->cpp_hooks_list_ ? meta->cpp_hooks_list_->size() : 0;
-}
-
-int64_t version_of(const at::Tensor& tensor) {
-  return tensor.is_inference() ? 0 : tensor._version();
-}
-
-std::string_view small_data(const at::Tensor& tensor) {
-  constexpr size_t kMaxBytes = 4096;
-  if (!tensor.has_storage() || !tensor.is_cpu() || is_lazy(tensor)) return {};
-  const at::Storage& storage = tensor.storage();
-  if (storage.nbytes() > kMaxBytes) return {};
-  return {static_cast<const char*>(storage.data()), storage.nbytes()};
 }
 
 /// Calls `change` on the default engine's data, under its lock.
@@ -68,22 +53,6 @@ void AutogradFlags::restore(const at::Tensor& tensor) const {
   }
   if (requires_grad_ && *requires_grad_ != asks_for_grad(tensor))
     tensor.set_requires_grad(*requires_grad_);
-}
-
-UnreadTensor::UnreadTensor(const at::Tensor& tensor, bool watch_data)
-    : tensor_(tensor.getIntrusivePtr()),
-      type_(TensorType::of(tensor)),
-      watch_data_(watch_data),
-      storage_(storage_of(tensor)),
-      version_(version_of(tensor)),
-      bytes_(watch_data ? small_data(tensor) : "") {}
-
-bool UnreadTensor::has_changed() const {
-  const at::Tensor tensor(tensor_.lock());
-  if (!tensor.defined()) return false;
-  if (!has_type(tensor, type_)) return true;
-  return watch_data_ && (storage_of(tensor) != storage_ || version_of(tensor) != version_ ||
-                         small_data(tensor) != bytes_);
 }
 
 // An engine that has just been seeded ignores its position, so that can mark it. Seeding it again,

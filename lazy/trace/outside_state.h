@@ -25,23 +25,6 @@ class AutogradFlags {
   bool retains_grad_ = false;
 };
 
-/// A tensor of the model that no op read. Forward may still have read its type, or its data through
-/// a pointer.
-class UnreadTensor {
- public:
-  UnreadTensor(const at::Tensor& tensor, bool watch_data);
-  bool has_changed() const;
-
- private:
-  WeakTensor tensor_;
-  TensorType type_;
-  bool watch_data_;
-  const at::StorageImpl* storage_;
-  int64_t version_;
-  /// The data of a small tensor, since a write through data() leaves the version alone.
-  std::string bytes_;
-};
-
 /// Notices manual_seed in forward. Other threads may draw meanwhile, but a draw never leaves the
 /// engine at its very start.
 class SeedWatch {

@@ -23,8 +23,7 @@ at::Tensor evaluate_for(Recorder& recorder, std::string_view action, const at::T
   } catch (const NeedsData& cause) {
     throw NeedsData(
         fmt::format("{} {}. Trace with real tensors, use torch::where, or compute the value before "
-                    "the call and "
-                    "pass it in.",
+                    "the call and pass it in.",
                     action, cause.what()));
   }
 }
@@ -36,16 +35,11 @@ bool only_reads_indices(const c10::OperatorHandle& op) {
 }
 
 /// MultiheadAttention compares its inputs only to share one projection between equal ones.
-std::optional<bool> assume_equality(Recorder& recorder, const Stack& arguments) {
-  if (!recorder.assume_unequal) return std::nullopt;
-  if (arguments[0].toTensor().is_same(arguments[1].toTensor())) return true;
+bool is_attentions_comparison(const Recorder& recorder) {
   const CallStack stack = recorder.call_stack();
-  if (runs_in(stack, "torch::nn::MultiheadAttentionImpl", "forward") ||
-      runs_in(stack, "torch::nn::functional::detail", "multi_head_attention_forward") ||
-      runs_in(stack, "torch::nn::functional", "multi_head_attention_forward")) {
-    return false;
-  }
-  return std::nullopt;
+  return runs_in(stack, "torch::nn::MultiheadAttentionImpl", "forward") ||
+         runs_in(stack, "torch::nn::functional::detail", "multi_head_attention_forward") ||
+         runs_in(stack, "torch::nn::functional", "multi_head_attention_forward");
 }
 
 }  // namespace
@@ -124,11 +118,16 @@ void answer_read(Recorder& recorder, const c10::OperatorHandle& op, Stack& stack
 
   std::optional<bool> assumed;
   if (facts_of(op).is("equal")) {
-    if (!stack[0].toTensor().sizes().equals(stack[1].toTensor().sizes())) {
-      stack = {false};
+    const bool is_one = stack[0].toTensor().is_same(stack[1].toTensor());
+    const bool fits = stack[0].toTensor().sizes().equals(stack[1].toTensor().sizes());
+    const bool in_attention = fits && is_attentions_comparison(recorder);
+    // Only NaN makes a tensor unequal to itself, and attention then computes the same in more
+    // steps.
+    if (!fits || (is_one && in_attention)) {
+      stack = {fits};
       return;
     }
-    assumed = assume_equality(recorder, stack);
+    if (recorder.assume_unequal && (is_one || in_attention)) assumed = is_one;
     guard.read = "gets an answer from equal()";
   }
   if (assumed) {

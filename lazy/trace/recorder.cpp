@@ -63,13 +63,13 @@ void Recorder::on_op(const c10::OperatorHandle& op, Stack& stack) {
   autograd_.poll();
   if (torch::autograd::get_current_graph_task_id() != graph_task_) {
     refuse(
-        "runs autograd's engine, through backward() or grad(), which a replay cannot repeat. Call "
-        "net(...), or trace the forward alone and take the gradient of its replay.");
+        "runs autograd's engine, through backward() or grad(), which its graph cannot repeat. Call "
+        "net(...), or trace the forward alone and take the gradient of its result.");
   }
   // A constructor, which has no placer, may well set these for what comes after it.
   if (const auto setting = placer_ != nullptr ? kernel_settings_.find_change() : std::nullopt) {
     refuse(
-        fmt::format("runs after forward has changed {}, which a replay would not do. Set that "
+        fmt::format("runs after forward has changed {}, which its graph would not do. Set that "
                     "around the call, or call net(...).",
                     *setting));
   }
@@ -77,8 +77,8 @@ void Recorder::on_op(const c10::OperatorHandle& op, Stack& stack) {
   if (placer_ != nullptr && !c10::GradMode::is_enabled() &&
       runs_in(call_stack_, "torch::optim::", "step")) {
     throw NeedsData(
-        "calls an optimizer's step, whose counts and rates a replay would not follow. Call it "
-        "after the replay.");
+        "calls an optimizer's step, whose counts and rates a graph would not follow. Call it "
+        "outside the traced function.");
   }
   if (is_set_data(op)) {
     record_set_data(stack[0].toTensor(), stack[1].toTensor());

@@ -59,8 +59,8 @@ at::Tensor Recorder::stand_in(const at::Tensor& tensor) {
   if (const LazyState* state = lazy_state(tensor);
       state != nullptr && state->session == current_session()) {
     refuse(
-        "uses a tensor from inside a libtorch op, such as one saved for backward. Compute it "
-        "with ops of its own.");
+        "uses a tensor from inside a libtorch op, such as one saved for backward. Compute it with "
+        "ops of its own.");
     bindings.define(tensor, Role::kConstant);
     return tensor;
   }
@@ -224,7 +224,7 @@ void Recorder::finish() {
     const at::Tensor tensor(facts.tensor.lock());
     if (!tensor.defined()) continue;
     if (facts.flags.has_more_hooks(tensor)) {
-      refuse(fmt::format("registers a gradient hook on {}, which a replay cannot repeat. {}",
+      refuse(fmt::format("registers a gradient hook on {}, which its graph cannot repeat. {}",
                          facts.name.empty() ? "a member" : facts.name,
                          facts.flags.requires_grad()
                              ? "Register it once, outside the traced function."

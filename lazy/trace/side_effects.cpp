@@ -5,6 +5,7 @@
 
 #include "blockgraph/lazy/graph/slice.h"
 #include "blockgraph/lazy/tensor/history.h"
+#include "blockgraph/lazy/tensor/lazy_tensor.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
@@ -15,28 +16,29 @@ class Settlement {
   Settlement(Recorder& recorder, const ModelView& model, const CaptureOptions& options)
       : recorder_(recorder), graph_(recorder.graph), model_(model), options_(options) {}
 
-  SideEffects run(Members members) && {
+  SideEffects run(Watch watch) && {
     recorder_.release();
     drop_histories();
-    changes_ = members.find_changes(
+    changes_ = watch.members->find_changes(
         {[&](const void* address) { return recorder_.bindings.alive_at(address); },
          [&](const at::Tensor& tensor) { return recorder_.references_to(tensor); }});
-    if (changes_.lists.empty() && std::ranges::any_of(changes_.writes, &Members::Write::captured))
-      refuse_hooks("a member that forward replaces");
+    for (MemberChanges::Write& gradient : std::exchange(watch.gradients, {})) {
+      gradient.after = *gradient.slot;
+      // Any other gradient may be from another thread's backward.
+      if (!gradient.after.is_same(gradient.before) &&
+          (!gradient.after.defined() || is_lazy(gradient.after)))
+        changes_.writes.push_back(std::move(gradient));
+    }
     refuse_what_is_no_state();
     describe_changes();
 
-    result_.undone = !options_.counts_as_call && can_undo(members);
-    std::vector<const Members::Write*> assigned;
-    if (result_.undone) assigned = undo();
-    for (const at::Tensor* gradient : members.gradients()) read_from_member(gradient);
-    if (!result_.undone) changes_.lists.clear();
-    if (!options_.only_to_compare) result_.members = members.guard(assigned, changes_.lists);
+    result_.undone = !options_.counts_as_call && can_undo(*watch.members);
+    if (result_.undone) undo(*watch.members);
 
     // The tensors of changes that are kept outlive the call, and so are filled as survivors.
     if (options_.keeps_changes && result_.undone) result_.changes = std::move(changes_);
     changes_ = {};
-    members = Members();
+    watch.members.reset();
     for (const at::Tensor& lazy : escaped()) {
       const size_t output = add_output(lazy, "kept by forward");
       if (options_.counts_as_call && lazy.requires_grad() && graph_.modes.grad) {
@@ -76,9 +78,9 @@ class Settlement {
   std::vector<at::Tensor> escaped() const {
     // A member and the note of its change each hold one reference.
     std::unordered_map<const at::TensorImpl*, size_t> in_members;
-    for (const Members::Write& write : changes_.writes)
+    for (const MemberChanges::Write& write : changes_.writes)
       in_members[write.after.unsafeGetTensorImpl()] += 2;
-    for (const Members::ListWrite& list : changes_.lists) {
+    for (const MemberChanges::ListWrite& list : changes_.lists) {
       for (const at::Tensor& item : list.after) in_members[item.unsafeGetTensorImpl()] += 2;
     }
     std::vector<at::Tensor> held;
@@ -97,14 +99,14 @@ class Settlement {
   }
 
   /// The graph keeps the very hooks of the trace, so what they capture stays as it was then.
-  void refuse_hooks(std::string_view captured) {
+  void refuse_hooks() {
     const auto hooked = std::ranges::find_if(
         graph_.values, [](const ValueData& value) { return !value.hooks.empty(); });
     if (hooked == graph_.values.end()) return;
     recorder_.refuse(
-        fmt::format("registers a gradient hook, and something has captured {}. A hook cannot "
-                    "follow that; use a custom autograd::Function that saves it, or call net(...).",
-                    captured),
+        "registers a gradient hook, and something has captured a tensor that forward makes or is "
+        "given. A hook cannot follow that; use a custom autograd::Function that saves it, or call "
+        "net(...).",
         hooked->producer);
   }
 
@@ -114,7 +116,7 @@ class Settlement {
     std::vector<ValueId> before = escaped_values();
     if (before.empty()) return;
     if (!options_.counts_as_call) {
-      refuse_hooks("a tensor that forward makes or is given");
+      refuse_hooks();
       for (ValueData& value : graph_.values) value.hooks.clear();
       before = escaped_values();
     }
@@ -136,8 +138,6 @@ class Settlement {
     std::optional<int> owner = changes_.irreversible;
     if (!owner && !changes_.plain.empty()) owner = changes_.plain.front().owner;
     if (!owner && !changes_.lists.empty()) owner = changes_.lists.front().owner;
-    if (!owner && options_.counts_as_call && !changes_.writes.empty())
-      owner = changes_.writes.front().owner;
     if (owner) {
       result_.unrepeatable =
           fmt::format("changes a member of {} that is no tensor", title_of(*owner));
@@ -185,33 +185,28 @@ class Settlement {
     return graph_.outputs.size() - 1;
   }
 
-  /// Where a replay finds what forward read from a member that it then replaced.
-  void read_from_member(const at::Tensor* member) {
-    if (!member->defined()) return;
-    if (const Bindings::Outside* read = recorder_.bindings.find_outside(*member))
-      graph_[read->value].source.member = member;
-  }
-
-  /// Returns the writes to members that may hold another tensor at each replay.
-  std::vector<const Members::Write*> undo() {
+  /// Puts the members back, and makes an output of each tensor that forward stored in one.
+  void undo(const Members& members) {
     const auto stored = [&](const at::Tensor& tensor, int owner) -> std::optional<size_t> {
       if (!tensor.defined()) return std::nullopt;
       return add_output(tensor, "member of " + title_of(owner));
     };
-    for (const Members::Write& write : changes_.writes)
-      result_.assignments.push_back({write.slot, stored(write.after, write.owner)});
-    for (const Members::ListWrite& list : changes_.lists) {
+    std::unordered_map<Word, int> holders;
+    if (!changes_.writes.empty())
+      members.for_each_member(
+          [&](const at::Tensor& tensor, int /*owner*/) { ++holders[word_of(tensor)]; });
+    for (const MemberChanges::Write& write : changes_.writes) {
+      result_.assignments.push_back(
+          {write.slot, title_of(write.owner), stored(write.after, write.owner)});
+      // Where no other member held the tensor, any read of it was a read of this one.
+      const Bindings::Outside* read = recorder_.bindings.find_outside(write.before);
+      if (read != nullptr && holders[word_of(write.before)] <= 1)
+        graph_[read->value].source.member = write.slot;
+    }
+    for (const MemberChanges::ListWrite& list : changes_.lists) {
       for (const at::Tensor& item : list.after) stored(item, list.owner);
     }
-    Members::undo(changes_);
-    std::vector<const Members::Write*> assigned;
-    for (const Members::Write& write : changes_.writes) {
-      if (write.stale) continue;
-      if (write.sole_holder) read_from_member(write.slot);
-      if (write.sole_holder || recorder_.bindings.find_outside(write.before) == nullptr)
-        assigned.push_back(&write);
-    }
-    return assigned;
+    changes_.undo();
   }
 
   /// The graph lacks what forward did through pointers, so it is not the one to complete the call.
@@ -236,17 +231,16 @@ class Settlement {
     for (const auto& [impl, outside] : recorder_.bindings.outside()) {
       const at::Tensor& original = outside.original;
       Source& source = graph_[outside.value].source;
-      if (source.member != nullptr) continue;
       if (original.use_count() > 1) {
-        source = {.live = WeakTensor(original.getIntrusivePtr())};
+        source = {.live = WeakTensor(original.getIntrusivePtr()), .member = source.member};
       } else if (original.has_storage() && original.storage().use_count() > 1) {
         source = {.kept = original};  // A shallow copy of a tensor that lives on.
       } else {
         const uint32_t storage = graph_[outside.value].storage;
         if (recorder_.host_memory.was_written_by_an_op(outside.value)) {
           recorder_.refuse(
-              "writes to memory that from_blob borrowed, which a replay cannot reach. Call clone() "
-              "on the result of from_blob.",
+              "writes to memory that from_blob borrowed, which its graph cannot reach. Call "
+              "clone() on the result of from_blob.",
               graph_.writers[storage].back());
         }
         if (!source.kept.defined()) source.kept = original;
@@ -264,15 +258,24 @@ class Settlement {
   const CaptureOptions& options_;
   /// Forward's own tensors that were alive when it returned, oldest first.
   std::vector<WeakTensor> made_;
-  Members::Changes changes_;
+  MemberChanges changes_;
   SideEffects result_;
 };
 
 }  // namespace
 
-SideEffects settle_side_effects(Recorder& recorder, Members members, const ModelView& model,
+Watch::Watch(ModelView& model) {
+  if (model.modules.empty()) model.registered.clear();
+  for (const at::Tensor& tensor : model.registered) {
+    if (tensor.is_leaf() && (tensor.requires_grad() || tensor.grad().defined()))
+      gradients.push_back({.slot = &tensor.mutable_grad(), .before = tensor.grad()});
+  }
+  members.emplace(model.modules, std::exchange(model.registered, {}), /*follows=*/!model.blindness);
+}
+
+SideEffects settle_side_effects(Recorder& recorder, Watch watch, const ModelView& model,
                                 const CaptureOptions& options) {
-  return Settlement(recorder, model, options).run(std::move(members));
+  return Settlement(recorder, model, options).run(std::move(watch));
 }
 
 }  // namespace blockgraph::detail

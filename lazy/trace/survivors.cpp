@@ -3,12 +3,11 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
-#include <unordered_set>
 
 #include "blockgraph/lazy/defer/recipe.h"
 #include "blockgraph/lazy/graph/slice.h"
-#include "blockgraph/lazy/run/plan.h"
 #include "blockgraph/lazy/run/random_streams.h"
+#include "blockgraph/lazy/run/sandbox.h"
 #include "blockgraph/lazy/tensor/dispatch_keys.h"
 #include "blockgraph/lazy/tensor/history.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
@@ -105,29 +104,22 @@ class CarryingOut {
   /// Computes the `wanted` values. The result is empty if an op throws.
   std::unordered_map<ValueId, at::Tensor> compute(std::span<const ValueId> wanted,
                                                   std::span<const NodeId> draws) const {
-    std::unordered_set<uint32_t> written_for_good;
+    Sandbox sandbox;
     for (const ValueId id : state_) {
-      if (std::ranges::count(wanted, id) > 0) written_for_good.insert(graph_[id].storage);
+      if (std::ranges::count(wanted, id) > 0) sandbox.expose(source_of(id));
     }
     const Plan plan(graph_, slice(graph_, wanted, draws), wanted);
-    const ModesGuard modes(graph_.modes);
-    std::unordered_map<uint32_t, at::Storage> copies;
     std::vector<at::Tensor> sources;
     for (const ValueId id : plan.sources()) {
-      at::Tensor& source = sources.emplace_back(source_of(id));
-      const uint32_t storage = graph_[id].storage;
-      const at::Device device = graph_[id].type.device;
-      const bool stays = !plan.writes(sources.size() - 1) && source.device() == device;
-      if (stays || written_for_good.contains(storage)) continue;
-      at::Storage& copy = copies[storage];
-      if (!copy && has_lazy_form(source)) copy = copy_of(source.storage(), device);
-      source =
-          copy ? with_grad_like(over_storage(source, copy), GradFlags::of(source)) : source.clone();
+      // A trace may have pretended that the model is on another device.
+      if (sources.emplace_back(source_of(id)).device() != graph_[id].type.device)
+        sandbox.protect(sources.back(), graph_[id].type.device);
     }
     std::unordered_map<ValueId, at::Tensor> results;
     try {
       PrivateDraws private_draws;
-      const auto outputs = plan.run(std::move(sources), private_draws.around(graph_));
+      const auto outputs =
+          sandbox.run(graph_, plan, std::move(sources), private_draws.around(graph_));
       if (options_.draws) private_draws.commit();
       for (size_t i = 0; i < wanted.size(); ++i) results[wanted[i]] = outputs[i];
     } catch (const c10::Error& error) {

@@ -199,7 +199,6 @@ LabelPtr Placer::label_of_region(int region, const Scope& outer) const {
 }
 
 const std::vector<Site>& Placer::place(const ScopePtr& outer, KnownSites& known) {
-  constexpr size_t kMaxKnownCalls = 8;
   KnownSites::Key key{.outer = outer};
   for (const Guard& guard : all_guards_) {
     key.digest =
@@ -213,11 +212,8 @@ const std::vector<Site>& Placer::place(const ScopePtr& outer, KnownSites& known)
     for (const std::span<const int> owners : op.owners) key.digest = mix_all(key.digest, owners);
     key.digest = mix(key.digest, (op.reads_foreign ? 1 : 0) + (op.failed ? 2 : 0));
   }
-  for (const auto& [other, sites] : known.calls_) {
-    if (other == key) return sites;
-  }
-  if (known.calls_.size() == kMaxKnownCalls) known.calls_.pop_front();
-  return known.calls_.emplace_back(std::move(key), place(outer)).second;
+  const auto is_same = [&](const auto& call) { return call.first == key; };
+  return known.calls_.find_or_add(is_same, [&] { return std::pair(key, place(outer)); }).second;
 }
 
 std::vector<Site> Placer::place(const ScopePtr& outer) {

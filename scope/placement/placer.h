@@ -10,6 +10,7 @@
 
 #include "blockgraph/scope/placement/call_stack.h"
 #include "blockgraph/scope/placement/outline.h"
+#include "blockgraph/scope/recent.h"
 #include "blockgraph/scope/root_scope.h"
 
 namespace blockgraph::detail {
@@ -47,7 +48,7 @@ class KnownSites {
     std::vector<std::pair<BlockConfig, LabelPtr>> guards;
     bool operator==(const Key&) const = default;
   };
-  std::deque<std::pair<Key, std::vector<Site>>> calls_;
+  Recent<std::pair<Key, std::vector<Site>>> calls_{8};
 };
 
 /// Notes the stack and the guards at each op of one call of a model, and afterwards says where each

@@ -4,34 +4,18 @@
 
 #include <algorithm>
 #include <bit>
-#include <climits>
-#include <ranges>
-#include <string>
+#include <istream>
 #include <unordered_map>
-#include <vector>
-
-#include "blockgraph/scope/platform/classes.h"
-#include "blockgraph/scope/platform/heap.h"
 
 namespace blockgraph::detail {
 namespace {
 
-using Words = std::span<const Word>;
-
-constexpr size_t kMaxElementWords = 1 << 16;
 constexpr size_t kMaxEntries = 256;
-
-const std::string& name_of_class(const std::type_info& type) {
-  thread_local std::unordered_map<const std::type_info*, std::string> names;
-  const auto [name, is_new] = names.try_emplace(&type);
-  if (is_new) name->second = c10::demangle(type.name());
-  return name->second;
-}
+constexpr size_t kMaxWords = size_t{1} << 16;
 
 /// A control block has a vtable and two counts. Its `third` word begins the object itself, or is
 /// the pointer to delete.
-std::optional<SharedObject> object_of_control(const std::type_info& type, Word control,
-                                              Word third) {
+std::optional<SharedObject> object_of(const std::type_info& type, Word control, Word third) {
   const std::string_view name = type.name();
   if (name.starts_with("St23_Sp_counted_ptr_inplace"))
     return SharedObject{&type, control, control + 2 * sizeof(Word)};
@@ -39,137 +23,115 @@ std::optional<SharedObject> object_of_control(const std::type_info& type, Word c
   return SharedObject{&type, third, third};
 }
 
-uint8_t byte_at(Word address) {
-  return word_at(address).value_or(0) >> (address % sizeof(Word) * CHAR_BIT);
+/// A vector<bool> has a begin and an end, each a word and a bit in that, and its capacity's end.
+bool is_bits(Words words) {
+  return words.size() >= 5 && static_cast<uint32_t>(words[1]) == 0 && words[0] <= words[2] &&
+         static_cast<uint32_t>(words[3]) < 64 && words[2] <= words[4] &&
+         fits_block(words[0], words[4] - words[0]);
 }
 
-/// A vector<bool>: its begin and its end, each a word and a bit in that, and its capacity's end.
-void add_bits(Words words, AddBlock add) {
-  constexpr uint32_t kBits = sizeof(Word) * CHAR_BIT;
-  if (words.size() < 5 || static_cast<uint32_t>(words[1]) != 0 || words[2] < words[0] ||
-      static_cast<uint32_t>(words[3]) >= kBits || words[4] < words[2])
-    return;
-  if (fits_block(words[0], words[4] - words[0])) add(words[0], words[4] - words[0]);
+/// A long string has its text, its length and its capacity. Freeing the text writes zeros over it.
+bool is_string(Words words) {
+  if (words[2] < 16 || words[2] > kMaxWords || words[1] > words[2]) return false;
+  std::vector<Word> text(words[1] / sizeof(Word) + 1);
+  return fits_block(words[0], words[2] + 1) && read_through_kernel(words[0], text) &&
+         strnlen(reinterpret_cast<const char*>(text.data()), words[1] + 1) == words[1];
 }
 
-/// The text, its length and its capacity. A short one lies in the string itself.
-void add_string(Words words, AddBlock add) {
-  constexpr size_t kShort = 15;
-  if (words.size() < 3 || words[2] <= kShort || words[2] >= kMaxFollowedBlockBytes ||
-      words[1] > words[2] || !fits_block(words[0], words[2] + 1))
-    return;
-  // Freeing a block writes pointers, with their zero bytes, over its start.
-  size_t length = 0;
-  while (length <= words[1] && byte_at(words[0] + length) != 0) ++length;
-  if (length == words[1]) add(words[0], length);
-}
-
-/// The root, the two outermost nodes and the size, after a word for the colour. A node has a
-/// colour, a parent and two children, and the root's parent is the map.
-void add_tree(Word here, Words words, AddBlock add) {
-  if (words.size() < 4 || words[3] > kMaxEntries) return;
-  std::array<Word, 4> node{};
-  if (!try_read(words[0], node) || node[1] != here - sizeof(Word)) return;
+/// A map has its root, its two outermost nodes and its size, after a word for the colour. A node
+/// has a colour, a parent and two children, and the root's parent is the map.
+std::vector<Word> tree_nodes(Word here, Words words) {
   std::vector<Word> nodes{words[0]};
   for (size_t next = 0; next < nodes.size() && nodes.size() <= words[3]; ++next) {
-    if (!try_read(nodes[next], node)) return;
-    std::ranges::copy_if(std::span(node).last(2), std::back_inserter(nodes), std::identity());
+    const auto node = read_at<std::array<Word, 4>>(nodes[next]);
+    if (!node || (next == 0 && (*node)[1] != here - sizeof(Word))) return {};
+    std::ranges::copy_if(std::span(*node).last(2), std::back_inserter(nodes), std::identity());
   }
-  if (nodes.size() != words[3]) return;
-  for (const Word entry : nodes) add(entry, block_bytes(entry));
+  return nodes;
 }
 
-/// The buckets, their number, the first node and the size. A node starts with the next, and the
-/// first one's bucket points back into the map.
-void add_hash_table(Word here, Words words, AddBlock add) {
-  if (words.size() < 4 || words[3] > kMaxEntries ||
-      words[1] > kMaxFollowedBlockBytes / sizeof(Word))
-    return;
-  const auto points_back = [&](size_t bucket) {
-    return word_at(words[0] + bucket * sizeof(Word)) == here + 2 * sizeof(Word);
-  };
-  if (words[3] == 0 || std::ranges::none_of(std::views::iota(Word{0}, words[1]), points_back))
-    return;
-  std::vector<Word> nodes;
-  for (Word node = words[2]; node != 0 && nodes.size() <= words[3];) {
+/// A hash table has its buckets, their number, its first node and its size. A node starts with the
+/// next, and the first one's bucket points back into the table.
+std::vector<Word> hash_nodes(Word here, Words words) {
+  std::vector<Word> nodes(words[1] <= kMaxWords ? words[1] : 0);
+  if (!read_through_kernel(words[0], nodes) ||
+      std::ranges::count(nodes, here + 2 * sizeof(Word)) == 0)
+    return {};
+  nodes.clear();
+  for (Word node = words[2]; node != 0 && nodes.size() <= words[3];
+       node = read_at<Word>(node).value_or(0))
     nodes.push_back(node);
-    if (!try_read(node, {&node, 1})) return;
-  }
-  if (nodes.size() != words[3]) return;
-  for (const Word entry : nodes) add(entry, block_bytes(entry));
+  return nodes;
 }
 
 }  // namespace
 
+std::pair<const std::type_info*, Word> object_at(Word address) {
+  // A vtable follows the offset to the object's start, and a type_info of one of two kinds.
+  using Prefix = std::array<Word, 2>;
+  const auto prefix = read_at<Prefix>(read_at<Word>(address).value_or(0) - sizeof(Prefix));
+  const auto kind = prefix ? read_at<Word>((*prefix)[1]) : std::nullopt;
+  if (kind != first_word(&typeid(std::runtime_error)) && kind != first_word(&typeid(std::iostream)))
+    return {};
+  return {std::bit_cast<const std::type_info*>((*prefix)[1]), address + (*prefix)[0]};
+}
+
 std::optional<SharedObject> shared_object_at(Word control) {
-  const std::type_info* type = object_at(control).type;
-  const auto head = type != nullptr ? head_at(control) : std::nullopt;
-  if (!head || static_cast<int32_t>((*head)[1]) <= 0) return std::nullopt;
-  return object_of_control(*type, control, (*head)[2]);
+  const std::type_info* type = object_at(control).first;
+  const auto head = type != nullptr ? read_at<Head>(control) : std::nullopt;
+  return head && static_cast<int32_t>((*head)[1]) > 0 ? object_of(*type, control, (*head)[2])
+                                                      : std::nullopt;
 }
 
 std::byte* end_of_allocation(const std::shared_ptr<const void>& owner, const std::type_info& type,
                              const void* start) {
-  struct Layout {
-    const void* object;
-    const Word* control;
-  } layout{};
-  static_assert(sizeof(layout) == sizeof(owner));
-  std::memcpy(&layout, static_cast<const void*>(&owner), sizeof(layout));
-  if (layout.control == nullptr) return nullptr;
-  const auto address = std::bit_cast<Word>(layout.control);
-  // The vtable is preceded by the class's type_info.
-  const auto& control_type =
-      **(std::bit_cast<const std::type_info* const*>(first_word(layout.control)) - 1);
-  const auto owned = object_of_control(control_type, address, first_word(layout.control + 2));
+  const Word control = first_word(reinterpret_cast<const Word*>(&owner) + 1);
+  if (control == 0) return nullptr;
+  const auto* words = std::bit_cast<const Word*>(control);
+  const std::type_info& control_type =
+      *std::bit_cast<const std::type_info* const*>(first_word(words))[-1];
+  const auto owned = object_of(control_type, control, first_word(words + 2));
   if (!owned) return nullptr;
-  const std::string& control = name_of_class(control_type);
-  const bool in_place = control.starts_with("std::_Sp_counted_ptr_inplace<" + name_of_class(type) +
-                                            ", std::allocator<");
-  const bool deleted = control.starts_with("std::_Sp_counted_ptr<") ||
-                       (control.starts_with("std::_Sp_counted_deleter<") &&
-                        control.find("*, std::default_delete<") != control.npos);
-  const bool is_it = deleted && (owned->start == std::bit_cast<Word>(start) ||
-                                 object_at(owned->start).start == start);
-  if (!in_place && !is_it) return nullptr;
-  auto* block = std::bit_cast<std::byte*>(in_place ? owned->block : std::bit_cast<Word>(start));
-  const size_t bytes = bytes_from_new(block);
+  thread_local std::unordered_map<const std::type_info*, std::string> names;
+  for (const std::type_info* each : {&control_type, &type}) {
+    if (!names.contains(each)) names[each] = c10::demangle(each->name());
+  }
+  const std::string& name = names[&control_type];
+  const auto address = std::bit_cast<Word>(start);
+  const bool in_place =
+      name.starts_with("std::_Sp_counted_ptr_inplace<" + names[&type] + ", std::allocator<");
+  const bool deleted = name.starts_with("std::_Sp_counted_ptr<") ||
+                       name.find("*, std::default_delete<") != name.npos;
+  const bool by_new =
+      deleted && (owned->start == address || object_at(owned->start).second == address);
+  auto* block = std::bit_cast<std::byte*>(in_place ? control : address);
+  const size_t bytes = in_place || by_new ? bytes_from_new(block) : 0;
   return bytes == 0 ? nullptr : block + bytes;
 }
 
-std::optional<Word> first_item(std::span<const Word> words) {
-  Word first = 0;
-  const bool ascending = words.size() >= kVectorWords && words[0] < words[1] &&
-                         words[1] <= words[2] &&
-                         words[2] - words[0] <= kMaxElementWords * sizeof(Word);
-  return ascending && try_read(words[0], {&first, 1}) ? std::optional(first) : std::nullopt;
-}
-
-std::span<Word> vector_at(std::span<const Word> words) {
-  if (!first_item(words)) return {};
-  const Word begin = words[0];
-  const Word end = words[1];
+std::span<Word> vector_at(Words words) {
+  if (words.size() < kVectorWords || words[0] >= words[1] || words[1] > words[2] ||
+      words[2] - words[0] > kMaxWords * sizeof(Word))
+    return {};
   constexpr Word kPage = 4096;
-  for (Word page = (begin / kPage + 1) * kPage; page < end; page += kPage) {
-    if (!word_at(page)) return {};
+  for (Word at = words[0]; at < words[1]; at = (at / kPage + 1) * kPage) {
+    if (!read_at<Word>(at)) return {};
   }
-  return {std::bit_cast<Word*>(begin), (end - begin + sizeof(Word) - 1) / sizeof(Word)};
+  return {std::bit_cast<Word*>(words[0]), (words[1] - words[0] + sizeof(Word) - 1) / sizeof(Word)};
 }
 
-bool is_empty_vector(std::span<const Word> words) {
+bool is_empty_vector(Words words) {
   if (words.size() < kVectorWords || words[0] != words[1]) return false;
-  return words[0] == 0 ? words[2] == 0 : could_be_address(words[0]) && words[2] > words[0];
+  return words[0] == 0 ? words[2] == 0 : read_at<Word>(words[0]) && words[2] > words[0];
 }
 
-bool owns_its_block(std::span<const Word> words) {
-  return words[2] > words[0] && fits_block(words[0], words[2] - words[0]);
-}
-
-void for_each_owned_block(Word here, std::span<const Word> words, AddBlock add) {
-  add_bits(words, add);
-  add_string(words, add);
-  add_tree(here, words, add);
-  add_hash_table(here, words, add);
+std::vector<Word> blocks_owned_at(Word here, Words words) {
+  if (words.size() >= 3 && (is_bits(words) || is_string(words))) return {words[0]};
+  if (words.size() < 4 || words[3] == 0 || words[3] > kMaxEntries) return {};
+  for (const auto& nodes : {tree_nodes(here, words), hash_nodes(here, words)}) {
+    if (nodes.size() == words[3]) return nodes;
+  }
+  return {};
 }
 
 }  // namespace blockgraph::detail

@@ -272,7 +272,7 @@ TEST(Editor, ObserversHearVetoAndOrder) {
   bg::GraphEditor editor(d.graph);
   const auto journal = std::make_shared<Journal>();
   editor.attach(journal);
-  const auto mark = editor.checkpoint();
+  const auto mark = editor.mark();
   editor.replace(d.value("tanh"),
                  editor.add(d.node("tanh"), {d.value("add")},
                             [](const Tensors& in) { return Tensors{in[0].relu()}; })[0]);
@@ -312,7 +312,7 @@ TEST(Editor, BadEditsAreRefusedOrFoundByLint) {
   editor.replace(d.value("cos"), d.value("sin"));
   EXPECT_TRUE(
       refuses([&] { editor.replace(d.value("sin"), d.value("cos")); }, {"has been removed"}));
-  EXPECT_NO_THROW(bg::lint(editor.finish().graph));
+  EXPECT_NO_THROW(bg::GraphEditor(editor.finish().graph).lint());
 }
 
 TEST(Editor, AReplacementMayNotChangeWhoSeesAWrite) {
