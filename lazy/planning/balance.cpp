@@ -14,7 +14,8 @@ namespace {
 
 using Border = Balancer::Border;
 
-/// For each place, the bytes that are made before it and read there or later.
+/// Returns for each place the bytes that are made before it and read there or later, which a cut at
+/// that place would have to send.
 std::vector<double> bytes_crossing(const GraphData& graph, std::span<const size_t> places) {
   std::vector<size_t> last_read(graph.values.size());
   for (size_t n = 0; n < graph.nodes.size(); ++n) {
@@ -32,7 +33,8 @@ std::vector<double> bytes_crossing(const GraphData& graph, std::span<const size_
   return bytes;
 }
 
-/// The first and the last stand for the ends of the graph.
+/// Returns the places at which a stage may begin, by rising cost. The first entry and the last
+/// stand for the two ends of the graph.
 std::vector<Border> find_borders(const GraphData& graph, const Places& places,
                                  std::span<const double> costs) {
   std::vector<double> before(costs.size() + 1);
@@ -50,6 +52,7 @@ std::vector<Border> find_borders(const GraphData& graph, const Places& places,
   return borders;
 }
 
+/// Returns the lowest cost that the costliest of `stages` stages can have, found by bisection.
 double least_bottleneck(std::span<const Border> borders, int stages) {
   const auto fits = [&](double limit) {
     size_t reached = 0;
@@ -68,7 +71,9 @@ double least_bottleneck(std::span<const Border> borders, int stages) {
   return high;
 }
 
-/// Where stages 1 and up begin, for the least traffic with no stage above `limit`.
+/// Returns the places at which stages 1 and up begin, such that the fewest bytes cross and no stage
+/// costs more than `limit`. In this dynamic program, `best` has for each border the least traffic
+/// with which the stages so far can end there.
 std::vector<size_t> cheapest_cuts(std::span<const Border> borders, int stages, double limit) {
   constexpr double kNever = std::numeric_limits<double>::infinity();
   std::vector<double> best(borders.size(), kNever);
@@ -84,7 +89,7 @@ std::vector<size_t> cheapest_cuts(std::span<const Border> borders, int stages, d
       while (!window.empty() && borders[end].cost_before - borders[window[0]].cost_before > limit)
         window.pop_front();
       if (window.empty()) continue;
-      // Among equals, the cut nearest to an even share.
+      // Adding less than a byte breaks ties in favour of the cut nearest to an even share.
       const double off = std::abs(borders[end].cost_before / total - (stage + 1.0) / stages);
       next[end] = best[window[0]] + borders[end].traffic + off;
       start[stage][end] = window[0];

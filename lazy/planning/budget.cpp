@@ -15,19 +15,23 @@
 namespace blockgraph::detail {
 namespace {
 
+/// A link in a list of options. `earlier` is the position of the link before it, so that choices
+/// with a common beginning share their links. Position 0 is the empty list.
 struct Chosen {
   const CheckpointOption* option = nullptr;
   size_t earlier = 0;
 };
 
+/// A set of options, with the bytes that it saves and the cost of what it recomputes.
 struct TradeOff {
   int64_t saving = 0;
   double cost = 0;
-  /// The last of its options, in a list whose first entry is none.
+  /// The position of its last option among the `Chosen` links.
   size_t chosen = 0;
 };
 
-/// Keeps those that no other beats in both, and at most `limit`, the largest saving among them.
+/// Sorts by falling saving, and drops each trade-off for which another saves as much at no more
+/// cost. The rest are thinned out evenly to `limit`, always keeping the one that saves most.
 void prune(std::vector<TradeOff>& all, size_t limit) {
   std::ranges::sort(all, {}, [](const TradeOff& t) { return std::pair(-t.saving, t.cost); });
   double cheapest = std::numeric_limits<double>::infinity();
@@ -97,6 +101,8 @@ std::vector<const Scope*> blocks_of(const Options& options, ConfigSet& flagged) 
   return blocks;
 }
 
+/// Finds the blocks to checkpoint for one graph. It searches on the estimated savings of single
+/// blocks, and checks each answer by simulating the whole step.
 class BudgetSearch {
  public:
   BudgetSearch(const GraphData& graph, const ConfigSet& eligible, double per_byte)
@@ -108,7 +114,8 @@ class BudgetSearch {
         options_(checkpoint_options(graph, model_, eligible, per_byte)) {}
 
   CheckpointChoice fit(int64_t budget) const {
-    // The search adds savings up, which the simulation of its answer may not quite bear out.
+    // The search adds up the savings of single blocks, and together they may save a little less. If
+    // the simulation shows that, the search is repeated for a lower budget.
     constexpr int kTries = 8;
     int64_t aim = budget;
     for (int tries = 0; tries < kTries; ++tries) {
@@ -118,6 +125,7 @@ class BudgetSearch {
       if (choice.peak_bytes <= budget) return choice;
       aim -= (choice.peak_bytes - budget) << tries;
     }
+    // No choice was found to fit, so look for the lowest budget that the search can meet.
     int64_t infeasible = 0;
     int64_t feasible = plain_.peak;
     while (feasible - infeasible > 1) {
@@ -163,7 +171,8 @@ std::vector<CheckpointOption> checkpoint_options(const GraphData& graph, const M
   const ConfigSet unsure = blocks_with_unsure_borders(graph);
   const std::vector<BlockCall> calls = block_calls(graph);
   const std::vector<NodeId> nodes = all_nodes(graph);
-  // A flag that is set already settles the matter inside its block, and for the blocks around.
+  // Where the user has set a block's flag, neither the blocks inside it nor those around it may be
+  // chosen.
   std::vector<bool> inside(calls.size());
   std::vector<bool> around(calls.size());
   for (size_t c = 0; c < calls.size(); ++c) {
@@ -210,7 +219,8 @@ std::optional<std::vector<const Scope*>> checkpoint_stage(const StageMemory& sta
     option.call.end = begin + length;
     within.push_back(option);
   }
-  // One micro-batch has to fit. What the others hold meanwhile falls as the saving grows.
+  // The search only makes one micro-batch fit. The others that are under way hold less as the
+  // saving grows, so bisection finds the cheapest choice with which the whole stage fits.
   constexpr size_t kChoices = 64;
   const std::vector<Options> choices =
       trade_offs(within, plain.at_node, budget, 2 * (plain.peak - budget), kChoices);

@@ -21,11 +21,13 @@
 namespace blockgraph::detail {
 namespace {
 
+/// Runs every op lazily, so that autograd builds its nodes and no kernel computes anything.
 struct LazyKernels : OpSink {
   void on_op(const c10::OperatorHandle& op, Stack& stack) override { run_lazily(op, stack); }
 };
 
-/// Between two steps that both save something, so that neither is a mere view.
+/// Returns the size of the largest gradient that passes between two of the autograd nodes that one
+/// op has `made`. Only nodes that save a tensor count, since the others may be mere views.
 int64_t largest_inner_gradient(std::span<const AutogradNode> made) {
   std::unordered_set<const void*> computing;
   for (const AutogradNode& node : made) {
@@ -44,7 +46,8 @@ int64_t largest_inner_gradient(std::span<const AutogradNode> made) {
   return largest;
 }
 
-/// For each storage. A write through a view gives a history to values whose type does not show it.
+/// Returns for each storage whether an op with a gradient writes to it through a view. Such a write
+/// gives a history to all values over the storage, although their types do not show it.
 std::vector<bool> written_with_history(const GraphData& graph) {
   std::vector<bool> trained(graph.writers.size());
   for (const NodeData& node : graph.nodes) {
@@ -56,6 +59,8 @@ std::vector<bool> written_with_history(const GraphData& graph) {
   return trained;
 }
 
+/// Runs one node on lazy tensors and notes what autograd saves for it. `trained` comes from
+/// `written_with_history`.
 Footprint observe_footprint(const GraphData& graph, NodeId id, const std::vector<bool>& trained) {
   const NodeData& node = graph[id];
   const Plan plan(graph, {&id, 1}, {});
@@ -85,7 +90,7 @@ Footprint observe_footprint(const GraphData& graph, NodeId id, const std::vector
     footprint.scratch_bytes = largest_inner_gradient(made);
     footprint.gives_views = std::ranges::any_of(outputs, &at::Tensor::is_view);
   });
-  // oneDNN convolves copies in a layout of its own, unless the channels come last.
+  // Unless the channels come last, oneDNN copies the input and the output to a layout of its own.
   const TensorType& input = graph[node.inputs[0]].type;
   const bool convolves = node.has(Fact::kConvolution) || node.has(Fact::kTransposedConvolution) ||
                          node.is("convolution");
@@ -94,7 +99,8 @@ Footprint observe_footprint(const GraphData& graph, NodeId id, const std::vector
   return footprint;
 }
 
-/// Equal for nodes whose footprints are the same but for their values.
+/// Returns a text that is equal for two nodes if they have the same footprint, apart from which
+/// values their operands are.
 std::string signature_of(const GraphData& graph, const NodeData& node,
                          const std::vector<bool>& trained) {
   std::string text = fmt::format("{} {} {} {}", std::hash<c10::OperatorHandle>()(*node.op),
@@ -116,7 +122,7 @@ std::string signature_of(const GraphData& graph, const NodeData& node,
   return text;
 }
 
-/// The footprint of `from`, for a node with the same signature.
+/// Turns the footprint of the node `from` into that of `to`, which has the same signature.
 Footprint transferred(Footprint footprint, const NodeData& from, const NodeData& to) {
   for (ValueId& saved : footprint.saved) {
     size_t position = 0;
@@ -143,8 +149,8 @@ std::vector<Footprint> footprints_of(const GraphData& graph) {
       footprints[n].saved = node.arguments[2].values;
     } else if (!only_makes_views(graph, node)) {
       try {
-        // Layers and the steps of a loop repeat a few signatures. A long list has none worth
-        // keeping.
+        // Layers and the steps of a loop repeat a few signatures, so each is observed once. A node
+        // with a long list of operands is unlikely to repeat, and gets a key of its own.
         constexpr size_t kMostOperands = 64;
         const std::string signature = node.inputs.size() <= kMostOperands
                                           ? signature_of(graph, node, trained)

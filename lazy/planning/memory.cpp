@@ -19,7 +19,7 @@ MemoryModel::MemoryModel(const GraphData& graph)
     const ValueData& value = graph.values[v];
     int64_t bytes =
         extent_of(value.type) + value.storage_offset * c10::elementSize(value.type.dtype);
-    // A batch may be a slice of a whole data set.
+    // An input may be a slice of a whole data set, of which only the slice should count.
     if (graph.base_of(ValueId{v}).role == Role::kInput)
       bytes = std::min(extent_of(value.type), bytes_of(value.type));
     bytes_[value.storage] = std::max(bytes_[value.storage], bytes);

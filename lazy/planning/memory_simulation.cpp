@@ -1,4 +1,5 @@
-// One training step, in which a tensor is a number of bytes that something holds.
+// Simulates one training step. A tensor is only a number of bytes behind a shared pointer, which is
+// held and released where libtorch would hold and release the tensor.
 
 #include <algorithm>
 #include <ranges>
@@ -34,7 +35,8 @@ class MemoryModel::Simulation {
     return std::move(use_);
   }
 
-  /// `peak` is what `run` has found for the same step.
+  /// Runs the step and notes each moment. `peak` must be what `run` has found for the same step, so
+  /// that the holdings can be listed when it is reached.
   MemoryHistory history(int64_t peak) && {
     history_.emplace().bytes.resize(2 * nodes_.size());
     known_peak_ = peak;
@@ -47,20 +49,23 @@ class MemoryModel::Simulation {
   }
 
  private:
-  /// Counts towards `live_` until its last holder is gone.
+  /// A simulated tensor, which counts towards `live_` until its last holder is gone.
   using Bytes = std::shared_ptr<const MemoryHistory::Holding>;
   using enum MemoryHistory::Use;
 
+  /// What one node leaves for its backward.
   struct Step {
-    /// What the node's backward reads.
     std::vector<Bytes> saved;
-    /// The frames that have to have been recomputed by then.
+    /// The frames that must be recomputed before this backward runs.
     std::vector<int> frames;
   };
+  /// One checkpointed region, which behaves as a `CheckpointFrame` does in a real step.
   struct Frame {
     Recomputation plan;
     std::vector<NodeId> with_inner;
-    /// The position of a node or, for an input of an inner frame, its end; and the value.
+    /// The values that this frame recomputes, each with the position of the node that holds it
+    /// until its backward. An inner frame's input is held by that frame's first node. kNoValue
+    /// stands for the node's inner tensors.
     std::vector<std::pair<size_t, ValueId>> claims;
     std::vector<ValueId> kept_inputs;
     std::vector<int> outer_frames;
@@ -92,7 +97,7 @@ class MemoryModel::Simulation {
     return outputs.empty() ? kNoValue : outputs.front();
   }
 
-  /// What the node at `position` saves besides its operands.
+  /// Allocates what the node at `position` saves besides its operands.
   Bytes allocate_inner(size_t position) {
     return allocate(kActivation, result_at(position),
                     model_.footprints_[index(nodes_[position])].inner_bytes);
@@ -123,13 +128,15 @@ class MemoryModel::Simulation {
     return nodes_.subspan(regions_[frame].begin, regions_[frame].end - regions_[frame].begin);
   }
 
-  /// `frame` or the nearest around it that can recompute `value`.
+  /// Returns the innermost frame, from `frame` outwards, that can recompute `value`, or kNone.
   int maker_of(ValueId value, int frame) const {
     while (frame != kNone && !model_.can_drop(value, nodes_of(frame)))
       frame = regions_[frame].parent;
     return frame;
   }
 
+  /// Decides which frame recomputes each saved tensor, and then each input of a frame. Inner frames
+  /// come first, since their inputs become claims on the frames around them.
   void assign_to_frames() {
     innermost_.assign(nodes_.size(), kNone);
     for (int f = 0; f < std::ssize(regions_); ++f)
@@ -303,14 +310,17 @@ class MemoryModel::Simulation {
   int64_t live_ = 0;
   MemoryUse use_;
   bool in_backward_ = false;
-  /// These three are kept only for `history`.
+  /// `history_`, `known_peak_` and `alive_` are used only by `history`.
   std::optional<MemoryHistory> history_;
   int64_t known_peak_ = 0;
   std::unordered_set<const MemoryHistory::Holding*> alive_;
+  /// For each node, the innermost frame around it, or kNone.
   std::vector<int> innermost_;
   std::vector<Frame> frames_;
   std::vector<Step> steps_;
+  /// The sources and the results, which stay for the whole step.
   std::vector<Bytes> lasting_;
+  /// The values that go to the caller or to a later stage. Backward starts from them.
   std::vector<ValueId> ends_;
 };
 

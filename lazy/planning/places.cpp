@@ -11,7 +11,8 @@ namespace {
 
 using CallsByBlock = std::unordered_map<const BlockConfig*, std::vector<const BlockCall*>>;
 
-/// For each node, the earlier ones that make its inputs, write to them, or read what it overwrites.
+/// Returns for each node the earlier nodes that make its inputs, write to them, or read what it
+/// overwrites.
 std::vector<std::vector<size_t>> predecessors_of(const GraphData& graph) {
   std::vector<std::vector<size_t>> predecessors(graph.nodes.size());
   std::vector<std::optional<size_t>> last_write(graph.writers.size());
@@ -36,7 +37,8 @@ std::vector<std::vector<size_t>> predecessors_of(const GraphData& graph) {
   return predecessors;
 }
 
-/// Whether the calls run the same blocks on parameters, and none needs a result of another.
+/// Whether the `calls` of one block can share their places. They must read parameters and run the
+/// same inner blocks in the same order, and none may need a result of another.
 bool can_overlay(const GraphData& graph, std::span<const BlockCall* const> calls,
                  std::span<const std::vector<size_t>> predecessors) {
   const BlockCall& first = *calls.front();
@@ -64,7 +66,9 @@ bool can_overlay(const GraphData& graph, std::span<const BlockCall* const> calls
   return true;
 }
 
-/// `twins` has for each node the one in a first call that it has to lie on, or else itself.
+/// Returns each node's place, such that it shares the place of its twin and lies no earlier than
+/// its predecessors. In `twins`, a node of a block's later call has the matching node of the first
+/// call, and any other node has itself.
 std::vector<size_t> overlaid_places(std::span<const size_t> twins,
                                     std::span<const std::vector<size_t>> predecessors) {
   std::vector<size_t> places(twins.begin(), twins.end());
@@ -81,7 +85,8 @@ std::vector<size_t> overlaid_places(std::span<const size_t> twins,
   return places;
 }
 
-/// Leaves out the blocks whose calls do not all cover the same places.
+/// Adds to the nodes' `places` the stretch that each block covers. A block is left out unless all
+/// its calls cover the same stretch.
 Places with_blocks(std::vector<size_t> places, std::span<const BlockCall> calls,
                    const CallsByBlock& by_block) {
   const auto stretch_of = [&](const BlockCall* call) {
@@ -102,7 +107,8 @@ Places with_blocks(std::vector<size_t> places, std::span<const BlockCall> calls,
   return {std::move(places), std::move(blocks)};
 }
 
-/// The places after `first` up to `last`. A stage that begins at one of them parts the two.
+/// The places of some nodes that belong together. A stage that begins after `first` and no later
+/// than `last` would separate them.
 struct Stretch {
   size_t first = SIZE_MAX, last = 0;
   void add(size_t place) { *this = {std::min(first, place), std::max(last, place)}; }
@@ -110,11 +116,11 @@ struct Stretch {
 
 /// How the nodes use one storage.
 struct StorageUses {
-  /// For each value over it, the places of the nodes that make or read it.
+  /// For each value over the storage, the places of the nodes that make or read it.
   std::vector<Stretch> values;
   Stretch all;
   size_t last_write = 0;
-  /// The last place at which its address matters, as to as_strided.
+  /// The last place at which a node needs the storage itself and not a copy, as `as_strided` does.
   size_t last_needed_in_place = 0;
 };
 
@@ -136,7 +142,7 @@ std::vector<StorageUses> uses_of_storages(const GraphData& graph, std::span<cons
       last = std::max(last, places[n]);
     }
   }
-  // A result is taken after the last write to its memory.
+  // The caller sees a result after the last write to its memory, so it lives until then.
   for (const ValueId output : graph.outputs) {
     Stretch& life = values[index(output)];
     life.last = std::max(life.last, storages[graph[output].storage].last_write);

@@ -4,8 +4,8 @@
 
 namespace blockgraph::detail {
 
-/// A line on which a graph's nodes are laid out, so that any cuts of it are possible stages. No
-/// node lies after one that depends on it.
+/// An arrangement of a graph's nodes along a line of numbered places, which stages then divide. No
+/// node lies after one that depends on it, so data only flows to later stages.
 struct Places {
   /// Each node's place, which is at most its own position.
   std::vector<size_t> of_nodes;
@@ -14,9 +14,9 @@ struct Places {
   std::vector<BlockCall> of_blocks;
 };
 
-/// Returns program order, in which only a block that is called once can have a stage. If some
-/// block's calls do not feed each other, as with an encoder for two views, a second way lays its
-/// later calls over the first.
+/// Returns one or two arrangements. The first is program order, in which only a block that is
+/// called once can have a stage. If a block has several calls that do not feed each other, as an
+/// encoder for two views does, the second gives its later calls the places of its first.
 std::vector<Places> ways_to_place(const GraphData& graph, const ConfigSet& eligible);
 
 /// Returns for each place whether a pipeline would refuse a stage that begins there, by the rules

@@ -13,8 +13,8 @@ StageMemory::StageMemory(const GraphData& graph, const MemoryModel& model,
                          Setting setting)
     : graph_(&graph), model_(&model), nodes_(std::move(nodes)), setting_(setting) {
   std::vector<UnitMember> members;
-  // For each parameter's storage, whether it is sharded, and its position among those or the
-  // others.
+  // This maps a parameter's storage to whether it is sharded, and to its position in `sharded_` or
+  // in `whole_`.
   std::unordered_map<uint32_t, std::pair<bool, size_t>> known;
   units_at_.resize(nodes_.size());
   for (size_t n = 0; n < nodes_.size(); ++n) {
@@ -65,6 +65,7 @@ void StageMemory::add_gathers(const Reads& reads, size_t begin, size_t end,
     for (const size_t unit : units_at_[node]) residency.release(unit);
   }
   residency.clear([&](size_t unit) { changes[end] -= units_.bytes[unit]; });
+  // A unit takes up memory from the start of its gather, which is up to a window ahead of its use.
   int64_t ahead = 0;
   for (size_t arrived = 0, started = 0; started < gathers.size();) {
     if (const int64_t bytes = gathers[started].second;
@@ -90,7 +91,7 @@ std::vector<int64_t> StageMemory::parameter_bytes(const ConfigSet& checkpointed)
   }
 
   if (!sharded_.empty()) {
-    // For the last node of each outermost checkpointed region, its first.
+    // This maps the last node of each outermost checkpointed region to its first node.
     std::unordered_map<size_t, size_t> regions;
     for (const BlockCall& region : checkpoint_regions(*graph_, nodes_, checkpointed)) {
       if (region.parent == kNone) regions[region.end - 1] = region.begin;
@@ -125,7 +126,8 @@ std::vector<int64_t> StageMemory::parameter_bytes(const ConfigSet& checkpointed)
     }
   }
   std::ranges::sort(reductions);
-  // A gradient that is on its way has beside it the rows that this replica gets.
+  // While a unit's gradients are being summed, the replica holds both them and the shard that it
+  // will keep.
   std::deque<int64_t> reducing;
   int64_t under_way = 0;
   const auto finish_oldest = [&](size_t moment) {

@@ -13,11 +13,11 @@ class StageMemory {
     int replicas = 1, optimizer_tensors = 0;
     /// The most micro-batches that are between their forward and the end of their backward.
     int under_way = 1;
-    /// Whether there are several micro-batches, so that a forward finds the gradients there
-    /// already.
+    /// Whether there are several micro-batches, so that gradients exist from the start of a
+    /// forward.
     bool accumulates = false;
   };
-  /// The whole sizes of the stage's parameters.
+  /// The bytes of the stage's parameters, before they are divided among the replicas.
   struct Parameters {
     int64_t sharded = 0, sharded_trained = 0, whole_trained = 0;
   };
@@ -35,7 +35,8 @@ class StageMemory {
   const Parameters& parameters() const { return parameters_; }
   /// Returns the size of the parameters, their gradients and the optimizer's state.
   int64_t kept_bytes() const;
-  /// The blocks in `checkpointed` count as flagged.
+  /// Predicts the memory under the present config, with the blocks in `checkpointed` checkpointed
+  /// too.
   Prediction predict(const ConfigSet& checkpointed) const;
 
  private:
@@ -47,9 +48,11 @@ class StageMemory {
   /// `MemoryUse::working_at`.
   std::vector<int64_t> parameter_bytes(const ConfigSet& checkpointed) const;
 
-  /// Adds to `changes` the units that are whole or on their way during a pass. It has the moment of
-  /// each op that reads units, the position of its node, and whether it is recomputed.
+  /// Has an entry for each op of a pass that may read units: its moment, the position of its node,
+  /// and whether it is being recomputed.
   using Reads = std::vector<std::tuple<size_t, size_t, bool>>;
+  /// Plays through the pass from moment `begin` to `end`, and adds to `changes` the bytes of each
+  /// unit when its gather starts, and takes them off when the unit is dropped.
   void add_gathers(const Reads& reads, size_t begin, size_t end,
                    std::vector<int64_t>& changes) const;
 
@@ -57,15 +60,16 @@ class StageMemory {
   const MemoryModel* model_;
   std::vector<NodeId> nodes_;
   Setting setting_;
-  /// Each parameter, with the positions of the first and the last node that read its memory.
+  /// A parameter, with the positions of the first and the last node that read its memory.
   struct Use {
     int64_t bytes = 0;
     bool is_trained = false;
     size_t first = 0, last = 0;
   };
   std::vector<Use> sharded_, whole_;
-  /// The units of the sharded ones, and for each node those that it reads.
+  /// The units into which `sharded_` is packed.
   Units units_;
+  /// For each node, the units that it reads.
   std::vector<c10::SmallVector<size_t, 2>> units_at_;
   Parameters parameters_;
   int64_t whole_frozen_ = 0;
