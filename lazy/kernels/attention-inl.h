@@ -4,7 +4,8 @@
 HWY_BEFORE_NAMESPACE();
 namespace blockgraph::detail::kernels::HWY_NAMESPACE {
 
-/// Scales the `scores` of a panel of queries, from query `first` on, and applies the masks.
+/// Scales the scores of one panel of queries and applies the masks. `scores` has a row for each
+/// key, and a column for each query from `first` on. `mask` points at this head's mask, or is null.
 inline void mask_scores(const Attention& a, const float* mask, int64_t first,
                         const Panels& scores) {
   for (int64_t key = 0; key < scores.depth; ++key) {
@@ -19,8 +20,9 @@ inline void mask_scores(const Attention& a, const float* mask, int64_t first,
   }
 }
 
-/// Turns the scores of the queries from `column` on into weights that do not yet add up to one, and
-/// returns their sums. A NaN or a positive infinity among the scores makes the sum NaN.
+/// Replaces the scores of one vector of queries, from `column` on, with the numerators of their
+/// softmax, and returns the denominators. A NaN or a positive infinity among a query's scores makes
+/// its denominator NaN.
 HWY_INLINE Vector exponentiate(const Panels& scores, int64_t column) {
   float* first = scores.at(0, column);
   Vector most = all(-INFINITY);
@@ -35,6 +37,8 @@ HWY_INLINE Vector exponentiate(const Panels& scores, int64_t column) {
   return sum;
 }
 
+/// Implements `attend`, with a task for each head of each sample. A task takes one panel of queries
+/// at a time, so the whole matrix of scores is never stored.
 inline bool attend_all(const Attention& a, float* y) {
   const auto nothing = [](int64_t /*row*/, int64_t /*column*/) {};
   std::atomic<bool> finite = true;

@@ -9,8 +9,8 @@
 
 #include "blockgraph/lazy/kernels/tasks.h"
 
-// The kernels keep vectors in arrays, which rules out those whose size is unknown at compile time.
-// The other sets left out would give the same code as one that stays.
+// The kernels keep vectors in arrays, which rules out SVE and RVV, whose vectors have no size at
+// compile time. The other disabled instruction sets would give the same code as an enabled one.
 #define HWY_DISABLED_TARGETS                                                                    \
   (HWY_ALL_SVE | HWY_RVV | HWY_NEON_BF16 | HWY_SSSE3 | HWY_SSE4 | HWY_AVX3_DL | HWY_AVX3_ZEN4 | \
    HWY_AVX3_SPR | HWY_AVX10_2)

@@ -5,9 +5,9 @@
 #include <span>
 #include <vector>
 
-// CPU kernels for float32 inference, on contiguous memory. They read weights in libtorch's own
-// layout, so no weight is packed and any shape runs at once. Highway picks the instructions at run
-// time, and the work is shared among libtorch's threads.
+// CPU kernels for float32 inference, on contiguous memory. Except for Winograd's convolution, they
+// read weights in libtorch's own layout, so any shape runs with no preparation. Highway picks the
+// instructions at run time, and the work is shared among libtorch's threads.
 namespace blockgraph::detail::kernels {
 
 /// A row-major matrix of weights, with a row for each output channel.
@@ -17,26 +17,27 @@ struct Matrix {
   const void* data = nullptr;
   int64_t rows = 0, columns = 0;
   Element element = Element::kFloat;
-  /// For kInt8, the factor of each row.
+  /// For kInt8, the factor by which each row's integers are multiplied.
   const float* scales = nullptr;
 };
 
 /// An elementwise op that a kernel applies to its results while they are in the cache.
 struct Step {
   enum class Kind : uint8_t {
-    /// x * operand[channel], and x + operand[channel].
+    /// Computes x * operand[channel].
     kScaleChannels,
+    /// Computes x + operand[channel].
     kShiftChannels,
-    /// x * operand[channel] + operand[channels + channel].
+    /// Computes x * operand[channel] + operand[channels + channel].
     kNormalize,
-    /// These take the operand's element at the same position.
+    /// kAdd and kMultiply have an operand laid out like the result, and take its matching element.
     kAdd,
     kMultiply,
-    /// x * a + b.
+    /// Computes x * a + b.
     kAffine,
     /// Limits x to [a, b], and keeps NaN.
     kClamp,
-    /// Its slope is a.
+    /// Multiplies a negative x by a.
     kLeakyRelu,
     kGelu,
     kGeluTanh,
@@ -53,7 +54,8 @@ struct Step {
   bool is_positional() const { return kind == Kind::kAdd || kind == Kind::kMultiply; }
 };
 
-/// Steps in their order, for results in which element i has the channel i / plane % channels.
+/// The steps that a kernel applies, in order, to its result. Element i of that result belongs to
+/// the channel i / plane % channels.
 struct Epilogue {
   std::span<const Step> steps;
   int64_t channels = 1, plane = 1;
@@ -77,8 +79,9 @@ struct Windows {
   int64_t output_plane() const { return down.output() * across.output(); }
 };
 
+/// The arguments of scaled dot-product attention.
 struct Attention {
-  /// It has the dimensions [batch, heads, queries or keys, width], or for the mask [..., keys].
+  /// A tensor of [batch, heads, queries or keys, width]. A mask is [batch, heads, queries, keys].
   struct Operand {
     const float* data = nullptr;
     std::array<int64_t, 4> strides{};
@@ -89,32 +92,38 @@ struct Attention {
   int64_t group = 1;
   float scale = 1;
   bool causal = false;
-  /// The mask is added to the scores, and may have no data. The others' last stride is 1.
+  /// The mask is added to the scores, and its data may be null. The query, the key and the value
+  /// must have a last stride of 1.
   Operand query, key, value, mask;
 };
 
-/// Writes [batch, queries, heads, width]. Returns false if a result is not finite, as for a query
-/// that may see no key.
+/// Computes attention into `y`, as [batch, queries, heads, width]. Returns false if a result is not
+/// finite, as happens for a query whose keys are all masked.
 bool attend(const Attention& attention, float* y);
-/// `y` may be `x`.
+/// Applies the epilogue to `count` elements of `x` and writes them to `y`, which may be `x`.
 void apply(const Epilogue& epilogue, const float* x, int64_t count, float* y);
-/// y = x * transpose(weights), for `rows` rows of x.
+/// Computes y = x * transpose(weights) for `rows` rows of `x`, and applies the epilogue.
 void linear(const Matrix& weights, const float* x, int64_t rows, const Epilogue& epilogue,
             float* y);
-/// The weights have to be floats.
+/// Computes a 2D convolution without groups, and applies the epilogue. The weights must be floats,
+/// with a row of [channels, kernel height, kernel width] for each output channel.
 void convolve(const Matrix& weights, const Windows& windows, const float* x,
               const Epilogue& epilogue, float* y);
+/// Takes the largest element of each window, and applies the epilogue. A NaN in a window gives NaN.
 void max_pool(const Windows& windows, const float* x, const Epilogue& epilogue, float* y);
 
-/// Whether Winograd's F(4x4, 3x3) applies and saves time. It takes a quarter of the
-/// multiplications.
+/// Whether Winograd's F(4x4, 3x3), which needs a quarter of the multiplications, applies to this
+/// convolution and is likely to save time. `outputs` is the number of output channels.
 bool suits_winograd(const Windows& windows, int64_t outputs);
-/// The output channels whose transformed weights lie together.
+/// The number of output channels whose transformed weights lie together, and are multiplied
+/// together.
 inline constexpr int64_t kWinogradRows = 24;
-/// Four times as many numbers as `weights` has.
+/// Transforms each 3x3 filter to the 6x6 that `convolve_winograd` reads, which takes four times the
+/// memory.
 std::vector<float> winograd_weights(const Matrix& weights);
-/// Returns false if a result is not finite. The method spreads NaN over a tile and turns infinities
-/// into NaN, so the caller then has to use `convolve`.
+/// Computes what `convolve` does, from the result of `winograd_weights`. Returns false if a result
+/// is not finite. The caller must then use `convolve`, since this method spreads a NaN over its
+/// tile and turns infinities into NaN.
 bool convolve_winograd(const float* transformed, int64_t outputs, const Windows& windows,
                        const float* x, const Epilogue& epilogue, float* y);
 

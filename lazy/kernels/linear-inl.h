@@ -1,12 +1,13 @@
-// Linear layers.
+// Linear layers. A few rows of input are computed as dot products, and more by the tiled product.
 
 HWY_BEFORE_NAMESPACE();
 namespace blockgraph::detail::kernels::HWY_NAMESPACE {
 
 inline constexpr int kDotRows = 4;
 
-/// The dot products of kDotRows rows of weights, `gap` apart from `row` on, with each of kInputs
-/// rows of `x`. Rows from `end` on are left out.
+/// Computes the dot products of kInputs rows of `x` with kDotRows rows of the weights, and writes
+/// them to `y`. Those rows of the weights start at `row` and lie `gap` apart, and any from `end` on
+/// are left out. `data` is the weights' data with its true type.
 template <int kInputs, class Element>
 HWY_INLINE void dot_rows(const Matrix& weights, const Element* data, int64_t row, int64_t gap,
                          int64_t end, const float* x, float* y) {
@@ -51,8 +52,9 @@ HWY_INLINE void dot_rows(const Matrix& weights, const Element* data, int64_t row
   }
 }
 
-/// For too few rows to fill a vector. The time is that of reading the weights from memory, which
-/// gives more to several distant streams than to one.
+/// Computes a linear layer for too few rows of `x` to fill a vector. Reading the weights then takes
+/// all the time, and memory delivers several distant streams faster than one, so each task reads
+/// kDotRows rows that lie far apart.
 inline void linear_by_dots(const Matrix& weights, const float* x, int64_t rows,
                            const Epilogue& epilogue, float* y) {
   const Partition partition(1, weights.rows, kLine, rows * weights.rows * weights.columns);
@@ -72,6 +74,8 @@ inline void linear_by_dots(const Matrix& weights, const float* x, int64_t rows,
   });
 }
 
+/// Implements `linear`. It packs chunks of the rows of `x` into panels, multiplies blocks of the
+/// weights by them, and transposes each block of products into `y`.
 inline void linear_all(const Matrix& weights, const float* x, int64_t rows,
                        const Epilogue& epilogue, float* y) {
   constexpr int64_t kLeastRows = 7;
@@ -79,7 +83,8 @@ inline void linear_all(const Matrix& weights, const float* x, int64_t rows,
   if (rows < kLeastRows) return linear_by_dots(weights, x, rows, epilogue, y);
   const int64_t depth = weights.columns;
   const int64_t width = chunk_width(rows, kMostRows);
-  // A block has a row for each channel, which suits the first steps, and the result a column.
+  // A block of products has a row for each channel, and `y` has a column for each. The steps before
+  // the first that takes an operand laid out like `y` run on the block, and the rest on `y`.
   const size_t early =
       std::ranges::find_if(epilogue.steps, &Step::is_positional) - epilogue.steps.begin();
   const Epilogue in_block{epilogue.steps.first(early), epilogue.channels, width};

@@ -1,20 +1,24 @@
-// The matrix product that all layers share. Weights stay in their rows, and each of their numbers
-// is broadcast over a panel of activations, which is what gets packed.
+// The matrix product that all layers share. Only the activations are packed, into panels. The
+// weights stay in their rows, and each weight is broadcast over one row of a panel.
 
 HWY_BEFORE_NAMESPACE();
 namespace blockgraph::detail::kernels::HWY_NAMESPACE {
 
-/// A tile of results that stays in 12 registers.
+/// A tile of results has kTileRows rows of kPanel columns. Those 12 vectors of sums, two of
+/// activations and one broadcast weight fit in the 16 registers of AVX2.
 inline constexpr int64_t kTileRows = 6;
 inline constexpr int64_t kPanel = 2 * kLanes;
-/// The rows of weights that go over one piece of the activations while it is in the L2 cache.
+/// The number of rows of weights that are multiplied by one piece of the activations while that
+/// piece is in the L2 cache.
 inline constexpr int64_t kBlockRows = 48;
-/// The most columns of weights in that piece, so that a tile's rows stay in the L1 cache.
+/// The most columns of weights that are multiplied at a time, so that a tile's rows of weights stay
+/// in the L1 cache.
 inline constexpr int64_t kDepth = 512;
+/// The number of floats in a cache line.
 inline constexpr int64_t kLine = 64 / sizeof(float);
 
-/// A matrix of `depth` rows, stored as one row-major panel of kPanel columns after another. A row
-/// more for each keeps the panels out of each other's sets in the cache.
+/// A matrix of `depth` rows, stored as one row-major panel of kPanel columns after another. Each
+/// panel is padded with a row, so that the panels do not map to the same sets of the cache.
 struct Panels {
   float* data;
   int64_t depth, columns;
@@ -29,7 +33,10 @@ struct Panels {
 
 using TileRows = std::array<const float*, kTileRows>;
 
-/// Meanwhile it prefetches as much of the `next` rows.
+/// Multiplies `depth` columns of the rows of weights in `from` by the first kVectors vectors of
+/// each row of `panel`. The sums stay in registers, and are then stored in `tile`, whose rows are
+/// `stride` apart, or added to it if `accumulate` is set. On the way it prefetches `depth` floats
+/// from each row in `next`.
 template <int kVectors>
 HWY_NOINLINE void multiply_tile(const TileRows& from, const float* panel, int64_t depth,
                                 const TileRows& next, bool accumulate, float* tile,
@@ -63,6 +70,7 @@ HWY_NOINLINE void multiply_tile(const TileRows& from, const float* panel, int64_
   }
 }
 
+/// Loads a vector of weights as floats, without a row's scale.
 HWY_INLINE Vector widen(const float* from) { return load(from); }
 HWY_INLINE Vector widen(const hwy::bfloat16_t* from) {
   return hn::PromoteTo(kFloats, hn::LoadU(hn::Rebind<hwy::bfloat16_t, Floats>(), from));
@@ -89,7 +97,8 @@ inline float scale_of(const Matrix& matrix, int64_t row) {
   return matrix.scales != nullptr ? matrix.scales[row] : 1;
 }
 
-/// A piece of a row as floats, which are in `room` unless the matrix holds floats.
+/// Returns `count` weights of a row, from column `begin` on, as floats. Weights of another type are
+/// converted and scaled into `room`.
 inline const float* floats_of(const Matrix& matrix, int64_t row, int64_t begin, int64_t count,
                               float* room) {
   const int64_t first = row * matrix.columns + begin;
@@ -107,9 +116,9 @@ inline const float* floats_of(const Matrix& matrix, int64_t row, int64_t begin, 
   return room;
 }
 
-/// Multiplies rows `begin` to `end` of the weights by `x`. The rows of `block` are `stride` apart,
-/// and it needs room for whole tiles. `before_end(row, column)` is called ahead of the last work on
-/// each tile.
+/// Multiplies rows `begin` to `end` of the weights by `x`, into `block`. The rows of `block` are
+/// `stride` apart, and it needs room for whole tiles. `before_end(row, column)` is called before
+/// the last pass over each tile, so that the caller can prefetch what its epilogue will touch.
 template <class BeforeEnd>
 HWY_INLINE void multiply_block(const Matrix& weights, int64_t begin, int64_t end, const Panels& x,
                                float* block, int64_t stride, const BeforeEnd& before_end) {
@@ -125,7 +134,7 @@ HWY_INLINE void multiply_block(const Matrix& weights, int64_t begin, int64_t end
       if (row + kTileRows >= end)
         ahead = k + piece < x.depth ? piece - (row - begin) * weights.columns : ahead - k;
       if (weights.element != Matrix::Element::kFloat) ahead = 0;
-      // The panels share out the fetching of the next rows, so that memory is never in a hurry.
+      // Each panel prefetches only some of the next rows, which spreads the loads evenly over time.
       const int64_t share = ceil_div(kTileRows, ceil_div(x.columns, kPanel));
       for (int64_t column = 0, fetched = 0; column < x.columns; column += kPanel) {
         TileRows next = rows;
@@ -140,7 +149,7 @@ HWY_INLINE void multiply_block(const Matrix& weights, int64_t begin, int64_t end
   }
 }
 
-/// to[c][r] = from[r][c]
+/// Sets to[c][r] = from[r][c], in squares of 4x4 where they fit.
 inline void transpose(const float* from, int64_t from_stride, int64_t rows, int64_t columns,
                       float* to, int64_t to_stride) {
   constexpr hn::FixedTag<float, 4> kFour;
@@ -170,7 +179,8 @@ inline void transpose(const float* from, int64_t from_stride, int64_t rows, int6
   }
 }
 
-/// Makes the rows of `x` the columns of the panels.
+/// Makes the rows of `x`, which are `stride` apart, the columns of `panels`. The last panel is
+/// filled up with zeros.
 inline void pack_transposed(const float* x, int64_t stride, const Panels& panels) {
   for (int64_t column = 0; column < panels.columns; column += kPanel) {
     const int64_t count = std::min(kPanel, panels.columns - column);
@@ -179,7 +189,8 @@ inline void pack_transposed(const float* x, int64_t stride, const Panels& panels
   }
 }
 
-/// The width of equal chunks of whole panels that cover `columns`, each of about `most` at most.
+/// Returns the width that divides `columns` into even chunks of at most `most`, rounded up to whole
+/// panels.
 inline int64_t chunk_width(int64_t columns, int64_t most) {
   return round_up(ceil_div(columns, ceil_div(columns, most)), kPanel);
 }

@@ -1,5 +1,5 @@
-// The elementwise steps. Like each -inl.h file here, kernels.cpp includes this once for each
-// instruction set.
+// The elementwise steps of an epilogue. kernels.cpp includes this file, like each -inl.h file here,
+// once for each instruction set.
 
 HWY_BEFORE_NAMESPACE();
 namespace blockgraph::detail::kernels::HWY_NAMESPACE {
@@ -15,8 +15,8 @@ HWY_INLINE Vector all(float value) { return hn::Set(kFloats, value); }
 HWY_INLINE Vector load(const float* from) { return hn::LoadU(kFloats, from); }
 HWY_INLINE void store(Vector value, float* to) { hn::StoreU(value, kFloats, to); }
 
-/// e^x to about 2e-7. It overflows to infinity, and stops at e^-60, short of the denormal numbers,
-/// which are slow. NaN gives any number.
+/// Computes e^x with a relative error of about 2e-7. It overflows to infinity, and goes no lower
+/// than e^-60, since denormal numbers are slow. The result for NaN is unspecified.
 HWY_INLINE Vector exponential(Vector x) {
   // Adding this rounds to an integer, which the low bits then hold with the exponent's bias.
   constexpr float kRounder = 12582912.0F + 127;
@@ -30,7 +30,9 @@ HWY_INLINE Vector exponential(Vector x) {
     sum = hn::MulAdd(r, sum, all(term));
   return sum * hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kIndices, biased)));
 }
+/// Returns `y`, except in the lanes where `x` is NaN.
 HWY_INLINE Vector keep_nan(Vector x, Vector y) { return hn::IfThenElse(hn::IsNaN(x), x, y); }
+/// Computes x * sigmoid(of).
 HWY_INLINE Vector times_sigmoid(Vector x, Vector of) {
   return x / (all(1) + exponential(hn::Neg(of)));
 }
@@ -50,7 +52,7 @@ HWY_INLINE Vector gelu(Vector x) {
   return x * hn::IfThenElse(x < all(0), tail, all(1) - tail);
 }
 
-/// y[i] = function(x[i], operands[i]...), where `y` may be `x`.
+/// Sets y[i] = function(x[i], operands[i]...) for `count` elements. `y` may be `x`.
 template <class Function, class... Operands>
 HWY_INLINE void map(const float* x, int64_t count, float* y, const Function& function,
                     const Operands*... operands) {
@@ -63,8 +65,9 @@ HWY_INLINE void map(const float* x, int64_t count, float* y, const Function& fun
   }
 }
 
-/// Applies a step to elements `at` to `at + count` of the whole result. They lie in one plane or,
-/// if planes have one element, in one row of channels.
+/// Applies a step to `count` elements from `x`, and writes them to `y`. The first is element `at`
+/// of the whole result, and belongs to `channel`. All must lie in one plane or, if planes have one
+/// element, in one row of channels.
 inline void run_step(const Step& step, const Epilogue& epilogue, int64_t at, int64_t channel,
                      const float* x, int64_t count, float* y) {
   using Kind = Step::Kind;
@@ -120,8 +123,8 @@ inline void run_step(const Step& step, const Epilogue& epilogue, int64_t at, int
   }
 }
 
-/// Writes `x`, after all steps, to the elements from `at` on of the whole result `y`. The first of
-/// those is in `channel`.
+/// Applies all steps to `count` elements from `x`, and writes them to `y + at`, where `y` is the
+/// whole result. The first belongs to `channel`, and they must lie together as `run_step` requires.
 inline void finish(const Epilogue& epilogue, int64_t at, int64_t channel, const float* x,
                    int64_t count, float* y) {
   if (epilogue.steps.empty() && x != y + at) std::copy_n(x, count, y + at);
@@ -131,7 +134,7 @@ inline void finish(const Epilogue& epilogue, int64_t at, int64_t channel, const 
   }
 }
 
-/// Asks for the cache line of the result's element `at`, and for those that its steps will read.
+/// Prefetches element `at` of the result `y`, and the matching element of each step's operand.
 HWY_INLINE void prefetch_result(const Epilogue& epilogue, int64_t at, const float* y) {
   hwy::Prefetch(y + at);
   for (const Step& step : epilogue.steps) {
@@ -139,6 +142,7 @@ HWY_INLINE void prefetch_result(const Epilogue& epilogue, int64_t at, const floa
   }
 }
 
+/// Implements `apply`. Each task runs all steps on a piece that fits in the L1 cache.
 inline void apply_all(const Epilogue& epilogue, const float* x, int64_t count, float* y) {
   constexpr int64_t kPiece = 4096;
   const int64_t line = epilogue.plane > 1 ? epilogue.plane : epilogue.channels;

@@ -16,8 +16,8 @@ int64_t threads_for(int64_t multiply_adds) {
   return std::clamp<int64_t>(multiply_adds / kLeastPerThread, 1, at::get_num_threads());
 }
 
-// at::parallel_for is inline, and would run on one thread unless this library were built for the
-// same OpenMP as libtorch.
+// This calls torch_parallel_for because at::parallel_for is inline, and would run on one thread
+// unless this library were built for the same OpenMP as libtorch.
 void run_tasks(int64_t count, int64_t threads, c10::function_ref<void(int64_t)> task) {
   if (count == 1 || threads == 1) {
     for (int64_t i = 0; i < count; ++i) task(i);

@@ -3,13 +3,14 @@
 HWY_BEFORE_NAMESPACE();
 namespace blockgraph::detail::kernels::HWY_NAMESPACE {
 
-/// For each place in the window, the offsets in an input plane that it has for `width` outputs from
-/// `first` on. An offset is -1 in the padding and past the last output.
+/// Returns where in an input plane the windows of `width` outputs, from `first` on, read. The table
+/// has a row for each place in the window and a column for each output. An offset is -1 in the
+/// padding and past the last output.
 inline std::vector<int32_t> window_offsets(const Windows& windows, int64_t first, int64_t width) {
   const auto& [batch, channels, down, across] = windows;
   const int64_t count = std::min(width, windows.output_plane() - first);
   const int64_t columns = across.output();
-  // The rows of the windows' corners, and then their columns.
+  // The first half holds the row of each window's top left corner, and the second half its column.
   std::vector<int32_t> corners(2 * width, std::numeric_limits<int32_t>::min());
   for (int64_t i = 0, row = first / columns, column = first % columns; i < count; ++i) {
     corners[i] = static_cast<int32_t>(row * down.stride - down.padding);
@@ -34,13 +35,15 @@ inline std::vector<int32_t> window_offsets(const Windows& windows, int64_t first
   return offsets;
 }
 
+/// Loads the elements of `plane` at one vector of `offsets`, with `padding` where an offset is -1.
 HWY_INLINE Vector gather(const float* plane, const int32_t* offsets, float padding) {
   const auto indices = hn::LoadU(kIndices, offsets);
   const auto inside = hn::RebindMask(kFloats, indices >= hn::Zero(kIndices));
   return hn::MaskedGatherIndexOr(all(padding), inside, kFloats, plane, indices);
 }
 
-/// Gives the panels a column for each output from `first` on, with what its window covers.
+/// Fills `panels` with a column for each output from `first` on, which holds what that output's
+/// window covers in all channels of `image`. This is known as im2col.
 inline void pack_windows(const Windows& windows, const float* image, int64_t first,
                          const Panels& panels) {
   const int64_t width = round_up(panels.columns, kLanes);
@@ -86,13 +89,16 @@ inline float dot(const float* a, const float* b, int64_t count) {
   return sum;
 }
 
+/// Implements `convolve`, as the product of the weights with the packed windows of one chunk of
+/// outputs at a time.
 inline void convolve_all(const Matrix& weights, const Windows& windows, const float* x,
                          const Epilogue& epilogue, float* y) {
   constexpr int64_t kPackedFloats = 1 << 16;
   const int64_t plane = windows.output_plane();
   const int64_t width =
       chunk_width(plane, std::clamp<int64_t>(kPackedFloats / weights.columns, 112, 800));
-  // A single piece of activations stays in the cache anyway, and then the results should too.
+  // If the product has only one piece of activations, that stays in the cache anyway. A block of
+  // one tile's height then keeps the results there too, until the epilogue has run.
   const int64_t height = weights.columns <= kDepth ? kTileRows : kBlockRows;
   const int64_t chunks = ceil_div(plane, width);
   const Partition partition(windows.batch * chunks, weights.rows, kTileRows,
@@ -105,7 +111,8 @@ inline void convolve_all(const Matrix& weights, const Windows& windows, const fl
     float* block = scratch(height * width + packed + weights.columns);
     Panels panels{block + height * width, weights.columns, count};
     pack_windows(windows, x + image * windows.channels * windows.input_plane(), first, panels);
-    // One output past the whole vectors, as in a plane of 7x7, is cheaper as dot products.
+    // A single output beyond the whole vectors, as in a plane of 7x7, is cheaper to compute by dot
+    // products than with a vector of its own.
     float* odd = count % kLanes == 1 && count > 1 ? panels.data + packed : nullptr;
     if (odd != nullptr) {
       --panels.columns;
@@ -131,6 +138,7 @@ inline void convolve_all(const Matrix& weights, const Windows& windows, const fl
   });
 }
 
+/// Implements `max_pool`. The offsets of a chunk of outputs are found once, and serve many planes.
 inline void max_pool_all(const Windows& windows, const float* x, const Epilogue& epilogue,
                          float* y) {
   constexpr int64_t kWidth = 256;

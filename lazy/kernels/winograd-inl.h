@@ -5,7 +5,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace blockgraph::detail::kernels::HWY_NAMESPACE {
 
-/// Transforms six values that lie `step` apart, in place.
+/// Applies the input transform in one dimension, in place, to six values that lie `step` apart.
 HWY_INLINE void transform_inputs(Vector* d, int64_t step) {
   const Vector d0 = d[0], d1 = d[step], d2 = d[2 * step];
   const Vector d3 = d[3 * step], d4 = d[4 * step], d5 = d[5 * step];
@@ -19,7 +19,8 @@ HWY_INLINE void transform_inputs(Vector* d, int64_t step) {
   d[5 * step] = hn::MulAdd(all(4), d1, hn::NegMulAdd(all(5), d3, d5));
 }
 
-/// Turns six values that lie `step` apart into four, in place.
+/// Applies the output transform in one dimension, in place. It turns six values that lie `step`
+/// apart into four.
 HWY_INLINE void transform_outputs(Vector* m, int64_t step) {
   const Vector sum12 = m[step] + m[2 * step], difference12 = m[step] - m[2 * step];
   const Vector sum34 = m[3 * step] + m[4 * step], difference34 = m[3 * step] - m[4 * step];
@@ -29,7 +30,7 @@ HWY_INLINE void transform_outputs(Vector* m, int64_t step) {
   m[3 * step] = hn::MulAdd(all(8), difference34, difference12) + m[5 * step];
 }
 
-/// Some whole rows of tiles of one image, with the memory to work on them.
+/// Some whole rows of tiles of one image, with the scratch memory in which they are convolved.
 class TileBand {
  public:
   TileBand(const Windows& windows, int64_t first_row, int64_t rows)
@@ -39,13 +40,14 @@ class TileBand {
         across_(ceil_div(windows.across.output(), 4)),
         tiles_(rows * across_),
         width_(round_up(tiles_, kPanel)),
-        // A line more keeps the 36 matrices out of each other's sets in the cache.
+        // A cache line of padding keeps the 36 matrices out of each other's sets.
         inputs_stride_(Panels::size(windows.channels, tiles_) + kLine),
         products_stride_(kWinogradRows * width_ + kLine),
         inputs_(scratch(36 * (inputs_stride_ + products_stride_) + 36 * width_)),
         products_(inputs_ + 36 * inputs_stride_),
         pixels_(products_ + 36 * products_stride_) {}
 
+  /// Transforms the band's tiles of `image` into 36 matrices of [channels, tiles].
   void pack(const float* image) const {
     const auto& [batch, channels, down, across] = windows_;
     const int64_t stride = 4 * across_ + 2;
@@ -76,7 +78,8 @@ class TileBand {
     }
   }
 
-  /// `transformed` has the 36 matrices of `count` output channels.
+  /// Multiplies each packed matrix by its weights. `transformed` has the 36 matrices of `count`
+  /// output channels, and `count` is at most kWinogradRows.
   void multiply(const float* transformed, int64_t count) const {
     const int64_t depth = windows_.channels;
     for (int64_t e = 0; e < 36; ++e) {
@@ -86,8 +89,8 @@ class TileBand {
     }
   }
 
-  /// Writes the band's part of the output `plane` from one row of the products. Returns whether all
-  /// of it is finite.
+  /// Transforms one row of the products back, and writes it to the band's part of that channel's
+  /// output `plane`. Returns whether all of it is finite.
   bool unpack(int64_t row, float* plane) const {
     Vector zero_if_finite = hn::Zero(kFloats);
     for (int64_t t = 0; t < tiles_; t += kLanes) {
@@ -126,6 +129,8 @@ class TileBand {
   float *inputs_, *products_, *pixels_;
 };
 
+/// Implements `convolve_winograd`. A task packs one band once, and computes its output channels
+/// kWinogradRows at a time.
 inline bool winograd_all(const float* transformed, int64_t outputs, const Windows& windows,
                          const float* x, const Epilogue& epilogue, float* y) {
   constexpr int64_t kMostTiles = 64;
