@@ -4,12 +4,14 @@
 
 namespace blockgraph::detail {
 
-/// The checkpointed regions of some nodes of a graph, under the config as it was.
+/// Applies activation checkpointing to runs of some nodes of a graph. The regions follow the config
+/// at the time of construction.
 class Checkpointing {
  public:
   Checkpointing(std::shared_ptr<const GraphData> graph, std::span<const NodeId> nodes);
 
-  /// Feeds a tape with one run of a plan of those nodes. Empty if none is checkpointed.
+  /// Returns the `Around` for one run of a `Plan` of the same nodes, which shows each node to a new
+  /// `Tape`. It is empty if no node is checkpointed.
   Around start(CheckpointFrame::Recompute recompute = [](auto work) { work(); }) const;
 
  private:

@@ -28,6 +28,7 @@ namespace {
       display_path(region));
 }
 
+/// Returns a tensor with `layout` over recomputed `memory`, and throws if that is too small.
 at::Tensor lay_over(const at::Tensor& layout, const at::Storage& memory, const Scope& region) {
   if (!memory || memory.nbytes() <
                      at::detail::computeStorageNbytes(layout.sizes(), layout.strides(),
@@ -38,7 +39,8 @@ at::Tensor lay_over(const at::Tensor& layout, const at::Storage& memory, const S
 
 }  // namespace
 
-// A long region is a long chain of owners, which would overflow the stack if each freed the next.
+// Each op owns the ops before it. If each destructor called the next, a long region would overflow
+// the stack, so the outermost one frees them all in a loop.
 TapedOp::~TapedOp() {
   thread_local std::vector<std::vector<Operand>>* pending = nullptr;
   if (pending != nullptr) {
@@ -61,6 +63,7 @@ class CheckpointFrame::Recomputation {
   explicit Recomputation(const CheckpointFrame& frame)
       : frame_(frame), region_(display_path(*frame.scope_)) {}
 
+  /// Adds the op that makes `contents`, and all ops of this region that it depends on.
   void want(const Contents& contents) {
     for (std::vector<const Contents*> pending{&contents}; !pending.empty();) {
       const auto& [op, position] = *pending.back();
@@ -75,7 +78,7 @@ class CheckpointFrame::Recomputation {
     }
   }
 
-  /// Has the regions further out recompute the inputs that they are to give.
+  /// Has the enclosing regions recompute the inputs that this one claims from them.
   void fetch_inputs() const {
     for (const auto& [number, entry] : ops_) {
       for (const TapedOp::Operand& operand : entry.op->operands) {
@@ -85,7 +88,7 @@ class CheckpointFrame::Recomputation {
   }
 
   void run() {
-    // The cache would keep the casts of these stand-ins for the weights.
+    // Autocast caches the casts of leaves, and would keep those of the rebuilt weights alive.
     const auto restore = c10::make_scope_exit([was = at::autocast::is_autocast_cache_enabled()] {
       at::autocast::set_autocast_cache_enabled(was);
     });
@@ -120,6 +123,7 @@ class CheckpointFrame::Recomputation {
     return ops_.at(contents.op->number).slots[contents.position];
   }
 
+  /// Returns a tensor with the layout and the values that `operand` had in forward.
   at::Tensor rebuild(const TapedOp::Operand& operand) {
     if (operand.kept) return operand.kept->get(operand.layout, operand.written, region_);
     at::Storage memory;
@@ -129,7 +133,7 @@ class CheckpointFrame::Recomputation {
     } else {
       memory = operand.claim->take_memory();
     }
-    // Whoever else holds it wants it as it was before the write.
+    // The op writes to this memory, and its other holders need the values from before the write.
     if (operand.written && memory.use_count() > 1) memory = copy_of(memory);
     return lay_over(operand.layout, memory, *frame_.scope_);
   }
@@ -154,7 +158,7 @@ class CheckpointFrame::Recomputation {
       if (!layout.defined()) continue;
       if (!outputs[i].defined() || outputs[i].sizes() != layout.sizes())
         refuse_other_tensors(*frame_.scope_);
-      // A replay gives a result the strides that it had when it was traced.
+      // A `Plan` gave the result its traced strides, so the recomputed one needs them too.
       if (outputs[i].strides() != layout.strides() &&
           !has_layout(outputs[i], TensorType::of(layout)))
         outputs[i] = with_strides(outputs[i], layout.strides());
@@ -186,7 +190,7 @@ class CheckpointFrame::Recomputation {
       if (inner.size() != op.inner_tensors) refuse_other_tensors(*frame_.scope_);
       for (const SavedTensor& saved : inner) fill(saved.tensor);
     }
-    // This graph is never differentiated.
+    // Backward never runs through the recomputed nodes, so they need not keep what they saved.
     for (const AutogradNode& node : made) node->release_variables();
   }
 

@@ -8,19 +8,19 @@
 #include "blockgraph/lazy/tensor/history.h"
 
 // What a checkpointed forward leaves behind for its backward. Autograd's nodes own the claims, a
-// claim owns the op that made its tensor, and an op owns all that it read. So whatever backward has
-// no more use for is freed by itself.
+// claim owns the op that made its tensor, and an op owns all that it read. So whatever backward no
+// longer needs is freed without any bookkeeping.
 namespace blockgraph::detail {
 
 struct TapedOp;
 class Claim;
 using ClaimPtr = std::shared_ptr<Claim>;
 
-/// The bytes of one storage as an op left them.
+/// Names the bytes of one storage as a certain op left them.
 struct Contents {
   std::shared_ptr<const TapedOp> op;
-  /// Among the op's inputs and then its outputs. Past those come the tensors that only the op's
-  /// insides know, such as a dropout's mask.
+  /// A position among the op's inputs, followed by its outputs, followed by the tensors that it
+  /// saved besides those, such as a dropout's mask.
   size_t position = 0;
 };
 
@@ -30,12 +30,14 @@ struct TapedOp {
     at::Tensor layout;
     GradFlags flags;
     bool written = false;
-    /// The first of the op's inputs that is this very tensor.
+    /// The position of the op's first input that is the same tensor as this one.
     size_t first = 0;
-    /// Either an earlier op of the outermost region made the memory, or it is kept.
+    /// Only one of these two is set: `made` if an earlier op of the outermost region made the
+    /// memory, and otherwise `kept`.
     Contents made;
     std::shared_ptr<KeptInput> kept;
-    /// Set if that op lies before the innermost region, so that one further out recomputes it.
+    /// Is set if the op in `made` lies before the innermost region, so that an enclosing region
+    /// recomputes it.
     ClaimPtr claim;
   };
 
@@ -45,20 +47,22 @@ struct TapedOp {
   ~TapedOp();
 
   std::shared_ptr<const NodeData> node;
-  /// Counts the ops of one forward.
+  /// The op's position among all ops on the tape.
   size_t number = 0;
   std::vector<Operand> operands;
   /// The layout of each output that has new memory; undefined for the others.
   std::vector<at::Tensor> results;
+  /// How many tensors autograd saved that are neither inputs nor outputs.
   size_t inner_tensors = 0;
-  /// For a random op, the generator as it began.
+  /// For a random op, a copy of its generator from before it drew.
   at::Generator draws;
 };
 
-/// One run of one checkpointed region.
+/// One run of one checkpointed region. When backward first needs a tensor that the region dropped,
+/// the frame recomputes all that are still claimed.
 class CheckpointFrame : public std::enable_shared_from_this<CheckpointFrame> {
  public:
-  /// Is handed each recomputation, to run it.
+  /// Is given each recomputation and must run it. A caller can wrap it, for example to time it.
   using Recompute = std::function<void(c10::function_ref<void()>)>;
 
   /// `begin` is the number of the region's first op.
@@ -68,9 +72,10 @@ class CheckpointFrame : public std::enable_shared_from_this<CheckpointFrame> {
   size_t begin() const { return begin_; }
   const KernelSettings& settings() const { return settings_; }
 
-  /// A claim for autograd on `saved`, which lies in `contents`.
+  /// Returns a claim that stands in for the tensor `saved`, whose memory is `contents`, in one of
+  /// autograd's nodes.
   ClaimPtr claim_saved(Contents contents, const at::Tensor& saved);
-  /// A claim for an inner region on one of its inputs.
+  /// Returns a claim by which an inner region gets one of its inputs from this one.
   ClaimPtr claim_input(Contents contents);
 
  private:
@@ -91,10 +96,10 @@ class CheckpointFrame : public std::enable_shared_from_this<CheckpointFrame> {
 /// Memory that has been let go, and that its frame recomputes when it is taken.
 class Claim {
  public:
-  /// The saved tensor, for a claim of autograd's.
+  /// Returns the saved tensor, and recomputes it if need be. The claim must be from `claim_saved`.
   at::Tensor take();
-  /// Holds on to the tensor's own memory after all. That is about to change, or may have, and
-  /// eager's backward would see the change.
+  /// Keeps the saved tensor's own memory and gives up recomputing it. This is for memory that is
+  /// about to change or may have changed, since eager's backward would see that change.
   void pin();
 
  private:
@@ -103,7 +108,7 @@ class Claim {
 
   std::shared_ptr<CheckpointFrame> frame_;
   Contents contents_;
-  /// Undefined for an inner region's input.
+  /// The saved tensor's layout. It is undefined in a claim from `claim_input`.
   at::Tensor layout_;
   /// For as long as something else holds the saved tensor's memory, it needs no recomputing.
   c10::weak_intrusive_ptr<at::StorageImpl> original_{c10::intrusive_ptr<at::StorageImpl>()};

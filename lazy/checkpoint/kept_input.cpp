@@ -20,7 +20,8 @@ int64_t end_byte_of(const at::Tensor& tensor) {
       tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset()));
 }
 
-/// Sums of the words in a prime number of lanes, so that moved words show too, and the odd bytes.
+/// Sums the 64-bit words of `bytes` in lanes, and appends the bytes that are left over. The number
+/// of lanes is prime, so that moving rows of a usual size changes the sums too.
 at::Tensor checksum_of(const at::Tensor& bytes) {
   constexpr int64_t kLanes = 251;
   constexpr int64_t kRow = kLanes * sizeof(int64_t);

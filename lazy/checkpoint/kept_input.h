@@ -6,14 +6,14 @@
 
 namespace blockgraph::detail {
 
-/// A tensor with the dtype, sizes, strides and offset of `tensor`, and no memory.
+/// Returns a tensor with the dtype, sizes, strides and offset of `tensor`, and no memory.
 at::Tensor layout_of(const at::Tensor& tensor);
 
 /// The bytes that a tensor from outside a checkpointed region had when an op of the region read it.
 class KeptInput {
  public:
   enum class Way : uint8_t {
-    /// Refers to the memory, of which the version shows every change.
+    /// Refers to the memory, and relies on the tensor's version to show a change.
     kReference,
     /// Refers to the memory and keeps a checksum, which also shows a change through a pointer.
     kChecksum,
@@ -23,15 +23,16 @@ class KeptInput {
   /// `name` is for messages, and may be empty.
   KeptInput(const at::Tensor& tensor, Way way, std::string_view name);
 
-  /// For a tensor over the same memory: whether it lies within the bytes kept.
+  /// Whether `tensor`, which must be over the same storage, lies within the kept bytes, and their
+  /// version shows no change.
   bool covers(const at::Tensor& tensor) const;
-  /// Takes a copy, since the memory is about to be written to.
+  /// Replaces the reference with a copy. It must be called before an op writes to the memory.
   void detach();
-  /// Drops the checksum, since no pointer to the memory has been handed out.
+  /// Drops the checksum. That is safe if no pointer to the memory has been handed out.
   void trust() { checksum_.reset(); }
 
-  /// The tensor that was laid out like `layout`, over a copy of its own if `writable`. Throws, with
-  /// the name of the `region`, if the bytes have changed.
+  /// Returns a tensor with `layout` over the kept bytes, or over a copy of them if `writable` is
+  /// set. Throws an error that names `region` if the bytes have changed since forward.
   at::Tensor get(const at::Tensor& layout, bool writable, std::string_view region) const;
 
  private:

@@ -18,7 +18,8 @@ namespace compiled = torch::dynamo::autograd;
 using torch::autograd::SavedVariable;
 using SavedArguments = std::unordered_map<const SavedVariable*, compiled::TensorArg*>;
 
-// An explicit instantiation may name a private member, and so hands it to this friend.
+// An explicit instantiation may name a private member. This one hands `_saved_variables`, to which
+// libtorch gives no access, to a friend function.
 template <auto kMember>
 struct SavedArgumentsAccess {
   friend const SavedArguments& saved_arguments(const compiled::TensorArgs& arguments) {
@@ -29,7 +30,7 @@ const SavedArguments& saved_arguments(const compiled::TensorArgs& arguments);
 template struct SavedArgumentsAccess<&compiled::TensorArgs::_saved_variables>;
 
 void warn_of_unlisted(const torch::autograd::Node& node, const std::exception& error) {
-  // These stand for a backward that does not exist, and save nothing.
+  // An Error node stands for a backward that does not exist, and saves nothing.
   if (dynamic_cast<const torch::autograd::Error*>(&node) != nullptr) return;
   static std::mutex mutex;
   static std::unordered_set<std::string> warned;
@@ -88,7 +89,7 @@ std::vector<SavedTensor> saved_tensors(std::span<const AutogradNode> nodes,
                                        std::span<const at::Tensor> outputs, bool with_scalars) {
   std::vector<SavedTensor> saved;
   for (const AutogradNode& node : nodes) {
-    // Compiled autograd has each node list its members.
+    // Only `compiled_args`, which exists for compiled autograd, makes a node list what it saved.
     compiled::AutogradCompilerCall call(compiled::SizeInput::STATIC);
     try {
       compiled::CompiledNodeArgs collector(call, call.node_calls.lookup(node));

@@ -10,13 +10,15 @@
 
 #include "blockgraph/lazy/tensor/history.h"
 
-// What one op leaves in autograd's graph. libtorch's C++ engine has no hook for that.
+// Finds the nodes and the saved tensors that one op adds to autograd's graph, since libtorch's C++
+// API has no hook that reports them.
 namespace blockgraph::detail {
 
-/// Made just before an op runs, on its thread.
+/// Notes autograd's sequence number, by which the nodes of the next op can be told from older ones.
+/// It must be made just before the op runs, on the same thread.
 class AutogradMark {
  public:
-  /// The nodes that the op made, the earliest first.
+  /// Returns the nodes that the op with these inputs and outputs has made, the earliest first.
   std::vector<AutogradNode> nodes_since(std::span<const at::Tensor> inputs,
                                         std::span<const at::Tensor> outputs) const;
 
@@ -27,13 +29,13 @@ class AutogradMark {
 struct SavedTensor {
   torch::autograd::SavedVariable* variable = nullptr;
   at::Tensor tensor;
-  /// The position among the op's inputs and then outputs of one that shares its memory. Without,
-  /// only the op's insides know the tensor, as with a dropout's mask.
+  /// The position, among the op's inputs followed by its outputs, of one that shares this tensor's
+  /// memory. It is empty for a tensor that exists only inside the op, such as a dropout's mask.
   std::optional<size_t> operand;
 };
 
-/// The strided tensors that `nodes` saved. Leaves out those of a node that does
-/// not list them.
+/// Returns the strided tensors that `nodes` saved. Those of at most one element are left out unless
+/// `with_scalars` is set. A node that cannot list its tensors is skipped, with a warning.
 std::vector<SavedTensor> saved_tensors(std::span<const AutogradNode> nodes,
                                        std::span<const at::Tensor> inputs,
                                        std::span<const at::Tensor> outputs,

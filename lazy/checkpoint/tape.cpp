@@ -28,7 +28,7 @@ class Recomputed : public torch::autograd::SavedVariableHooks {
   void call_pack_hook(const at::Tensor& tensor) override { version_ = VersionCheck(tensor); }
 
   at::Tensor call_unpack_hook() override {
-    // With hooks, autograd leaves this check to them.
+    // Autograd does not check the version of a saved tensor that has hooks.
     if (version_.is_stale()) {
       fail(
           "backward: a tensor that {} in {} needs for its gradient has been modified by an inplace "
@@ -44,7 +44,7 @@ class Recomputed : public torch::autograd::SavedVariableHooks {
   VersionCheck version_;
 };
 
-/// Whether its bytes and its layout are all there is to it.
+/// Whether the tensor can be rebuilt from its bytes and its layout alone.
 bool is_plain(const at::Tensor& tensor) {
   constexpr c10::DispatchKeySet kSpecial(
       {c10::DispatchKey::Quantized, c10::DispatchKey::ZeroTensor, c10::DispatchKey::Python});
@@ -104,7 +104,7 @@ void Tape::run(const std::shared_ptr<const NodeData>& node, std::span<const at::
                const at::Generator& generator, Origins origins, RunNode run) {
   release_unheld();
   if (node->modes.grad) drop_saved_of_functions();
-  // The op's own kernel takes pointers, which do not count.
+  // The op's own kernel takes pointers to its inputs, so the watch on those pauses while it runs.
   c10::SmallVector<at::Storage, 4> paused;
   for (const at::Tensor& input : inputs) {
     Memory* memory = find(input);
@@ -136,7 +136,8 @@ void Tape::run(const std::shared_ptr<const NodeData>& node, std::span<const at::
     pin_claims(memory);
     for_each_alive(std::exchange(memory.keepers, {}), &KeptInput::detach);
     memory.state = !memory.fresh;
-    // Two views of one memory are recomputed apart, so neither would have both writes.
+    // If the op writes to two views of one storage, each would be rebuilt over a copy of its own
+    // and neither would get both writes. Such memory is therefore not recomputed.
     const bool again =
         op && memory.contents.op == op && memory.contents.position != op->operands[i].first;
     memory.contents =
@@ -198,7 +199,8 @@ void Tape::pin_claims(Memory& memory) {
 }
 
 void Tape::release_unheld() {
-  // Most tensors die young. Of the older ones, one gets its turn at each op.
+  // Most tensors are dropped soon after they are made, so the newest are checked at every op. Of
+  // the older ones only one is, which keeps the cost of an op constant.
   constexpr size_t kYoung = 32;
   const size_t old = held_.size() - std::min(held_.size(), kYoung);
   const auto release = [&](size_t i) {
@@ -293,7 +295,8 @@ void Tape::drop_saved(const std::shared_ptr<const NodeData>& node,
   }
 }
 
-// To the dispatcher, a custom Function is some ops without grad, whose results then get a history.
+// The dispatcher sees a custom Function only as some ops without grad, whose results get a history
+// afterwards. So its saved tensors are looked for at the next op with grad, or at the region's end.
 void Tape::drop_saved_of_functions() {
   std::vector<AutogradNode> seen;
   for (const auto& [weak, node] : std::exchange(without_history_, {})) {

@@ -16,7 +16,7 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-/// Outlives the trace for as long as the autograd graph does.
+/// The traced backward of a custom Function. Autograd's node owns it, so it may outlive the trace.
 struct Backward {
   std::shared_ptr<const GraphData> graph;
   std::string name;
@@ -33,13 +33,15 @@ struct Application {
   variable_list results, saved;
 };
 
-/// The forward's ops have already run, without grad, so all that is left is the bookkeeping.
+/// Stands in for the user's custom Function when a graph runs. The ops of its forward have already
+/// run, without grad, so this one only saves tensors and gives the results a backward.
 struct TracedFunction : torch::autograd::Function<TracedFunction> {
   static variable_list forward(AutogradContext* context, at::TensorList inputs,
                                const Application* application) {
     const auto backward = std::make_shared<Backward>(application->node.backward,
                                                      application->node.name(), inputs.size());
-    // In a tensor, since a node that holds a capsule cannot list what it saved for checkpointing.
+    // The pointer is wrapped in a tensor, since a node that holds a capsule cannot list its saved
+    // tensors, which checkpointing needs.
     context->saved_data["backward"] =
         at::from_blob(backward.get(), {1}, [backward](void*) {}, at::kByte);
     variable_list dirty;
@@ -79,7 +81,9 @@ using ReplayedNode = torch::autograd::CppNode<TracedFunction>;
 void attach_backward(const GraphData& graph, const NodeData& node, torch::jit::Stack& stack) {
   const variable_list inputs = stack[0].toTensorVector();
   Application application{node, stack[1].toTensorVector(), stack[2].toTensorVector()};
-  // What was not given to save_for_backward may change before backward, which then sees that.
+  // A tensor that the Function kept without save_for_backward may change before backward, which
+  // then sees the new values. `variable_data` gives it a version of its own, so autograd allows
+  // that.
   for (size_t i = 0; node.backward && i < application.saved.size(); ++i) {
     if (node.saved_for_backward[i]) continue;
     const GraphData& backward = *node.backward;

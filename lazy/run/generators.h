@@ -8,10 +8,11 @@
 
 namespace blockgraph::detail {
 
-/// The generator that a random node draws from: its argument, or else its device's default one.
+/// Returns the generator that a random node draws from: its argument, or else its device's default.
 at::Generator generator_of(const NodeData& node, at::Device device);
 at::Generator generator_of(const GraphData& graph, const NodeData& node);
 
+/// `clone_of`, `state_of` and `set_state` take the generator's lock, which its own methods do not.
 at::Generator clone_of(at::Generator generator);
 at::Tensor state_of(at::Generator generator);
 void set_state(at::Generator generator, const at::Tensor& state);
@@ -19,7 +20,7 @@ void set_state(at::Generator generator, const at::Tensor& state);
 /// Calls `change` on a CPU generator's engine, under its lock.
 void change_engine(at::Generator generator, c10::function_ref<void(at::mt19937&)> change);
 
-/// Puts a generator back as it was.
+/// On destruction, puts a generator back in the state that it had on construction.
 class GeneratorGuard {
  public:
   explicit GeneratorGuard(at::Generator generator)

@@ -86,6 +86,7 @@ class Plan::Run {
   Run& operator=(const Run&) = delete;
   ~Run() { switch_modes(graph_.modes); }
 
+  /// Hands the node to `around`, with its inputs and a function that executes it.
   void execute_within(const Around& around, NodeId id) {
     const NodeData& node = graph_[id];
     std::vector<at::Tensor> inputs;
@@ -132,6 +133,8 @@ class Plan::Run {
   }
 
  private:
+  /// Sets the thread's modes for a node that was traced in `wanted`. Where the node's modes are
+  /// those of the whole trace, the caller's stay in force.
   void switch_modes(const Modes& wanted) {
     // The casts that autocast cached go stale at the next optimizer step.
     if (in_force_.any_autocast() && !wanted.any_autocast() && !graph_.modes.any_autocast()) {
@@ -198,7 +201,8 @@ class Plan::Run {
     const ValueData& value = graph_[id];
     // Forward may have read these sizes, even of a tensor that no op uses.
     check_sizes(node, tensor, value.type);
-    // Which contiguous() calls reached the graph depended on the traced strides.
+    // The graph has a contiguous() only where the traced strides needed one, so later nodes rely on
+    // those strides.
     if (!value.view_of && !has_layout(tensor, value.type))
       tensor = with_strides(tensor, value.type.strides);
     if (tensor.requires_grad()) {
@@ -213,7 +217,7 @@ class Plan::Run {
   const GraphData& graph_;
   std::vector<at::Tensor> slots_;
   torch::jit::Stack stack_;
-  /// The present node's outputs, where something watches them.
+  /// The outputs of the present node. They are collected only for an `Around`.
   std::optional<std::vector<at::Tensor>> made_;
   size_t next_read_ = 0;
   size_t next_result_ = 0;

@@ -7,7 +7,8 @@
 
 namespace blockgraph::detail {
 
-/// A value that forward read, or a size that depends on values, is not what it was when traced.
+/// Is thrown when a value that forward read, or a size that depends on values, is not what it was
+/// when traced.
 class GuardMiss : public Error {
  public:
   using Error::Error;
@@ -18,11 +19,12 @@ inline constexpr std::string_view kTraceAgain =
 
 /// Runs a node, and returns a tensor for each of its outputs.
 using RunNode = c10::function_ref<std::span<const at::Tensor>()>;
-/// Gets each node with a tensor for each of its inputs, and has to run it once.
+/// Wraps each node of a run. It gets the node, a tensor for each of its inputs, and a function that
+/// runs the node, which it must call exactly once.
 using Around = std::function<void(NodeId, std::span<const at::Tensor>, RunNode)>;
 
-/// What an op gets for `argument`. `next_tensor` is called for each of its values, and gives an
-/// undefined tensor for kNoValue.
+/// Returns what an op is passed for `argument`. `next_tensor` is called once for each of the
+/// argument's values, and must give an undefined tensor for kNoValue.
 template <class NextTensor>
 c10::IValue argument_value(const Argument& argument, NextTensor next_tensor) {
   if (argument.kind == Argument::Kind::kConstant) return argument.constant;
@@ -40,14 +42,14 @@ c10::IValue argument_value(const Argument& argument, NextTensor next_tensor) {
   return list;
 }
 
-/// A copy of `tensor` with these strides, and with a history that leads to it.
+/// Returns a copy of `tensor` with these strides, through which gradients flow back to `tensor`.
 at::Tensor with_strides(const at::Tensor& tensor, at::IntArrayRef strides);
 
 /// Some nodes of a graph, ready to run from any number of threads. The graph must outlive it.
 class Plan {
  public:
   Plan(const GraphData& graph, std::span<const NodeId> nodes, std::span<const ValueId> outputs);
-  /// The whole graph.
+  /// Plans all nodes and outputs of `graph`.
   explicit Plan(const GraphData& graph);
 
   /// The values that the nodes read, or that are outputs, and that none of the nodes makes.
@@ -55,8 +57,9 @@ class Plan {
   /// Whether a node writes to the memory of the source at this position.
   bool writes(size_t source) const { return written_[source]; }
 
-  /// Takes a tensor for each source, and drops every tensor after its last use. A node that ran in
-  /// the modes around its trace runs in the thread's.
+  /// Runs the nodes on a tensor for each of `sources()`, and returns the outputs. Each tensor is
+  /// dropped after its last use. A node runs in the caller's grad and autocast modes, unless
+  /// forward had switched them for it.
   std::vector<at::Tensor> run(std::vector<at::Tensor> sources, const Around& around = {}) const;
 
  private:
@@ -72,9 +75,9 @@ class Plan {
   std::vector<NodeId> nodes_;
   std::vector<ValueId> sources_;
   std::vector<bool> written_;
-  /// The tensor arguments of all the nodes, in order; likewise their results.
+  /// The slot of each tensor argument of each node, in order, and whether that is its last use.
   std::vector<Read> reads_;
-  /// kNoSlot for a result that nothing reads.
+  /// The slot of each result of each node, in order, or kNoSlot for one that nothing reads.
   std::vector<uint32_t> results_;
   std::vector<uint32_t> source_slots_, output_slots_;
   uint32_t slot_count_ = 0;

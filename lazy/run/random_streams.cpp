@@ -12,11 +12,11 @@ namespace blockgraph::detail {
 namespace {
 
 thread_local RandomStream* current_stream = nullptr;
-/// What the next random node draws from, ahead of any stream.
+/// If set, the generator that `draw` uses, even where a stream is in force.
 thread_local const at::Generator* forced = nullptr;
-/// Set while an op runs whose inner ops get this generator as their argument.
+/// If set, the generator that `substitute_generator` passes to the ops inside the running op.
 thread_local const at::Generator* substituted = nullptr;
-/// Held while a generator that threads share is not in its true state.
+/// Is held while a generator that threads share has a borrowed state, or one that is out of date.
 std::recursive_mutex borrowing;
 
 void with_generator(const at::Generator*& variable, const at::Generator& generator, Call call) {
@@ -25,7 +25,7 @@ void with_generator(const at::Generator*& variable, const at::Generator& generat
   call();
 }
 
-/// A stream does not replace a generator that the user passed.
+/// Whether a stream is in force for the node. It never replaces a generator that the user passed.
 bool draws_from_stream(const NodeData& node) {
   return current_stream != nullptr && std::ranges::none_of(node.arguments, [](const Argument& a) {
            return a.constant.isGenerator();

@@ -4,14 +4,14 @@
 
 #include "blockgraph/lazy/run/plan.h"
 
-// dropout takes no generator, and all threads share the default one. These let an op draw from
-// another all the same.
+// Ops such as dropout take no generator, and all threads share the default one. This header lets
+// such an op draw from another generator all the same.
 namespace blockgraph::detail {
 
 using Call = c10::function_ref<void()>;
 
-/// While one lives, the ops that this thread replays or watches draw from it and not from the
-/// default generators.
+/// A seeded set of generators, one for each device. While it lives, the random ops that this thread
+/// runs through `draw` use it in place of the default generators.
 class RandomStream {
  public:
   explicit RandomStream(uint64_t seed);
@@ -37,31 +37,32 @@ class RandomStream {
 /// that eager would, and leave the generators as they were.
 class PrivateDraws {
  public:
-  /// The generators in `start` begin where their copies there are.
+  /// A generator that is listed in `start` begins in the state that it has there.
   explicit PrivateDraws(const GeneratorCopies& start = {});
 
   at::Generator instead_of(const at::Generator& usual);
-  /// For a plan of `graph`, inside `outer`. This must outlive the result.
+  /// Returns an `Around` for a plan of `graph`, which makes random nodes draw from the copies and
+  /// passes every node on to `outer`. This object must outlive the result.
   Around around(const GraphData& graph, Around outer = {});
-  /// Moves the generators on to where their copies are.
+  /// Sets each real generator to the state that its copy has reached.
   void commit() const;
 
  private:
   GeneratorCopies copies_;
 };
 
-/// Makes the `call` of a random node, on the generator that is in force in place of its `usual`
-/// one.
+/// Calls `call`, which runs a random node. The node draws from the stream or the private copy that
+/// is in force, and otherwise from its `usual` generator.
 void draw(const at::Generator& usual, const NodeData& node, Call call);
-/// Makes the `call` of a random node on `other`, which it advances.
+/// Calls `call`, which runs a random node, such that the node draws from `other` and advances it.
 void draw_from(const at::Generator& other, const NodeData& node, Call call);
 
 /// Calls `run`, which calls `draw` once. Returns a generator from which the node gets the same
 /// numbers again, whatever other threads draw meanwhile.
 at::Generator record_draws(const at::Generator& usual, const NodeData& node, Call run);
 
-/// For the upper dispatch key's fallback: if this thread's op is to draw from another generator,
-/// puts that among the arguments on `stack` and returns true.
+/// Is called by the upper dispatch key's fallback. Inside `draw_from`, it sets the op's generator
+/// argument on `stack`, if the op has one, and returns true.
 bool substitute_generator(const c10::OperatorHandle& op, torch::jit::Stack& stack);
 
 }  // namespace blockgraph::detail
