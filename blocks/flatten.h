@@ -19,8 +19,8 @@
 
 namespace blockgraph {
 
-/// Shows tracing the parts of an argument or a result. Specialise it for a struct of your own, and
-/// list every field, since one left out is not checked at replay:
+/// Tells blockgraph the parts of an argument or a result. Specialise it for a struct of your own,
+/// and list every field, since a trace cannot check a field that is left out:
 ///
 ///     template <>
 ///     struct blockgraph::Flatten<Batch> {

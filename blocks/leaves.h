@@ -16,7 +16,8 @@ concept PointerLike = (std::is_pointer_v<T> && !std::is_function_v<std::remove_p
                       !std::same_as<T, std::unwrap_reference_t<T>> ||
                       requires(const T& pointer) { pointer.operator->(); };
 
-/// Whether a copy shows later that the value is still the same. Not so for what points elsewhere.
+/// Whether a copy of a value can tell later if the value is still the same. A copy of a pointer or
+/// a view cannot, since what it refers to may change.
 template <class T>
 concept Comparable =
     std::convertible_to<const T&, std::string_view> || std::same_as<T, c10::Scalar> ||
@@ -25,6 +26,8 @@ concept Comparable =
      !std::ranges::range<T> && !std::same_as<T, c10::IValue>) ||
     std::same_as<T, std::vector<bool>>;
 
+/// A leaf of an argument or a result that is not a tensor, kept so that a later call's can be
+/// compared with it.
 struct Constant {
   std::string name;
   /// The value is empty if its type cannot be compared.
@@ -97,12 +100,14 @@ Constant make_constant(std::string name, const T& value) {
   }
 }
 
+/// The tensors and the constants in some arguments or in a result, each with a name such as
+/// "argument 0.mask".
 struct Leaves {
   /// The tensors that are defined. An undefined one counts as a constant.
   std::vector<at::Tensor> tensors;
   std::vector<std::string> names;
   std::vector<Constant> constants;
-  /// For each argument, how many tensors there are up to its end.
+  /// For each argument, the position in `tensors` that follows its last tensor.
   std::vector<size_t> ends;
 
   template <class T>
@@ -149,7 +154,8 @@ void name_tensors(const std::string& name, T& value, std::vector<std::string>& n
   }
 }
 
-/// Replaces the tensors of `value` with the first of `tensors`, and drops those from it.
+/// Replaces the tensors of `value` with those at the front of `tensors`, and advances `tensors`
+/// past them.
 template <class T>
 void fill_tensors(T& value, std::span<at::Tensor>& tensors) {
   visit_tensors(value, [&](at::Tensor& tensor) {

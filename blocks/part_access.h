@@ -6,7 +6,9 @@
 
 namespace blockgraph {
 
+/// Gives the library the parts of `Part` that users do not see.
 struct PartAccess {
+  /// Returns the tensors of the stages of `graph` for which `has_stage` is true.
   static Part of_stages(const Block& root, const Graph& graph,
                         const std::function<bool(int)>& has_stage) {
     return {root, graph, has_stage};
@@ -16,11 +18,12 @@ struct PartAccess {
     part.tensors_.insert(part.tensors_.end(), more.begin(), more.end());
     return part;
   }
-  /// The block, or for a stage the root.
+  /// Returns the block that `part` was made from, which for a stage is the root.
   static const Block& block(const Part& part) { return part.block_; }
-  /// Its registered tensors, and those that it holds or reads without registering them.
+  /// Returns the part's registered tensors, and those that it holds or reads without registering.
   static std::vector<at::Tensor> all_tensors(const Part& part);
-  /// Has filling its deferred tensors fill those of other blocks that share their storage too.
+  /// Arranges that filling a deferred tensor of `part` also fills the tensors of other blocks that
+  /// share its storage.
   static void note_ties(const Part& part);
   static bool is_stage(const Part& part) { return part.constants_.has_value(); }
 };

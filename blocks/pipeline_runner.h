@@ -9,7 +9,7 @@
 #include "blockgraph/lazy/pipeline/options.h"
 #include "blockgraph/lazy/pipeline/timeline.h"
 
-// All of a pipeline that does not depend on its function's types.
+// The part of a pipeline that does not depend on the types of its function.
 namespace blockgraph::detail {
 
 struct PipelineState;
@@ -21,6 +21,7 @@ struct PipelineCall {
   Kind kind;
   /// Whether the function returns a `Loss`.
   bool returns_loss;
+  /// The call on the whole batch.
   Invocation whole;
   /// For each argument that is a std::vector, its length.
   std::vector<std::optional<size_t>> lengths;
@@ -33,7 +34,7 @@ inline constexpr bool kIsList = false;
 template <class T>
 inline constexpr bool kIsList<std::vector<T>> = true;
 
-/// `function` and `arguments` must outlive the result.
+/// Erases the types of a call. `function` and `arguments` must outlive the result.
 template <class Result, class... Args>
 PipelineCall make_pipeline_call(PipelineCall::Kind kind, bool returns_loss,
                                 const std::function<Result(Args&...)>* function,
@@ -67,7 +68,8 @@ PipelineCall make_pipeline_call(PipelineCall::Kind kind, bool returns_loss,
   return call;
 }
 
-/// Does what the methods of `Pipeline` with the same names say. A `subset` may be null.
+/// Implements the methods of `Pipeline` that have the same names, while `run` implements `prepare`,
+/// `step` and `forward`. A null `subset` stands for all parameters.
 class BLOCKGRAPH_API PipelineRunner {
  public:
   PipelineRunner(const Block& root, PipelineOptions options);

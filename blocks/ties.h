@@ -4,16 +4,18 @@
 
 namespace blockgraph::detail {
 
-/// Says which of a model's parameters and buffers are one weight, as they are now. Those are the
-/// blocks of one tensor, of tensors that set_data has put over the same memory, and of a tensor
-/// whose member has been assigned another block's, as by `head->weight = embedding->weight`.
+/// Finds which of a model's parameters and buffers are one weight at present. Blocks are tied if
+/// they have the same tensor, if set_data has put their tensors over the same memory, or if one's
+/// member has been assigned the other's tensor, as by `head->weight = embedding->weight`. Blocks
+/// are given by their index in the tree.
 class Ties {
  public:
   explicit Ties(const Tree& tree);
 
-  /// The first of the blocks that are tied to `block`, which may be itself.
+  /// Returns the first of the blocks that are tied to `block`, which may be `block` itself.
   int first(int block) const { return first_[block]; }
-  /// The block whose tensor forward reads for `block`. It differs only after an assignment.
+  /// Returns the block whose tensor forward reads in place of `block`'s. That is another block only
+  /// after an assignment.
   int live(int block) const { return live_[block]; }
 
  private:

@@ -5,7 +5,8 @@
 
 namespace blockgraph::detail {
 
-/// Puts every block's config back unless it is told to keep them.
+/// Lets a planner try out settings. On destruction it restores the config of every block, unless
+/// `keep` has been called.
 class ConfigChange {
  public:
   explicit ConfigChange(const Block& root) {
@@ -21,7 +22,9 @@ class ConfigChange {
     for (const auto& [key, entry] : before_) *entry.first = entry.second;
   }
 
+  /// Returns the configs of the blocks that are modules.
   const ConfigSet& modules() const { return modules_; }
+  /// Returns the writable config of the block that `scope` is a call of.
   BlockConfig& of(const Scope& scope) const { return *before_.at(&scope.config()).first; }
   void for_each(c10::function_ref<void(BlockConfig&)> change) const {
     for (const auto& [key, entry] : before_) change(*entry.first);
@@ -32,7 +35,7 @@ class ConfigChange {
       if (config.activation_checkpointing() == true) config.activation_checkpointing(std::nullopt);
     });
   }
-  /// Replaces every stage_id.
+  /// Gives the listed blocks these stages, and unsets the stage of every other block.
   void set_stages(std::span<const std::pair<const Scope*, int>> stages) const {
     for_each([](BlockConfig& config) { config.stage_id(std::nullopt); });
     for (const auto& [block, stage] : stages) of(*block).stage_id(stage);

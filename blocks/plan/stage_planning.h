@@ -9,12 +9,12 @@
 
 namespace blockgraph::detail {
 
-/// Throws unless this is a possible number of multiply-adds for each byte.
+/// Throws unless `per_byte`, the option multiply_adds_per_byte, is finite and not negative.
 void check_ratio(std::string_view operation, double per_byte);
 /// Throws if the graph was traced without gradients.
 void require_backward(std::string_view operation, const GraphData& graph);
 
-/// The stages as they were set, with what each does and holds in a step.
+/// The stages that the config sets, with the timetable of a step and each stage's memory.
 struct PlannedStages {
   Cut cut;
   int micro_batches = 1;
@@ -29,10 +29,12 @@ struct StageCosts {
   std::vector<double> recomputed;
 };
 
-/// Judges a pipeline from the trace of one micro-batch. Each call follows the config as it is then.
+/// Predicts a pipeline's time and memory from the trace of one micro-batch. Each method reads the
+/// config anew, so a search can change it between calls.
 class StagePlanner {
  public:
-  /// Checks the options, and takes the costs of the ops from them.
+  /// Throws for options that are out of range. An op's cost is its time in the options' profile, or
+  /// else an estimate.
   StagePlanner(const Block& root, const Graph& graph, const StageOptions& options);
 
   const GraphData& graph() const { return graph_; }
@@ -40,7 +42,7 @@ class StagePlanner {
   /// Returns each node's cost over forward, recomputation and backward.
   std::vector<double> costs() const;
 
-  /// Throws if a pipeline could not run the stages.
+  /// Cuts the graph as the config says. Throws if a pipeline could not run those stages.
   PlannedStages stages(const StageOptions& options) const;
   StageCosts costs_of(const PlannedStages& stages, Schedule schedule) const;
   StageReport report(const StageOptions& options) const;

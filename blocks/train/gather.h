@@ -4,8 +4,8 @@
 
 namespace blockgraph::detail {
 
-/// Does what `Pipeline::gather` does, and returns what undoes it when it is destroyed. Every rank
-/// has to call this. `ranks` and `filter` may be null. With a `device`, all is gathered there.
+/// Implements `Pipeline::gather`. Destroying the result spreads the model out again. Every rank has
+/// to call this. `ranks` and `filter` may be null. With a `device`, the tensors are gathered there.
 std::shared_ptr<void> gather_model(const Holdings& holdings, Ranks* ranks,
                                    std::optional<at::Device> device,
                                    const std::function<bool(const Block&)>& filter);

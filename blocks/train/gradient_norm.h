@@ -10,6 +10,7 @@ namespace blockgraph::detail {
 /// had. With a `subset`, it looks at the gradients of those tensors alone.
 double clip_gradients(const Holdings& holdings, Ranks* ranks, double max_norm,
                       const std::vector<at::Tensor>* subset);
+/// Whether no gradient on any rank has an infinity or a NaN.
 bool are_gradients_finite(const Holdings& holdings, Ranks* ranks);
 
 }  // namespace blockgraph::detail

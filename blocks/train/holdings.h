@@ -7,7 +7,8 @@
 
 namespace blockgraph::detail {
 
-/// Which of a model's tensors this process holds for a pipeline, and for which of them it answers.
+/// Says which of a model's tensors this process holds for a pipeline. Where several workers hold a
+/// tensor, the first is the one that saves it and counts it in a gradient's norm.
 class Holdings {
  public:
   /// A tensor that forward trains or changes, and that no module registers.
@@ -17,28 +18,29 @@ class Holdings {
     bool is_here = true, is_first_holder = true;
   };
 
-  /// Returns those of a process that runs the whole model, on `device` or else where it is.
+  /// Describes a process that runs the whole model, on `device` or else where the model is.
   explicit Holdings(const Block& root, std::optional<at::Device> device = std::nullopt)
       : part_(root), only_home_(device) {}
-  /// Returns those for the stages of the step's last micro-batch.
+  /// Describes this process's stages, as the graph of the step's last micro-batch has them.
   Holdings(const Block& root, const PipelineStep& step);
 
   const Part& part() const { return part_; }
   /// Returns the model's parameters and buffers that other workers hold and this one does not.
   std::vector<Block> held_elsewhere() const;
-  /// Returns those that are still alive, in the order in which forward first read them.
+  /// Returns the unregistered tensors that are still alive, in the order in which forward first
+  /// read them.
   std::vector<Unregistered> unregistered() const;
   void add_unregistered(const Unregistered& other);
 
-  /// Whether this is the first worker that holds the tensor. Of each replica, one is.
+  /// Whether no earlier worker of this replica holds the tensor.
   bool is_first_holder(const Block& tensor) const;
   /// Returns the device to which the pipeline moves the tensor, if it moves it.
   std::optional<at::Device> home_of(const Block& tensor) const;
-  /// Returns the device to which the pipeline moves all of them, if there is such a one.
+  /// Returns the device to which the pipeline moves this process's tensors, if they all go to one.
   std::optional<at::Device> only_home() const { return only_home_; }
 
-  /// Drops the values of the tensors that other workers hold and that `has_changed` there, so that
-  /// nothing can use the stale ones.
+  /// Drops the data of each tensor that only other workers hold and for which `has_changed` is
+  /// true, so that nothing here can use its stale values.
   void drop_stale(c10::function_ref<bool(const at::Tensor&)> has_changed) const;
 
  private:

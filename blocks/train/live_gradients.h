@@ -10,24 +10,27 @@ namespace blockgraph::detail {
 /// succeeded.
 class LiveGradients {
  public:
-  /// If it `holds_back`, the step's gradients still need work at the end, so hooks wait for that.
-  /// Otherwise they run in each backward, and the sums are made in eager's order.
+  /// Set `holds_back` if the gradients are still to be scaled or summed over replicas after the
+  /// last backward. Hooks then wait for `commit`. Otherwise they run in each backward, and
+  /// gradients are added in eager's order.
   LiveGradients(std::vector<at::Tensor> trained, bool holds_back);
 
-  /// Is called before each forward.
+  /// Notes the present gradients, so that `after_forward` can tell whether forward changed them.
   void before_forward();
-  /// Is called after it, with the tensors from outside that it was the first to read. With
+  /// Takes the trainable tensors from outside the model that this forward has `found`. If the batch
   /// `is_split`, it throws if the function has itself added to a gradient.
   void after_forward(std::vector<StepWatch::Outside> found, bool is_split);
-  /// Returns what a backward has to run under.
+  /// Returns the guard under which each backward has to run, so that it adds to this step's
+  /// gradients.
   [[nodiscard]] GradientSlots::InPlace in_place();
 
-  /// Is called after the last backward, with the sums over the replicas if there are any. Returns
-  /// the leaves from outside that this step has found and that outlive it.
+  /// Takes the gradients after the last backward. With replicas, `sums` has those of the model,
+  /// summed over them. Returns the leaves from outside that this step has found and that outlive
+  /// it.
   std::vector<at::Tensor> collect(std::optional<Gradients> sums);
   /// Returns a digest of the tensors from outside that this step has found, and of their values.
   uint64_t digest_of_found() const;
-  /// Sums the gradients of those over the replicas.
+  /// Sums the gradients of the tensors from outside over the replicas.
   void sum_found(Group& replicas);
 
   /// Whether `commit` runs hooks, or the backward of an earlier computation.

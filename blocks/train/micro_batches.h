@@ -10,13 +10,13 @@ namespace blockgraph::detail {
 /// Cuts a call's arguments into micro-batches, the larger ones first.
 class BatchSplit {
  public:
-  /// Throws if the arguments cannot be split so.
+  /// Throws if the arguments cannot be split as `options` ask.
   BatchSplit(const PipelineCall& call, const PipelineOptions& options, bool has_stages);
 
   /// Returns what the other replicas need to know of this one's share of the batch.
   Statements share_statements() const;
-  /// Takes those from the start of every rank's `statements`. With `in_step`, all replicas get the
-  /// same number of micro-batches.
+  /// Reads the other replicas' shares from `statements`, which for each rank begin with its
+  /// `share_statements`. With `in_step`, all replicas get the same number of micro-batches.
   void take_shares(const Ranks& ranks, const std::vector<std::vector<uint64_t>>& statements,
                    bool in_step);
 
@@ -24,14 +24,17 @@ class BatchSplit {
   int count() const { return count_; }
   /// Whether the function sees less than the whole batch.
   bool is_split() const { return count_ > 1 || has_replicas_; }
-  /// Whether the options name the number of micro-batches, and the dimensions to split.
+  /// Whether the user has set `micro_batches`.
   bool is_asked_for() const { return is_asked_for_; }
+  /// Whether the user has left `split_dims` empty.
   bool has_default_dims() const { return has_default_dims_; }
   /// Whether any list is split by its items.
   bool cuts_lists() const { return std::ranges::count(cut_, true) > 0; }
-  /// Returns the samples of a micro-batch, of this replica, and of all replicas.
+  /// Returns the number of samples in a micro-batch.
   int64_t size_of(int number) const { return start_of(number + 1) - start_of(number); }
+  /// Returns the number of samples in this replica's share.
   int64_t samples() const { return samples_; }
+  /// Returns the number of samples in the shares of all replicas.
   int64_t all_samples() const { return all_samples_; }
 
   /// Returns a micro-batch with its inputs and its weight filled in.
@@ -42,10 +45,10 @@ class BatchSplit {
   Invocation call_on(int number, std::vector<at::Tensor> inputs) const;
   /// Returns how each input of a micro-batch holds its samples.
   std::vector<InputSamples> samples_in(int number) const;
-  /// Throws if a micro-batch writes to the input at `position`, and copying that micro-batch's part
-  /// back would not stand for it. `writer` names the op.
+  /// Is called for a write to the input at `position`, by the op that `writer` names. Throws unless
+  /// copying the micro-batch's part back to the argument has the effect that eager's write would.
   void check_write(int number, size_t position, const std::string& writer) const;
-  /// Does that for each input to which the graph of a micro-batch writes.
+  /// Calls `check_write` for each input to which the graph of a micro-batch writes.
   void check_writes(int number, const GraphData& graph) const;
 
  private:
@@ -69,7 +72,7 @@ class BatchSplit {
   mutable std::map<int, Invocation> shortened_;
 };
 
-/// Returns the first position at which `tensors` has the very tensor that it has at `position`.
+/// Returns the first position in `tensors` that holds the same tensor as `position` does.
 size_t first_occurrence(std::span<const at::Tensor> tensors, size_t position);
 
 }  // namespace blockgraph::detail

@@ -7,7 +7,8 @@
 // Reads and writes what libtorch's optimizers keep for one parameter.
 namespace blockgraph::detail {
 
-/// The tensors by their names in PyTorch, with "step" and "lr" as scalars on the CPU.
+/// An optimizer's tensors for one parameter, by their names in PyTorch. "step" and "lr" are scalars
+/// on the CPU.
 using ParameterState = std::map<std::string, at::Tensor>;
 
 /// Returns a name such as "AdamW", or "other" for one whose state is not known.
@@ -19,7 +20,8 @@ using ParameterStates = std::map<const at::TensorImpl*, ParameterState>;
 /// Returns the tensors that the optimizer trains, in its order.
 std::vector<at::Tensor> tensors_of(const torch::optim::Optimizer& optimizer);
 
-/// Throws if the optimizer keeps anything else, in members or in a state of an unknown type.
+/// Returns the optimizer's state for each of its tensors. Throws if it keeps anything else, in
+/// members or in a state of an unknown type, since a checkpoint would lose that.
 ParameterStates states_of(const OptimizerRef& given);
 
 /// Checks that the optimizer can take these states of its tensors, and returns a function that

@@ -5,8 +5,8 @@
 
 namespace blockgraph::detail {
 
-/// One device of each kind among the stages' `devices`, with the CPU last. The device of stage
-/// `own` stands for its kind.
+/// Returns one device of each kind among the stages' `devices`, with the CPU last. For the kind of
+/// stage `own`, it is that stage's device.
 std::vector<at::Device> one_of_each_kind(std::span<const at::Device> devices, size_t own);
 
 /// A lazy forward sees one kind of device throughout. This traces `call` for each of `kinds`, and

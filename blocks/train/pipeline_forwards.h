@@ -23,14 +23,16 @@ class PipelineForwards {
   const Recording& run(const Invocation& call, bool last);
   const Recording& operator[](size_t number) const { return forwards_[number].recording; }
 
-  /// Gives the batches of `step` their plans, and the tensors that earlier ones leave them.
+  /// Gives each micro-batch of `step` its staged graph, and tells it which of its sources an
+  /// earlier micro-batch computes.
   void plan(PipelinePlans& plans, PipelineStep& step);
   /// Whether forward has kept a tensor that the stages are to compute.
   bool has_survivors() const { return !origins_.empty(); }
-  /// After the stages have run: fills the tensors that forward has kept.
+  /// Fills the tensors that forward has kept. It must be called after the stages have run.
   void finish(const PipelineStep& step) const;
-  /// After a failure, which has put the model's tensors back: computes what forward has kept, and
-  /// the writes that only the first forwards made, since the flags that say so have been set.
+  /// Is called after a failure, once the model's tensors have been put back. It computes the
+  /// tensors that forward has kept. It also redoes the writes of a one-time setup, which the last
+  /// forward no longer made, since the C++ flag that marks the setup as done stays set.
   void abandon();
 
  private:
@@ -39,17 +41,18 @@ class PipelineForwards {
     std::vector<at::Tensor> inputs;
     /// The graph's sources, which a later forward may drop from the model.
     std::vector<at::Tensor> held;
-    /// Copies of the small ones, which a later forward may change through a pointer.
+    /// Copies of the small sources, which a later forward may change through a pointer.
     std::vector<std::pair<ValueId, at::Tensor>> snapshots;
   };
   /// A tensor that forward has kept, by its micro-batch and its position among that one's outputs.
   struct Origin {
     size_t batch, output;
   };
+  /// A use of a kept tensor by a later micro-batch.
   struct Reader {
     size_t batch;
     ValueId value;
-    /// Unset if the graph only returns it.
+    /// The node that reads the value. It is unset if the graph only returns the value.
     std::optional<NodeId> node;
   };
 
@@ -66,14 +69,16 @@ class PipelineForwards {
   std::unordered_map<const at::TensorImpl*, Origin> origins_;
   /// The storages of the model that the graphs so far write to.
   std::unordered_set<const at::StorageImpl*> written_;
-  /// The model's tensors that have been given the shape that a graph will give them, as they were.
+  /// The model's tensors that forward has reshaped ahead of the stages, each with its earlier
+  /// layout.
   std::vector<std::pair<at::Tensor, at::Tensor>> reshaped_;
 };
 
 /// Throws if the function has assigned to an argument, of which each micro-batch has a copy.
 void refuse_changed_arguments(const Outcome& outcome, const Leaves& arguments);
-/// Throws if forward reads a value that follows from a tensor which the call writes to or `trains`.
-/// The first call could compute that, but after it only one rank has each stage's tensors.
+/// Throws if forward reads a value computed from a tensor that the call writes to or, if it
+/// `trains`, from one that requires grad. The first call could compute such a value, but afterwards
+/// only the rank of the tensor's stage has its data.
 void refuse_reads_of_changing_tensors(const GraphData& graph, bool trains);
 
 }  // namespace blockgraph::detail

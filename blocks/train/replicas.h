@@ -12,11 +12,12 @@ class Replicas {
  public:
   explicit Replicas(Ranks& ranks) : ranks_(ranks) {}
 
-  /// Returns a digest of all that this worker will exchange with those of the other replicas, but
-  /// for shards.
+  /// Returns a digest of the names, types and trainability of the tensors that this worker
+  /// exchanges with its peers in the other replicas, so that ranks can check that they agree.
   uint64_t digest(const Holdings& holdings) const;
-  /// Once the ranks have agreed on a call: shards what is to be sharded. Unless it only `prepares`,
-  /// the first such call gives every replica the parameters and buffers of replica 0.
+  /// Is called once the ranks have agreed on a call, and shards what is still to be sharded. Up to
+  /// and including the first call that does more than prepare, it also gives every replica the
+  /// parameters and buffers of replica 0.
   void start(const Holdings& holdings, Sharding& sharding, const SyncedNorms& norms, bool prepares);
   /// Has the step sum the gradient of one more tensor, which it reads from outside the model.
   void add_trained(const at::Tensor& tensor) { replicated_.whole_trained.push_back(tensor); }
@@ -30,7 +31,8 @@ class Replicas {
   /// values of replica 0.
   void share_assigned(const BufferMembers& members);
 
-  /// Returns the sums over the replicas of these numbers and tensors, as one vector on the CPU.
+  /// Returns the sums over the replicas of `numbers` and then of `tensors`, as one vector of
+  /// doubles on the CPU.
   at::Tensor sum(std::span<const double> numbers, std::span<at::Tensor* const> tensors);
 
  private:

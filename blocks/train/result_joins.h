@@ -7,11 +7,12 @@ namespace blockgraph::detail {
 /// Makes the function's results for a whole batch from those of its micro-batches.
 class ResultJoins {
  public:
-  /// Gives the graph of a call on three times the first micro-batch, or null if there is none.
+  /// Gives the graph of a call on `kLargerTimes` the first micro-batch, or null if there is none.
   using Larger = c10::function_ref<const GraphData*()>;
 
-  /// Finds how the first `results` outputs of the micro-batches' graphs join, or throws. Where the
-  /// ops leave it open which dimension has the samples, that shows beside the `larger` graph.
+  /// Finds how to join the first `results` outputs of the micro-batches' graphs, or throws. Where
+  /// the ops leave open which dimension has the samples, it is the one that grows in the `larger`
+  /// graph.
   ResultJoins(const BatchSplit& split, std::span<const GraphData* const> graphs, size_t results,
               Larger larger);
 
@@ -22,9 +23,10 @@ class ResultJoins {
   /// Returns the results for this replica's samples. The reduced ones have at least the precision
   /// of float32 or int64.
   std::vector<at::Tensor> join(std::span<const MicroBatch> batches) const;
-  /// Returns the places of the reduced ones among `results`.
+  /// Returns pointers to those of `results` that are reduced.
   std::vector<at::Tensor*> reduced_among(std::vector<at::Tensor>& results) const;
-  /// Gives averages the dtypes that they have in `first`, once the replicas have added theirs.
+  /// Converts the averages among `results` back to the dtypes that they have in `first`. Call it
+  /// after the replicas have added theirs.
   void narrow(std::vector<at::Tensor>& results, const MicroBatch& first) const;
 
  private:

@@ -7,13 +7,14 @@
 // A user's values in a checkpoint, under the keys "value/TYPE/NAME" of each rank's state file.
 namespace blockgraph::detail {
 
-/// Throws for a value of a type that cannot be saved.
+/// Turns each value into a tensor with its key. Throws for a value of a type that cannot be saved.
 std::vector<SavedEntry> encode_values(const SavedValues& values);
 
-/// The values of all ranks that saved a checkpoint. A rank has rank 0's for any that it lacks.
+/// Collects the values of the ranks that saved a checkpoint. Where a rank lacks a value, rank 0's
+/// counts as its own.
 class ValuesOfRanks {
  public:
-  /// Reads `stored` if it is a value.
+  /// Reads `stored` as a value of `rank`, and does nothing if its key is not a value's.
   void read(int rank, const Checkpoint& file, const StoredTensor& stored);
   /// Returns the values for a rank that takes the place of `ranks`. Where those differ in a value,
   /// it is listed for each of them as "NAME@RANK".

@@ -4,7 +4,7 @@
 #include "blockgraph/blocks/train/holdings.h"
 #include "blockgraph/blocks/training_state.h"
 
-// Does what `Pipeline::save` and `Pipeline::load` do. Every rank has to call these. `ranks` may be
+// Implements `Pipeline::save` and `Pipeline::load`. Every rank has to call these. `ranks` may be
 // null.
 namespace blockgraph::detail {
 

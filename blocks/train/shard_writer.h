@@ -14,10 +14,10 @@ struct SavedEntry {
   std::optional<int64_t> rows = std::nullopt;
 };
 
-/// Writes a safetensors file with the whole ones among `entries`, and with this replica's turn of
-/// the sharded ones, which it gathers one at a time. All replicas have to call this with the same
-/// sharded ones. They rely on this one to the end, so a failure to write is returned and not
-/// thrown.
+/// Writes a safetensors file with the whole tensors among `entries`, and with this replica's
+/// portion of the sharded ones, each of which is gathered for one replica to write. All replicas
+/// have to call this with the same sharded entries. The others need this replica's rows to the end,
+/// so a failure to write is returned and not thrown.
 std::exception_ptr write_gathered(const std::filesystem::path& path,
                                   std::vector<SavedEntry> entries, Ranks* ranks);
 

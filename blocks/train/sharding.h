@@ -11,26 +11,28 @@ class Sharding {
  public:
   explicit Sharding(ShardLayout layout) : layout_(layout) {}
 
-  /// Finds the parameters of `part` that are still to be sharded, and changes nothing. Throws if
-  /// those that are sharded no longer fit the config.
-  /// Returns a digest of all that will be sharded.
+  /// Finds the parameters of `part` that are still to be sharded, and leaves the model as it is.
+  /// Returns a digest of all that will then be sharded. Throws if those that are sharded already no
+  /// longer fit the config.
   uint64_t plan(const Part& part);
-  /// Shards those. Real ones take the values of replica 0, and deferred ones get their rows later.
+  /// Shards the parameters that `plan` found. Real ones take the values of replica 0, and deferred
+  /// ones get their rows later.
   void apply(Group& replicas);
   /// Returns the parameters that are sharded.
   const std::vector<at::Tensor>& parameters() const { return sharded_; }
 
-  /// Lets the shards follow what has been done to the model's own parameters: `zero_grad`, and
-  /// `requires_grad_`.
+  /// Passes on to the shards any `zero_grad` or `requires_grad_` that the user has called on the
+  /// model's own parameters.
   void follow_model() const;
-  /// Gives a parameter whose shard has a gradient a lazy one. So `zero_grad` on the model works,
-  /// and an optimizer of the model's own parameters throws where it would train nothing.
+  /// Gives a lazy gradient to each parameter whose shard has a real one. That makes `zero_grad` on
+  /// the model work, and makes an optimizer of the model's own parameters throw where it would
+  /// otherwise train nothing.
   void mark_gradients() const;
 
  private:
   ShardLayout layout_;
   std::vector<at::Tensor> sharded_;
-  /// Each entry has the parameters over one memory.
+  /// The parameters that `apply` is to shard, with those that share memory in one entry.
   std::vector<std::vector<at::Tensor>> pending_;
   bool has_warned_ = false;
 };

@@ -11,7 +11,7 @@ class StateTensors {
  public:
   /// A tensor that an optimizer trains, or a copy of a parameter.
   struct Entry {
-    /// For a copy this is its key, and otherwise what the keys of its state begin with.
+    /// A copy's whole key, or for a trained tensor the prefix of the keys of its optimizer state.
     std::string key;
     at::Tensor tensor;
     /// The parameter that it is, or is a shard or a copy of. It is unset for an unregistered

@@ -18,31 +18,32 @@ class StepWatch final : public LiveWatcher {
   /// A tensor that requires grad and that the function was neither given nor has made.
   struct Outside {
     at::Tensor tensor;
-    /// The leaf that ops get. It is the tensor itself unless that has a history.
+    /// The leaf that ops get in its place. It is `tensor` itself unless that has a history.
     at::Tensor leaf;
   };
 
-  /// With a `device`, operands that forward has left on the CPU are brought there. If it
+  /// With a `device`, operands that forward has left on the CPU are copied there. If the batch
   /// `is_split`, the ops are placed and logged.
   StepWatch(const SyncedNorms& norms, std::optional<at::Device> device, bool is_split);
 
-  /// Says that a tensor is not to count as from outside, and returns whether that is news.
+  /// Marks a tensor as not from outside. Returns false if it was marked already.
   bool know(const at::Tensor& tensor) { return known_.insert(tensor.unsafeGetTensorImpl()).second; }
   /// Is called before the forward of `batch`, whose `targets` and `written` this fills in.
   void begin(MicroBatch& batch, bool counts_targets);
-  /// Is called after that forward. Returns its ops if it `is_split`.
+  /// Is called after each forward. Returns that forward's ops if the batch is split.
   std::optional<GraphData> end(std::span<const at::Tensor> outputs);
-  /// Returns a function that gives the nodes of that forward's graph their blocks and lines.
+  /// Returns a function that fills in the blocks and lines of `graph`, which `end` has just
+  /// returned.
   std::function<void()> placer_of(GraphData& graph);
 
-  /// Returns the tensors from outside that have been found since the last call of this.
+  /// Returns the tensors from outside that have been found since this was last called.
   std::vector<Outside> take_outside() { return std::exchange(outside_, {}); }
   bool has_written(const at::Tensor& tensor) const;
   /// Whether a guard has named a stage other than the first.
   bool has_seen_stages() const { return has_seen_stages_; }
   /// Puts back what the forwards have written. A write that only the first of several forwards made
-  /// stays, since it belongs to a setup whose flag has been set.
-  /// `statistics` are the storages of norms, which are no part of a setup.
+  /// stays, since it belongs to a one-time setup whose C++ flag stays set. The storages in
+  /// `statistics`, which are those of norms, are always put back.
   void roll_back(const std::unordered_set<const at::StorageImpl*>& statistics) const;
 
  private:
@@ -56,7 +57,8 @@ class StepWatch final : public LiveWatcher {
   void on_op(const c10::OperatorHandle& op, Stack& stack, int number, Run run) override;
   void on_guard(const Scope& scope) override { has_seen_stages_ |= scope.config().stage_id() > 0; }
 
-  /// Returns each tensor that the op is to write to and that had to be brought, with its copy.
+  /// Replaces the op's CPU operands with copies on the device. Returns each operand that the op
+  /// writes to together with its copy, so that the result can be copied back.
   Gradients bring_operands(const c10::OperatorHandle& op, Stack& stack) const;
   void find_outside(Stack& stack);
   void before_write(const at::Tensor& tensor);
@@ -66,13 +68,14 @@ class StepWatch final : public LiveWatcher {
   uint64_t first_history_ = at::sequence_number::peek();
   int graph_task_;
 
-  /// The tensors that are not from outside, and the memory that the step's ops have made. An
-  /// address may be here after its owner has gone, and is then no older tensor's either.
+  /// The addresses of the tensors that are not from outside, and of the storages that the step's
+  /// ops have made. An address may stay here after it is freed. That is harmless, since whatever
+  /// reuses it is also newer than the step.
   ska::flat_hash_set<const void*> known_;
   std::vector<Outside> outside_;
   std::unordered_map<const at::TensorImpl*, Outside> with_history_;
   std::vector<Written> written_;
-  /// The positions among those, by storage, offset and number of elements.
+  /// The positions in `written_`, by storage, offset and number of elements.
   std::map<std::tuple<const void*, int64_t, int64_t>, size_t> written_at_;
   std::unordered_set<const void*> written_addresses_;
   bool has_seen_stages_ = false;

@@ -9,7 +9,7 @@ namespace blockgraph::detail {
 /// config as it is. A call is known by the tensors that it is given.
 class SyncedNorms {
  public:
-  /// Shares none.
+  /// Describes a model in which no norm shares its statistics.
   SyncedNorms() = default;
   explicit SyncedNorms(const Tree& tree);
   bool operator==(const SyncedNorms&) const = default;
@@ -18,7 +18,7 @@ class SyncedNorms {
   uint64_t digest() const { return digest_; }
   /// For an op that shares its statistics, returns the number by which the replicas know it.
   std::optional<int64_t> id_of(const c10::OperatorHandle& op, const Stack& arguments) const;
-  /// Returns `graph` with the op of `synced_batch_norm` in place of those calls.
+  /// Returns `graph` with `synced_batch_norm` in place of each call that shares its statistics.
   Graph applied_to(const Graph& graph) const;
 
  private:

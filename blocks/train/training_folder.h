@@ -22,7 +22,7 @@ std::filesystem::path state_file(const std::filesystem::path& folder, int64_t sa
 /// Returns nullopt if the folder has no index. Throws if that is not of a training checkpoint.
 std::optional<Manifest> read_manifest(const std::filesystem::path& folder);
 
-/// A save as the first rank sees it, which has the folder to itself meanwhile.
+/// Rank 0's side of a save that is under way. It holds the folder's lock for as long as it lives.
 class PendingSave {
  public:
   /// Creates the folder, and removes what unfinished saves left. Throws if it holds other weights.

@@ -19,11 +19,12 @@ enum class TorchFormat : uint8_t {
   kTar,
 };
 
-/// Judges by the file's first bytes, and returns nothing for any other format.
+/// Tells the format from the file's first bytes. Returns nullopt if torch.save did not write it.
 std::optional<TorchFormat> torch_format_of(const File& file);
 
-/// Says what a file is if it is one of the usual mistakes, and otherwise returns. Call it only for
-/// a file that is being refused anyway, since a valid one can start with the same bytes.
+/// Throws an error that says what the file is, if it is often mistaken for weights, as a Git LFS
+/// pointer is. Call it only for a file that is being refused anyway, since a valid one can start
+/// with the same bytes.
 void refuse_other_formats(const File& file);
 
 /// Whether the name is one that PyTorch's users give to what torch.save writes.

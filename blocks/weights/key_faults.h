@@ -16,34 +16,35 @@ struct KeyFaults {
   };
 
   std::vector<std::string> unreadable;
-  /// These have another shape or type than the model's tensors.
+  /// The stored tensors that have another shape or type than the model's.
   std::vector<std::string> misfits;
-  /// These are the misfits that would fit the other way round.
+  /// The misfits that would fit if they were transposed the other way.
   std::vector<Matrix> flipped;
-  /// These are no faults, but would hide a wrong layout.
+  /// The square matrices. They are not faults, but they load even in the wrong layout.
   std::vector<Matrix> square;
-  /// These are 8-bit floats whose scales would be left out.
+  /// The 8-bit floats whose scales would be left out.
   std::vector<std::string> unscaled;
-  /// These are the parts of a reparametrization that cannot be computed.
+  /// The parts of reparametrizations from which no weight can be computed.
   std::vector<std::string> uncomputed;
 
-  /// Whether any key names a tensor of the model, be it outside the part that is loaded.
+  /// Whether any key names a tensor of the model, even one outside the part that is loaded.
   bool has_named_any = false;
   /// Where no key fits, this says why the file may have weights that were not found.
   std::string hidden_weights;
 
-  /// These two are empty where the options allow them.
+  /// `missing` is empty under `allow_missing`, and `unexpected` under `allow_unexpected`.
   std::vector<std::string> missing, unexpected;
   /// The shapes of all that is missing or unexpected, allowed or not, by their paths.
   ShapesByKey missing_shapes, unexpected_shapes;
   /// Whether an unexpected key lies in a module of the model, and so may change its results.
   bool concerns_own_module = false;
-  /// The prefix that was taken off, if a longer one would leave out no key that fits now.
+  /// The prefix that was taken off the keys. It is set only if suggesting a longer one is safe,
+  /// which is when there is no `map_key` and no key fits.
   std::optional<std::string> extensible_prefix;
 };
 
-/// Returns a line for each kind of fault, with what would mend it, or nothing if there is none.
-/// It suggests only what gives the right values, and says where shapes cannot tell.
+/// Returns a line for each kind of fault, with its remedy, or an empty string if there is no fault.
+/// It suggests only remedies that give the right values, and warns where shapes cannot tell.
 std::string describe_faults(const KeyFaults& faults);
 
 }  // namespace blockgraph::detail

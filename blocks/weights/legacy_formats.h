@@ -6,8 +6,8 @@
 
 namespace blockgraph::detail {
 
-/// Opens five pickles in a row: a magic number, a version, facts about the machine, the saved
-/// object and the keys of its storages. Each storage follows as a count and its elements.
+/// Opens a file of five pickles in a row: a magic number, a version, facts about the machine, the
+/// saved object and the keys of its storages. Each storage follows as a count and its elements.
 PickledFile open_legacy_stream(const File& file);
 
 /// Opens a tar archive with the members "storages", "tensors" and "pickle".

@@ -5,8 +5,8 @@
 
 namespace blockgraph::detail {
 
-/// Is offered the `data` for a deferred `target`, in the target's layout. If it returns true, the
-/// target stays deferred.
+/// A function that is offered the `data` for a deferred `target`, in the target's layout. It
+/// returns true to take the data for itself, and the target then stays deferred.
 using KeepData = std::function<bool(const at::Tensor& target, const at::Tensor& data)>;
 
 /// Returns this replica's rows of a stored tensor with the sizes of a sharded `parameter`, without
@@ -15,13 +15,13 @@ at::Tensor read_own_rows(const at::Tensor& parameter, const Checkpoint& checkpoi
                          const StoredTensor& stored, std::optional<at::Device> device,
                          std::optional<at::ScalarType> dtype = std::nullopt);
 
-/// Does what `load_weights` does, in two parts, so that a failure while reading changes nothing.
+/// Implements `load_weights` in two steps, so that a failure while reading changes nothing.
 class Loading {
  public:
   /// Reads and checks everything. `keep` may be null.
   Loading(const Part& part, const std::filesystem::path& source, const LoadOptions& options,
           const KeepData& keep = nullptr);
-  /// Changes the model.
+  /// Gives the model the data that has been read.
   LoadReport apply() &&;
 
  private:
@@ -29,13 +29,14 @@ class Loading {
   std::optional<at::Device> device_;
   /// Each tensor of the model, with its new data.
   std::vector<std::pair<at::Tensor, at::Tensor>> loads_;
-  /// The deferred tensors that have to be computed first.
+  /// The deferred tensors that `apply` has to materialize before it sets any data.
   std::vector<at::Tensor> computed_;
   LoadReport report_;
 };
 
 /// Returns the tensors of `part` that a file has to hold, each with the block that it is saved
-/// under. Of tied ones that is the first that `accepts`, which may be null, is true for.
+/// under. A tied weight comes once, under the first of its blocks that `accepts` returns true for.
+/// A null `accepts` accepts every block.
 std::vector<std::pair<Block, at::Tensor>> weights_to_save(
     const Part& part, const std::function<bool(const Block&)>& accepts);
 

@@ -23,7 +23,8 @@ struct PickledStorage {
 
 /// Which elements of a storage a tensor shows.
 struct PickledTensor {
-  /// Says why the tensor cannot be read, and is empty if it can. Only then does the rest count.
+  /// Says why the tensor cannot be read, and is empty if it can. The other fields are valid only
+  /// when it is empty.
   std::string_view obstacle;
   PickledStorage storage;
   at::ScalarType dtype = at::ScalarType::Undefined;
@@ -46,11 +47,12 @@ struct PickledFile {
 
 inline constexpr size_t kMaxPickledDimensions = 64;
 
-/// The dtype of a class of storages, such as torch.FloatStorage, or of a name such as torch.uint16.
-/// It is Undefined for any other name.
+/// Returns the dtype of a class of storages, such as torch.FloatStorage, or of a name such as
+/// torch.uint16. It is Undefined for any other name.
 at::ScalarType dtype_named(std::string_view name);
 
-/// Returns the list or dict to which libtorch has added its type, and any other object as it is.
+/// libtorch pickles a list or a dict inside a call that records its type. This returns what is
+/// inside such a call, and any other object as it is.
 const Pickle::Object& without_type_tag(const Pickle::Object* object);
 
 /// Completes a tensor whose storage, dtype, sizes, strides and `begin` are set, or gives it an

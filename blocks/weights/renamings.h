@@ -9,7 +9,8 @@ namespace blockgraph::detail {
 /// The sizes of some tensors, by their keys.
 using ShapesByKey = std::map<std::string, std::vector<int64_t>>;
 
-/// Replaces some whole parts of a key, which each end in a dot.
+/// Replaces `from` with `to` in a key. Both consist of whole parts of a key, each with its dot,
+/// such as "encoder.layers.".
 struct Renaming {
   std::string from, to;
   /// Whether `from` is at the start of the key. It may then be empty.
@@ -20,9 +21,9 @@ struct Renaming {
   bool operator==(const Renaming&) const = default;
 };
 
-/// A few renamings that turn `unexpected` keys into `missing` ones of the same shape, the most
-/// useful first. None changes an index or what a tensor is, and none is one of several that fit
-/// equally well.
+/// Returns a few renamings that turn `unexpected` keys into `missing` ones of the same shape, the
+/// most useful first. None changes an index or a tensor's kind, such as "weight", and none is
+/// returned if another fits equally well.
 std::vector<Renaming> find_renamings(ShapesByKey unexpected, ShapesByKey missing);
 
 }  // namespace blockgraph::detail

@@ -13,8 +13,8 @@ struct Reparametrization {
   Kind kind = Kind::kWeightNorm;
   /// The key that the weight of a plain layer would have.
   std::string key;
-  /// The parts are v and g, or the original, u and v, or the original and the mask. The first has
-  /// the weight's shape.
+  /// A weight norm has v and g, a spectral norm has the original, u and v, and pruning has the
+  /// original and the mask. The first part has the weight's shape.
   std::vector<const StoredTensor*> parts;
 };
 

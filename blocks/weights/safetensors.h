@@ -20,6 +20,7 @@ class TorchArchive;
 
 using Metadata = std::map<std::string, std::string>;
 
+/// Describes one tensor in a file of weights, without its data.
 struct StoredTensor {
   std::string key;
   /// Undefined for a tensor that has an `obstacle`.
@@ -31,7 +32,7 @@ struct StoredTensor {
   int64_t bytes = 0;
   /// Says why the tensor cannot be read, as in "it is sparse", and is empty if it can.
   std::string_view obstacle;
-  /// The length of the start of `key` that leads to the dict or list which holds the tensor.
+  /// The length of the prefix of `key` that names the dict or list which holds the tensor.
   size_t holder_length = 0;
   /// Whether Python would not count the tensor among a module's state, as with a plain attribute
   /// of a scripted module. Such a tensor can be loaded, but is never unexpected.
@@ -57,16 +58,17 @@ class Checkpoint {
   /// one called model.safetensors. An absent file stands for the index that bears its name.
   explicit Checkpoint(const std::filesystem::path& path);
 
-  /// In the order of their bytes, so reading them in turn is sequential. Keys are unique.
+  /// Returns the tensors in the order of their bytes, so that reading them in turn is sequential.
+  /// Their keys are unique.
   const std::vector<StoredTensor>& tensors() const { return tensors_; }
 
-  /// It is empty for safetensors.
+  /// Returns what the pickle says apart from its tensors, which for safetensors is nothing.
   const PickleOutline& outline() const { return outline_; }
   /// Whether two keys show the same elements of one storage, in the same order.
   bool are_one_tensor(const StoredTensor& a, const StoredTensor& b) const;
-  /// A new contiguous CPU tensor. Safe from several threads.
+  /// Returns the data in a new contiguous CPU tensor. Several threads may call this at once.
   at::Tensor read(const StoredTensor& stored) const;
-  /// Returns the rows from `begin` up to `end`. Of safetensors, it reads no others.
+  /// Returns the rows from `begin` up to `end`. From a safetensors file it reads only those rows.
   at::Tensor read_rows(const StoredTensor& stored, int64_t begin, int64_t end) const;
 
  private:

@@ -21,15 +21,16 @@ static_assert(std::endian::native == std::endian::little, "bytes are copied with
 /// Maps each key to the path of its shard, relative to the index.
 using WeightMap = std::map<std::string, std::string>;
 
-/// The tensors in order of offset. They cover the file's data exactly.
+/// Returns the file's tensors in order of offset. Throws unless they cover its data exactly.
 std::vector<StoredTensor> read_header(const File& file);
 nlohmann::json parse_index(const fs::path& index);
-/// The paths are in normal form and stay inside the index's folder.
+/// Returns the index's map, with its paths in normal form. Throws for one that leaves its folder.
 WeightMap read_index(const fs::path& index);
 
 /// Throws, naming `file`, unless a header can hold this key and dtype.
 void check_storable(const StoredTensor& tensor, const fs::path& file);
-/// All that comes before the data, for `tensors` laid out in this order. Offsets are ignored.
+/// Returns the bytes that come before the data, for `tensors` laid out in this order. Their own
+/// offsets are ignored.
 std::string encode_header(std::span<const StoredTensor> tensors, Metadata metadata = {});
 std::string encode_index(const WeightMap& shards, int64_t total_bytes);
 

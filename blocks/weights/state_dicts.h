@@ -11,15 +11,18 @@ struct ModelKeys {
   /// Returns a number for the weight that a key names. Tied weights have the same.
   using WeightOf = std::function<std::optional<int>(const std::string& key)>;
 
+  /// Takes a key for a path in the model.
   WeightOf by_path;
-  /// This goes through the user's `map_key`, and is null without one.
+  /// Passes a key through the user's `map_key` first. It is null if there is no `map_key`.
   WeightOf by_map_key;
   std::function<bool(std::string_view name)> has_child;
+  /// The number of the model's parameters and buffers, in which tied ones count once.
   size_t weights = 0;
 };
 
-/// Returns the prefix of the state dict that is for the model, with the names of Python's wrappers
-/// that all of its keys begin with. Throws, naming `source`, if several could be meant.
+/// Returns the key prefix of the state dict that fits the model. It includes a wrapper's name, such
+/// as "module.", if all keys of that dict begin with it. Throws, naming `source`, if several state
+/// dicts could be meant.
 std::string choose_state_dict(const Checkpoint& checkpoint, const ModelKeys& model,
                               const std::filesystem::path& source);
 

@@ -11,8 +11,9 @@ namespace blockgraph::detail {
 using IsModuleState = std::function<bool(std::string_view script_class, std::string_view name)>;
 
 struct FoundTensors {
-  /// They come shallowest first.
+  /// The tensors, the least deeply nested first.
   std::vector<StoredTensor> tensors;
+  /// For each key, where the tensor lies in its storage.
   std::map<std::string, PickledTensor> views;
   PickleOutline outline;
 };

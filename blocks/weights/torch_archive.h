@@ -15,13 +15,15 @@ class TorchArchive {
   /// Reads the file's pickle, and no tensor's data.
   TorchArchive(std::shared_ptr<const File> file, TorchFormat format);
 
-  /// Those that share a storage follow each other. An optimizer's state is left out.
+  /// Returns the tensors, with those that share a storage next to each other. An optimizer's state
+  /// is left out.
   const std::vector<StoredTensor>& tensors() const { return found_.tensors; }
   const PickleOutline& outline() const { return found_.outline; }
   const PickledTensor& view_of(const StoredTensor& stored) const {
     return found_.views.at(stored.key);
   }
-  /// Throws if the tensor has an obstacle, or if its storage does not match its checksum.
+  /// Returns the tensor's data. Throws if it has an obstacle, or if its storage does not match its
+  /// checksum.
   at::Tensor read(const StoredTensor& stored) const;
 
  private:
@@ -30,11 +32,12 @@ class TorchArchive {
   at::Tensor read_span(const PickledTensor& view, const std::string& key) const;
 
   std::shared_ptr<const File> file_;
-  /// It is empty for the formats from before PyTorch 1.6.
+  /// The archive's records. The formats from before PyTorch 1.6 have none.
   std::optional<ZipRecords> zip_;
   bool is_big_endian_ = false;
   FoundTensors found_;
-  /// The last record of which a tensor took only a part, since the next may well lie in it too.
+  /// The last record that was read, if a tensor took only a part of it. It is kept because the next
+  /// tensor probably lies in it too.
   mutable std::pair<std::string, at::Tensor> shared_;
   mutable std::mutex mutex_;
 };

@@ -11,9 +11,10 @@ struct StoredWeight {
   const StoredTensor* stored = nullptr;
   bool transpose = false;
   int block = 0;
-  /// The weight's key in its state dict, from which no wrapper's name has been taken off.
+  /// The weight's key within its state dict, including a wrapper's name such as "module.".
   std::string key;
-  /// It is set if the weight has to be computed, and `stored` is then the first of its parts.
+  /// Says how to compute the weight, if the file has only its parts. `stored` is then the first
+  /// part.
   std::optional<Reparametrization> reparametrization;
   /// The axis that PyTorch takes for the outputs of the block's layer.
   int64_t output_axis = 0;
@@ -22,13 +23,15 @@ struct StoredWeight {
 /// A tensor of the model, and what the checkpoint has for it.
 struct Load {
   StoredWeight source;
-  /// What the checkpoint has for the blocks that are tied to it, which has to be the same.
+  /// What the checkpoint has for the blocks that are tied to the target. Their values must equal
+  /// those of `source`.
   std::vector<StoredWeight> tied;
   at::Tensor target;
 };
 
+/// The result of pairing a checkpoint's keys with a model's tensors.
 struct Matching {
-  /// In the order of the checkpoint.
+  /// The tensors to load, in the order of the checkpoint.
   std::vector<Load> loads;
   /// The registered tensors that an assignment has replaced, and that nothing reads.
   std::vector<at::Tensor> replaced;
