@@ -103,7 +103,7 @@ class Traced : public TracedGraph {
 
   /// Runs the graph and then eager on these arguments, and throws an error that names the first
   /// node whose results differ. An edited or optimized graph must also give eager's results up to
-  /// rounding. The model stays as it is, unless forward changes a member; then this counts as a
+  /// rounding. The model stays as it is, unless forward changes C++ state; then this counts as a
   /// call.
   template <class... Args>
   void verify(Args&&... args) const {

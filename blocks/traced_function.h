@@ -29,7 +29,7 @@ class BLOCKGRAPH_API TracedFunction : public std::enable_shared_from_this<Traced
   /// Traces `call`, and returns this very function if that gives its graph or if it is frozen.
   Pointer again(const Invocation& call, std::string_view operation) const;
   /// Returns a function whose graph can run on the arguments of `call`. That is this one, unless it
-  /// has named dimensions or forward replaces tensors that its graph may read.
+  /// has named dimensions or forward replaces a tensor that its graph reads.
   Pointer runnable_for(const Invocation& call, std::string_view operation) const;
 
   Outcome call(const Invocation& call) const;

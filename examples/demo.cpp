@@ -1,5 +1,5 @@
-// The main job on ResNet-50 and GPT-2: wrap, print, configure, trace, summarise, draw and replay.
-// usage: demo [FOLDER]
+// The main job on ResNet-50 and GPT-2: wrap, print, configure, trace, summarise, draw, and run the
+// graph. usage: demo [FOLDER]
 
 #include <blockgraph/blockgraph.h>
 
@@ -45,9 +45,10 @@ bool show(const bg::Net<Model>& net, Model& model, const torch::Tensor& input,
   std::ofstream(name + ".txt") << net << '\n' << traced.summary() << '\n' << traced.graph();
 
   const auto eager = step(model, [&] { return model.forward(input); });
-  const auto replayed = step(model, [&] { return traced(input); });
-  const bool same = std::ranges::equal(eager, replayed, torch::equal);
-  std::cout << "Replay against eager, the output and " << eager.size() - 1
+  const bg::Program program(traced.graph());
+  const auto of_graph = step(model, [&] { return program({input})[0]; });
+  const bool same = std::ranges::equal(eager, of_graph, torch::equal);
+  std::cout << "The graph against eager, the output and " << eager.size() - 1
             << " gradients: " << (same ? "bit-equal" : "DIFFERENT") << ".\n";
   return same;
 }

@@ -201,13 +201,15 @@ TEST(Borrowed, LibtorchsModulesAndItsDispatcherShowOnTheStack) {
 
 TEST(Borrowed, TheModuleOfAnAnyModuleIsFoundByItsHoldersClass) {
   struct Erased : nn::Module {
-    Tensor forward(const Tensor& x) { return layer.forward(x); }
+    Tensor forward(const Tensor& x) {
+      layer.ptr()->eval();
+      return layer.forward(x);
+    }
     nn::AnyModule layer{nn::LeakyReLU()};
   };
   const auto model = std::make_shared<Erased>();
-  const auto traced = bg::wrap(model).trace(-torch::ones(1));
-  model->layer.get<nn::LeakyReLU>()->options.negative_slope(0.5);
-  EXPECT_EQ(traced(-torch::ones(1)).item<float>(), -0.5);
+  bg::wrap(model).trace(torch::ones(1));
+  EXPECT_TRUE(model->layer.ptr()->is_training());
 }
 
 TEST(Borrowed, TheCpusGeneratorIsAMersenneTwisterThatInitialisersDrawFromInAKnownWay) {

@@ -30,7 +30,7 @@ suites = {
       'borrowed_test',
     ],
     ['lazy/trace/autograd_test', 'lazy/trace/idioms_test', 'lazy/trace/reads_test', 'lazy/trace/settings_test'],
-    ['lazy/members/members_test', 'lazy/members/pointees_test', 'lazy/members/state_test'],
+    ['lazy/members/members_test', 'blocks/trace/every_call_test', 'lazy/members/state_test'],
     [
       'blocks/block_test',
       'blocks/models_test',

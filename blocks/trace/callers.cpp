@@ -110,9 +110,13 @@ class OptimizedCaller final : public Caller {
     for (const ValueData& value : GraphAccess::data(inference_.graph()).values) {
       if (value.source.live) live.insert(word_of(value.source.get()));
     }
-    for (const BufferMember& member : tree.buffer_members) {
-      if (live.contains(*member.word))
-        buffers_.push_back({member.word, *member.word, tree.blocks[member.block].scope->path()});
+    for (const BlockData& block : tree.blocks) {
+      if (block.type != BlockType::kModule || live.empty()) continue;
+      for (const Words words : own_words(block.module)) {
+        for (const Word& word : words) {
+          if (live.contains(word)) state_.push_back({&word, word, block.scope});
+        }
+      }
     }
   }
 
@@ -120,28 +124,35 @@ class OptimizedCaller final : public Caller {
 
   Outcome call(const Invocation& call) override {
     require_real(call.arguments);
-    for (const auto& [member, was, path] : buffers_) {
+    for (const Constant& constant : call.arguments.constants) {
+      if (!constant.is_comparable())
+        fail(
+            "traced: {} cannot be compared with the traced one. Optimize the net, which takes any "
+            "call.",
+            constant.name);
+    }
+    for (const auto& [member, was, owner] : state_) {
       if (*member == was) continue;
       fail(
-          "traced: the member that held {} has been given another tensor since this trace was "
-          "optimized. Change the buffer in place, or optimize the net.",
-          path);
+          "traced: a member of {} has been given another tensor since this trace was optimized. "
+          "Change the tensor in place, or optimize the net.",
+          display_path(*owner));
     }
     return recording_.outcome_of(inference_(call.arguments.tensors));
   }
 
  private:
-  /// A buffer that the graph reads. It outlives an assignment to its member, since it is
-  /// registered.
-  struct Buffer {
+  /// A member whose tensor the graph reads. The tensor may outlive an assignment to the member, as
+  /// a registered buffer does.
+  struct State {
     const Word* member;
     Word was;
-    std::string path;
+    ScopePtr owner;
   };
 
   const Recording& recording_;
   Inference inference_;
-  std::vector<Buffer> buffers_;
+  std::vector<State> state_;
 };
 
 void require_eval_mode(const Trace& trace, const GraphData& edited) {

@@ -55,10 +55,6 @@ std::optional<std::string> Trace::why_single_use() const {
                      other->name);
 }
 
-bool Trace::leaves_members_alone() const {
-  return !blind_ && recording_.capture.changed.empty() && !why_single_use();
-}
-
 void Trace::check_arguments(const Leaves& arguments, const NamedDims& named,
                             std::string_view operation) const {
   if (const auto mismatch = find_mismatch(arguments, named))

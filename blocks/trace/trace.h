@@ -26,8 +26,8 @@ class Trace {
   }
   /// Returns what is known to keep the graph from standing for any other call, if anything is.
   std::optional<std::string> why_single_use() const;
-  /// Whether all members could be seen, and forward neither changed one nor kept a tensor.
-  bool leaves_members_alone() const;
+  /// Whether all members could be seen, and forward changed none but by assigning a Tensor.
+  bool can_take_back_a_call() const { return !blind_ && !why_single_use(); }
 
   /// Returns the first random draw of a module that was in train mode.
   std::optional<NodeId> draw_in_training() const;

@@ -87,6 +87,10 @@ void TraceFamily::require_steady(const Freezing& freezing) const {
   const Warmup warmup(next);
   const auto later = trace_at(point, {&warmup, 1}, /*keeps_changes=*/false);
   refuse_single_use(*later);
+  for (const ValueData& value : traced.data().values) {
+    if (!value.hooks.empty() && !later->recording().capture.assignments.empty())
+      refuse("forward replaces a member, which one of its gradient hooks may have captured");
+  }
   for (const NodeData& node : later->recording().data().nodes) {
     const auto is_replaced = [&](ValueId id) {
       return later->recording().data()[id].source.member != nullptr;

@@ -19,16 +19,12 @@ void tap_block(GraphEditor& editor, const Graph& graph, const std::string& path)
   auto call = calls.begin();
   for (const Value& value : outputs_of(graph, path)) {
     while (call->end <= detail::index(*value.producer())) ++call;
-    ValueId tapped = value.id();
-    const std::vector<NodeId>& writers = data.writers[data[tapped].storage];
+    const std::vector<NodeId>& writers = data.writers[data[value.id()].storage];
     if (!writers.empty() && detail::index(writers.back()) >= call->end) {
-      const auto copy = [&](const GraphEditor::Tensors& tensors) {
-        const detail::ModesGuard as_the_call(data.modes);
-        return GraphEditor::Tensors{tensors[0].clone()};
-      };
-      tapped = editor.add(graph.node(NodeId(call->end)), {value}, copy)[0].id();
+      detail::add_copy_as_output(editor, graph.node(NodeId(call->end)), value);
+    } else {
+      detail::Draft::of(editor).add_output(value.id());
     }
-    detail::Draft::of(editor).add_output(tapped);
   }
 }
 

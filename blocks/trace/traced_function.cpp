@@ -114,7 +114,8 @@ TracedFunction::Pointer TracedFunction::again(const Invocation& call,
 
 TracedFunction::Pointer TracedFunction::runnable_for(const Invocation& call,
                                                      std::string_view operation) const {
-  if (has_named_dims() || !unedited().recording().capture.assignments.empty())
+  const auto is_replaced = [](const ValueData& value) { return value.source.member != nullptr; };
+  if (has_named_dims() || std::ranges::any_of(unedited().recording().data().values, is_replaced))
     return again(call, operation);
   unedited().check_arguments(call.arguments, family_->named(), operation);
   return shared_from_this();
@@ -160,9 +161,15 @@ void TracedFunction::verify(const Invocation& given) const {
   Verification verification(traced, inputs);
   std::vector<at::Tensor> results;
   {
+    // A trace of this very call tells which members it will assign. Where it changes other C++
+    // state, its tensors must move on with that.
+    std::optional<Trace> now;
+    if (runnable->unedited().can_take_back_a_call() && !recording.capture.assignments.empty())
+      now.emplace(root_, call, CaptureOptions{.keeps_changes = true});
     const auto undo = c10::make_scope_exit([&] {
-      // Where forward's C++ state has moved on, so must its tensors.
-      if (runnable->unedited().leaves_members_alone()) verification.undo_eager();
+      if (!(now ? *now : runnable->unedited()).can_take_back_a_call()) return;
+      verification.undo_eager();
+      if (now) now->recording().capture.changes.undo();
     });
     const auto tensors = [&] { return tree.tensors(); };
     run_live({.index = tree.modules,

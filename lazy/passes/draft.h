@@ -122,4 +122,8 @@ class Draft {
 /// For each of the node's results, the position among its inputs of one that shares its memory.
 std::vector<std::optional<uint32_t>> aliases_of(const GraphData& graph, const NodeData& node);
 
+/// Copies `value` at `place`, before an op overwrites it, and makes the copy an output. With grad,
+/// the copy is also written back, so that the gradient of later ops passes through it.
+void add_copy_as_output(GraphEditor& editor, const Node& place, const Value& value);
+
 }  // namespace blockgraph::detail

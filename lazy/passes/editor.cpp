@@ -143,10 +143,29 @@ void GraphEditor::add_output(const Value& value) {
   const ValueId id = present_value(draft, value, "add_output");
   if (!detail::is_overwritten(draft, id)) return draft.add_output(id);
   const NodeId place = draft[id].producer ? *draft[id].producer : draft.by_key().front();
-  draft.atomically([&] {
-    const auto copy = [](const Tensors& tensors) { return Tensors{tensors[0].clone()}; };
-    draft.add_output(add(node(place), {value}, copy)[0].id());
-  });
+  detail::add_copy_as_output(*this, node(place), value);
+}
+
+void detail::add_copy_as_output(GraphEditor& editor, const Node& place, const Value& value) {
+  Draft& draft = Draft::of(editor);
+  const ValueId id = draft.own(value, "add_output");
+  const Modes modes = draft.graph().modes;
+  const auto overwrites = [&](NodeId reader) {
+    return std::ranges::count(draft[reader].writes, id) > 0;
+  };
+  // Autograd forbids writing to a leaf and to some views, but not to what forward itself
+  // overwrites.
+  const bool is_writable =
+      draft[id].producer &&
+      (!draft.alias_of(id) || std::ranges::any_of(draft.readers(id), overwrites));
+  const bool leads_on = is_writable && modes.grad && draft[id].type.requires_grad;
+  const auto copy = [&](const GraphEditor::Tensors& tensors) {
+    const ModesGuard as_the_call(modes);
+    const at::Tensor kept = tensors[0].clone();
+    if (leads_on) tensors[0].copy_(kept);
+    return GraphEditor::Tensors{kept};
+  };
+  draft.atomically([&] { draft.add_output(editor.add(place, {value}, copy)[0].id()); });
 }
 
 GraphEditor::Mark GraphEditor::mark() const { return Mark{draft_->mark()}; }

@@ -48,15 +48,24 @@ void giant_model() {
 }
 
 template <class Model>
-void trace_and_replay(const std::string& name, Model model, const torch::Tensor& x, int rounds) {
+void trace_and_call(const std::string& name, Model model, const torch::Tensor& x, int rounds) {
   const auto net = bg::wrap(model);
   const auto traced = net.trace(x);
-  const auto steps = medians(
-      {[&] { traced(x).sum().backward(); }, [&] { model->forward(x).sum().backward(); }}, rounds);
-  report(name + ": training step, replayed", steps[0] / steps[1], "times eager");
-  const torch::NoGradGuard no_grad;
-  const auto forwards = medians({[&] { traced(x); }, [&] { model->forward(x); }}, rounds);
-  report(name + ": forward, replayed", forwards[0] / forwards[1], "times eager");
+  const bg::Program program(traced.graph());
+  const auto edited = traced.transform([](bg::GraphEditor& /*editor*/) {});
+  const std::vector<std::function<torch::Tensor()>> calls{
+      [&] { return model->forward(x); }, [&] { return traced(x); }, [&] { return program({x})[0]; },
+      [&] { return edited(x); }};
+  for (const bool trains : {true, false}) {
+    const torch::AutoGradMode grad(trains);
+    std::vector<std::function<void()>> runs;
+    for (const auto& call : calls)
+      runs.emplace_back([&] { trains ? call().sum().backward() : void(call()); });
+    const auto seconds = medians(runs, rounds);
+    for (size_t i = 1; const char* way : {"a trace", "a Program", "an edited trace"})
+      report(name + (trains ? ": training step of " : ": forward of ") + way,
+             seconds[i++] / seconds[0], "times eager");
+  }
 }
 
 void scaling() {
@@ -122,10 +131,9 @@ void loading() {
 int main() try {
   giant_model();
   torch::set_num_threads(1);
-  trace_and_replay("ResNet-50, 1x3x224x224", models::resnet50(), torch::randn({1, 3, 224, 224}),
-                   20);
-  trace_and_replay("GPT-2, 1x64", models::Gpt2(), torch::randint(50257, {1, 64}, torch::kLong), 12);
-  trace_and_replay("1,000 ops on 4 floats", tiny_ops(1000), torch::ones(4), 101);
+  trace_and_call("ResNet-50, 1x3x224x224", models::resnet50(), torch::randn({1, 3, 224, 224}), 20);
+  trace_and_call("GPT-2, 1x64", models::Gpt2(), torch::randint(50257, {1, 64}, torch::kLong), 12);
+  trace_and_call("1,000 ops on 4 floats", tiny_ops(1000), torch::ones(4), 101);
   scaling();
   guard_cost();
   loading();

@@ -1,6 +1,6 @@
 // One measurement a run, for training_peers.py, which has the same layers in Python; or with no
 // arguments, predicted against measured memory. usage: training_benchmarks
-// [plain|checkpoint|first|replay|stage|threads|processes seconds|megabytes]
+// [plain|checkpoint|first|program|stage|threads|processes seconds|megabytes]
 
 #include <blockgraph/blockgraph.h>
 
@@ -21,7 +21,7 @@ using bench::Action;
 using bench::kMeanSquare;
 using bench::transformer_layers;
 
-/// Through net(...), or with "replay" through a trace. All but "plain" checkpoint each layer.
+/// Through net(...), or with "program" through its graph. All but "plain" checkpoint each layer.
 Action checkpointing_step(const std::string& mode) {
   const nn::Sequential model = transformer_layers(24);
   const auto net = bg::wrap(model);
@@ -31,11 +31,11 @@ Action checkpointing_step(const std::string& mode) {
   const torch::Tensor x = torch::randn({8, 256, 256});
   // The gradients then exist and libtorch is warm, as they are for the other steps.
   if (mode == "first") kMeanSquare(*model.ptr(), x).backward();
-  std::optional<bg::Traced<torch::Tensor>> traced;
-  if (mode == "replay") traced = net.trace_with(kMeanSquare, x);
+  std::optional<bg::Program> program;
+  if (mode == "program") program.emplace(net.trace_with(kMeanSquare, x).graph());
   return [=] {
     model.ptr()->zero_grad(/*set_to_none=*/false);
-    (traced ? (*traced)(x) : net.call_with(kMeanSquare, x)).backward();
+    (program ? (*program)({x})[0] : net.call_with(kMeanSquare, x)).backward();
   };
 }
 

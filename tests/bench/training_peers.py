@@ -130,11 +130,11 @@ def compare(binary: str) -> None:
         ("24 layers, plain", "plain", "plain", "megabytes"),
         ("24 layers, checkpointed", "checkpoint", "checkpoint", "megabytes"),
         ("  its first call", "first", "checkpoint", "megabytes"),
-        ("  replayed", "replay", "checkpoint", "megabytes"),
+        ("  as a Program", "program", "checkpoint", "megabytes"),
         ("24 layers, plain", "plain", "plain", "seconds"),
         ("24 layers, checkpointed", "checkpoint", "checkpoint", "seconds"),
         ("  its first call", "first", "checkpoint", "seconds"),
-        ("  replayed", "replay", "checkpoint", "seconds"),
+        ("  as a Program", "program", "checkpoint", "seconds"),
     ]
     print(f"{'':26}{'':10}{'blockgraph':>12}{'PyTorch':>12}{'ratio':>8}")
     for title, our_mode, their_mode, unit in rows:

@@ -78,7 +78,7 @@ std::string check_replay(const std::string& op) {
   const auto traced = calling(op).trace(bg::lazy_tensor({3, 4}));
   const Tensor x = torch::randn({3, 4});
   EXPECT_THAT(support::ops_of(traced.graph()), testing::ElementsAre(" sin", ' ' + op, " add"));
-  EXPECT_TRUE(support::same_bits(x.sin().select(1, 0) * 2 + 1, traced(x))) << op;
+  EXPECT_TRUE(support::same_bits(x.sin().select(1, 0) * 2 + 1, support::frozen(traced)(x))) << op;
   return probes.take();
 }
 
@@ -99,7 +99,7 @@ TEST(CustomOp, KeepsItsAutogradKernel) {
   const auto traced = calling("custom::with_autograd").trace(x);
   EXPECT_TRUE(traced.graph().value(traced.graph().outputs()[0]).type().requires_grad);
   EXPECT_TRUE(support::same_bits(torch::autograd::grad({(x.sin().select(1, 0) * 2).sum()}, {x}),
-                                 torch::autograd::grad({traced(x).sum()}, {x})));
+                                 torch::autograd::grad({support::frozen(traced)(x).sum()}, {x})));
 }
 
 TEST(CustomOp, WritesOncePerReplayAndNeverWhenTraced) {
@@ -109,7 +109,7 @@ TEST(CustomOp, WritesOncePerReplayAndNeverWhenTraced) {
                         return input * 2;
                       }).trace(x);
   EXPECT_TRUE(support::same_bits(x, torch::zeros(3)));
-  EXPECT_TRUE(support::same_bits(traced(x), torch::full({3}, 2.0)));
+  EXPECT_TRUE(support::same_bits(support::frozen(traced)(x), torch::full({3}, 2.0)));
   EXPECT_TRUE(support::same_bits(x, torch::ones(3)));
 }
 
@@ -147,7 +147,7 @@ TEST(CustomOp, AWrongRuleIsRefused) {
                      [](auto a) { return std::vector{torch::empty_like(a[0].toTensor())}; });
   const auto traced = calling("custom::wrong_rule").trace(x);
   EXPECT_TRUE(support::refuses(
-      [&] { traced(x); },
+      [&] { support::frozen(traced)(x); },
       {"replay: custom::wrong_rule", "float32[3], but float32[3, 4]", "set_shape_rule"}));
   bg::set_shape_rule("custom::wrong_rule", [](auto) { return std::vector<Tensor>(); });
   EXPECT_TRUE(
@@ -157,7 +157,7 @@ TEST(CustomOp, AWrongRuleIsRefused) {
 TEST(CustomOp, AShapeThatDependsOnValuesIsRefusedAtReplay) {
   const Tensor x = torch::ones({3, 4});
   const auto traced = calling("custom::positives").trace(x);
-  EXPECT_TRUE(support::refuses([&] { traced(x); },
+  EXPECT_TRUE(support::refuses([&] { support::frozen(traced)(x); },
                                {"replay: custom::positives", "must not depend on values"}));
 }
 

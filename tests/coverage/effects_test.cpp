@@ -86,7 +86,7 @@ TEST(Effects, AReadSeesEveryWriteOfAKernel) {
       writes[i](input, target);
       return input * target.sum().item();
     };
-    EXPECT_TRUE(support::same_bits(body(x), support::wrap_lambda(body).trace(x)(x)))
+    EXPECT_TRUE(support::same_bits(body(x), support::replayed(support::wrap_lambda(body), x)))
         << "write " << i;
   }
 }

@@ -251,7 +251,11 @@ std::string check(const Case& test, const Setting& setting, ProbeLog& probes, Ta
         tally.probed.insert(probed.substr(0, probed.find(" has no")).substr(probed.find("aten::")));
       }
       if (auto wrong = compare_nodes(traced.graph(), calls); !wrong.empty()) return wrong;
-      results = traced(inputs);
+      const Tensors defined = bg::Program(traced.graph())(inputs);
+      // The graph's outputs leave out the undefined results.
+      for (auto next = defined.begin(); Tensor& result : results) {
+        if (result.defined()) result = *next++;
+      }
     } catch (const c10::Error& error) {
       return error.msg();
     }

@@ -81,7 +81,7 @@ TEST(Refusal, AResultThatCannotBeLazyTakesARealInput) {
     EXPECT_TRUE(is_refused(use, bg::lazy_tensor({2, 4})));
     const auto traced = support::wrap_lambda(use.body).trace(torch::randn({2, 4}));
     const Tensor x = torch::randn({2, 4});
-    EXPECT_TRUE(support::same_bits(traced(x), use.body(x))) << use.text;
+    EXPECT_TRUE(support::same_bits(support::frozen(traced)(x), use.body(x))) << use.text;
   }
   EXPECT_TRUE(is_refused(USE("Use copy_", x.clone().set_(x))));
 }
@@ -91,7 +91,7 @@ TEST(Refusal, TracingLeavesASparseTensorThatForwardWritesTo) {
   const auto body = [&](const Tensor& x) { return table.mul_(2).mm(x); };
   const auto traced = support::wrap_lambda(body).trace(torch::ones({2, 4}));
   EXPECT_TRUE(table.to_dense().equal(torch::eye(2)));
-  EXPECT_TRUE(traced(torch::ones({2, 4})).equal(torch::full({2, 4}, 2.F)));
+  EXPECT_TRUE(support::frozen(traced)(torch::ones({2, 4})).equal(torch::full({2, 4}, 2.F)));
 }
 
 Tensor ones(at::IntArrayRef sizes) { return torch::ones(sizes); }
@@ -149,15 +149,12 @@ TEST(Refusal, NoArgumentCrashesARule) {
       "_embedding_bag_forward_only mm bmm binary_cross_entropy huber_loss nll_loss2d_forward "
       "multi_margin_loss multilabel_margin_loss_forward cross_entropy_loss ctc_loss _cdist_forward "
       "_pdist_forward floor_divide complex _prelu_kernel where relu logit log_sigmoid_forward "
-      "frexp "
-      "_adaptive_avg_pool2d _adaptive_avg_pool3d max_pool1d max_pool3d_with_indices max_unpool2d "
-      "max_unpool3d reflection_pad2d replication_pad3d grid_sampler_2d grid_sampler_3d im2col "
-      "col2im "
-      "channel_shuffle median trace dot addbmm nansum count_nonzero var_mean mode kthvalue "
-      "quantile "
-      "logcumsumexp index_select take repeat pixel_unshuffle flip roll one_hot bucketize histc "
-      "multinomial randperm "
-      "tril_indices triu_indices _fft_c2c _fft_r2c _fft_c2r istft");
+      "frexp _adaptive_avg_pool2d _adaptive_avg_pool3d max_pool1d max_pool3d_with_indices "
+      "max_unpool2d max_unpool3d reflection_pad2d replication_pad3d grid_sampler_2d "
+      "grid_sampler_3d im2col col2im channel_shuffle median trace dot addbmm nansum count_nonzero "
+      "var_mean mode kthvalue quantile logcumsumexp index_select take repeat pixel_unshuffle flip "
+      "roll one_hot bucketize histc multinomial randperm tril_indices triu_indices _fft_c2c "
+      "_fft_r2c _fft_c2r istft");
   const std::set<std::string> wanted(std::istream_iterator<std::string>(names), {});
   std::mt19937 engine(0);
   const auto pick = [&](int low, int high) -> int64_t {

@@ -18,10 +18,11 @@ TEST(Device, TracingRunsNothingAndReplayEqualsEager) {
   EXPECT_THAT(fake::take_streams_used(), testing::IsEmpty());
   EXPECT_TRUE(same_bits(
       outcome_of(
-          *model, [&] { return differentiated(traced(x, x)); }, card1),
+          *model, [&] { return differentiated(support::frozen(traced)(x, x)); }, card1),
       outcome_of(*model, [&] { return differentiated(next_token_loss(*model, x, x)); }, card1)));
   EXPECT_NO_THROW(traced.verify(x, x));
-  EXPECT_TRUE(refuses([&] { traced(x.to(card0), x.to(card0)); }, {"@card:0", "@card:1"}));
+  EXPECT_TRUE(
+      refuses([&] { support::frozen(traced)(x.to(card0), x.to(card0)); }, {"@card:0", "@card:1"}));
 }
 
 TEST(Device, CheckpointingWithDropoutEqualsEagerOnAnyStream) {
@@ -40,8 +41,9 @@ TEST(Device, CheckpointingWithDropoutEqualsEagerOnAnyStream) {
     EXPECT_TRUE(same_bits(expected, outcome_of(*model, [&] {
                             return differentiated(net.call_with(next_token_loss, x, x));
                           })));
-    EXPECT_TRUE(
-        same_bits(expected, outcome_of(*model, [&] { return differentiated(traced(x, x)); })));
+    EXPECT_TRUE(same_bits(expected, outcome_of(*model, [&] {
+                            return differentiated(support::frozen(traced)(x, x));
+                          })));
   }
 }
 
@@ -52,7 +54,7 @@ TEST(Device, ValuesThatForwardReadsAreComputedThere) {
   };
   const Tensor x = torch::tensor({1.F, -1.F, 2.F}).to(card1);
   const auto traced = support::wrap_lambda(body).trace(x);
-  EXPECT_TRUE(same_bits(traced(x), body(x)));
+  EXPECT_TRUE(same_bits(support::frozen(traced)(x), body(x)));
 }
 
 TEST(Device, AutocastOfTheCardIsPartOfATrace) {

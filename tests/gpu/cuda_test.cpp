@@ -34,7 +34,8 @@ void expect_training_like_eager(const Tensor& x, const Config&... config) {
   EXPECT_TRUE(same_bits(before, cuda_generator_state()));
   const auto expected = support::train(*eager, [&] { return eager->forward(x); });
   const Tensor after = cuda_generator_state();
-  EXPECT_TRUE(same_bits(expected, support::train(*model, [&] { return traced(x); })));
+  EXPECT_TRUE(
+      same_bits(expected, support::train(*model, [&] { return support::frozen(traced)(x); })));
   EXPECT_TRUE(same_bits(after, cuda_generator_state()));
 }
 
@@ -79,7 +80,7 @@ TEST_F(Cuda, AutocastIsReplayed) {
     return logits;
   };
   const Tensor x = torch::randint(64, {2, 16}, torch::kLong).cuda();
-  const Tensor replayed = bg::wrap(model).trace_with(lowered, x)(x);
+  const Tensor replayed = support::frozen(bg::wrap(model).trace_with(lowered, x))(x);
   EXPECT_EQ(replayed.dtype(), torch::kHalf);
   EXPECT_TRUE(same_bits(replayed, lowered(*model, x)));
 }

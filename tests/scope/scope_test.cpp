@@ -102,10 +102,12 @@ TEST(LazyOrigin, IsBuiltOnceInItsOwnScopeAndSharedByTies) {
       x);
   EXPECT_EQ(builds, 1);
   EXPECT_EQ(support::ops_of(traced.graph()).front(), "0.shared.weight mul");
-  EXPECT_TRUE(support::same_bits(traced(x)[0], net["0.shared.bias"].origin().tensor.tanh()));
+  EXPECT_TRUE(support::same_bits(support::frozen(traced)(x)[0],
+                                 net["0.shared.bias"].origin().tensor.tanh()));
 
   net["0.shared.weight"].set_lazy_origin_builder(nullptr);
-  EXPECT_TRUE(support::refuses([&] { traced(x); }, {"builder"}));
+  EXPECT_TRUE(
+      support::refuses([&] { support::frozen(traced); }, {"no longer gives the traced graph"}));
 }
 
 TEST(Log, IsQuietByDefaultAndReportsByLevel) {

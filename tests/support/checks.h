@@ -46,10 +46,23 @@ inline bg::Net<Lambda> wrap_lambda(std::function<Tensor(Tensor)> body) {
   return bg::wrap(std::make_shared<Lambda>(std::move(body)));
 }
 
-/// Traces the call, and replays that trace once.
+/// Returns a function that runs the trace's graph as a Program, and gives its first output.
+inline auto frozen(const bg::TracedGraph& traced) {
+  return [program = bg::Program(traced.graph())](const auto&... inputs) {
+    return program({inputs...}).at(0);
+  };
+}
+
+/// Returns the trace after an edit that changes nothing, so that a graph computes each call.
+template <class Result>
+bg::Traced<Result> edited(const bg::Traced<Result>& traced) {
+  return traced.transform([](bg::GraphEditor& /*editor*/) {});
+}
+
+/// Traces the call, and runs its graph once.
 template <class Net, class... Args>
-auto replayed(const Net& net, const Args&... args) {
-  return net.trace(args...)(args...);
+Tensor replayed(const Net& net, const Args&... args) {
+  return frozen(net.trace(args...))(args...);
 }
 
 template <class Model, class... Args>
@@ -58,16 +71,31 @@ std::shared_ptr<Model> seeded(const Args&... args) {
   return std::make_shared<Model>(args...);
 }
 
-/// Trains one model eagerly and its twin through one trace, on `x`.
+/// Trains one model eagerly on `x`, and its twin through what `call_of` makes of one trace.
 template <class Model, class... Args>
-testing::AssertionResult trains_like_eager(const Tensor& x, const Args&... args) {
+testing::AssertionResult trains_like_eager_by(const auto& call_of, const Tensor& x,
+                                              const Args&... args) {
   const auto eager = seeded<Model>(args...);
   const auto model = seeded<Model>(args...);
   const std::vector<Tensor> before = state_of(*model);
-  const auto traced = bg::wrap(model).trace(x);
+  const auto call = call_of(bg::wrap(model).trace(x));
   if (auto same = same_bits(before, state_of(*model)); !same) return same << " (after tracing)";
   const std::vector<Tensor> expected = train(*eager, [&] { return eager->forward(x); });
-  return same_bits(expected, train(*model, [&] { return traced(x); }));
+  return same_bits(expected, train(*model, [&] { return call(x); }));
+}
+
+/// Trains the twin through the frozen graph.
+template <class Model, class... Args>
+testing::AssertionResult trains_like_eager(const Tensor& x, const Args&... args) {
+  return trains_like_eager_by<Model>(frozen, x, args...);
+}
+
+/// Trains a twin through a plain trace and one through an edited trace, as a model with state
+/// needs.
+template <class Model>
+testing::AssertionResult calls_train_like_eager(const Tensor& x) {
+  auto same = trains_like_eager_by<Model>([](const auto& traced) { return traced; }, x);
+  return same ? trains_like_eager_by<Model>(edited<Tensor>, x) : same << " (plain)";
 }
 
 }  // namespace support

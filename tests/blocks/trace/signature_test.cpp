@@ -64,12 +64,9 @@ TEST_F(Signature, RefusesAnotherCallByArgumentName) {
   EXPECT_TRUE(refuses([&] { traced(Tensor(), 3, "negated"); }, {"argument 0"}));
   EXPECT_TRUE(
       refuses([&] { traced(bg::lazy_tensor({3, 2}), 3, "negated"); }, {"argument 0 is lazy"}));
-  model->drop->eval();
-  EXPECT_TRUE(refuses([&] { traced(x, 3, "negated"); },
-                      {"drop is in eval mode, but was traced in train mode"}));
-  model->train();
+  const auto program = support::frozen(traced);
   model->to(torch::kDouble);
-  EXPECT_TRUE(refuses([&] { traced(x, 3, "negated"); }, {"fc.weight is float64"}));
+  EXPECT_TRUE(refuses([&] { program(x); }, {"fc.weight has changed", "float64"}));
 }
 
 TEST_F(Signature, TheWrappedModuleRemembersABoundedNumberOfKindsOfCall) {
@@ -86,9 +83,7 @@ TEST_F(Signature, TheWrappedModuleRemembersABoundedNumberOfKindsOfCall) {
 }
 
 TEST_F(Signature, ANullPointerIsAConstant) {
-  int forwards = 0;
-  const auto body = [&](Overloaded& /*model*/, const Tensor& input, const int* factor) {
-    ++forwards;
+  const auto body = [](Overloaded& /*model*/, const Tensor& input, const int* factor) {
     return factor != nullptr ? input * *factor : input.sin();
   };
   model->eval();
@@ -98,7 +93,6 @@ TEST_F(Signature, ANullPointerIsAConstant) {
   const auto fast = bg::optimize_for_inference(traced);
   EXPECT_TRUE(
       same_bits({traced(x, none), traced(x, nullptr), fast(x, none)}, {x.sin(), x.sin(), x.sin()}));
-  EXPECT_EQ(forwards, 1);
   EXPECT_TRUE(same_bits(traced(x, &two), x * 2));
   EXPECT_TRUE(refuses([&] { fast(x, &two); }, {"cannot be compared"}));
 }
@@ -109,19 +103,8 @@ TEST_F(Signature, ANumberIsShownWithTheDigitsThatDiffer) {
   EXPECT_TRUE(refuses([&] { traced(torch::ones(1), 0.9999999); }, {"is 0.9999999, but was 1.0 "}));
 }
 
-TEST_F(Signature, AReplayDoesNotRunForward) {
-  int calls = 0;
-  const auto counted =
-      support::wrap_lambda([&](const Tensor& input) { return ++calls, input.sin(); });
-  for (int i = 0; i < 3; ++i) counted(x);
-  EXPECT_EQ(calls, 3);
-  const auto traced = counted.trace(bg::lazy_tensor({3, 2}));
-  for (int i = 0; i < 3; ++i) traced(x);
-  EXPECT_EQ(calls, 4);
-}
-
 TEST_F(Signature, FlattensAUsersStruct) {
-  const auto traced = net.trace(Batch{x, x, 2});
+  const auto traced = support::edited(net.trace(Batch{x, x, 2}));
   const Batch batch{torch::randn({3, 2}), torch::randn({3, 2}), 2};
   const Batch result = traced(batch);
   EXPECT_TRUE(same_bits(result.ids, model->forward(batch).ids));
@@ -139,8 +122,8 @@ TEST_F(Signature, FlattensTheStandardContainers) {
   };
   const Tensor y = torch::randn({3, 2});
   const std::vector<int64_t> sizes{6};
-  const auto traced =
-      net.trace_with(body, std::vector{x, y}, Map{{"k", x + 1}}, torch::IntArrayRef(sizes));
+  const auto traced = support::edited(
+      net.trace_with(body, std::vector{x, y}, Map{{"k", x + 1}}, torch::IntArrayRef(sizes)));
   const auto [list, pair, array, map] =
       traced(std::vector{y, x}, Map{{"k", y * 2}}, torch::IntArrayRef(sizes));
   EXPECT_TRUE(list[0].is_same(x));
@@ -161,11 +144,13 @@ TEST_F(Signature, AnArgumentThatCannotBeSeenIntoIsNeverStale) {
   EXPECT_TRUE(same_bits(traced(opaque), model->forward(opaque.tensor)));
 }
 
-TEST_F(Signature, AResultThatCannotBeSeenIntoIsRefused) {
+TEST_F(Signature, AResultThatCannotBeSeenIntoStopsOnlyTheGraph) {
   const auto traced = net.trace_with(
       [](Overloaded& m, const Tensor& input) { return Opaque{m.forward(input)}; }, x);
   EXPECT_EQ(traced.summary().parameters, 6);
-  EXPECT_TRUE(refuses([&] { traced(x); }, {"signature_test.cpp:", "blockgraph::Flatten"}));
+  EXPECT_TRUE(same_bits(traced(x).tensor, model->forward(x)));
+  EXPECT_TRUE(
+      refuses([&] { support::edited(traced)(x); }, {"signature_test.cpp:", "blockgraph::Flatten"}));
 }
 
 TEST_F(Signature, OneTensorMayBePassedTwiceOrNot) {
@@ -177,8 +162,8 @@ TEST_F(Signature, OneTensorMayBePassedTwiceOrNot) {
   const Tensor b = torch::ones(2);
   for (const auto& traced : {net.trace_with(body, a, a), net.trace_with(body, a, b)}) {
     const Tensor fresh = torch::ones(2);
-    EXPECT_TRUE(same_bits(traced(fresh, fresh), torch::full({2}, 4.0)));
-    EXPECT_TRUE(same_bits(traced(fresh, b), torch::full({2}, 2.0)));
+    EXPECT_TRUE(same_bits(support::edited(traced)(fresh, fresh), torch::full({2}, 4.0)));
+    EXPECT_TRUE(same_bits(support::edited(traced)(fresh, b), torch::full({2}, 2.0)));
   }
   EXPECT_TRUE(same_bits(a, torch::ones(2)));
 }
@@ -194,7 +179,7 @@ TEST_F(Signature, AssignmentsToArgumentsReachTheCaller) {
   int position = 5;
   const auto traced = net.trace_with(body, input, cache, position);
   EXPECT_TRUE(input.is_same(x) && cache.empty() && position == 5);
-  traced(input, cache, position);
+  support::edited(traced)(input, cache, position);
   EXPECT_TRUE(same_bits({input, cache.at(0)}, {x * 2, x * 2 + 5}));
   EXPECT_EQ(position, 6);
 }
@@ -204,7 +189,7 @@ TEST_F(Signature, OtherStridesAndGradModesAreServed) {
     const Tensor flat = m.fc(input.contiguous().view({3, 2}));
     return torch::GradMode::is_enabled() ? flat : -flat;
   };
-  const auto traced = net.trace_with(body, x);
+  const auto traced = support::edited(net.trace_with(body, x));
   const Tensor transposed = torch::randn({2, 3}).t();
   EXPECT_TRUE(same_bits(traced(transposed), body(*model, transposed)));
   const Tensor leaf = x.clone().set_requires_grad(true);
@@ -224,7 +209,7 @@ TEST_F(Signature, AStorageOffsetThatWasReadIsNotReused) {
   const auto strided = support::wrap_lambda(
       [](const Tensor& input) { return input.as_strided({2}, {2}, input.storage_offset()); });
   const Tensor rows = torch::randn({2, 4});
-  const auto traced = strided.trace(rows[0]);
+  const auto traced = support::edited(strided.trace(rows[0]));
   EXPECT_TRUE(same_bits(traced(rows[1]), rows[1].slice(0, 0, 4, 2)));
 }
 
@@ -237,14 +222,14 @@ TEST_F(Signature, AWrappedModuleInsideATraceIsTracedThrough) {
 }
 
 TEST_F(Signature, ThreadsTraceAndReplayAtOnce) {
-  const auto shared = net.trace(x);
+  const auto shared = support::edited(net.trace(x));
   const Tensor expected = model->forward(x);
   std::vector<std::jthread> threads;
   for (int64_t i = 1; i <= 4; ++i) {
     threads.emplace_back([&, i] {
       nn::Sequential own(nn::Linear(2, i), nn::LayerNorm(nn::LayerNormOptions({i})), nn::GELU());
       for (int round = 0; round < 20; ++round) {
-        EXPECT_TRUE(same_bits(bg::wrap(own).trace(x)(x), own->forward(x)));
+        EXPECT_TRUE(same_bits(support::replayed(bg::wrap(own), x), own->forward(x)));
         EXPECT_TRUE(same_bits({shared(x), net(x)}, {expected, expected}));
       }
     });

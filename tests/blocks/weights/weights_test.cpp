@@ -130,7 +130,7 @@ TEST_F(Weights, TorchSaveAndLoadWorkOnATracedModel) {
   bg::wrap(source).trace(x);
   torch::save(source, scratch / "model.pt");
   torch::load(model, scratch / "model.pt");
-  EXPECT_TRUE(same_bits(traced(x), source->forward(x)));
+  EXPECT_TRUE(same_bits(support::frozen(traced)(x), source->forward(x)));
 }
 
 }  // namespace weights_test

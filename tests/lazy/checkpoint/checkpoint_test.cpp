@@ -27,8 +27,9 @@ testing::AssertionResult trains_like_eager(const Flags& flags, const Tensor& x,
     const auto net = bg::wrap(model);
     set_flags(net, flags);
     const auto traced = net.trace(x);
-    auto same =
-        same_bits(expected, support::train(*model, [&] { return replay ? traced(x) : net(x); }));
+    auto same = same_bits(expected, support::train(*model, [&] {
+                            return replay ? support::frozen(traced)(x) : net(x);
+                          }));
     if (!same) return same << (replay ? " (replayed)" : " (run for real)");
   }
   return testing::AssertionSuccess();
@@ -124,8 +125,8 @@ TEST(Checkpoint, GradRetainedGraphsAndSecondOrderEqualThePlainReplay) {
   const auto traced = net.trace(x);
   const auto derivatives = [&] {
     model->pair->cache.fill_(1);
-    const Tensor first = traced(x).sum();
-    const Tensor loss = first + traced(x).sum();
+    const Tensor first = support::frozen(traced)(x).sum();
+    const Tensor loss = first + support::frozen(traced)(x).sum();
     std::vector<Tensor> all = torch::autograd::grad({loss}, model->parameters(), {}, true);
     all.push_back(torch::autograd::grad({loss}, {x}, {}, true, /*create_graph=*/true)[0]);
     all.push_back(torch::autograd::grad({all.back().square().sum()}, {model->gain})[0]);
@@ -156,7 +157,8 @@ TEST(Checkpoint, AutocastInsideOrAround) {
         [&](models::Gpt2Impl& m, const Tensor& t) { return lowered([&] { return m.forward(t); }); },
         x);
     EXPECT_TRUE(same_bits(expected, support::train(*model, [&] {
-                            return inside ? traced(x) : lowered([&] { return net(x); });
+                            return inside ? support::frozen(traced)(x)
+                                          : lowered([&] { return net(x); });
                           })));
   }
 }
@@ -191,7 +193,7 @@ TEST(Checkpoint, OnlyEachRegionsInputsAreKept) {
   const Tensor x = torch::randn({2048, 16});
   const auto traced = net.trace(x);
   const auto held = [&] {
-    const int64_t replayed = held_by([&] { return traced(x); }) / kActivation;
+    const int64_t replayed = held_by([&] { return support::frozen(traced)(x); }) / kActivation;
     // A first call cuts its regions as it goes, and a later one as a trace does.
     net.set_cache_capacity(0);
     net.set_cache_capacity(1);

@@ -30,7 +30,7 @@ void expect_memory_of_a_replay(const std::shared_ptr<Model>& model,
   const int64_t first = step(net);
   const int64_t later = step(net);
   const auto traced = net.trace(x);
-  const auto replayed = static_cast<double>(step(traced));
+  const auto replayed = static_cast<double>(step(support::frozen(traced)));
   EXPECT_NEAR(first / replayed, 1, 0.03);
   EXPECT_NEAR(later / replayed, 1, 0.03);
   EXPECT_LT(held_by([&] { return net(x); }), plain * 2 / 3);
@@ -225,7 +225,7 @@ TEST(LiveCheckpoint, ReplaysAndOtherNetsMayRunInsideARegion) {
   torch::manual_seed(0);
   const nn::Sequential inner(nn::Linear(8, 8), nn::Dropout(0.5), nn::Tanh());
   const auto net = bg::wrap(inner);
-  const auto traced = net.trace(torch::ones(8, torch::requires_grad()) * 1);
+  const auto traced = support::frozen(net.trace(torch::ones(8, torch::requires_grad()) * 1));
   for (const bool checkpointed : {false, true}) {
     if (checkpointed) net.config().activation_checkpointing(true);
     expect_gradients_of_eager(

@@ -84,7 +84,7 @@ TEST(DeferredModel, StaysDeferredWhenItIsConverted) {
   const auto traced = net.trace(x);
   bg::materialize(net);
   EXPECT_TRUE(same_bits(dense_state(model.ptr()), dense_state(eager.ptr())));
-  EXPECT_TRUE(same_bits(traced(x), eager->forward(x)));
+  EXPECT_TRUE(same_bits(support::frozen(traced)(x), eager->forward(x)));
 }
 
 }  // namespace constructors_test

@@ -147,13 +147,13 @@ TEST(Deferred, KeepsTiesViewsAndUnregisteredTensorsAndTheTrace) {
   const auto model = bg::defer([] { return support::seeded<Tied>(); });
   const auto net = bg::wrap(model);
   const auto traced = net.trace(x);
-  EXPECT_TRUE(refuses([&] { traced(x); }, {"no data yet", "materialize"}));
+  EXPECT_TRUE(refuses([&] { support::frozen(traced)(x); }, {"no data yet", "materialize"}));
   EXPECT_THAT([&] { model->forward(x); },
               testing::ThrowsMessage<c10::Error>(testing::HasSubstr("blockgraph::materialize")));
   bg::materialize(net);
   EXPECT_TRUE(model->weight.requires_grad() && model->weight.is_same(model->again) &&
               model->transposed.is_alias_of(model->weight));
-  EXPECT_TRUE(same_bits(traced(x), eager->forward(x)));
+  EXPECT_TRUE(same_bits(support::frozen(traced)(x), eager->forward(x)));
 }
 
 struct Borrower : nn::Module {

@@ -122,7 +122,7 @@ TEST(Graph, TracingAllocatesNothingAndReplayFreesAfterTheLastUse) {
   });
   const Tensor x = torch::ones(1 << 18);
   const auto bytes = static_cast<int64_t>(x.nbytes());
-  const auto traced = net.trace(x);
+  const auto traced = support::frozen(net.trace(x));
   EXPECT_EQ(Allocations::peak_of([&] { net.trace(x); }), 0);
   EXPECT_EQ(Allocations::peak_of([&] { traced(x); }), 2 * bytes);
 }

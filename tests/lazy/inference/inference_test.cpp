@@ -3,7 +3,6 @@
 #include "models/resnet.h"
 #include "models/unet.h"
 #include "support/inference.h"
-#include "support/memory.h"
 #include "support/training.h"
 
 namespace inference_test {
@@ -104,34 +103,35 @@ struct Coder : nn::Module {
   std::map<int64_t, Tensor> tables;
 };
 
-TEST(Inference, EntryPointsSeeEachOthersWritesAndAssignments) {
+TEST(Inference, EntryPointsSeeEachOthersWritesAndRefuseAfterAnAssignment) {
   const torch::NoGradGuard no_grad;
   const Tensor x = torch::randn({1, 2});
-  for (const bool assigns : {false, true}) {
-    const auto model = std::make_shared<Coder>();
-    const auto net = bg::wrap(model);
-    const auto read = bg::optimize_for_inference(net.trace_with(&Coder::read, x));
-    const auto encode = bg::optimize_for_inference(net.trace_with(
-        [=](Coder& coder, const Tensor& y) { assigns ? coder.assign(y) : coder.write(y); }, x));
-    for (const Tensor& input : {x, x * 3}) {
-      encode(input);
-      EXPECT_TRUE(near(read(x), x + model->fc(input) * 2)) << assigns;
-    }
+  const auto model = std::make_shared<Coder>();
+  const auto net = bg::wrap(model);
+  const auto read = bg::optimize_for_inference(net.trace_with(&Coder::read, x));
+  const auto write = bg::optimize_for_inference(net.trace_with(&Coder::write, x));
+  for (const Tensor& input : {x, x * 3}) {
+    write(input);
+    EXPECT_TRUE(near(read(x), x + model->fc(input) * 2));
   }
+  model->assign(x);
+  EXPECT_TRUE(refuses([&] { read(x); }, {"a member of Coder", "in place"}));
 }
 
-TEST(Inference, MembersAreAssignedAndFilledAsInEager) {
+TEST(Inference, AForwardThatChangesMembersIsRefusedAndTheRemediesWork) {
   const torch::NoGradGuard no_grad;
   const Tensor x = torch::randn({1, 2});
   for (const auto method : {&Coder::forward, &Coder::with_table, &Coder::recur}) {
     const auto model = support::seeded<Coder>();
     const auto eager = support::seeded<Coder>();
-    const auto fast = bg::optimize_for_inference(bg::wrap(model).trace_with(method, x));
-    for (const Tensor& input : {x, x * 3}) {
-      EXPECT_TRUE(near(fast(input), ((*eager).*method)(input)));
-      if (eager->mu.defined()) {
-        EXPECT_TRUE(near(model->mu, eager->mu));
-      }
+    const auto net = bg::wrap(model);
+    const auto optimize = [&] { return bg::optimize_for_inference(net.trace_with(method, x)); };
+    EXPECT_TRUE(refuses(optimize, {"optimize_for_inference", "ptimize the net"}));
+    const auto fast = bg::optimize_for_inference(net);
+    for (const Tensor& input : {x, x * 3})
+      EXPECT_TRUE(near(fast.call_with(method, input), ((*eager).*method)(input)));
+    if (method == &Coder::with_table) {
+      EXPECT_TRUE(near(optimize()(x), eager->with_table(x)));
     }
   }
 }
@@ -174,7 +174,7 @@ TEST(Inference, ReplacedOrOverlappingStateIsRefused) {
   EXPECT_TRUE(
       refuses([&] { fast(model->total.view({1})); }, {"writes to total", "argument 0", "clone"}));
   model->total = torch::zeros({});
-  EXPECT_TRUE(refuses([&] { fast(torch::ones(1)); }, {"member of Caching has changed"}));
+  EXPECT_TRUE(refuses([&] { fast(torch::ones(1)); }, {"member of Caching", "another tensor"}));
 }
 
 auto optimized(const std::function<Tensor(Tensor)>& body, const Tensor& x) {
@@ -225,20 +225,12 @@ TEST(Inference, AnyDrawInTrainModeIsRefused) {
   EXPECT_EQ(bg::nodes_of(optimize().graph(), "aten::rand_like").size(), 1);
 }
 
-TEST(Inference, BuffersAreReusedAndEachThreadHasItsOwn) {
+TEST(Inference, ThreadsShareOneOptimizedTrace) {
   const auto body = [](Tensor x) {
     for (int i = 0; i < 6; ++i) x = torch::mm(x, x).softmax(1);
     return torch::cat({x, x}).sum(0);
   };
   const Tensor x = torch::randn({64, 64});
-  const auto fast = bg::optimize_for_inference(support::wrap_lambda([](Tensor y) {
-                                                 for (int i = 0; i < 6; ++i)
-                                                   y = torch::mm(y.tanh(), y);
-                                                 return y.sum(0);
-                                               }).trace(x));
-  fast(x);
-  EXPECT_LT(support::TensorMemory::get().peak_of([&] { fast(x); }), x.nbytes());
-
   const auto shared = bg::optimize_for_inference(support::wrap_lambda(body).trace(x));
   std::vector<std::jthread> threads;
   for (int t = 0; t < 3; ++t) {

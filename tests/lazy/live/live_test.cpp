@@ -196,7 +196,7 @@ TEST(Live, BuildersRunOnceACallInTheirScope) {
   const auto observe = [&](const Tensor& y) {
     return std::vector{y, torch::autograd::grad({y.sum()}, {model->fc->weight})[0]};
   };
-  const auto expected = observe(net.trace_with(twice, x)(x));
+  const auto expected = observe(support::frozen(net.trace_with(twice, x))(x));
   for (const bool checkpointed : {false, false, true, true}) {
     net.config().activation_checkpointing(checkpointed);
     EXPECT_TRUE(same_bits(observe(net.call_with(twice, x)), expected));

@@ -50,7 +50,7 @@ TEST(Verify, NamesTheFirstNodeThatAGlobalHasMadeStale) {
   traced.verify(x);
   temperature = 2;
   EXPECT_TRUE(refuses([&] { traced.verify(x); },
-                      {"aten::div in Tempered (verify_test.cpp:", "other values", "net(...)"}));
+                      {"aten::div in Tempered (verify_test.cpp:", "other values", "Trace again"}));
   temperature = 1;
   path = 1;
   EXPECT_TRUE(

@@ -1,12 +1,12 @@
-// Forward keeps things in members, and users change members between calls.
+// Forward keeps things in members, and a trace puts them back.
 
 #include "support/checks.h"
 
 namespace members_test {
 
+using support::calls_train_like_eager;
 using support::refuses;
 using support::same_bits;
-using support::trains_like_eager;
 
 struct Scaled : nn::Module {
   Tensor forward(const Tensor& x) { return drop(x * mask * temperature); }
@@ -17,58 +17,86 @@ struct Scaled : nn::Module {
 
 TEST(Members, AnUnregisteredTensorIsReadLive) {
   const auto model = std::make_shared<Scaled>();
-  const auto traced = bg::wrap(model).trace(torch::ones(2));
+  const auto traced = support::frozen(bg::wrap(model).trace(torch::ones(2)));
   model->mask.fill_(3);
   EXPECT_TRUE(same_bits(traced(torch::ones(2)), torch::full({2}, 3.0)));
 }
 
-TEST(Members, AChangedMemberIsNeverStale) {
-  const Tensor x = torch::ones(2);
-  const std::vector<std::pair<std::string, std::function<void(Scaled&)>>> changes{
-      {"Scaled", [](Scaled& m) { m.temperature = 2; }},
-      {"Scaled", [](Scaled& m) { m.mask = torch::zeros(2); }},
-      {"drop", [](Scaled& m) { m.drop->options.p(1); }}};
-  for (const auto& [block, change] : changes) {
-    const auto model = std::make_shared<Scaled>();
-    const Tensor kept = model->mask;
-    const auto net = bg::wrap(model);
-    const auto traced = net.trace(x);
-    net(x);
-    change(*model);
-    EXPECT_TRUE(refuses([&] { traced(x); }, {"a member of " + block + " has changed"}));
-    EXPECT_TRUE(same_bits(net(x), model->forward(x)));
+TEST(Members, AModuleIsPutBackHoweverItWasAllocated) {
+  const std::shared_ptr<nn::Module> as_base(static_cast<nn::Module*>(new Scaled));
+  for (const std::shared_ptr<Scaled>& model : {std::shared_ptr<Scaled>(std::make_unique<Scaled>()),
+                                               std::dynamic_pointer_cast<Scaled>(as_base)}) {
+    bg::wrap(model).trace_with([](Scaled& m, const Tensor& x) { return x * ++m.temperature; },
+                               torch::ones(2));
+    EXPECT_EQ(model->temperature, 1);
   }
 }
 
 struct Unregistering : nn::Module {
-  Tensor forward(const Tensor& x) { return listed[0](alone->forward(x)); }
+  Tensor forward(const Tensor& x) {
+    alone[0]->eval();
+    listed[0]->options.negative_slope(0.5);
+    any.ptr()->eval();
+    return listed[0](any.forward(alone->forward(x)));
+  }
   nn::Sequential alone{nn::Dropout(1.0)};
   std::vector<nn::LeakyReLU> listed{nn::LeakyReLU()};
+  nn::AnyModule any{nn::Dropout(1.0)};
 };
 
-TEST(Members, AModuleIsWatchedHoweverItWasAllocated) {
-  const Tensor x = torch::ones(2);
-  const std::shared_ptr<nn::Module> as_base(static_cast<nn::Module*>(new Scaled));
-  for (const std::shared_ptr<Scaled>& model : {std::shared_ptr<Scaled>(std::make_unique<Scaled>()),
-                                               std::dynamic_pointer_cast<Scaled>(as_base)}) {
-    const auto traced = bg::wrap(model).trace(x);
-    model->temperature = 2;
-    EXPECT_TRUE(refuses([&] { traced(x); }, {"a member of Scaled has changed"}));
-  }
+TEST(Members, AnUnregisteredModuleIsPutBackToo) {
+  const auto model = std::make_shared<Unregistering>();
+  bg::wrap(model).trace(torch::ones(2));
+  EXPECT_TRUE(model->alone[0]->is_training());
+  EXPECT_EQ(model->listed[0]->options.negative_slope(), 0.01);
+  EXPECT_TRUE(model->any.ptr()->is_training());
 }
 
-TEST(Members, AnUnregisteredModuleIsWatchedToo) {
-  const auto model = std::make_shared<Unregistering>();
-  const auto net = bg::wrap(model);
-  const Tensor x = -torch::ones(2);
-  const std::vector<std::function<void()>> changes{
-      [&] { model->alone[0]->eval(); }, [&] { model->listed[0]->options.negative_slope(0.5); }};
-  for (const auto& change : changes) {
-    const auto traced = net.trace(x);
-    change();
-    EXPECT_TRUE(refuses([&] { traced(x); }, {"a member of Unregistering has changed"}));
+struct Cache {
+  Tensor keys = torch::zeros({8, 2});
+  int64_t position = 0;
+};
+
+struct Decoding : nn::Module {
+  Tensor forward(const Tensor& x) {
+    own.keys[own.position++].copy_(x);
+    shared->keys[shared->position++].copy_(x);
+    return (own.keys + shared->keys).cumsum(0) * gain;
   }
-  EXPECT_TRUE(same_bits(net(x), x * 0.5));
+  Tensor gain = register_parameter("gain", torch::ones(2));
+  Cache own;
+  std::shared_ptr<Cache> shared = std::make_shared<Cache>();
+};
+
+TEST(Members, AKeyCacheWithAPositionIsUntouchedByALazyTrace) {
+  const auto model = std::make_shared<Decoding>();
+  bg::wrap(model).trace(bg::lazy_tensor({2}));
+  for (const Cache& cache : {model->own, *model->shared}) {
+    EXPECT_EQ(cache.position, 0);
+    EXPECT_TRUE(same_bits(cache.keys, torch::zeros({8, 2})));
+  }
+  EXPECT_TRUE(calls_train_like_eager<Decoding>(torch::randn(2)));
+}
+
+struct Tokenizing : nn::Module {
+  Tokenizing() {
+    for (int i = 0; i < 10'000; ++i) (*vocabulary)[std::to_string(i)] = i;
+    for (auto& table : tables) {
+      for (int i = 0; i < 200; ++i) table[i] = 1;
+    }
+  }
+  Tensor forward(const Tensor& x) { return x * ++tables.back()[199] * calls.add_(1); }
+  std::shared_ptr<std::map<std::string, int>> vocabulary =
+      std::make_shared<std::map<std::string, int>>();
+  std::array<std::map<int, double>, 12> tables;
+  Tensor calls = register_buffer("calls", torch::zeros(1));
+};
+
+TEST(Members, AChangeIsSeenAmongThousandsOfBlocksBesideALargeVocabulary) {
+  const auto model = std::make_shared<Tokenizing>();
+  bg::wrap(model).trace(torch::ones(2));
+  EXPECT_EQ(model->tables.back()[199], 2);
+  EXPECT_EQ(model->calls.item<float>(), 1);
 }
 
 /// As an empty optional or the end of a heap block has them.
@@ -94,25 +122,10 @@ TEST(Members, AStalePointerToADeletedTensorIsLeftAlone) {
   }
 }
 
-struct Peeking : nn::Module {
-  Tensor forward(const Tensor& x) { return x * *scale.data_ptr<float>(); }
-  Tensor scale = register_buffer("scale", torch::ones(1));
-};
-
-TEST(Members, ABufferReadThroughAPointerIsNeverStale) {
-  const auto model = std::make_shared<Peeking>();
-  const Tensor x = torch::ones(2);
-  const auto traced = bg::wrap(model).trace(x);
-  model->scale.fill_(3);
-  EXPECT_TRUE(same_bits(traced(x), x * 3));
-  model->scale.data().fill_(4);
-  EXPECT_TRUE(same_bits(traced(x), x * 4));
-}
-
 TEST(Members, AReplacedTensorOutsideTheModelIsNeverStale) {
   Tensor outside = torch::ones(2);
   const auto net = support::wrap_lambda([&](const Tensor& x) { return x * outside; });
-  const auto traced = net.trace(torch::ones(2));
+  const auto traced = support::frozen(net.trace(torch::ones(2)));
   outside = torch::zeros(2);
   EXPECT_TRUE(refuses([&] { traced(torch::ones(2)); }, {"replaced or destroyed"}));
 }
@@ -127,7 +140,7 @@ struct Variational : nn::Module {
   Tensor mean;
 };
 
-TEST(Members, AStoredActivationIsRightInAndAfterTheReplay) {
+TEST(Members, AStoredActivationIsRightInAndAfterAnEditedCall) {
   const Tensor x = torch::randn({3, 2});
   const auto loss = [](Variational& m, const Tensor& input) {
     const Tensor y = m.forward(input);
@@ -137,12 +150,12 @@ TEST(Members, AStoredActivationIsRightInAndAfterTheReplay) {
   const auto expected = support::train(*eager, [&] { return loss(*eager, x); });
 
   auto model = support::seeded<Variational>();
-  const auto together = bg::wrap(model).trace_with(loss, x);
+  const auto together = support::edited(bg::wrap(model).trace_with(loss, x));
   EXPECT_FALSE(model->mean.defined());
   EXPECT_TRUE(same_bits(expected, support::train(*model, [&] { return together(x); })));
 
   model = support::seeded<Variational>();
-  const auto apart = bg::wrap(model).trace(x);
+  const auto apart = support::edited(bg::wrap(model).trace(x));
   EXPECT_TRUE(same_bits(expected, support::train(*model, [&] {
                           const Tensor y = apart(x);
                           return y + model->penalty();
@@ -190,29 +203,19 @@ struct Stepping : nn::Module {
 
 TEST(Members, StateThatForwardAssignsEqualsEagerOnEveryCall) {
   const Tensor x = torch::randn(2);
-  EXPECT_TRUE(trains_like_eager<WeightNorm>(x));
-  EXPECT_TRUE(trains_like_eager<Accumulating>(x));
-  EXPECT_TRUE(trains_like_eager<Caching>(x));
-  EXPECT_TRUE(trains_like_eager<Stepping>(x));
+  EXPECT_TRUE(calls_train_like_eager<WeightNorm>(x));
+  EXPECT_TRUE(calls_train_like_eager<Accumulating>(x));
+  EXPECT_TRUE(calls_train_like_eager<Caching>(x));
+  EXPECT_TRUE(calls_train_like_eager<Stepping>(x));
 }
 
-TEST(Members, TracingPutsTensorMembersBackAndSteadyStateNeedsNoNewTrace) {
+TEST(Members, TracingPutsTensorMembersBackEvenOnAnError) {
   const auto model = std::make_shared<Accumulating>();
   const auto net = bg::wrap(model);
   const Tensor x = torch::ones(2);
   net.trace(x);
   EXPECT_TRUE(model->state.is_same(model->start));
-  net(x);
-  int forwards = 0;
-  const auto counted = [&](Accumulating& m, const Tensor& input) {
-    return ++forwards, m.forward(input);
-  };
-  const auto traced = net.trace_with(counted, x);
-  for (int i = 3; i < 8; ++i) EXPECT_TRUE(same_bits(traced(x), x * i));
-  model->state = torch::zeros(2);
-  EXPECT_TRUE(same_bits(traced(x), x));
-  EXPECT_EQ(forwards, 1);
-
+  model->state = x;
   const auto failing = [](Accumulating& m, const Tensor& input) {
     return m.forward(input).view({3});
   };

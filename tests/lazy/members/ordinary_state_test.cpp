@@ -175,7 +175,7 @@ TEST(OrdinaryState, ATraceCountsAsNoCallOrWarnsAndCountsAsOne) {
   int undone = 0;
   for (const Row& row : table()) {
     SCOPED_TRACE(row.name);
-    for (const std::string_view then : {"eager", "replay", "edited"}) {
+    for (const std::string_view then : {"eager", "plain", "edited"}) {
       const auto model = row.make();
       std::optional<bg::Traced<Tensor>> traced;
       const bool counts = logged_by([&] {

@@ -1,4 +1,4 @@
-// Forward changes C++ and autograd state that no op shows. A trace must not, and a replay must.
+// Forward changes C++ and autograd state that no op shows. A trace must not, and a call of it must.
 
 #include <ATen/CPUGeneratorImpl.h>
 
@@ -6,12 +6,12 @@
 
 namespace state_test {
 
+using support::frozen;
 using support::refuses;
 using support::replayed;
 using support::same_bits;
-using support::trains_like_eager;
 
-/// Tracing first, with other data, changes nothing of what eager and replayed steps give.
+/// Tracing first, with other data, changes nothing of what eager steps and calls of a trace give.
 template <class Model>
 testing::AssertionResult is_untouched_by_tracing() {
   const Tensor x = torch::arange(6.0).view({3, 2});
@@ -21,7 +21,7 @@ testing::AssertionResult is_untouched_by_tracing() {
   bg::wrap(model).trace(bg::lazy_tensor({3, 2}));
   bg::wrap(model).trace(-x);
   auto same = same_bits(expected, support::train(*model, [&] { return model->forward(x); }, 4));
-  return same ? trains_like_eager<Model>(x) : same << " (eager, after two traces)";
+  return same ? support::calls_train_like_eager<Model>(x) : same << " (eager, after two traces)";
 }
 
 struct Gained : nn::Module {
@@ -66,7 +66,7 @@ struct Frozen : nn::Module {
   nn::BatchNorm1d norm = register_module("norm", nn::BatchNorm1d(2));
 };
 
-TEST(State, PlainMembersArePutBackAndReplayed) {
+TEST(State, PlainMembersArePutBackAndChangeOnACall) {
   EXPECT_TRUE(is_untouched_by_tracing<ActNorm>());
   EXPECT_TRUE(is_untouched_by_tracing<FirstCall>());
   EXPECT_TRUE(is_untouched_by_tracing<Counting>());
@@ -126,16 +126,16 @@ struct Layered : Gained {
   std::vector<Layer> layers{2};
 };
 
-TEST(State, OptionalsAndVectorsArePutBackAndReplayed) {
+TEST(State, OptionalsAndVectorsArePutBackAndChangeOnACall) {
   EXPECT_TRUE(is_untouched_by_tracing<Recurrent>());
   EXPECT_TRUE(is_untouched_by_tracing<Collecting>());
   EXPECT_TRUE(is_untouched_by_tracing<Layered>());
 }
 
-TEST(State, AnOptionalCanBeResetBetweenReplays) {
+TEST(State, AnOptionalCanBeResetBetweenEditedCalls) {
   const auto eager = support::seeded<Recurrent>();
   const auto model = support::seeded<Recurrent>();
-  const auto traced = bg::wrap(model).trace(bg::lazy_tensor({3, 2}));
+  const auto traced = support::edited(bg::wrap(model).trace(bg::lazy_tensor({3, 2})));
   for (int call = 0; call < 12; ++call) {
     const Tensor x = torch::randn({3, 2});
     if (call % 3 == 0) eager->state = model->state = std::nullopt;
@@ -157,7 +157,7 @@ TEST(State, AContainerIsNeverHalfRestored) {
   const auto model = std::make_shared<Owning>();
   const Tensor x = torch::ones(2);
   for (int size = 4; size < 14; size += 2) {
-    EXPECT_TRUE(same_bits(replayed(bg::wrap(model), x), x * size));
+    EXPECT_TRUE(same_bits(bg::wrap(model).trace(x)(x), x * size));
     EXPECT_EQ(std::ranges::distance(model->seen.begin(), model->seen.end()), size);
     EXPECT_FALSE(model->note.has_value());
   }
@@ -174,16 +174,16 @@ struct Toggling : nn::Module {
   nn::Linear critic = register_module("critic", nn::Linear(2, 2));
 };
 
-TEST(State, RequiresGradIsPutBackAndReplayed) {
+TEST(State, RequiresGradIsPutBackAndSetByTheGraph) {
   const auto model = std::make_shared<Toggling>();
   const auto traced = bg::wrap(model).trace(torch::ones(2));
   EXPECT_TRUE(model->critic->bias.requires_grad());
-  traced(torch::ones(2));
+  frozen(traced)(torch::ones(2));
   EXPECT_FALSE(model->critic->bias.requires_grad());
   EXPECT_TRUE(model->critic->weight.requires_grad());
 }
 
-TEST(State, ZeroGradInsideTheFunctionIsReplayed) {
+TEST(State, ZeroGradInsideTheFunctionActsOnCallsOnly) {
   for (const bool set_to_none : {true, false}) {
     const auto model = std::make_shared<Gained>();
     const auto step = [=](Gained& m, const Tensor& x) {
@@ -192,7 +192,7 @@ TEST(State, ZeroGradInsideTheFunctionIsReplayed) {
     };
     const Tensor x = torch::ones(2);
     const auto traced = bg::wrap(model).trace_with(step, x);
-    for (int i = 0; i < 3; ++i) traced(x).backward();
+    for (int i = 0; i < 3; ++i) support::edited(traced)(x).backward();
     EXPECT_TRUE(same_bits(model->gain.grad(), x));
     bg::wrap(model).trace_with(step, x);
     EXPECT_TRUE(same_bits(model->gain.grad(), x));
@@ -224,18 +224,9 @@ TEST(State, AnOptimizersStepIsRefusedBeforeItChangesAnything) {
     return t * m.gain;
   };
   EXPECT_TRUE(refuses([&] { bg::wrap(model).trace_with(stepping, torch::ones(2)); },
-                      {"state_test.cpp:", "optimizer's step", "after the replay"}));
+                      {"state_test.cpp:", "optimizer's step", "outside the traced function"}));
   optimizer.step();
   EXPECT_TRUE(same_bits(model->gain, torch::full({2}, 0.5)));
-}
-
-TEST(State, TheTypeOfAParameterThatNoOpReadsIsWatched) {
-  const auto model = std::make_shared<Gained>();
-  const auto sized = [](Gained& m, const Tensor& t) { return t * m.gain.size(0); };
-  const Tensor x = torch::ones(2);
-  const auto traced = bg::wrap(model).trace_with(sized, x);
-  model->gain.set_data(torch::ones(5));
-  EXPECT_TRUE(same_bits(traced(x), x * 5));
 }
 
 TEST(State, DataFollowsAParameterThatGetsNewMemory) {
@@ -243,8 +234,9 @@ TEST(State, DataFollowsAParameterThatGetsNewMemory) {
   const Tensor x = torch::ones(2);
   const auto traced =
       bg::wrap(model).trace_with([](Gained& m, const Tensor& t) { return t * m.gain.data(); }, x);
+  const auto program = frozen(traced);
   model->gain.set_data(x * 3);
-  EXPECT_TRUE(same_bits(traced(x), x * 3));
+  EXPECT_TRUE(same_bits(program(x), x * 3));
 }
 
 TEST(State, AHookOnAParameterIsTakenOffAndRefused) {
@@ -255,7 +247,7 @@ TEST(State, AHookOnAParameterIsTakenOffAndRefused) {
     return t * m.gain;
   };
   const auto traced = bg::wrap(model).trace_with(hooking, x);
-  EXPECT_TRUE(refuses([&] { traced(x); }, {"gradient hook on gain"}));
+  EXPECT_TRUE(refuses([&] { frozen(traced)(x); }, {"gradient hook on gain"}));
   model->gain.sum().backward();
   EXPECT_TRUE(same_bits(model->gain.grad(), x));
 }
@@ -291,7 +283,7 @@ struct Position {
   int64_t value = 0;
 };
 
-TEST(State, AStructArgumentChangesOnReplayAndNotOnTrace) {
+TEST(State, AStructArgumentChangesOnACallAndNotOnTrace) {
   const auto advance = [](Gained&, const Tensor& x, Position& at) { return x * ++at.value; };
   const Tensor x = torch::ones(2);
   Position position;

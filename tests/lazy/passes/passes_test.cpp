@@ -187,9 +187,10 @@ TEST(Passes, ArgumentsThatCameToOverlapAreRefused) {
       support::wrap_lambda(nullptr).trace_with(body, torch::ones(2), torch::ones(2));
   const auto edited = traced.transform(bg::eliminate_common_subexpressions);
   const Tensor both = torch::ones({2, 2});
-  EXPECT_TRUE(same_bits(traced(both[0], both[0]), torch::full({2}, 2.0)));
-  EXPECT_TRUE(same_bits(edited(both[0], both[1]), torch::zeros(2)));
-  EXPECT_TRUE(support::refuses([&] { edited(both[0], both[0]); },
+  EXPECT_TRUE(same_bits(edited(both[0], both[0]), torch::full({2}, 2.0)));
+  const auto program = support::frozen(edited);
+  EXPECT_TRUE(same_bits(program(both[0], both[1]), torch::zeros(2)));
+  EXPECT_TRUE(support::refuses([&] { program(both[0], both[0]); },
                                {"aten::add_", "argument 0", "argument 1"}));
 }
 

@@ -177,6 +177,28 @@ TEST(Toolkit, TapsGiveInnerValuesAsTheyWereMade) {
   EXPECT_TRUE(refuses([&] { traced.with_outputs({Diamond().value("sin")}); }, {"another graph"}));
 }
 
+TEST(Toolkit, ATapBeforeAnInPlaceOpGetsItsGradient) {
+  const nn::Conv2d conv(2, 3, 1);
+  const nn::Linear head(4, 1);
+  const auto net = bg::wrap(nn::Sequential(conv, nn::ReLU(nn::ReLUOptions(true)), head));
+  const Tensor x = torch::randn({1, 2, 4, 4});
+  const Tensor features = conv.ptr()->forward(x);
+  const auto expected =
+      torch::autograd::grad({head.ptr()->forward(features.relu()).sum()}, {features, conv->weight});
+  const auto traced = net.trace(x);
+  for (const bool checkpointed : {false, true}) {
+    net.config().activation_checkpointing(checkpointed);
+    for (const bg::Tap& tap : {bg::Tap("0"), bg::Tap(bg::outputs_of(traced.graph(), "0")[0])}) {
+      conv.ptr()->zero_grad();
+      const auto [result, inner] = traced.with_outputs({tap})(x);
+      inner.at(0).retain_grad();
+      result.sum().backward();
+      EXPECT_TRUE(same_bits({inner[0], inner[0].grad(), conv->weight.grad()},
+                            {features, expected[0], expected[1]}));
+    }
+  }
+}
+
 TEST(Toolkit, ATappedBlockGivesItsResultAsThatLeavesIt) {
   const auto fill = [](const Tensor& x) {
     Tensor rows = torch::zeros({2, 3});
@@ -338,7 +360,7 @@ TEST(Editor, AReplacementMayNotChangeWhoSeesAWrite) {
   EXPECT_TRUE(same_bits(shifted(x), x.exp() + (x.cos() - 0.5).relu()));
   const torch::NoGradGuard no_grad;  // Another variant of the trace, which is edited as well.
   EXPECT_TRUE(same_bits(shifted(x), x.exp() + (x.cos() - 0.5).relu()));
-  EXPECT_TRUE(same_bits(traced(x), x.exp() + x.cos().relu()));
+  EXPECT_TRUE(same_bits(support::frozen(traced)(x), x.exp() + x.cos().relu()));
   EXPECT_TRUE(refuses([&] { support::wrap_lambda(shifted).trace(x); }, {"edited graph"}));
 }
 

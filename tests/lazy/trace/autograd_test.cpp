@@ -2,6 +2,7 @@
 
 namespace autograd_test {
 
+using support::frozen;
 using support::refuses;
 using support::same_bits;
 using torch::autograd::AutogradContext;
@@ -117,7 +118,7 @@ TEST(CustomFunction, ShowsInTheGraphAndHasSecondGradients) {
         torch::autograd::grad({y.square().sum()}, {model->weight}, {}, true, true)[0];
     return torch::autograd::grad({first.square().sum()}, model->parameters());
   };
-  EXPECT_TRUE(same_bits(second(traced(x)), second(model->forward(x))));
+  EXPECT_TRUE(same_bits(second(frozen(traced)(x)), second(model->forward(x))));
 }
 
 TEST(CustomFunction, ABackwardThatReadsValuesRefusesTrainingOnly) {
@@ -125,11 +126,11 @@ TEST(CustomFunction, ABackwardThatReadsValuesRefusesTrainingOnly) {
       std::make_shared<Model>([](const Tensor& h, const Tensor&) { return Peeking::apply(h); });
   const Tensor x = torch::randn({3, 2});
   const auto traced = bg::wrap(model).trace(x);
-  EXPECT_TRUE(refuses([&] { traced(x); },
+  EXPECT_TRUE(refuses([&] { frozen(traced)(x); },
                       {"Model (autograd_test.cpp:", "Peeking", "item()", "NoGradGuard"}));
   EXPECT_EQ(traced.summary().ops, 3);
   const torch::NoGradGuard no_grad;
-  EXPECT_TRUE(same_bits(traced(x), model->forward(x)));
+  EXPECT_TRUE(same_bits(support::replayed(bg::wrap(model), x), model->forward(x)));
 }
 
 TEST(CustomFunction, MayReturnAnInputWithoutAGradient) {
@@ -160,7 +161,7 @@ TEST(CustomFunction, AChangeToWhatItSavedStopsBackwardAsInEager) {
   const auto throws = testing::ThrowsMessage<c10::Error>(testing::HasSubstr("inplace operation"));
   EXPECT_THAT([&] { overwriting(*model, x).backward(); }, throws);
   const auto traced = bg::wrap(model).trace_with(overwriting, x);
-  EXPECT_THAT([&] { traced(x).backward(); }, throws);
+  EXPECT_THAT([&] { frozen(traced)(x).backward(); }, throws);
 }
 
 struct Stateful : nn::Module {
@@ -175,7 +176,7 @@ TEST(CustomFunction, ABackwardThatKeepsATensorIsRefusedAndUndone) {
   const auto traced = bg::wrap(model).trace_with(
       [](Stateful& m, const Tensor& input) { return Keeping::apply(m.fc(input)); }, x);
   Keeping::place = nullptr;
-  EXPECT_TRUE(refuses([&] { traced(x); }, {"Keeping", "it keeps a tensor"}));
+  EXPECT_TRUE(refuses([&] { frozen(traced)(x); }, {"Keeping", "it keeps a tensor"}));
   EXPECT_TRUE(same_bits(model->kept, x));
 }
 
@@ -199,7 +200,7 @@ TEST(Hooks, WhatAReplayCannotRepeatIsRefused) {
     return torch::autograd::grad({input.tanh().sum()}, {input}, {}, true, true)[0];
   });
   const auto traced = differentiating.trace(x);
-  EXPECT_TRUE(refuses([&] { traced(x); }, {"autograd_test.cpp:", "grad()"}));
+  EXPECT_TRUE(refuses([&] { frozen(traced)(x); }, {"autograd_test.cpp:", "grad()"}));
 }
 
 TEST(Hooks, AHookMayNotCaptureWhatEachCallMakesAnew) {
@@ -216,10 +217,10 @@ TEST(Hooks, AHookMayNotCaptureWhatEachCallMakesAnew) {
     return y;
   };
   const auto net = bg::wrap(std::make_shared<Stateful>());
-  EXPECT_TRUE(refuses([&] { net.trace_with(activation, x)(x); },
+  EXPECT_TRUE(refuses([&] { frozen(net.trace_with(activation, x))(x); },
                       {"autograd_test.cpp:", "captured a tensor that forward makes"}));
-  EXPECT_TRUE(refuses([&] { net.trace_with(member, x)(x); },
-                      {"autograd_test.cpp:", "captured a member that forward replaces"}));
+  EXPECT_TRUE(refuses([&] { frozen(net.trace_with(member, x)); },
+                      {"replaces a member", "hooks may have captured"}));
 }
 
 TEST(Hooks, OneOnAMemberWithAHistoryIsTakenOffAndRefused) {
@@ -236,7 +237,8 @@ TEST(Hooks, OneOnAMemberWithAHistoryIsTakenOffAndRefused) {
       return input * m.kept;
     };
     const auto traced = bg::wrap(model).trace_with(hooking, x);
-    EXPECT_TRUE(refuses([&] { traced(x); }, {"gradient hook on", "where that is made"})) << retain;
+    EXPECT_TRUE(refuses([&] { frozen(traced)(x); }, {"gradient hook on", "where that is made"}))
+        << retain;
     EXPECT_FALSE(model->kept.retains_grad());
     model->kept.sum().backward();
     EXPECT_TRUE(same_bits(model->fc->bias.grad(), x));
@@ -263,8 +265,8 @@ struct Caching : nn::Module {
 };
 
 TEST(History, OfAMemberFollowsDetachAndWritesInPlace) {
-  EXPECT_TRUE(support::trains_like_eager<Truncating>(torch::ones(2)));
-  EXPECT_TRUE(support::trains_like_eager<Caching>(torch::ones({1, 2})));
+  EXPECT_TRUE(support::calls_train_like_eager<Truncating>(torch::ones(2)));
+  EXPECT_TRUE(support::calls_train_like_eager<Caching>(torch::ones({1, 2})));
 
   const auto model = std::make_shared<Truncating>();
   model->forward(torch::ones(2));

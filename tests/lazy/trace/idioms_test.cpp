@@ -8,6 +8,7 @@
 
 namespace idioms_test {
 
+using support::frozen;
 using support::refuses;
 using support::replayed;
 using support::same_bits;
@@ -16,7 +17,7 @@ using support::wrap_lambda;
 
 /// Replays twice, spoiling the first result, in case that is kept.
 testing::AssertionResult replays(const std::function<Tensor(Tensor)>& body, const Tensor& x) {
-  const auto traced = wrap_lambda(body).trace(bg::lazy_tensor(x.sizes(), x.options()));
+  const auto traced = frozen(wrap_lambda(body).trace(bg::lazy_tensor(x.sizes(), x.options())));
   traced(x.clone()).detach().fill_(-1);
   return same_bits(traced(x.clone()), body(x.clone()));
 }
@@ -193,10 +194,10 @@ TEST(Idioms, ModesInsideForwardAreReplayed) {
   EXPECT_TRUE(trains_like_eager<Modes>(torch::randn({3, 4})));
 }
 
-TEST(Idioms, AutocastAroundForwardIsReplayed) {
+TEST(Idioms, AnEditedTraceFollowsAutocastAroundIt) {
   nn::Linear model(4, 4);
   const Tensor x = torch::randn({3, 4});
-  const auto traced = bg::wrap(model).trace(x);
+  const auto traced = support::edited(bg::wrap(model).trace(x));
   const Autocast autocast;
   EXPECT_EQ(traced(x).dtype(), torch::kBFloat16);
   EXPECT_TRUE(same_bits(traced(x), model(x)));
@@ -206,7 +207,7 @@ TEST(Idioms, RequiresGradSetInsideForwardIsReplayed) {
   const auto traced = wrap_lambda([](const Tensor& x) {
                         return x * torch::ones(2, torch::requires_grad());
                       }).trace(torch::ones(2));
-  EXPECT_TRUE(traced(torch::ones(2)).requires_grad());
+  EXPECT_TRUE(frozen(traced)(torch::ones(2)).requires_grad());
 }
 
 TEST(Idioms, ASparseConstantWorks) {

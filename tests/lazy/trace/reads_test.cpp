@@ -2,6 +2,7 @@
 
 namespace reads_test {
 
+using support::frozen;
 using support::refuses;
 using support::replayed;
 using support::same_bits;
@@ -20,7 +21,7 @@ TEST(Reads, AnItemBecomesAGuardWhoseMissChangesNothing) {
   const auto model = std::make_shared<Branching>();
   const auto net = bg::wrap(model);
   const Tensor x = torch::randn({3, 4});
-  const auto traced = net.trace(bg::lazy_tensor({3, 4}), torch::tensor({2, 9}));
+  const auto traced = frozen(net.trace(bg::lazy_tensor({3, 4}), torch::tensor({2, 9})));
   EXPECT_EQ(traced(x, torch::tensor({2, 5})).size(1), 2);
   const auto before = support::state_of(*model);
   EXPECT_TRUE(refuses([&] { traced(x, torch::tensor({3, 9})); },
@@ -47,7 +48,7 @@ TEST(Reads, ASwallowedRefusalStillCounts) {
       return x;
     }
   });
-  EXPECT_TRUE(refuses([&] { net.trace(bg::lazy_tensor({2}))(torch::ones(2)); },
+  EXPECT_TRUE(refuses([&] { frozen(net.trace(bg::lazy_tensor({2})))(torch::ones(2)); },
                       {"reads_test.cpp:", "try block"}));
 }
 
@@ -69,7 +70,7 @@ TEST(Reads, AnAnswerDoesNotHoldAfterAWriteThatTheTraceDidNotSee) {
   };
   const auto traced = net.trace_with(body, torch::ones(2), torch::ones(2));
   const Tensor data = torch::ones(3);
-  EXPECT_TRUE(refuses([&] { traced(data.narrow(0, 0, 2), data.narrow(0, 1, 2)); },
+  EXPECT_TRUE(refuses([&] { frozen(traced)(data.narrow(0, 0, 2), data.narrow(0, 1, 2)); },
                       {"aten::add_", "shares memory with argument 1"}));
   EXPECT_TRUE(same_bits(data, torch::ones(3)));
 }
@@ -79,7 +80,7 @@ TEST(Reads, TheCountOfASparseTensorsEntriesIsGuarded) {
   for (const Tensor& dense : {torch::tensor({1.F, 0.F}), torch::tensor({1.F, 1.F})})
     EXPECT_TRUE(same_bits(replayed(net, dense.to_sparse()), dense * dense.sum()));
   const auto traced = net.trace(torch::ones(2).to_sparse());
-  EXPECT_TRUE(refuses([&] { traced(torch::arange(2.0).to_sparse()); }, {"reads a value"}));
+  EXPECT_TRUE(refuses([&] { frozen(traced)(torch::arange(2.0).to_sparse()); }, {"reads a value"}));
 }
 
 TEST(Reads, ACumulativeBatchNormTrainsLikeEager) {
@@ -103,8 +104,8 @@ TEST(Reads, PrintingShowsTheValueAndGuardsIt) {
   const Tensor x = torch::randn({2, 2, 3});
   const auto traced = net.trace(x);
   EXPECT_EQ(printed.str(), c10::str(x * 2));
-  EXPECT_TRUE(same_bits(traced(x), x + 1));
-  EXPECT_TRUE(refuses([&] { traced(-x); }, {"reads_test.cpp:", "prints a tensor"}));
+  EXPECT_TRUE(same_bits(frozen(traced)(x), x + 1));
+  EXPECT_TRUE(refuses([&] { frozen(traced)(-x); }, {"reads_test.cpp:", "prints a tensor"}));
   EXPECT_TRUE(refuses([&] { net.trace(bg::lazy_tensor({2})); },
                       {"prints a value computed from argument 0"}));
 }
@@ -127,7 +128,8 @@ TEST(Reads, AttentionsComparisonIsAssumedAndAMissIsUndone) {
   const auto traced = net.trace(bg::lazy_tensor({3, 1, 4}), bg::lazy_tensor({3, 1, 4}));
   const auto before = support::state_of(*model);
   const int64_t version = model->calls._version();
-  EXPECT_TRUE(refuses([&] { traced(x, x.clone()); }, {"attention (reads_test.cpp:", "equal()"}));
+  EXPECT_TRUE(
+      refuses([&] { frozen(traced)(x, x.clone()); }, {"attention (reads_test.cpp:", "equal()"}));
   EXPECT_TRUE(same_bits(before, support::state_of(*model)));
   EXPECT_EQ(model->calls._version(), version);
 

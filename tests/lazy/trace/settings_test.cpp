@@ -6,6 +6,7 @@
 
 namespace settings_test {
 
+using support::frozen;
 using support::refuses;
 using support::same_bits;
 
@@ -23,10 +24,10 @@ TEST(Settings, TheDefaultDtypeIsFollowedInAndAroundForward) {
   };
   const Tensor x = torch::ones(1);
   const auto traced = support::wrap_lambda(body).trace(x);
-  EXPECT_TRUE(same_bits(traced(x), body(x)));
+  EXPECT_TRUE(same_bits(frozen(traced)(x), body(x)));
   EXPECT_EQ(torch::get_default_dtype(), at::kFloat);
   const auto half = default_dtype(at::kBFloat16);
-  EXPECT_TRUE(same_bits(traced(x), body(x)));
+  EXPECT_TRUE(same_bits(support::edited(traced)(x), body(x)));
 }
 
 TEST(Settings, ADeferredModelKeepsTheDefaultDtypeOfItsConstruction) {

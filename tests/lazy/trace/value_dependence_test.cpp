@@ -9,6 +9,7 @@
 
 namespace value_dependence_test {
 
+using support::frozen;
 using support::refuses;
 using support::same_bits;
 using support::trains_like_eager;
@@ -67,11 +68,12 @@ TEST(ValueDependence, AMixtureOfExpertsIsTracedLookedAtAndReplayed) {
   torch::manual_seed(7);
   EXPECT_TRUE(same_bits(before, support::state_of(*model)));
 
-  EXPECT_TRUE(refuses([&] { traced(-x); }, {"aten::nonzero in layers.0 (moe.h:", "net(...)"}));
+  const auto program = frozen(traced);
+  EXPECT_TRUE(refuses([&] { program(-x); }, {"aten::nonzero in layers.0 (moe.h:", "net(...)"}));
   EXPECT_TRUE(same_bits(before, support::state_of(*model)));
   EXPECT_TRUE(same_bits(support::train(
                             *eager, [&] { return eager->forward(x); }, 1),
-                        support::train(*model, [&] { return traced(x); }, 1)));
+                        support::train(*model, [&] { return program(x); }, 1)));
 }
 
 struct Packed : nn::Module {
@@ -101,7 +103,7 @@ struct Detecting : nn::Module {
 TEST(ValueDependence, APackedLstmAndADetectorsLossTrainLikeEager) {
   const Tensor sequences = torch::randn({3, 5, 4});
   EXPECT_TRUE(trains_like_eager<Packed>(sequences));
-  EXPECT_TRUE(trains_like_eager<Detecting>(torch::randn({20, 4})));
+  EXPECT_TRUE(support::calls_train_like_eager<Detecting>(torch::randn({20, 4})));
   // The lengths are literals, so the input need not be real.
   const bg::Summary summary =
       bg::wrap(std::make_shared<Packed>()).trace(bg::lazy_tensor({3, 5, 4})).summary();
@@ -119,7 +121,7 @@ TEST(ValueDependence, WhatFollowsFromLiteralsNeedsNoRealInput) {
   EXPECT_THAT(graph.value(graph.outputs()[1]).type().sizes, testing::ElementsAre(4, 4));
   const Tensor x = torch::randn({4, 4});
   support::Lambda unused({});
-  EXPECT_TRUE(same_bits(traced(x), body(unused, x)));
+  EXPECT_TRUE(same_bits(bg::Program(graph)({x}), body(unused, x)));
 }
 
 struct Dropping : nn::Module {
@@ -143,7 +145,7 @@ TEST(ValueDependence, ReadsAfterDrawsGetEagersNumbersAndAMissChangesNothing) {
     const Tensor leaf = x.clone().requires_grad_();
     const Tensor input = leaf * 1;
     torch::manual_seed(seed);
-    const auto traced = bg::wrap(model).trace(input);
+    const auto traced = frozen(bg::wrap(model).trace(input));
     EXPECT_TRUE(same_bits(traced(input.clone()), expected));
     EXPECT_TRUE(same_bits(support::state_of(*model), after));
 
@@ -172,7 +174,8 @@ TEST(ValueDependence, NeitherATraceNorAReplayComputesAnOpTwice) {
   const Tensor x = torch::randn(1 << 20);
   std::optional<bg::Traced<Tensor>> traced;
   EXPECT_EQ(count_runs("aten::sin", [&] { traced = net.trace(x); }), kSteps);
-  EXPECT_EQ(count_runs("aten::sin", [&] { (*traced)(x); }), kSteps);
+  const auto program = frozen(*traced);
+  EXPECT_EQ(count_runs("aten::sin", [&] { program(x); }), kSteps);
   EXPECT_EQ(count_runs("aten::cos", [&] { net.trace(x); }), 0);
 }
 
@@ -181,10 +184,13 @@ TEST(ValueDependence, PassesKeepAnOpWhoseSizeForwardRead) {
   const auto traced = wrap_lambda(body).trace(torch::ones(3));
   const auto edited =
       traced.transform([](bg::GraphEditor& editor) { bg::eliminate_dead_code(editor); });
-  for (const auto& each : {edited, bg::optimize_for_inference(traced)}) {
+  const auto check = [](const auto& each) {
     EXPECT_TRUE(same_bits(each(-torch::ones(3)), -torch::full({3}, 3.0)));
     EXPECT_TRUE(refuses([&] { each(torch::arange(3.0)); }, {"aten::nonzero", "net(...)"}));
-  }
+  };
+  check(frozen(edited));
+  check(bg::optimize_for_inference(traced));
+  EXPECT_TRUE(same_bits(edited(torch::arange(3.0)), body(torch::arange(3.0))));
 }
 
 /// Keeps the rows with a positive score, as non-maximum suppression in C++ does.
@@ -208,7 +214,8 @@ struct Suppressing : nn::Module {
 
 TEST(ValueDependence, ForwardMayReadThroughAPointerAndIsThenRunInPlaceOfItsGraph) {
   const Tensor x = torch::randn({9, 4});
-  EXPECT_TRUE(trains_like_eager<Suppressing>(x));
+  EXPECT_TRUE(
+      support::trains_like_eager_by<Suppressing>([](const auto& traced) { return traced; }, x));
   const auto eager = support::seeded<Suppressing>();
   const auto model = support::seeded<Suppressing>();
   eager->remembers = model->remembers = true;
