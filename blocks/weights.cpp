@@ -75,8 +75,8 @@ KeyMap inverse_map_key(const Part& part, const std::filesystem::path& source,
           options.map_key ? options.map_key(block.path()) : KeyMapping{block.path()};
       if (mapping && mapping->path == block.path())
         by_path[block.path()] = {matching.key_start + block.path(), mapping->transpose};
-    } catch (
-        const std::exception&) {  // NOLINT(bugprone-empty-catch): map_key need not know this key.
+    } catch (const std::exception&) {
+      continue;  // map_key need not know a key that the file lacks.
     }
   }
   return [by_path = std::move(by_path)](const std::string& path) {

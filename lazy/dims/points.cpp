@@ -71,7 +71,8 @@ std::optional<int64_t> count_of(std::span<const Dim> dims) {
   bounded.pop_back();
   int64_t lines = 1;
   for (const size_t d : bounded) {
-    if ((lines *= count_of(dims[d])) > kMostLines) return std::nullopt;
+    lines *= count_of(dims[d]);
+    if (lines > kMostLines) return std::nullopt;
   }
   int64_t count = 0;
   walk_points(dims, bounded, smallest_point(dims), [&](const Point& start) {

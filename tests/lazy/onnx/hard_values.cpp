@@ -123,7 +123,7 @@ std::vector<Regime> elementwise_regimes(at::ScalarType dtype) {
 
 std::vector<Regime> regimes_of(Kind kind, at::ScalarType dtype) {
   if (kind == Kind::kElementwise) return elementwise_regimes(dtype);
-  const auto from = [dtype](std::string name, auto change) {
+  const auto from = [dtype](std::string name, const auto& change) {
     return Regime{std::move(name),
                   [=](const Tensor& x, size_t i) { return Tensor(change(x, i)).to(dtype); }};
   };

@@ -128,8 +128,8 @@ std::set<std::string> ops_of_cases() {
         for (const std::string& text : support::ops_of(traced.graph()))
           ops.insert(text.substr(text.rfind(' ') + 1));
         break;
-      } catch (
-          const c10::Error&) {  // NOLINT(bugprone-empty-catch): the rules' own tests look at it.
+      } catch (const c10::Error&) {
+        continue;  // The tests of the rules look at that.
       }
     }
   }

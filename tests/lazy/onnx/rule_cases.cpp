@@ -240,7 +240,7 @@ Cases ordering_cases() {
       OP(one, x.any(-1)),
       OP(one, x.all(Dims{1, -1}, true)),
       OP(one, x.count_nonzero({-1, 1})),
-      OP(one, x.sort(true, -1)),
+      OP(one, x.sort(std::optional(true), -1, false)),
       OP(one, x.sort(true, -3, true)),
       OP(one, x.cummax(-1)),
       OP(one, x.cummin(-3)),
