@@ -46,13 +46,12 @@ bool is_short(const Formula& length) {
 /// lengths ONNX Runtime's is off by up to 1e-2.
 Term fast_transform(const Term& x, int64_t rank, int64_t inverse = 0) {
   constexpr int64_t kAxisIsInput = 20;
-  const Term pairs = to_pairs(x, rank);
-  // OpenVINO has another default for the axis than ONNX.
-  return from_pairs(
-      x.builder->opset() >= kAxisIsInput
-          ? op("DFT", {pairs, Term(), x.builder->scalar(rank - 1)}, {{"inverse", inverse}})
-          : op("DFT", {pairs}, {{"inverse", inverse}, {"axis", rank - 1}}),
-      rank);
+  // From opset 20 on, OpenVINO transforms axis 1 whichever it is told.
+  const Term pairs = to_pairs(move_axis(x, rank, rank - 1, 1), rank);
+  const Term result = x.builder->opset() >= kAxisIsInput
+                          ? op("DFT", {pairs, Term(), x.builder->scalar(1)}, {{"inverse", inverse}})
+                          : op("DFT", {pairs}, {{"inverse", inverse}, {"axis", 1}});
+  return move_axis(from_pairs(result, rank), rank, 1, rank - 1);
 }
 
 /// Returns exp(i pi j^2 / length) for each j of `places`.

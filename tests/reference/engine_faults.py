@@ -20,7 +20,17 @@ SUMS = r"sum|prod|matmul|mv\(|mm\(|linear|trace|mean|to\(torch::k(Double|Half)"
 FAULTS = [
     Fault("OpenVINO", "it loses NaN", "", "^NaN"),
     Fault("OpenVINO", "it computes doubles as floats", "^Double |kDouble"),
-    Fault("OpenVINO", "it computes int64 in 32 bits", "^Long ", "^ends"),
+    Fault("OpenVINO", "it computes doubles as floats", "^Double ", "ends", "sizes"),
+    Fault(
+        "OpenVINO", "it fails on doubles", "^Double .*(fft|psample)", "", "DFT|crashes"
+    ),
+    Fault(
+        "OpenVINO", "it computes int64 in 32 bits", "^Long ", "^ends", "differ|sizes"
+    ),
+    Fault(
+        "OpenVINO", "it divides integers as floats", "^Int .*(fmod|trunc|pow)", "^ends"
+    ),
+    Fault("OpenVINO", "it does not wrap int16 around", "^Short ", "^ends"),
     Fault("OpenVINO", "it computes int64 in 32 bits", "^Long .*(pow|shift)"),
     Fault("OpenVINO", "it sums integers as floats", f"{INTEGERS}.*({SUMS})", "^ends"),
     Fault("OpenVINO", "it does not round to 16 bits", r"kHalf\)\.to|x\.to\(kBFloat16"),
