@@ -10,7 +10,8 @@ namespace blockgraph::detail {
 template <class Entry>
 class Recent {
  public:
-  explicit Recent(size_t capacity = 16) : capacity_(capacity) {}
+  Recent() = default;
+  explicit Recent(size_t capacity) : capacity_(capacity) {}
 
   /// Returns the most recently used entry that `matches`, or null.
   Entry* find(const auto& matches) {
@@ -41,7 +42,7 @@ class Recent {
   }
 
  private:
-  size_t capacity_;
+  size_t capacity_ = 16;
   std::list<Entry> entries_;
 };
 

@@ -82,7 +82,7 @@ std::vector<at::Tensor> run_construction(const GraphData& graph, const DrawLog& 
     }
     last = &next;
   };
-  return run_in_sandbox(graph, plan, std::move(sources), [&](NodeId node, auto, RunNode run) {
+  return Sandbox().run(graph, plan, std::move(sources), [&](NodeId node, auto, RunNode run) {
     if (const StreamPosition* next = draws.find(node)) seek(*next);
     run();
   });

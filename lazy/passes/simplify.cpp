@@ -112,7 +112,7 @@ void fold(Draft& draft, const std::vector<NodeId>& order, Rewrites& rewrites) {
       std::vector<at::Tensor> sources;
       for (const ValueId source : plan.sources()) sources.push_back(draft[source].source.kept);
       const std::vector<at::Tensor> results =
-          run_in_sandbox(draft.graph(), plan, std::move(sources));
+          Sandbox().run(draft.graph(), plan, std::move(sources));
       for (size_t i = 0; i < outputs.size(); ++i) {
         // A view of a weight is still that weight.
         const ValueData base = draft.graph().base_of(outputs[i]);

@@ -1,10 +1,11 @@
 #include "blockgraph/lazy/pipeline/sample_flow.h"
+#include "blockgraph/lazy/graph/block_calls.h"
 
 #include <ATen/core/Reduction.h>
 
 #include <algorithm>
 
-#include "blockgraph/lazy/graph/slice.h"
+#include "blockgraph/lazy/graph/block_calls.h"
 #include "blockgraph/lazy/pipeline/sample_ops.h"
 
 namespace blockgraph::detail {

@@ -373,7 +373,7 @@ TEST(OnnxExport, TrainModeGuardsAndMissingWeightsAreRefused) {
   const auto traced = net.trace(x);
   EXPECT_TRUE(refuses(exporting(bg::optimize_for_inference(traced)), {"is optimized"}));
   net.model->train();
-  EXPECT_TRUE(refuses(exporting(traced), {"is in train mode", "Trace again"}));
+  EXPECT_TRUE(refuses(exporting(traced), {"in train mode", "trace again"}));
 }
 
 Tensor shift_kernel(const Tensor& x, double amount) { return x + amount; }

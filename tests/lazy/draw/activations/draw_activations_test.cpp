@@ -400,6 +400,21 @@ struct Counting : nn::Module {
   int64_t calls = 0;
 };
 
+TEST_F(DrawActivations, ShowsForwardAsItIsNow) {
+  const auto model = std::make_shared<Counting>();
+  const Tensor x = torch::ones({2, 3});
+  const auto traced = bg::wrap(model).trace(x);
+  traced(x);
+  Tensor last;
+  const auto note = [&](const bg::Value& /*value*/, const Tensor& batch) {
+    last = batch;
+    return bg::ActivationOptions::Rows();
+  };
+  traced.draw_activations(file, {.samples = 1, .more_rows = note}, x);
+  EXPECT_TRUE(support::same_bits(last, x * 2));
+  EXPECT_EQ(model->calls, 1);
+}
+
 TEST_F(DrawActivations, AFailureNamesItsCauseAndLeavesNoFile) {
   const auto net = bg::wrap(small_cnn());
   const Tensor x = torch::randn({2, 3, 6, 6});
@@ -426,9 +441,6 @@ TEST_F(DrawActivations, AFailureNamesItsCauseAndLeavesNoFile) {
     return t;
   });
   EXPECT_TRUE(refuses([&] { draw(deep, x); }, {"2,001 rows", "depth"}));
-  const auto counting = bg::wrap(std::make_shared<Counting>()).trace(x);
-  counting(x);
-  EXPECT_TRUE(refuses([&] { counting.draw_activations(file, {}, x); }, {"Trace again"}));
   setenv("PATH", scratch.path().c_str(), 1);
   EXPECT_TRUE(refuses(with({}), {"Install Graphviz"}));
   EXPECT_TRUE(fs::is_empty(scratch.path()));
