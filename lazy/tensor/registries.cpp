@@ -3,6 +3,7 @@
 #include <c10/util/Type.h>
 
 #include "blockgraph/scope/placement/call_stack.h"
+#include "blockgraph/scope/platform/classes.h"
 
 namespace blockgraph::detail {
 namespace {
