@@ -56,6 +56,11 @@ helpers += [dependency('dl'), nccl]
 
 # Aggregates with defaults are filled in part throughout.
 add_project_arguments('-Wno-missing-field-initializers', language: 'cpp')
+if get_option('tests') and cpp.get_id() == 'gcc'
+  # GCC then collects its garbage only beyond 2 GiB, which trades memory for time. A build without
+  # the tests is a user's, whose number of jobs is not ours to choose.
+  add_project_arguments('--param=ggc-min-heapsize=1048576', language: 'cpp')
+endif
 
 version = meson.project_version().split('.')
 soversion = version[0] + '.' + version[1]
@@ -84,28 +89,49 @@ own_headers = declare_dependency(compile_args: '-I' + own_include)
 headers = declare_dependency(dependencies: [own_headers, torch_alone])
 
 folders = {}
-sources = []
 public_headers = []
 subdir('scope')
 subdir('lazy')
 subdir('blocks')
 
-# Even precompiled, libtorch's headers cost each unit more than most sources do. So up to ten sources
-# are compiled as one unit, and never sources from two folders.
-unit_template = files('packaging/unit.cpp.in')[0]
+# Even with a precompiled header, the compiler instantiates libtorch's templates again for each unit,
+# which costs more than most sources do. So the sources of a folder are compiled as one unit, and
+# each folder on the left below joins the unit of the one on its right. Names in anonymous namespaces
+# have to differ within a unit.
+joins = {
+  'scope/placement': 'scope',
+  'scope/platform': 'scope',
+  'lazy/dims': 'lazy/graph',
+  'lazy/defer': 'lazy/tensor',
+  'lazy/members': 'lazy/tensor',
+  'lazy/checkpoint': 'lazy/run',
+  'lazy/live': 'lazy/run',
+  'lazy/program': 'lazy/run',
+  'lazy/planning': 'lazy/pipeline',
+  'lazy/passes': 'lazy/inference',
+  'lazy/draw/activations': 'lazy/draw',
+  'blocks/onnx': 'blocks',
+  'blocks/plan': 'blocks',
+  'blocks/serve': 'blocks',
+  'blocks/trace': 'blocks',
+}
+units = {'lazy/draw': '#include "@0@"\n'.format(page_files)}
 foreach folder, names : folders
-  units = (names.length() + 9) / 10
-  foreach unit : range(units)
-    includes = ''
-    foreach i : range(unit, names.length(), units)
-      includes += '#include "@0@"\n'.format(meson.current_source_dir() / folder / names[i])
-    endforeach
-    sources += configure_file(
-      input: unit_template,
-      output: 'unit_@0@_@1@.cpp'.format(folder.underscorify(), unit),
-      configuration: {'INCLUDES': includes},
-    )
+  unit = joins.get(folder, folder)
+  includes = units.get(unit, '')
+  foreach name : names
+    includes += '#include "@0@"\n'.format(meson.current_source_dir() / folder / name)
   endforeach
+  units += {unit: includes}
+endforeach
+unit_template = files('packaging/unit.cpp.in')[0]
+sources = []
+foreach unit, includes : units
+  sources += configure_file(
+    input: unit_template,
+    output: 'unit_@0@.cpp'.format(unit.underscorify()),
+    configuration: {'INCLUDES': includes},
+  )
 endforeach
 
 exports = meson.current_source_dir() / 'packaging/exports.map'

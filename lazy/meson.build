@@ -211,7 +211,8 @@ script = ''
 foreach name : ['model', 'layout', 'shapes', 'colors', 'canvas', 'panels', 'search', 'table', 'memory', 'main']
   script += fs.read('draw/page' / name + '.js')
 endforeach
-sources += configure_file(
+page_files = meson.current_build_dir() / 'page_files.cpp'
+configure_file(
   input: 'draw/page_files.cpp.in',
   output: 'page_files.cpp',
   configuration: {
