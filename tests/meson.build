@@ -7,7 +7,9 @@ json = dependency('nlohmann_json', include_type: 'system')
 examples_dep = declare_dependency(include_directories: '../examples')
 test_deps = [blockgraph_dep, examples_dep, gtest, helpers]
 
-# Each of these is a program, NAME_tests. Each inner list is compiled as one unit.
+# Each of these is a program, NAME_tests. Each inner list is compiled as one unit. A further unit
+# costs about as much as a large source, so a list is split only where another program needs a part
+# of it, or where it would take a minute to compile.
 suites = {
   'coverage': [
     ['coverage/module_cases', 'coverage/functional_cases', 'coverage/tensor_cases', 'coverage/inputs'],
@@ -28,9 +30,14 @@ suites = {
       'lazy/graph/graph_test',
       'lazy/defer/deferred_test',
       'borrowed_test',
+      'lazy/trace/autograd_test',
+      'lazy/trace/idioms_test',
+      'lazy/trace/reads_test',
+      'lazy/trace/settings_test',
+      'lazy/members/members_test',
+      'blocks/trace/every_call_test',
+      'lazy/members/state_test',
     ],
-    ['lazy/trace/autograd_test', 'lazy/trace/idioms_test', 'lazy/trace/reads_test', 'lazy/trace/settings_test'],
-    ['lazy/members/members_test', 'blocks/trace/every_call_test', 'lazy/members/state_test'],
     [
       'blocks/block_test',
       'blocks/models_test',
@@ -38,35 +45,63 @@ suites = {
       'blocks/plan/summary_test',
       'blocks/weights/released_test',
       'blocks/weights/weights_test',
-    ],
-    [
       'blocks/weights/matching_test',
       'blocks/weights/pytorch_files_test',
       'lazy/defer/constructors_test',
       'scope/placement/generated_placement_test',
+      'blocks/weights/advice_test',
+      'blocks/weights/reparametrizations_test',
+      'blocks/weights/saved_keys_test',
     ],
-    ['blocks/weights/advice_test', 'blocks/weights/reparametrizations_test', 'blocks/weights/saved_keys_test'],
   ],
   'training': [
-    ['lazy/checkpoint/checkpoint_test', 'blocks/plan/planning_test'],
-    ['lazy/pipeline/pipeline_test', 'lazy/pipeline/ranks_test', 'lazy/pipeline/pipeline_memory_test'],
+    [
+      'lazy/checkpoint/checkpoint_test',
+      'blocks/plan/planning_test',
+      'lazy/pipeline/pipeline_test',
+      'lazy/pipeline/ranks_test',
+      'lazy/pipeline/pipeline_memory_test',
+    ],
   ],
   'scale': [
-    ['lazy/pipeline/everyday_test', 'lazy/pipeline/zero_bubble_test', 'blocks/plan/training_plan_test'],
-    ['lazy/distributed/replicas_test', 'lazy/distributed/sharding_test', 'blocks/train/resume_test'],
+    [
+      'lazy/pipeline/everyday_test',
+      'lazy/pipeline/zero_bubble_test',
+      'blocks/plan/training_plan_test',
+      'lazy/distributed/replicas_test',
+      'lazy/distributed/sharding_test',
+      'blocks/train/resume_test',
+    ],
   ],
   'steps': [
-    ['blocks/train/any_model_test', 'blocks/train/defaults_test'],
-    ['blocks/train/gather_test', 'blocks/train/training_state_test', 'lazy/distributed/synced_norm_test'],
+    [
+      'blocks/train/any_model_test',
+      'blocks/train/defaults_test',
+      'blocks/train/gather_test',
+      'blocks/train/training_state_test',
+      'lazy/distributed/synced_norm_test',
+    ],
   ],
   'live': [
-    ['lazy/live/live_test', 'lazy/checkpoint/live_checkpoint_test', 'lazy/live/verify_test'],
-    ['lazy/trace/value_dependence_test', 'lazy/pipeline/pipeline_state_test'],
+    [
+      'lazy/live/live_test',
+      'lazy/checkpoint/live_checkpoint_test',
+      'lazy/live/verify_test',
+      'lazy/trace/value_dependence_test',
+      'lazy/pipeline/pipeline_state_test',
+    ],
   ],
-  'dims': [['lazy/dims/dims_test']],
   'state': [['lazy/members/ordinary_state_test']],
-  'serving': [['blocks/serve/serving_test', 'lazy/kernels/fusion_test']],
-  'graph': [['lazy/passes/toolkit_test', 'lazy/passes/passes_test', 'lazy/inference/inference_test']],
+  'graph': [
+    [
+      'lazy/dims/dims_test',
+      'lazy/passes/toolkit_test',
+      'lazy/passes/passes_test',
+      'lazy/inference/inference_test',
+      'lazy/kernels/fusion_test',
+      'blocks/serve/serving_test',
+    ],
+  ],
   'draw': [
     [
       'support/browser',
@@ -74,10 +109,11 @@ suites = {
       'lazy/draw/page_test',
       'lazy/draw/profile_test',
       'lazy/draw/timeline_test',
+      'lazy/draw/loops_test',
+      'lazy/draw/backward/draw_backward_test',
+      'lazy/draw/activations/draw_activations_test',
     ],
-    ['lazy/draw/loops_test'],
   ],
-  'inspection': [['lazy/draw/backward/draw_backward_test', 'lazy/draw/activations/draw_activations_test']],
   'internal': [
     [
       'lazy/graph/op_facts_test',
@@ -89,8 +125,14 @@ suites = {
     ],
   ],
   'device': [
-    ['device/fake_runtime', 'device/fake_kernels'],
-    ['device/fake_device_test', 'device/device_test', 'device/device_pipeline_test', 'device/device_replicas_test'],
+    [
+      'device/fake_runtime',
+      'device/fake_kernels',
+      'device/fake_device_test',
+      'device/device_test',
+      'device/device_pipeline_test',
+      'device/device_replicas_test',
+    ],
   ],
   'gpu': [['gpu/cuda_test', 'gpu/cuda_training_test']],
 }
@@ -101,10 +143,18 @@ if has_onnx
   onnx_deps = [blockgraph_onnx_dep, cpp.find_library('onnxruntime', dirs: helper_folders), onnx, protobuf]
   suites += {
     'onnx': [
-      ['lazy/onnx/onnx_coverage_test', 'lazy/onnx/onnx_models_test'],
-      ['lazy/onnx/onnx_export_test', 'lazy/onnx/onnx_idioms_test', 'support/onnx_files', 'support/onnx_manual'],
-      ['lazy/onnx/rule_cases'],
-      ['lazy/onnx/hard_values', 'lazy/onnx/onnx_rules_test', 'lazy/onnx/onnx_manual_test'],
+      [
+        'lazy/onnx/onnx_coverage_test',
+        'lazy/onnx/onnx_models_test',
+        'lazy/onnx/onnx_export_test',
+        'lazy/onnx/onnx_idioms_test',
+        'support/onnx_files',
+        'support/onnx_manual',
+        'lazy/onnx/rule_cases',
+        'lazy/onnx/hard_values',
+        'lazy/onnx/onnx_rules_test',
+        'lazy/onnx/onnx_manual_test',
+      ],
     ],
   }
 endif
@@ -141,7 +191,7 @@ if has_onnx
 endif
 subdir('docs')
 
-# A precompiled header belongs to one target and takes a minute. So one target compiles the tests,
+# A precompiled header belongs to one target and takes half a minute. So one target compiles the tests,
 # the examples and the manual, and each program takes its objects from there.
 objects = static_library(
   'objects',
@@ -151,6 +201,8 @@ objects = static_library(
   doc_sources['tutorial'],
   cpp_args: [
     '-g1',
+    # Without optimisation, GCC would emit each call of std::move, and libtorch's unused static data.
+    cpp.get_id() == 'gcc' ? ['-ffold-simple-inlines', '-ftoplevel-reorder'] : [],
     '-DBLOCKGRAPH_DOCS="@0@"'.format(meson.project_source_root() / 'docs'),
     '-DBLOCKGRAPH_RELEASED="@0@"'.format(meson.current_source_dir() / 'released'),
   ],
