@@ -106,15 +106,28 @@ wanted = get_option('nccl').require(
   error_message: 'this libtorch is not built for CUDA',
 )
 if wanted.allowed()
+  # NVIDIA's wheels lie beside torch's. Those for CUDA 12 have a folder each and later ones share a
+  # folder, and an environment may hold both kinds.
+  about = torch_prefix / 'version.py'
+  if fs.exists(about) and fs.read(about).contains(' = \'12.')
+    cuda_folders = []
+    foreach wheel : ['cuda_runtime', 'cuda_nvcc', 'cuda_cccl', 'cublas', 'cusparse', 'cusolver']
+      cuda_folders += wheel / 'include'
+    endforeach
+  else
+    cuda_folders = ['cu13/include', 'cu13/include/cccl']
+  endif
   nccl_flags = ['-DUSE_C10D_NCCL']
-  foreach folder : ['nccl/include', 'cu13/include', 'cu13/include/cccl']  # Those beside a wheel.
+  foreach folder : ['nccl/include'] + cuda_folders
     nccl_flags += '-isystem' + torch_prefix / '../nvidia' / folder
   endforeach
   nccl_headers = declare_dependency(
     compile_args: nccl_flags,
     dependencies: dependency('cuda', required: false).partial_dependency(compile_args: true).as_system(),
   )
-  if cpp.check_header('nccl.h', dependencies: nccl_headers, required: wanted)
+  # libtorch's header for the backend includes these three as well.
+  others = '#include <cublas_v2.h>\n#include <cusolverDn.h>\n#include <cusparse.h>'
+  if cpp.check_header('nccl.h', prefix: others, dependencies: nccl_headers, required: wanted)
     nccl = declare_dependency(dependencies: nccl_headers, link_args: ['-ltorch_cuda', '-lc10_cuda'])
   endif
 endif
