@@ -11,9 +11,9 @@
 
 // The kernels keep vectors in arrays, which rules out SVE and RVV, whose vectors have no size at
 // compile time. The other disabled instruction sets would give the same code as an enabled one.
-#define HWY_DISABLED_TARGETS                                                                    \
-  (HWY_ALL_SVE | HWY_RVV | HWY_NEON_BF16 | HWY_SSSE3 | HWY_SSE4 | HWY_AVX3_DL | HWY_AVX3_ZEN4 | \
-   HWY_AVX3_SPR | HWY_AVX10_2)
+// The bits below HWY_AVX3 stand for its successors, whose names depend on Highway's version.
+#define HWY_DISABLED_TARGETS \
+  (HWY_ALL_SVE | HWY_RVV | HWY_NEON_BF16 | HWY_SSSE3 | HWY_SSE4 | (HWY_AVX3 - 1))
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "blockgraph/lazy/kernels/kernels.cpp"
 // clang-format off
