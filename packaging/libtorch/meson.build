@@ -117,17 +117,25 @@ if wanted.allowed()
   else
     cuda_folders = ['cu13/include', 'cu13/include/cccl']
   endif
-  nccl_flags = ['-DUSE_C10D_NCCL']
-  foreach folder : ['nccl/include'] + cuda_folders
-    nccl_flags += '-isystem' + torch_prefix / '../nvidia' / folder
+  # The wheel's nccl.h has libtorch's version, and -I puts it before that of any toolkit.
+  nvidia = torch_prefix / '../nvidia'
+  nccl_flags = ['-DUSE_C10D_NCCL', '-I' + nvidia / 'nccl/include']
+  wheel_flags = []
+  foreach folder : cuda_folders
+    wheel_flags += '-isystem' + nvidia / folder
   endforeach
-  nccl_headers = declare_dependency(
-    compile_args: nccl_flags,
-    dependencies: dependency('cuda', required: false).partial_dependency(compile_args: true).as_system(),
-  )
   # libtorch's header for the backend includes these three as well.
   others = '#include <cublas_v2.h>\n#include <cusolverDn.h>\n#include <cusparse.h>'
-  if cpp.check_header('nccl.h', prefix: others, dependencies: nccl_headers, required: wanted)
-    nccl = declare_dependency(dependencies: nccl_headers, link_args: ['-ltorch_cuda', '-lc10_cuda'])
+  # An installed toolkit may be for another version of CUDA, so it is the second choice.
+  cuda_headers = declare_dependency(compile_args: wheel_flags)
+  if not cpp.check_header('nccl.h', prefix: others, args: nccl_flags + wheel_flags)
+    cuda_headers = dependency('cuda', required: false).partial_dependency(compile_args: true).as_system()
+  endif
+  if cpp.check_header('nccl.h', prefix: others, args: nccl_flags, dependencies: cuda_headers, required: wanted)
+    nccl = declare_dependency(
+      compile_args: nccl_flags,
+      dependencies: cuda_headers,
+      link_args: ['-ltorch_cuda', '-lc10_cuda'],
+    )
   endif
 endif
