@@ -14,7 +14,7 @@ struct Input {
   Input(const Term& term) : value(term) {}
   template <class Number>
     requires std::is_arithmetic_v<Number>
-  Input(Number number) : value(at::Scalar(number)) {}
+  Input(Number number) : value(std::in_place_type<at::Scalar>, number) {}
   Input(const Formula& formula) : value(formula) {}
   Input(const Sizes& list) : value(list) {}
   // NOLINTEND(google-explicit-constructor)
