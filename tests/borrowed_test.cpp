@@ -202,14 +202,14 @@ TEST(Borrowed, LibtorchsModulesAndItsDispatcherShowOnTheStack) {
 TEST(Borrowed, TheModuleOfAnAnyModuleIsFoundByItsHoldersClass) {
   struct Erased : nn::Module {
     Tensor forward(const Tensor& x) {
-      layer.ptr()->eval();
+      layer.get<nn::LeakyReLU>()->options.negative_slope(0.5);
       return layer.forward(x);
     }
     nn::AnyModule layer{nn::LeakyReLU()};
   };
   const auto model = std::make_shared<Erased>();
   bg::wrap(model).trace(torch::ones(1));
-  EXPECT_TRUE(model->layer.ptr()->is_training());
+  EXPECT_EQ(model->layer.get<nn::LeakyReLU>()->options.negative_slope(), 0.01);
 }
 
 TEST(Borrowed, TheCpusGeneratorIsAMersenneTwisterThatInitialisersDrawFromInAKnownWay) {

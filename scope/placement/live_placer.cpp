@@ -29,11 +29,21 @@ LivePlacer::LivePlacer(const ModuleIndex& index, Placer& placer, ScopePtr root)
 
 void LivePlacer::prefer_modules_among(std::span<const uintptr_t> words) {
   preferred_before_.assign(index_.labels.size() + 1, 0);
-  // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): the result is a set.
-  for (const auto& [module, blocks] : index_.paths) {
-    if (!std::ranges::binary_search(words, std::bit_cast<uintptr_t>(module))) continue;
-    for (const int block : blocks) preferred_before_[block + 1] = 1;
+  // A running module is in several frames, and one that has returned may have left a stale word. So
+  // among siblings, only the most frequent count.
+  const auto& blocks = index_.outline.blocks;
+  std::vector<size_t> counts(blocks.size());
+  std::unordered_map<int, size_t> most_by_parent;
+  // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): the results are maxima.
+  for (const auto& [module, paths] : index_.paths) {
+    for (const int block : paths) {
+      counts[block] = std::ranges::equal_range(words, std::bit_cast<uintptr_t>(module)).size();
+      size_t& most = most_by_parent[blocks[block].parent];
+      most = std::max(most, counts[block]);
+    }
   }
+  for (size_t block = 0; block < blocks.size(); ++block)
+    preferred_before_[block + 1] = int{counts[block] > 0 && counts[block] == most_by_parent[blocks[block].parent]};
   std::partial_sum(preferred_before_.begin(), preferred_before_.end(), preferred_before_.begin());
 }
 

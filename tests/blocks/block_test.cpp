@@ -160,7 +160,7 @@ TEST(Block, NoticesThatTheModelChangedAfterWrapping) {
   const Tensor x = torch::ones({1, 2});
   const auto traced = net.trace(x);
   model->push_back(nn::ReLU());
-  EXPECT_TRUE(refuses([&] { bg::Program(traced.graph()); }, {"Sequential has changed"}));
+  EXPECT_TRUE(refuses([&] { bg::Program(traced.graph()); }, {"Sequential has registered"}));
   EXPECT_TRUE(refuses([&] { net.trace(x); }, {"Wrap the model again"}));
   EXPECT_TRUE(support::same_bits(net(x), model->forward(x)));
 }

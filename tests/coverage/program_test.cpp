@@ -57,7 +57,7 @@ TEST_F(RandomProgram, RunsAndReplaysEqualToEager) {
     const auto model = support::seeded<Model>(seed);
     const auto net = bg::wrap(model);
     const auto replay = [&](const Tensor& a, const Tensor& b) {
-      return support::replayed(net, a, b);
+      return bg::Program(net.trace(a, b).graph())({a, b});
     };
     EXPECT_NO_THROW(
         EXPECT_TRUE(support::same_bits(expected, observe(*model, replay, replay_passes))));

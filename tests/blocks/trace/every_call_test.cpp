@@ -116,6 +116,7 @@ TEST(EveryCall, AnEditThatThrowsLeavesTheModelAsAfterOneCall) {
   const auto failing = bg::wrap(model).trace(x).transform([&](bg::GraphEditor& /*editor*/) {
     if (++edits == 2) throw std::runtime_error("mine");
   });
+  EXPECT_TRUE(same_bits(failing(x), eager->forward(x)));
   EXPECT_THROW(failing(x), std::runtime_error);
   eager->forward(x);
   EXPECT_TRUE(same_bits({model->last, model->total}, {eager->last, eager->total}));

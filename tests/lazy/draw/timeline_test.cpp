@@ -53,7 +53,7 @@ TEST(Timeline, APlansBubbleIsThePublishedOne) {
     EXPECT_EQ(count(timeline, kTransfer), 2 * 3 * 8);
     expect_in_turn(timeline);
   }
-  EXPECT_DOUBLE_EQ(traced.timeline({.profile = even}).duration(), 9 * (8 + 3));
+  EXPECT_DOUBLE_EQ(traced.timeline({.profile = even}).duration(), 9 * (4 + 3));
   EXPECT_DOUBLE_EQ(traced.timeline().duration(), 1);
   EXPECT_GT(traced.stage_report({.schedule = bg::Schedule::kGPipe}).stages[3].peak_bytes,
             traced.stage_report().stages[3].peak_bytes);

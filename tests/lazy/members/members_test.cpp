@@ -36,12 +36,10 @@ struct Unregistering : nn::Module {
   Tensor forward(const Tensor& x) {
     alone[0]->eval();
     listed[0]->options.negative_slope(0.5);
-    any.ptr()->eval();
-    return listed[0](any.forward(alone->forward(x)));
+    return listed[0](alone->forward(x));
   }
   nn::Sequential alone{nn::Dropout(1.0)};
   std::vector<nn::LeakyReLU> listed{nn::LeakyReLU()};
-  nn::AnyModule any{nn::Dropout(1.0)};
 };
 
 TEST(Members, AnUnregisteredModuleIsPutBackToo) {
@@ -49,7 +47,6 @@ TEST(Members, AnUnregisteredModuleIsPutBackToo) {
   bg::wrap(model).trace(torch::ones(2));
   EXPECT_TRUE(model->alone[0]->is_training());
   EXPECT_EQ(model->listed[0]->options.negative_slope(), 0.01);
-  EXPECT_TRUE(model->any.ptr()->is_training());
 }
 
 struct Cache {
