@@ -3,6 +3,7 @@
 #include <c10/util/hash.h>
 
 #include <algorithm>
+#include <cctype>
 #include <range/v3/range/conversion.hpp>
 #include <range/v3/view/transform.hpp>
 
@@ -36,9 +37,32 @@ void finish_step(std::vector<Step>& steps, Step& link, Step::Kind kind, uint64_t
   steps.push_back(std::exchange(link, {}));
 }
 
-/// Whether a frame with a bare name could be some block's method other than forward.
-bool could_be_method(const Frame& frame) {
-  return frame.bare && frame.function != "main" && !frame.function.starts_with("operator");
+/// Whether `line` has the function `name`, and nowhere after an object, as in `a.name` and
+/// `a->Base::name`, or as a pointer to a member.
+bool names_without_object(std::string_view line, std::string_view name) {
+  const auto is_letter = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; };
+  bool named = false;
+  for (size_t at = line.find(name); at != line.npos; at = line.find(name, at + 1)) {
+    std::string_view before = line.substr(0, at);
+    const std::string_view after = line.substr(at + name.size());
+    if ((!before.empty() && is_letter(before.back())) || (!after.empty() && is_letter(after[0])))
+      continue;
+    while (!before.empty() && (is_letter(before.back()) || before.back() == ':'))
+      before.remove_suffix(1);
+    for (const std::string_view access : {".", "->", "&", "template "}) {
+      if (before.ends_with(access)) return false;
+    }
+    named = true;
+  }
+  return named;
+}
+
+/// Whether a frame could be another block's method, given the line that called it. Debug info has
+/// only bare names for functions with internal linkage, whether or not they are methods. One that
+/// is called without an object is a free function or the caller's own method.
+bool could_be_method(const Frame& frame, std::string_view line) {
+  return frame.bare && frame.function != "main" && !frame.function.starts_with("operator") &&
+         !names_without_object(line, frame.function);
 }
 
 /// Whether the calling line names the method by its class and no object, as for a static one.
@@ -46,8 +70,11 @@ bool is_called_without_object(const Frame& method, std::string_view line) {
   if (method.function == "forward") return false;
   const std::string_view type =
       std::string_view(method.class_name).substr(method.class_name.rfind(':') + 1);
-  const size_t at = line.find(fmt::format("{}::{}", type, method.function));
-  return at != line.npos && (at == 0 || (line[at - 1] != '.' && line[at - 1] != '>'));
+  return names_without_object(line, fmt::format("{}::{}", type, method.function));
+}
+
+bool lacks_debug_info(const CallStack& stack) {
+  return std::ranges::any_of(stack, [](uintptr_t at) { return frames_at(at).back().opaque; });
 }
 
 }  // namespace
@@ -134,7 +161,7 @@ Placer::Path Placer::trace_back(const CallStack& stack, std::string_view op_name
         link.function = c10::get_hash(frame.class_name, frame.function);
         finish_step(path.steps, link, Step::Kind::kMethod, link.function);
         started = true;
-      } else if (started && !frame.library && could_be_method(frame)) {
+      } else if (started && !frame.library && could_be_method(frame, link.source)) {
         link.opaque = true;
       }
       const uint32_t line = frame.location.line;
@@ -190,7 +217,9 @@ Site Placer::resolve(int number) {
   Path& path = *paths_[number];
   if (path.steps.empty()) find_steps(path);
   ops_[number].steps = path.steps;
-  return {.location = path.location, .opaque = std::ranges::any_of(path.steps, &Step::opaque)};
+  return {.location = path.location,
+          .opaque =
+              std::ranges::any_of(path.steps, &Step::opaque) && lacks_debug_info(stack_of(number))};
 }
 
 LabelPtr Placer::label_of_region(int region, const Scope& outer) const {
