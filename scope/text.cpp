@@ -34,7 +34,7 @@ std::string display_path(const Scope& scope) {
 
 std::string call_title(const Scope& scope) {
   const int call = scope.call_number() + 1;
-  if (call == 1) return display_path(scope);
+  if (call <= 1) return display_path(scope);
   constexpr std::array<std::string_view, 4> kEndings{"th", "st", "nd", "rd"};
   const int ending = call % 10 < 4 && call % 100 / 10 != 1 ? call % 10 : 0;
   return fmt::format("{} ({}{} call)", display_path(scope), call, kEndings[ending]);

@@ -103,7 +103,8 @@ std::ostream& operator<<(std::ostream& stream, const Profile& profile) {
   std::unordered_set<const Scope*> counted;
   for (const detail::BlockCall& call : detail::block_calls(graph)) {
     detail::TimeSpent& spent = blocks[detail::display_path(*call.scope)];
-    spent.calls += size_t{counted.insert(call.scope).second};
+    spent.calls +=
+        size_t{call.scope->call_number() != detail::kNone && counted.insert(call.scope).second};
     for (size_t n = call.begin; n < call.end; ++n) spent.seconds += profile.seconds(NodeId(n));
   }
   detail::write_longest(stream, "Block", blocks, profile.seconds());

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <limits>
 #include <range/v3/action/sort.hpp>
 #include <range/v3/action/unique.hpp>
 
@@ -17,6 +18,14 @@ std::vector<bool> named_classes(const Outline& outline, std::span<const Observed
     }
   }
   return named;
+}
+
+/// A layer whose projections are called ahead of it, to fill a cache, has still been called once.
+void mark_calls_that_count(const Outline& outline, std::span<Attribution::Call> calls) {
+  std::vector<int> least(outline.blocks.size(), std::numeric_limits<int>::max());
+  for (const Attribution::Call& call : calls)
+    least[call.block] = std::min(least[call.block], call.reach);
+  for (Attribution::Call& call : calls) call.counts = call.reach == least[call.block];
 }
 
 }  // namespace
@@ -41,6 +50,7 @@ Attributor::Attributor(const Outline& outline, std::span<const ObservedOp> ops)
 Attribution Attributor::run() && {
   activate(0, {0, ops_.size(), 0}, nullptr);
   doubt_open_stretches(outline_, candidates_, ops_, result_);
+  mark_calls_that_count(outline_, result_.calls);
   return std::move(result_);
 }
 
@@ -184,9 +194,12 @@ int Attributor::unseen_call(Activation& act, int block, size_t op) {
     if (level == act.unseen.size() || result_.calls[act.unseen[level].first].block != b) {
       act.unseen.resize(level);
       int made = static_cast<int>(result_.calls.size());
-      if (at(b).kind == Kind::kContainer)
-        made = act.container_calls.try_emplace({call, b}, made).first->second;
-      if (made == std::ssize(result_.calls)) add_call({.parent = call, .block = b});
+      // Without debug info, a method of the block may be running, inlined into its caller.
+      const bool runs =
+          at(b).kind != Kind::kContainer && std::ranges::any_of(ops_[op].steps, &Step::opaque);
+      if (!runs) made = act.reached.try_emplace({call, b}, made).first->second;
+      if (made == std::ssize(result_.calls))
+        add_call({.parent = call, .block = b, .reach = runs ? 0 : result_.calls[call].reach + 1});
       act.unseen.emplace_back(made, op);
     }
     call = act.unseen[level].first;

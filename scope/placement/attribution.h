@@ -23,6 +23,11 @@ struct Attribution {
     /// Whether a guard named it.
     bool exact = false;
     Doubt doubt;
+    /// How many levels the block lies below the one whose method is running. It is above 0 where
+    /// that method only reaches through the block, as through `a` in `a->b->forward(x)`.
+    int reach = 0;
+    /// Whether it counts as a call of the block. Of a block's calls, those with the least reach do.
+    bool counts = true;
   };
   struct Op {
     int call = 0;

@@ -33,9 +33,9 @@ struct Activation {
   std::vector<uint64_t> methods;
   /// Calls with no frame of their own, such as a ModuleList's, each with its first op.
   std::vector<std::pair<int, size_t>> unseen;
-  /// By the call around it and its block: a container has one call, however often it is come back
-  /// to.
-  std::map<std::pair<int, int>, int> container_calls;
+  /// The calls of blocks that this one only reaches through, by the call around each and its block.
+  /// Such a block has one call, however often it is come back to.
+  std::map<std::pair<int, int>, int> reached;
   std::unordered_set<int> called;
   int last_called = kNone;
   std::map<std::tuple<int, bool, const char*>, RoundRobin> round_robins;

@@ -275,7 +275,8 @@ std::vector<Site> Placer::place(const ScopePtr& outer) {
     Site site = call.parent == kNone ? Site{.scope = outer} : calls[call.parent];
     const LabelPtr label = call.region == kNone ? index_.labels[call.block]
                                                 : label_of_region(call.region, *site.scope);
-    site.scope = std::make_shared<Scope>(site.scope, label, call_counts[label->path]++);
+    site.scope = std::make_shared<Scope>(site.scope, label,
+                                         call.counts ? call_counts[label->path]++ : kNone);
     if (call.exact && call.region == kNone) site.candidates = nullptr;
     if (!site.candidates) site.placement = call.exact ? Placement::kExact : Placement::kInferred;
     apply(site, call.doubt);
