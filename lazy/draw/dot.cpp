@@ -1,10 +1,7 @@
 // The graph as nested frames, with a box for each op, closed block and tensor.
 
-#include <numeric>
-
 #include "blockgraph/lazy/draw/formats.h"
 #include "blockgraph/lazy/draw/picture.h"
-#include "blockgraph/lazy/draw/repeats.h"
 #include "blockgraph/lazy/graph/print.h"
 #include "blockgraph/scope/text.h"
 
@@ -25,14 +22,11 @@ class NestedDot {
         picture_(graph, figures.stages, options.roll),
         depth_(options.depth ? *options.depth : picture_.fitting_depth(kEasyBoxes)),
         parameters_(options.parameters),
-        stand_in_(graph.nodes.size()),
         box_of_(graph.nodes.size()),
         tensors_in_(picture_.groups.size()) {
-    std::iota(stand_in_.begin(), stand_in_.end(), 0);
     add_boxes(0);
-    for (size_t n = 0; n < stand_in_.size(); ++n) {
-      stand_in_[n] = stand_in_[stand_in_[n]];
-      box_of_[n] = box_of_[stand_in_[n]];
+    for (size_t n = 0; n < graph.nodes.size(); ++n) {
+      box_of_[n] = box_of_[picture_.stand_in_of_node[n]];
       costs_[box_of_[n]] += figures.costs[n];
       ++boxes_[box_of_[n]].ops;
     }
@@ -84,8 +78,8 @@ class NestedDot {
     std::set<size_t> critical_readers;
     /// The boxes that read it in the next repeat.
     std::set<size_t> next_readers;
-    /// Whether a later repeat reads it, which is not drawn.
-    bool read_unseen = false;
+    /// The arguments and results of the graph that it stands for.
+    std::set<ValueId> ends;
   };
 
   void add_box(Picture::Item item, int home, size_t begin, size_t end) {
@@ -96,11 +90,6 @@ class NestedDot {
 
   void add_boxes(int number) {
     const Picture::Group& group = picture_.groups[number];
-    if (group.repeats > 0) {
-      const size_t period = group.ops() / group.repeats;
-      for (size_t n = group.begin; n < group.end; ++n)
-        stand_in_[n] = group.begin + (n - group.begin) % period;
-    }
     if (picture_.is_closed(number, depth_))
       return add_box({true, number}, std::max(group.parent, 0), group.begin, group.end);
     if (group.repeats > 0) open_rolls_.push_back(&group);
@@ -110,9 +99,22 @@ class NestedDot {
     }
   }
 
-  ValueId stand_in(ValueId id) const {
+  ValueId stand_in(ValueId id) const { return picture_.stand_in_of_value[index(id)]; }
+
+  /// Whether an input of a node gives its box an arrow. Those of the first repeat do. Those of a
+  /// later one do if they are made before the roll, and what the first reads does not stand for
+  /// them.
+  bool has_arrow(size_t node, size_t input) const {
+    const ValueId id = graph_.nodes[node].inputs[input];
     const std::optional<NodeId> producer = graph_[id].producer;
-    return producer ? proxy_of(graph_, id, NodeId(stand_in_[index(*producer)])) : id;
+    if (producer && box_of_[index(*producer)] == box_of_[node]) return false;
+    const size_t first = picture_.stand_in_of_node[node];
+    if (first == node) return true;
+    const ValueId usual = graph_.nodes[first].inputs[input];
+    if (!producer || stand_in(id) == stand_in(usual)) return false;
+    int roll = picture_.around(picture_.group_of_node[first], picture_.group_of_node[node]);
+    while (picture_.groups[roll].repeats == 0) roll = picture_.groups[roll].parent;
+    return index(*producer) < picture_.groups[roll].begin;
   }
 
   /// Notes what each repeat hands to the next, unless that is plainly a layer's one result.
@@ -129,25 +131,17 @@ class NestedDot {
     if (roll.kind == Kind::kRepeats && readers.size() == 1 &&
         graph_[readers.begin()->first].producer == NodeId(roll.begin + period - 1))
       return;
-    for (auto& [id, boxes] : readers) {
-      Tensor& tensor = tensors_[index(stand_in(id))];
-      for (const size_t box : boxes) tensor.home = picture_.around(tensor.home, boxes_[box].home);
-      tensor.next_readers.merge(boxes);
-    }
+    for (auto& [id, boxes] : readers) tensors_[index(stand_in(id))].next_readers.merge(boxes);
   }
 
   void add_tensors() {
-    tensors_.resize(graph_.values.size());
+    for (uint32_t v = 0; v < graph_.values.size(); ++v) tensors_.push_back({.latest = ValueId{v}});
     for (const Picture::Group* roll : open_rolls_) add_carried(*roll);
     for (size_t n = 0; n < graph_.nodes.size(); ++n) {
-      if (stand_in_[n] != n) {
-        for (const ValueId id : graph_.nodes[n].inputs) tensors_[index(id)].read_unseen = true;
-        continue;
-      }
-      for (const ValueId id : graph_.nodes[n].outputs) tensors_[index(id)].latest = id;
-      for (const ValueId id : graph_.nodes[n].inputs) {
+      for (size_t i = 0; i < graph_.nodes[n].inputs.size(); ++i) {
+        if (!has_arrow(n, i)) continue;
+        const ValueId id = graph_.nodes[n].inputs[i];
         const std::optional<NodeId> producer = graph_[id].producer;
-        if (producer && box_of_[index(*producer)] == box_of_[n]) continue;
         Tensor& tensor = tensors_[index(stand_in(id))];
         tensor.readers.insert(box_of_[n]);
         tensor.latest = std::max(tensor.latest, id);
@@ -156,19 +150,25 @@ class NestedDot {
           tensor.critical_readers.insert(box_of_[n]);
       }
     }
+    for (const ValueId id : graph_.inputs) tensors_[index(stand_in(id))].ends.insert(id);
     for (size_t i = 0; i < graph_.outputs.size(); ++i) {
       Tensor& tensor = tensors_[index(stand_in(graph_.outputs[i]))];
-      tensor.outputs.push_back(i);
+      if (tensor.outputs.empty() || graph_.outputs[tensor.outputs[0]] == graph_.outputs[i])
+        tensor.outputs.push_back(i);
+      tensor.ends.insert(graph_.outputs[i]);
       tensor.latest = std::max(tensor.latest, graph_.outputs[i]);
     }
     for (uint32_t v = 0; v < tensors_.size(); ++v) {
       if (!is_shown(ValueId{v})) continue;
       const ValueData& value = graph_.values[v];
       int home = tensors_[v].home;
+      // Graphviz leads a dashed arrow that leaves its frame around whatever lies beside that.
+      if (!tensors_[v].next_readers.empty()) home = kNone;
+      for (const size_t box : tensors_[v].next_readers)
+        home = picture_.around(home, boxes_[box].home);
       if (value.producer)
         home = picture_.around(home, boxes_[box_of_[index(*value.producer)]].home);
-      const bool outermost = value.role == Role::kInput || !tensors_[v].outputs.empty();
-      tensors_in_[outermost ? 0 : home].push_back(ValueId{v});
+      tensors_in_[tensors_[v].ends.empty() ? home : 0].push_back(ValueId{v});
       ++tensor_count_;
     }
   }
@@ -176,11 +176,11 @@ class NestedDot {
   bool is_shown(ValueId id) const {
     const ValueData& value = graph_[id];
     const Tensor& tensor = tensors_[index(id)];
-    if (value.role == Role::kInput || !tensor.outputs.empty()) return true;
+    if (stand_in(id) != id) return false;
+    if (!tensor.ends.empty()) return true;
     if (value.producer) {
       const bool is_of_op = !boxes_[box_of_[index(*value.producer)]].item.is_group;
-      return stand_in(id) == id && (!tensor.readers.empty() || !tensor.next_readers.empty() ||
-                                    (is_of_op && !tensor.read_unseen));
+      return is_of_op || !tensor.readers.empty() || !tensor.next_readers.empty();
     }
     if (!parameters_ || tensor.readers.empty()) return false;
     // A large closed block hides the weights that are its alone.
@@ -286,17 +286,20 @@ class NestedDot {
         role == Role::kActivation ? "tensor" : std::string(role_name(role)),
         dot_tensor_style(role)};
     const std::string title = tensor_title(graph_, value, tensor.outputs);
-    std::array<std::string, 3> notes{type_text(value.type)};
+    std::array<std::string, 4> notes{type_text(value.type)};
+    if (tensor.ends.size() > 1)
+      notes[3] = fmt::format("and {} more like it", tensor.ends.size() - 1);
     const bool by_name = tensor.readers.size() > kMostArrows;
     const std::string name = title.empty() ? fmt::format("%{}", index(id)) : title;
     if (by_name) notes[2] = fmt::format("{}: {} boxes read it", name, tensor.readers.size());
     if (value.producer && figures_.is_timed())
       notes[1] = figures_.ready[index(*graph_[tensor.latest].producer)].text();
-    text_ += fmt::format(
-        "v{} [{} {} {}];\n", index(id),
-        dot_label(title, notes, role == Role::kInput || role == Role::kOutput),
-        dot_tooltip(fmt::format("{} {}", title.empty() ? graph_.describe(id) : title, notes[0])),
-        dot_tensor_style(role, view));
+    text_ +=
+        fmt::format("v{} [{} {} {}];\n", index(id),
+                    dot_label(title, notes, role == Role::kInput || role == Role::kOutput),
+                    dot_tooltip(fmt::format(
+                        "{} {}", title.empty() ? graph_.describe(tensor.latest) : title, notes[0])),
+                    dot_tensor_style(role, view));
 
     const auto add_edge = [&](const std::string& ends, bool critical) {
       edges_ +=
@@ -359,9 +362,6 @@ class NestedDot {
   Picture picture_;
   int depth_;
   bool parameters_;
-  /// For each node, the one that is drawn for it: itself, or its proxy in the first of some
-  /// repeats.
-  std::vector<size_t> stand_in_;
   std::vector<size_t> box_of_;
   /// The boxes, in the order in which they are written.
   std::vector<Box> boxes_;

@@ -93,6 +93,7 @@ class PageData {
                   {"home", sketches_.homes[v]}};
       if (value.type.requires_grad) tensor["grad"] = true;
       if (value.view_of) tensor["base"] = *value.view_of;
+      if (sketches_.bundled[v] > 0) tensor["more"] = sketches_.bundled[v];
       list.push_back(std::move(tensor));
     }
     return list;

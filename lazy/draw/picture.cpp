@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 
 #include "blockgraph/lazy/draw/repeats.h"
 #include "blockgraph/lazy/graph/block_calls.h"
@@ -10,6 +11,54 @@
 
 namespace blockgraph::detail {
 namespace {
+
+/// "h.0–5" for "h.0" and "h.5". The levels that the two paths share are given once.
+std::string range_title(std::string_view first, std::string_view last) {
+  const size_t same = std::ranges::mismatch(first, last).in1 - first.begin();
+  return fmt::format("{}–{}", first, last.substr(first.substr(0, same).rfind('.') + 1));
+}
+
+std::string without_digits(std::string path) {
+  std::erase_if(path, [](char c) { return c >= '0' && c <= '9'; });
+  return path;
+}
+
+/// Fills in the picture's stand-ins, once its groups are complete.
+void find_stand_ins(const GraphData& graph, Picture& picture) {
+  std::vector<size_t>& nodes = picture.stand_in_of_node;
+  std::vector<ValueId>& values = picture.stand_in_of_value;
+  nodes.resize(graph.nodes.size());
+  std::iota(nodes.begin(), nodes.end(), 0);
+  for (const Picture::Group& roll : picture.groups) {
+    if (roll.repeats == 0) continue;
+    const size_t period = roll.ops() / roll.repeats;
+    for (size_t n = roll.begin; n < roll.end; ++n)
+      nodes[n] = std::min(nodes[n], roll.begin + (n - roll.begin) % period);
+  }
+  for (uint32_t v = 0; v < graph.values.size(); ++v) values.push_back(ValueId{v});
+  const auto root_of = [&](ValueId id) {
+    while (values[index(id)] != id) id = values[index(id)];
+    return id;
+  };
+  const auto join = [&](ValueId a, ValueId b) {
+    const auto [low, high] = std::minmax({root_of(a), root_of(b)});
+    values[index(high)] = low;
+  };
+  for (size_t n = 0; n < nodes.size(); ++n) {
+    if (nodes[n] == n) continue;
+    nodes[n] = nodes[nodes[n]];
+    const NodeData& node = graph.nodes[n];
+    const NodeData& first = graph.nodes[nodes[n]];
+    for (size_t i = 0; i < node.outputs.size(); ++i) join(node.outputs[i], first.outputs[i]);
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      const ValueData& own = graph[node.inputs[i]];
+      if (own.producer == graph[first.inputs[i]].producer &&
+          (own.producer || own.role == Role::kInput))
+        join(node.inputs[i], first.inputs[i]);
+    }
+  }
+  for (ValueId& id : values) id = root_of(id);
+}
 
 class Grouper {
  public:
@@ -26,9 +75,10 @@ class Grouper {
     for (size_t n = 0; n < graph_.nodes.size(); ++n) {
       while (groups_[open.back()].end <= n) open.pop_back();
       for (; next != calls.end() && next->begin == n; ++next) {
-        // A list whose items take turns with other ops would get a frame around each.
-        if (next->parent == kNone ||
-            (is_container(next->scope->class_name()) && stretches[next->scope] > 1))
+        // A block that is reached through has no frame if that would pass for one more call, or if
+        // its parts take turns with other ops, which would put a frame around each.
+        if (next->parent == kNone || next->scope->call_number() == kNone ||
+            stretches[next->scope] > 1)
           continue;
         const Picture::Item item = add_call(*next);
         groups_[open.back()].items.push_back(item);
@@ -45,10 +95,10 @@ class Grouper {
       Picture::Item item = items[first];
       if (count > 1) {
         const Picture::Group& a = groups_[item.index];
-        const std::string& path = groups_[items[first + count - 1].index].scope->path();
-        std::string title = a.scope->path() == path
-                                ? path
-                                : fmt::format("{}–{}", a.title, path.substr(path.rfind('.') + 1));
+        const std::string& path = a.scope->path();
+        const std::string& last = groups_[items[first + count - 1].index].scope->path();
+        std::string title = path;
+        if (path != last) title = range_title(path, last) + a.title.substr(path.size());
         item = enclose(Kind::kRepeats, a.scope, std::move(title),
                        std::span(items).subspan(first, count));
       }
@@ -61,30 +111,32 @@ class Grouper {
     constexpr int kMostPeriods = 8;
     const Items items = std::exchange(groups_[group].items, {});
     std::vector<size_t> next_alike(items.size(), items.size());
-    std::map<std::tuple<std::string_view, uint32_t, std::string_view>, size_t> later;
+    std::map<std::tuple<std::string_view, uint32_t, std::string>, size_t> later;
     for (size_t i = items.size(); i-- > 0;) {
       if (begin_of(items[i]) == end_of(items[i])) continue;
       const NodeData& node = graph_.nodes[begin_of(items[i])];
       const auto entry = later.try_emplace(
-          {node.name(), node.site.location.line, node.site.scope->path()}, items.size());
+          {node.name(), node.site.location.line, without_digits(node.site.scope->path())},
+          items.size());
       next_alike[i] = std::exchange(entry.first->second, i);
     }
     for (size_t first = 0; first < items.size();) {
-      size_t period = 1;
-      size_t count = 1;
+      std::optional<Picture::Item> loop;
+      size_t taken = 1;
       size_t next = next_alike[first];
-      for (int tries = 0; tries < kMostPeriods && next < items.size() && count < kFewestSteps;
-           ++tries) {
-        period = std::exchange(next, next_alike[next]) - first;
-        count = count_repeats(items, first, period, Repeats::Kind::kSteps);
+      for (int tries = 0; tries < kMostPeriods && next < items.size() && !loop; ++tries) {
+        const size_t period = std::exchange(next, next_alike[next]) - first;
+        const size_t count = count_repeats(items, first, period, Repeats::Kind::kSteps);
+        if (count == 1) continue;
+        const auto steps = std::span(items).subspan(first, period * count);
+        const std::string layers = layers_visited(steps, count);
+        if (layers.empty() && count < kFewestSteps) continue;
+        loop = add_loop(groups_[group].scope, layers.empty() ? "loop" : "loop over " + layers,
+                        steps, period);
+        taken = steps.size();
       }
-      const bool is_loop = count >= kFewestSteps;
-      const Picture::Item item =
-          is_loop ? add_loop(groups_[group].scope, std::span(items).subspan(first, period * count),
-                             period)
-                  : items[first];
-      groups_[group].items.push_back(item);
-      first += is_loop ? period * count : 1;
+      groups_[group].items.push_back(loop.value_or(items[first]));
+      first += taken;
     }
   }
 
@@ -149,12 +201,30 @@ class Grouper {
                 .repeats = kind == Kind::kRepeats || kind == Kind::kLoop ? items.size() : 0});
   }
 
-  Picture::Item add_loop(const Scope* scope, std::span<const Picture::Item> items, size_t period) {
+  /// "h.0–5" if the `count` steps in `items` go through those items of a list, and else nothing.
+  std::string layers_visited(std::span<const Picture::Item> items, size_t count) const {
+    const size_t begin = begin_of(items.front());
+    const size_t length = (end_of(items.back()) - begin) / count;
+    for (size_t n = begin; n < begin + length; ++n) {
+      const auto path_in = [&](size_t step) -> std::string_view {
+        return graph_.nodes[n + step * length].site.scope->path();
+      };
+      const std::string_view first = counted_item(path_in(0), path_in(1));
+      if (first.empty()) continue;
+      std::string_view last = path_in(count - 1);
+      last.remove_suffix(std::min(last.size(), path_in(0).size() - first.size()));
+      return range_title(first, last);
+    }
+    return {};
+  }
+
+  Picture::Item add_loop(const Scope* scope, std::string title,
+                         std::span<const Picture::Item> items, size_t period) {
     Items steps;
     for (; !items.empty(); items = items.subspan(period))
       steps.push_back(
           enclose(Kind::kStep, scope, fmt::format("step {}", steps.size()), items.first(period)));
-    return enclose(Kind::kLoop, scope, "loop", steps);
+    return enclose(Kind::kLoop, scope, std::move(title), steps);
   }
 
   /// How often the `period` items from `first` on occur in a row, wired alike.
@@ -170,7 +240,7 @@ class Grouper {
     for (size_t at = first; at + 2 * period <= items.size(); at += period, ++count) {
       const auto both = std::span(items).subspan(at, 2 * period);
       if (!std::ranges::equal(both.first(period), both.last(period), same_shape)) break;
-      auto wiring = repeats_.between(begin_of(items[at]), length, kind);
+      auto wiring = repeats_.between(begin_of(items[first]), begin_of(items[at]), length, kind);
       if (!wiring || (usual && wiring != usual)) break;
       usual = std::move(wiring);
     }
@@ -208,6 +278,7 @@ Picture::Picture(const GraphData& graph, std::span<const int> stages, bool roll,
       pending.push_back(item.index);
     }
   }
+  find_stand_ins(graph, *this);
 }
 
 bool Picture::is_small(int group) const {

@@ -19,7 +19,8 @@ struct Picture {
       kCall,
       /// Calls that differ in their weights alone, each feeding the next.
       kRepeats,
-      /// The steps of a loop, and the items of one of those.
+      /// The steps of a loop, and the items of one of those. The steps may go through a list of
+      /// layers, calling parts of each or running ops between them.
       kLoop,
       kStep,
       /// Some items of a call that has too many to lay out at once.
@@ -68,6 +69,12 @@ struct Picture {
   std::vector<Group> groups;
   /// The innermost.
   std::vector<int> group_of_node;
+  /// For each node, the one that stands for it where repeats are drawn once: itself, or its
+  /// counterpart in the first repeat.
+  std::vector<size_t> stand_in_of_node;
+  /// The same for each value. Of the arguments or slices of which each repeat reads its own, the
+  /// first stands for all. A weight stands for itself.
+  std::vector<ValueId> stand_in_of_value;
 };
 
 /// For each value, its places among the graph's outputs.

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
+#include <map>
 #include <sstream>
 
 #include "blockgraph/lazy/draw/output.h"
@@ -78,8 +78,9 @@ class Wiring {
     }
   }
 
-  /// Returns the group's DOT text, which has no names in it.
-  std::string describe(int group, std::vector<Slot>& slots) const {
+  /// Returns the group's DOT text, which has no names in it. Counts in `bundled` the values that
+  /// are left to another's box.
+  std::string describe(int group, std::vector<Slot>& slots, std::span<size_t> bundled) const {
     const std::vector<size_t> ranks = ranks_of(group);
     for (const Picture::Item item : picture_.groups[group].items)
       slots.push_back({item.is_group ? Slot::Kind::kGroup : Slot::Kind::kOp, size_t(item.index)});
@@ -87,9 +88,15 @@ class Wiring {
     std::map<Wire, size_t> parallel;
     for (const auto& [id, wire] : wires_[group])
       parallel[wire] += size_t{touches_steps(group, wire)};
-    std::set<Wire> bundles;
+    // The first value of each bundle, by the wire and, unless that has too many, by the stand-in.
+    std::map<std::pair<Wire, ValueId>, ValueId> bundles;
     for (const auto& [id, wire] : wires_[group]) {
-      if (parallel[wire] > kMaxParallelWires && !bundles.insert(wire).second) continue;
+      const ValueId kind =
+          parallel[wire] > kMaxParallelWires ? kNoValue : picture_.stand_in_of_value[index(id)];
+      if (const ValueId first = bundles.try_emplace({wire, kind}, id).first->second; first != id) {
+        bundled[index(first)] += size_t{is_home(first, group)};
+        continue;
+      }
       const auto add_edge = [&](size_t from, size_t to) {
         const bool flows = graph_[id].producer || graph_[id].role == Role::kInput;
         edges += fmt::format("{}->{}[weight={}];", from, to, flows ? 4 : 1);
@@ -225,13 +232,13 @@ Sketch read_sketch(std::istream& plain) {
 }  // namespace
 
 Sketches::Sketches(const GraphData& graph, const Picture& picture)
-    : homes(picture.homes(graph)), slots(picture.groups.size()) {
+    : homes(picture.homes(graph)), bundled(graph.values.size()), slots(picture.groups.size()) {
   const Wiring wiring(graph, picture, homes);
   std::unordered_map<std::string, size_t> known;
   std::string source;
   for (int group = 0; group < std::ssize(slots); ++group) {
     const auto [entry, added] =
-        known.try_emplace(wiring.describe(group, slots[group]), known.size());
+        known.try_emplace(wiring.describe(group, slots[group], bundled), known.size());
     if (added) source += entry->first;
     sketch_of.push_back(entry->second);
   }

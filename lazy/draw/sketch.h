@@ -46,6 +46,8 @@ struct Sketches {
   /// As the picture's, but a weight that only one block reads has a box in each call of that block,
   /// and the last is its home.
   std::vector<int> homes;
+  /// For each value, how many others its box stands for, as one layer's cache does for all.
+  std::vector<size_t> bundled;
   std::vector<Sketch> distinct;
   /// The index of each group's sketch.
   std::vector<size_t> sketch_of;

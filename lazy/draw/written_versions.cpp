@@ -36,6 +36,10 @@ GraphData with_written_versions(GraphData graph) {
     const ValueId old = std::exchange(output, as_written(output));
     if (output != old && graph[old].role == Role::kOutput) graph[old].role = Role::kActivation;
   }
+  // Where layers take turns to write to one cache, the last one then has a result like the others.
+  for (uint32_t v = 0; v < latest.size(); ++v) {
+    if (latest[v] != v && !graph.values[v].producer) as_written(ValueId{v});
+  }
   return graph;
 }
 

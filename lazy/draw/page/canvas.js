@@ -22,6 +22,7 @@ function labelOf(thing, colorBy) {
     const prefix = `${groups[tensors[id].home].title.replace(/ \(\d+\w\w call\)$/, "")}.`;
     if (title.startsWith(prefix)) title = title.slice(prefix.length);
     notes.push(subtitleOf(thing), ready === undefined ? "" : texts[ready]);
+    if (tensors[id].more) notes.push(`and ${tensors[id].more} more`);
   } else {
     const totals = totalsOf(thing);
     const figures = data.timed ? [timeText(totals.seconds)] : [];

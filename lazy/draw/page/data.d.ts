@@ -31,6 +31,8 @@ interface Tensor {
   grad?: true;
   /** What it is a view of. */
   base?: number;
+  /** How many other tensors its box stands for. */
+  more?: number;
 }
 
 /** A call of a block, a run of equal calls, a loop or its step, or a part of one of those. */
