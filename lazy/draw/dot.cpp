@@ -13,6 +13,36 @@ constexpr size_t kEasyBoxes = 120;
 /// A tensor with more readers has an arrow to the first, and the others name it. Long arrows side
 /// by side cannot be followed, and take Graphviz minutes.
 constexpr size_t kMostArrows = 12;
+/// An arrow costs Graphviz a node in each row of boxes that it crosses. A picture whose arrows
+/// cross more rows than this in all is tangled, and gets a quick layout.
+constexpr int64_t kTangledRows = 1000;
+/// There, the longest arrows give way to names until they cross this many rows for each box.
+constexpr int64_t kRowsPerBox = 2;
+
+struct Arrow {
+  size_t from = 0, to = 0;
+};
+
+/// Estimates the row in which Graphviz puts each box. The boxes are in program order.
+std::vector<int64_t> estimate_rows(size_t boxes, std::span<const Arrow> arrows) {
+  std::vector<std::vector<size_t>> targets(boxes);
+  std::vector<size_t> sources(boxes);
+  for (const auto& [from, to] : arrows) {
+    targets[from].push_back(to);
+    ++sources[to];
+  }
+  std::vector<int64_t> rows(boxes);
+  for (size_t box = 0; box < boxes; ++box) {
+    for (const size_t target : targets[box]) rows[target] = std::max(rows[target], rows[box] + 1);
+  }
+  // A box moves down to its first reader, unless that lengthens more arrows than it shortens.
+  const auto row_of = [&](size_t box) { return rows[box]; };
+  for (size_t box = boxes; box-- > 0;) {
+    if (!targets[box].empty() && targets[box].size() >= sources[box])
+      rows[box] = row_of(std::ranges::min(targets[box], {}, row_of)) - 1;
+  }
+  return rows;
+}
 
 class NestedDot {
  public:
@@ -31,11 +61,14 @@ class NestedDot {
       ++boxes_[box_of_[n]].ops;
     }
     add_tensors();
+    name_crowded_arrows();
+    tangled_ = name_long_arrows() > kTangledRows;
   }
 
   DotText write() {
     Coloring coloring(figures_.color, costs_);
     text_ = dot_preamble();
+    if (tangled_) text_ += kQuickLayout;
     write_group(0, coloring);
     text_ += edges_;
     std::vector<LegendEntry> legend{
@@ -73,6 +106,8 @@ class NestedDot {
     /// Whose times it shows: its own, or those of the repeat from which it leaves the roll.
     ValueId latest{};
     std::set<size_t> readers;
+    /// The readers that name it in place of an arrow.
+    std::set<size_t> naming_readers;
     std::vector<size_t> outputs;
     /// The boxes to which the critical path leads from it.
     std::set<size_t> critical_readers;
@@ -171,6 +206,55 @@ class NestedDot {
       tensors_in_[tensors_[v].ends.empty() ? home : 0].push_back(ValueId{v});
       ++tensor_count_;
     }
+  }
+
+  void name_crowded_arrows() {
+    for (Tensor& tensor : tensors_) {
+      if (tensor.readers.size() <= kMostArrows) continue;
+      std::set_difference(std::next(tensor.readers.begin()), tensor.readers.end(),
+                          tensor.critical_readers.begin(), tensor.critical_readers.end(),
+                          std::inserter(tensor.naming_readers, tensor.naming_readers.end()));
+    }
+  }
+
+  /// Replaces the longest arrows of a tangled picture by names. Returns how many rows all arrows
+  /// crossed before that.
+  int64_t name_long_arrows() {
+    std::vector<Arrow> arrows;
+    for (uint32_t v = 0; v < tensors_.size(); ++v) {
+      const std::optional<NodeId> producer = graph_.values[v].producer;
+      for (const size_t reader : tensors_[v].readers) {
+        if (producer && !tensors_[v].naming_readers.contains(reader))
+          arrows.push_back({box_of_[index(*producer)], reader});
+      }
+    }
+    const std::vector<int64_t> rows = estimate_rows(boxes_.size(), arrows);
+    // The length of each arrow that may go, with its tensor and its reader.
+    std::vector<std::tuple<int64_t, uint32_t, size_t>> lengths;
+    int64_t crossed = 0;
+    for (uint32_t v = 0; v < tensors_.size(); ++v) {
+      const Tensor& tensor = tensors_[v];
+      if (tensor.readers.empty() || !is_shown(ValueId{v})) continue;
+      // A tensor that no op makes lies just above its first reader.
+      const std::optional<NodeId> producer = graph_.values[v].producer;
+      const int64_t top =
+          producer ? rows[box_of_[index(*producer)]] + 1 : rows[*tensor.readers.begin()];
+      for (const size_t reader : tensor.readers) {
+        if (tensor.naming_readers.contains(reader)) continue;
+        const int64_t length = std::abs(rows[reader] - top);
+        crossed += length;
+        if (length > 0 && !tensor.critical_readers.contains(reader))
+          lengths.emplace_back(length, v, reader);
+      }
+    }
+    std::ranges::sort(lengths, std::greater());
+    int64_t excess = crossed - std::max(kTangledRows, kRowsPerBox * std::ssize(boxes_));
+    for (const auto& [length, v, reader] : lengths) {
+      if (excess <= 0) break;
+      tensors_[v].naming_readers.insert(reader);
+      excess -= length;
+    }
+    return crossed;
   }
 
   bool is_shown(ValueId id) const {
@@ -287,11 +371,12 @@ class NestedDot {
         dot_tensor_style(role)};
     const std::string title = tensor_title(graph_, value, tensor.outputs);
     std::array<std::string, 4> notes{type_text(value.type)};
-    if (tensor.ends.size() > 1)
-      notes[3] = fmt::format("and {} more like it", tensor.ends.size() - 1);
-    const bool by_name = tensor.readers.size() > kMostArrows;
+    if (tensor.ends.size() > 1) notes[3] = fmt::format("and {} more", tensor.ends.size() - 1);
     const std::string name = title.empty() ? fmt::format("%{}", index(id)) : title;
-    if (by_name) notes[2] = fmt::format("{}: {} boxes read it", name, tensor.readers.size());
+    if (!tensor.naming_readers.empty()) {
+      const size_t count = tensor.readers.size();
+      notes[2] = fmt::format("{}: {} {} it", name, count, count == 1 ? "box reads" : "boxes read");
+    }
     if (value.producer && figures_.is_timed())
       notes[1] = figures_.ready[index(*graph_[tensor.latest].producer)].text();
     text_ +=
@@ -315,11 +400,11 @@ class NestedDot {
                    (ready != nullptr && ready->critical && !ready->next));
     }
     for (const size_t reader : tensor.readers) {
-      const bool critical = tensor.critical_readers.contains(reader);
-      if (by_name && !critical && reader != *tensor.readers.begin()) {
+      if (tensor.naming_readers.contains(reader)) {
         boxes_[reader].named.push_back(name);
       } else {
-        add_edge(fmt::format("v{} -> b{}", index(id), reader), critical);
+        add_edge(fmt::format("v{} -> b{}", index(id), reader),
+                 tensor.critical_readers.contains(reader));
       }
     }
     for (const size_t reader : tensor.next_readers) {
@@ -362,6 +447,7 @@ class NestedDot {
   Picture picture_;
   int depth_;
   bool parameters_;
+  bool tangled_ = false;
   std::vector<size_t> box_of_;
   /// The boxes, in the order in which they are written.
   std::vector<Box> boxes_;

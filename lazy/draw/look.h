@@ -42,6 +42,9 @@ std::string escape_markup(std::string_view text);
 
 /// The first lines of a DOT graph, with the fonts and spacing of all pictures.
 std::string dot_preamble();
+/// A DOT statement that ends Graphviz's search for fewer crossings and straighter arrows early. In
+/// a tangled graph that search takes most of the time, and gains little.
+inline constexpr std::string_view kQuickLayout = "graph [nslimit=0.2 mclimit=0.1];\n";
 /// Users' text inside an HTML-like label.
 std::string dot_text(std::string_view text);
 /// A `label=` attribute: a title, shortened, over a line in small print for each note that is not

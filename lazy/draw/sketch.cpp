@@ -5,6 +5,7 @@
 #include <map>
 #include <sstream>
 
+#include "blockgraph/lazy/draw/look.h"
 #include "blockgraph/lazy/draw/output.h"
 #include "blockgraph/scope/text.h"
 
@@ -20,6 +21,10 @@ constexpr size_t kMaxUnforkedRanks = 3;
 /// Of more tensors than this with the same two ends, as a loop has one a step, only the first is
 /// drawn.
 constexpr size_t kMaxParallelWires = 8;
+
+/// Only a tangled group has more slots than this, since a chain has two for each item. It gets a
+/// quick layout.
+constexpr size_t kMaxTidySlots = 300;
 
 /// Where a value goes within one group, as positions among its slots.
 struct Wire {
@@ -124,9 +129,11 @@ class Wiring {
       }
     }
     return fmt::format(
-        "digraph{{splines=polyline;nodesep=0.2;ranksep={};node[shape=box,fixedsize=true,label=\"\","
+        "digraph{{{}splines=polyline;nodesep=0.2;ranksep={};node[shape=box,fixedsize=true,label="
+        "\"\","
         "height={}];edge[arrowhead=none];{}{}}}\n",
-        kRankGap, kSlotHeight, boxes_text(slots), edges);
+        slots.size() > kMaxTidySlots ? kQuickLayout : "", kRankGap, kSlotHeight, boxes_text(slots),
+        edges);
   }
 
  private:
