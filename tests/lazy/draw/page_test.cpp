@@ -4,6 +4,7 @@
 #include "models/unet.h"
 #include "support/browser.h"
 #include "support/pictures.h"
+#include "support/seq2seq.h"
 
 namespace page_test {
 
@@ -229,6 +230,18 @@ TEST_F(Page, AnOpenUNetIsTidy) {
            .graph());
   expect_tidy_when_open();
   EXPECT_THAT(labels(), Contains("cat").Times(4));
+}
+
+TEST_F(Page, TheCachesOfRolledLayersShareABox) {
+  const Tensor tokens = torch::ones({1, 1}, torch::kLong);
+  open(bg::wrap(std::make_shared<seq2seq::Model>(2))
+           .trace(tokens, tokens.clone(), seq2seq::caches(2), seq2seq::caches(2))
+           .graph(),
+       {.depth = 2});
+  // The keys and the values come in, go out, and pass from the projections to the layers.
+  EXPECT_THAT(labels(), AllOf(Contains("decoder.layers.0–1 ×2"), Contains("and 1 more").Times(6),
+                              Not(Contains("argument 2[1]"))));
+  expect_tidy_when_open();
 }
 
 TEST_F(Page, RandomWiringIsTidyAlsoInParts) {

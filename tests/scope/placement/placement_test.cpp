@@ -1,4 +1,4 @@
-// Models written to be awkward to place. Built at -O0 and at -O2, with debug info.
+// Models written to be awkward to place. Built at -O0 and at -O3, with debug info.
 
 #include "support/checks.h"
 
@@ -88,6 +88,48 @@ struct Grandparent : nn::Module {
 
 TEST(Placement, FindsAGrandchildThatIsCalledDirectly) {
   expect_sure(graph_of<Grandparent>(), {"parts.act relu", "parts.scale mul", "act relu"});
+}
+
+struct Whole : Parts {
+  Tensor forward(const Tensor& x) { return act(x).exp(); }
+};
+
+struct ReachesThrough : nn::Module {
+  Tensor forward(Tensor x) {
+    x = whole->scale->forward(x).sin();
+    x = parts->scale->forward(x).sin();
+    x = whole->scale->forward(x).sin();
+    x = whole->forward(x);
+    return parts->act(x);
+  }
+  std::shared_ptr<Whole> whole = register_module("whole", std::make_shared<Whole>());
+  std::shared_ptr<Parts> parts = register_module("parts", std::make_shared<Parts>());
+};
+
+TEST(Placement, ReachingThroughABlockIsNoFurtherCallOfIt) {
+  const auto traced = bg::wrap(std::make_shared<ReachesThrough>()).trace(bg::lazy_tensor({2, 4}));
+  const bg::Graph& graph = traced.graph();
+  std::map<std::string, int64_t> calls;
+  for (const bg::SummaryRow& row : traced.summary().rows) calls[row.path] = row.calls;
+  EXPECT_EQ(calls["whole"], 1);
+  EXPECT_EQ(calls["whole.scale"], 2);
+  EXPECT_EQ(calls["parts"], 1);
+  EXPECT_EQ(graph.nodes()[0].scope().previous()->call_number(), -1);
+  EXPECT_EQ(ops_of(bg::extract(graph, "whole")), (Ops{"whole.act relu", "whole exp"}));
+  EXPECT_EQ(ops_of(bg::extract(graph, "parts")), (Ops{"parts.scale mul", "parts.act relu"}));
+  EXPECT_TRUE(support::refuses([&] { bg::extract(graph, "whole", 1); }, {"call 1"}));
+  EXPECT_EQ(bg::nodes_in(graph, "whole").size(), 4);
+}
+
+TEST(Placement, ABlockThatIsReachedThroughCanBeCheckpointed) {
+  const auto eager = support::seeded<ReachesThrough>();
+  const auto model = support::seeded<ReachesThrough>();
+  const auto net = bg::wrap(model);
+  for (const char* path : {"whole", "parts"}) net[path].config().activation_checkpointing(true);
+  const Tensor x = torch::randn({2, 4});
+  EXPECT_TRUE(support::same_bits(support::train(*eager, [&] { return eager->forward(x); }),
+                                 support::train(*model, [&] { return net(x); })));
+  EXPECT_EQ(bg::checkpoint_graphs(net.trace(x).graph()).size(), 5);
 }
 
 struct Conditional : nn::Module {
@@ -264,6 +306,68 @@ TEST(Placement, PlacesClassesWithInternalLinkage) {
   const auto part = net.trace_with([](Hidden& m, const Tensor& x) { return m.b->forward(x).exp(); },
                                    torch::ones({2, 4}));
   expect_sure(part.graph(), {"b matmul", "b.swish sigmoid", "b.swish mul", "b add", " exp"});
+}
+
+// Debug info gives these functions only by their bare names too.
+// NOLINTNEXTLINE(misc-use-anonymous-namespace): both ways to get internal linkage are tested.
+static Tensor twice(const Tensor& x) { return x * 2; }
+
+namespace {
+
+Tensor halve(const Tensor& x) { return x / 2; }
+
+template <class Child>
+[[gnu::noinline]] Tensor run_and_shift(Child& child, const Tensor& x) {
+  const Tensor y = child.forward(x);
+  return y + 1;
+}
+
+struct LocalShift : nn::Module {
+  Tensor forward(const Tensor& x) const { return x + bias; }
+  Tensor bias = register_parameter("bias", torch::zeros(4));
+};
+
+struct LocalCodec : nn::Module {
+  Tensor encode(const Tensor& x) const {
+    const Tensor y = x * gain;
+    return y.cos();
+  }
+  Tensor gain = register_parameter("gain", torch::ones(4));
+};
+
+struct CallsLocalMethod : nn::Module {
+  Tensor forward(const Tensor& x) const { return codec->encode(x); }
+  std::shared_ptr<LocalCodec> codec = register_module("codec", std::make_shared<LocalCodec>());
+};
+
+}  // namespace
+
+template <class Child>
+struct WithFunctions : nn::Module {
+  Tensor forward(Tensor x) {
+    x = child->forward(x);
+    x = twice(x);
+    x = placement_test::halve(x);
+    x = run_and_shift(*other, x);
+    return twice(x);
+  }
+  std::shared_ptr<Child> child = register_module("child", std::make_shared<Child>());
+  std::shared_ptr<Child> other = register_module("other", std::make_shared<Child>());
+};
+
+TEST(Placement, AFunctionWithInternalLinkageBelongsToItsCaller) {
+  const auto traced =
+      bg::wrap(std::make_shared<WithFunctions<Gain>>()).trace(bg::lazy_tensor({2, 4}));
+  expect_sure(traced.graph(), {"child mul", " mul", " div", "other mul", " add", " mul"});
+  EXPECT_EQ(traced.summary().ops_without_line, 0);
+  expect_sure(graph_of<WithFunctions<LocalShift>>(),
+              {"child add", " mul", " div", "other add", " add", " mul"});
+}
+
+TEST(Placement, ABareMethodOfAChildIsAGuessThatDebugInfoWouldNotSettle) {
+  const auto traced = bg::wrap(std::make_shared<CallsLocalMethod>()).trace(bg::lazy_tensor({2, 4}));
+  EXPECT_THAT(guesses(traced.graph()), testing::Contains("codec cos"));
+  EXPECT_THAT(c10::str(traced.summary()), testing::Not(testing::HasSubstr("-g1")));
 }
 
 struct Guarded : nn::Module {
