@@ -62,7 +62,8 @@ class BLOCKGRAPH_API Scope {
   const ScopePtr& previous() const { return previous_; }
   const std::string& path() const { return block_->path; }
   const std::string& class_name() const { return block_->class_name; }
-  /// Returns how often this block had been called before, within one trace.
+  /// Returns how often this block had been called before, within one trace. It is -1 where an outer
+  /// block calls a part of this one directly, and this block has calls of its own elsewhere.
   int call_number() const { return call_number_; }
   /// Returns the block's own settings, without those that it inherits.
   const BlockConfig& config() const { return *block_->config; }

@@ -20,8 +20,8 @@ struct DrawOptions {
   std::optional<int> depth = std::nullopt;
   /// Whether parameters, buffers and constants get boxes. A page and a .json file always have them.
   bool parameters = false;
-  /// Whether layers that differ in their weights alone, each feeding the next, are drawn once,
-  /// and likewise the steps of a loop.
+  /// Whether equal layers are drawn once, and likewise the steps of a loop. Each may have weights
+  /// and caches of its own.
   bool roll = true;
   /// Whether to draw every op with a plain label and no frames or tensor boxes, which is the DOT
   /// that Netron reads.

@@ -17,7 +17,7 @@ struct Picture {
   struct Group {
     enum class Kind : uint8_t {
       kCall,
-      /// Calls that differ in their weights alone, each feeding the next.
+      /// Calls that differ only in their weights and caches, each feeding the next.
       kRepeats,
       /// The steps of a loop, and the items of one of those. The steps may go through a list of
       /// layers, calling parts of each or running ops between them.
