@@ -1,10 +1,7 @@
 // The graph as nested frames, with a box for each op, closed block and tensor.
 
-#include <numeric>
-
 #include "blockgraph/lazy/draw/formats.h"
 #include "blockgraph/lazy/draw/picture.h"
-#include "blockgraph/lazy/draw/repeats.h"
 #include "blockgraph/lazy/graph/print.h"
 #include "blockgraph/scope/text.h"
 
@@ -16,6 +13,36 @@ constexpr size_t kEasyBoxes = 120;
 /// A tensor with more readers has an arrow to the first, and the others name it. Long arrows side
 /// by side cannot be followed, and take Graphviz minutes.
 constexpr size_t kMostArrows = 12;
+/// An arrow costs Graphviz a node in each row of boxes that it crosses. A picture whose arrows
+/// cross more rows than this in all is tangled, and gets a quick layout.
+constexpr int64_t kTangledRows = 1000;
+/// There, the longest arrows give way to names until they cross this many rows for each box.
+constexpr int64_t kRowsPerBox = 2;
+
+struct Arrow {
+  size_t from = 0, to = 0;
+};
+
+/// Estimates the row in which Graphviz puts each box. The boxes are in program order.
+std::vector<int64_t> estimate_rows(size_t boxes, std::span<const Arrow> arrows) {
+  std::vector<std::vector<size_t>> targets(boxes);
+  std::vector<size_t> sources(boxes);
+  for (const auto& [from, to] : arrows) {
+    targets[from].push_back(to);
+    ++sources[to];
+  }
+  std::vector<int64_t> rows(boxes);
+  for (size_t box = 0; box < boxes; ++box) {
+    for (const size_t target : targets[box]) rows[target] = std::max(rows[target], rows[box] + 1);
+  }
+  // A box moves down to its first reader, unless that lengthens more arrows than it shortens.
+  const auto row_of = [&](size_t box) { return rows[box]; };
+  for (size_t box = boxes; box-- > 0;) {
+    if (!targets[box].empty() && targets[box].size() >= sources[box])
+      rows[box] = row_of(std::ranges::min(targets[box], {}, row_of)) - 1;
+  }
+  return rows;
+}
 
 class NestedDot {
  public:
@@ -25,23 +52,23 @@ class NestedDot {
         picture_(graph, figures.stages, options.roll),
         depth_(options.depth ? *options.depth : picture_.fitting_depth(kEasyBoxes)),
         parameters_(options.parameters),
-        stand_in_(graph.nodes.size()),
         box_of_(graph.nodes.size()),
         tensors_in_(picture_.groups.size()) {
-    std::iota(stand_in_.begin(), stand_in_.end(), 0);
     add_boxes(0);
-    for (size_t n = 0; n < stand_in_.size(); ++n) {
-      stand_in_[n] = stand_in_[stand_in_[n]];
-      box_of_[n] = box_of_[stand_in_[n]];
+    for (size_t n = 0; n < graph.nodes.size(); ++n) {
+      box_of_[n] = box_of_[picture_.stand_in_of_node[n]];
       costs_[box_of_[n]] += figures.costs[n];
       ++boxes_[box_of_[n]].ops;
     }
     add_tensors();
+    name_crowded_arrows();
+    tangled_ = name_long_arrows() > kTangledRows;
   }
 
   DotText write() {
     Coloring coloring(figures_.color, costs_);
     text_ = dot_preamble();
+    if (tangled_) text_ += kQuickLayout;
     write_group(0, coloring);
     text_ += edges_;
     std::vector<LegendEntry> legend{
@@ -79,13 +106,15 @@ class NestedDot {
     /// Whose times it shows: its own, or those of the repeat from which it leaves the roll.
     ValueId latest{};
     std::set<size_t> readers;
+    /// The readers that name it in place of an arrow.
+    std::set<size_t> naming_readers;
     std::vector<size_t> outputs;
     /// The boxes to which the critical path leads from it.
     std::set<size_t> critical_readers;
     /// The boxes that read it in the next repeat.
     std::set<size_t> next_readers;
-    /// Whether a later repeat reads it, which is not drawn.
-    bool read_unseen = false;
+    /// The arguments and results of the graph that it stands for.
+    std::set<ValueId> ends;
   };
 
   void add_box(Picture::Item item, int home, size_t begin, size_t end) {
@@ -96,11 +125,6 @@ class NestedDot {
 
   void add_boxes(int number) {
     const Picture::Group& group = picture_.groups[number];
-    if (group.repeats > 0) {
-      const size_t period = group.ops() / group.repeats;
-      for (size_t n = group.begin; n < group.end; ++n)
-        stand_in_[n] = group.begin + (n - group.begin) % period;
-    }
     if (picture_.is_closed(number, depth_))
       return add_box({true, number}, std::max(group.parent, 0), group.begin, group.end);
     if (group.repeats > 0) open_rolls_.push_back(&group);
@@ -110,9 +134,22 @@ class NestedDot {
     }
   }
 
-  ValueId stand_in(ValueId id) const {
+  ValueId stand_in(ValueId id) const { return picture_.stand_in_of_value[index(id)]; }
+
+  /// Whether an input of a node gives its box an arrow. Those of the first repeat do. Those of a
+  /// later one do if they are made before the roll, and what the first reads does not stand for
+  /// them.
+  bool has_arrow(size_t node, size_t input) const {
+    const ValueId id = graph_.nodes[node].inputs[input];
     const std::optional<NodeId> producer = graph_[id].producer;
-    return producer ? proxy_of(graph_, id, NodeId(stand_in_[index(*producer)])) : id;
+    if (producer && box_of_[index(*producer)] == box_of_[node]) return false;
+    const size_t first = picture_.stand_in_of_node[node];
+    if (first == node) return true;
+    const ValueId usual = graph_.nodes[first].inputs[input];
+    if (!producer || stand_in(id) == stand_in(usual)) return false;
+    int roll = picture_.around(picture_.group_of_node[first], picture_.group_of_node[node]);
+    while (picture_.groups[roll].repeats == 0) roll = picture_.groups[roll].parent;
+    return index(*producer) < picture_.groups[roll].begin;
   }
 
   /// Notes what each repeat hands to the next, unless that is plainly a layer's one result.
@@ -129,25 +166,17 @@ class NestedDot {
     if (roll.kind == Kind::kRepeats && readers.size() == 1 &&
         graph_[readers.begin()->first].producer == NodeId(roll.begin + period - 1))
       return;
-    for (auto& [id, boxes] : readers) {
-      Tensor& tensor = tensors_[index(stand_in(id))];
-      for (const size_t box : boxes) tensor.home = picture_.around(tensor.home, boxes_[box].home);
-      tensor.next_readers.merge(boxes);
-    }
+    for (auto& [id, boxes] : readers) tensors_[index(stand_in(id))].next_readers.merge(boxes);
   }
 
   void add_tensors() {
-    tensors_.resize(graph_.values.size());
+    for (uint32_t v = 0; v < graph_.values.size(); ++v) tensors_.push_back({.latest = ValueId{v}});
     for (const Picture::Group* roll : open_rolls_) add_carried(*roll);
     for (size_t n = 0; n < graph_.nodes.size(); ++n) {
-      if (stand_in_[n] != n) {
-        for (const ValueId id : graph_.nodes[n].inputs) tensors_[index(id)].read_unseen = true;
-        continue;
-      }
-      for (const ValueId id : graph_.nodes[n].outputs) tensors_[index(id)].latest = id;
-      for (const ValueId id : graph_.nodes[n].inputs) {
+      for (size_t i = 0; i < graph_.nodes[n].inputs.size(); ++i) {
+        if (!has_arrow(n, i)) continue;
+        const ValueId id = graph_.nodes[n].inputs[i];
         const std::optional<NodeId> producer = graph_[id].producer;
-        if (producer && box_of_[index(*producer)] == box_of_[n]) continue;
         Tensor& tensor = tensors_[index(stand_in(id))];
         tensor.readers.insert(box_of_[n]);
         tensor.latest = std::max(tensor.latest, id);
@@ -156,31 +185,86 @@ class NestedDot {
           tensor.critical_readers.insert(box_of_[n]);
       }
     }
+    for (const ValueId id : graph_.inputs) tensors_[index(stand_in(id))].ends.insert(id);
     for (size_t i = 0; i < graph_.outputs.size(); ++i) {
       Tensor& tensor = tensors_[index(stand_in(graph_.outputs[i]))];
-      tensor.outputs.push_back(i);
+      if (tensor.outputs.empty() || graph_.outputs[tensor.outputs[0]] == graph_.outputs[i])
+        tensor.outputs.push_back(i);
+      tensor.ends.insert(graph_.outputs[i]);
       tensor.latest = std::max(tensor.latest, graph_.outputs[i]);
     }
     for (uint32_t v = 0; v < tensors_.size(); ++v) {
       if (!is_shown(ValueId{v})) continue;
       const ValueData& value = graph_.values[v];
       int home = tensors_[v].home;
+      // Graphviz leads a dashed arrow that leaves its frame around whatever lies beside that.
+      if (!tensors_[v].next_readers.empty()) home = kNone;
+      for (const size_t box : tensors_[v].next_readers)
+        home = picture_.around(home, boxes_[box].home);
       if (value.producer)
         home = picture_.around(home, boxes_[box_of_[index(*value.producer)]].home);
-      const bool outermost = value.role == Role::kInput || !tensors_[v].outputs.empty();
-      tensors_in_[outermost ? 0 : home].push_back(ValueId{v});
+      tensors_in_[tensors_[v].ends.empty() ? home : 0].push_back(ValueId{v});
       ++tensor_count_;
     }
+  }
+
+  void name_crowded_arrows() {
+    for (Tensor& tensor : tensors_) {
+      if (tensor.readers.size() <= kMostArrows) continue;
+      std::set_difference(std::next(tensor.readers.begin()), tensor.readers.end(),
+                          tensor.critical_readers.begin(), tensor.critical_readers.end(),
+                          std::inserter(tensor.naming_readers, tensor.naming_readers.end()));
+    }
+  }
+
+  /// Replaces the longest arrows of a tangled picture by names. Returns how many rows all arrows
+  /// crossed before that.
+  int64_t name_long_arrows() {
+    std::vector<Arrow> arrows;
+    for (uint32_t v = 0; v < tensors_.size(); ++v) {
+      const std::optional<NodeId> producer = graph_.values[v].producer;
+      for (const size_t reader : tensors_[v].readers) {
+        if (producer && !tensors_[v].naming_readers.contains(reader))
+          arrows.push_back({box_of_[index(*producer)], reader});
+      }
+    }
+    const std::vector<int64_t> rows = estimate_rows(boxes_.size(), arrows);
+    // The length of each arrow that may go, with its tensor and its reader.
+    std::vector<std::tuple<int64_t, uint32_t, size_t>> lengths;
+    int64_t crossed = 0;
+    for (uint32_t v = 0; v < tensors_.size(); ++v) {
+      const Tensor& tensor = tensors_[v];
+      if (tensor.readers.empty() || !is_shown(ValueId{v})) continue;
+      // A tensor that no op makes lies just above its first reader.
+      const std::optional<NodeId> producer = graph_.values[v].producer;
+      const int64_t top =
+          producer ? rows[box_of_[index(*producer)]] + 1 : rows[*tensor.readers.begin()];
+      for (const size_t reader : tensor.readers) {
+        if (tensor.naming_readers.contains(reader)) continue;
+        const int64_t length = std::abs(rows[reader] - top);
+        crossed += length;
+        if (length > 0 && !tensor.critical_readers.contains(reader))
+          lengths.emplace_back(length, v, reader);
+      }
+    }
+    std::ranges::sort(lengths, std::greater());
+    int64_t excess = crossed - std::max(kTangledRows, kRowsPerBox * std::ssize(boxes_));
+    for (const auto& [length, v, reader] : lengths) {
+      if (excess <= 0) break;
+      tensors_[v].naming_readers.insert(reader);
+      excess -= length;
+    }
+    return crossed;
   }
 
   bool is_shown(ValueId id) const {
     const ValueData& value = graph_[id];
     const Tensor& tensor = tensors_[index(id)];
-    if (value.role == Role::kInput || !tensor.outputs.empty()) return true;
+    if (stand_in(id) != id) return false;
+    if (!tensor.ends.empty()) return true;
     if (value.producer) {
       const bool is_of_op = !boxes_[box_of_[index(*value.producer)]].item.is_group;
-      return stand_in(id) == id && (!tensor.readers.empty() || !tensor.next_readers.empty() ||
-                                    (is_of_op && !tensor.read_unseen));
+      return is_of_op || !tensor.readers.empty() || !tensor.next_readers.empty();
     }
     if (!parameters_ || tensor.readers.empty()) return false;
     // A large closed block hides the weights that are its alone.
@@ -286,17 +370,21 @@ class NestedDot {
         role == Role::kActivation ? "tensor" : std::string(role_name(role)),
         dot_tensor_style(role)};
     const std::string title = tensor_title(graph_, value, tensor.outputs);
-    std::array<std::string, 3> notes{type_text(value.type)};
-    const bool by_name = tensor.readers.size() > kMostArrows;
+    std::array<std::string, 4> notes{type_text(value.type)};
+    if (tensor.ends.size() > 1) notes[3] = fmt::format("and {} more", tensor.ends.size() - 1);
     const std::string name = title.empty() ? fmt::format("%{}", index(id)) : title;
-    if (by_name) notes[2] = fmt::format("{}: {} boxes read it", name, tensor.readers.size());
+    if (!tensor.naming_readers.empty()) {
+      const size_t count = tensor.readers.size();
+      notes[2] = fmt::format("{}: {} {} it", name, count, count == 1 ? "box reads" : "boxes read");
+    }
     if (value.producer && figures_.is_timed())
       notes[1] = figures_.ready[index(*graph_[tensor.latest].producer)].text();
-    text_ += fmt::format(
-        "v{} [{} {} {}];\n", index(id),
-        dot_label(title, notes, role == Role::kInput || role == Role::kOutput),
-        dot_tooltip(fmt::format("{} {}", title.empty() ? graph_.describe(id) : title, notes[0])),
-        dot_tensor_style(role, view));
+    text_ +=
+        fmt::format("v{} [{} {} {}];\n", index(id),
+                    dot_label(title, notes, role == Role::kInput || role == Role::kOutput),
+                    dot_tooltip(fmt::format(
+                        "{} {}", title.empty() ? graph_.describe(tensor.latest) : title, notes[0])),
+                    dot_tensor_style(role, view));
 
     const auto add_edge = [&](const std::string& ends, bool critical) {
       edges_ +=
@@ -312,11 +400,11 @@ class NestedDot {
                    (ready != nullptr && ready->critical && !ready->next));
     }
     for (const size_t reader : tensor.readers) {
-      const bool critical = tensor.critical_readers.contains(reader);
-      if (by_name && !critical && reader != *tensor.readers.begin()) {
+      if (tensor.naming_readers.contains(reader)) {
         boxes_[reader].named.push_back(name);
       } else {
-        add_edge(fmt::format("v{} -> b{}", index(id), reader), critical);
+        add_edge(fmt::format("v{} -> b{}", index(id), reader),
+                 tensor.critical_readers.contains(reader));
       }
     }
     for (const size_t reader : tensor.next_readers) {
@@ -359,9 +447,7 @@ class NestedDot {
   Picture picture_;
   int depth_;
   bool parameters_;
-  /// For each node, the one that is drawn for it: itself, or its proxy in the first of some
-  /// repeats.
-  std::vector<size_t> stand_in_;
+  bool tangled_ = false;
   std::vector<size_t> box_of_;
   /// The boxes, in the order in which they are written.
   std::vector<Box> boxes_;
