@@ -22,19 +22,21 @@ fs = import('fs')
 own_include = meson.current_build_dir() / 'include'
 subdir('packaging/libtorch')
 
+# docs/installing.md says how each of these minimums was checked.
 helpers = [
-  dependency('fmt', include_type: 'system'),
-  dependency('spdlog', include_type: 'system'),
-  dependency('range-v3', modules: 'range-v3::range-v3', include_type: 'system'),
-  dependency('cpptrace', modules: 'cpptrace::cpptrace', include_type: 'system'),
-  dependency('nlohmann_json', include_type: 'system'),
-  dependency('libpng', include_type: 'system'),
+  dependency('fmt', version: '>=9.1', include_type: 'system'),
+  dependency('spdlog', version: '>=1.10', include_type: 'system'),
+  dependency('range-v3', version: '>=0.12', modules: 'range-v3::range-v3', include_type: 'system'),
+  dependency('cpptrace', version: '>=0.8.2', modules: 'cpptrace::cpptrace', include_type: 'system'),
+  dependency('nlohmann_json', version: '>=3.9.1', include_type: 'system'),
+  dependency('libpng', version: '>=1.6', include_type: 'system'),
   dependency('zlib', include_type: 'system'),
   dependency('libhwy', version: '>=1.2', include_type: 'system'),
 ]
 
 onnx = dependency(
   'ONNX',
+  version: '>=1.19',  # Its checker has to know opset 24.
   method: 'cmake',
   modules: ['ONNX::onnx', 'ONNX::onnx_proto'],
   include_type: 'system',

@@ -116,11 +116,13 @@ suites = {
   ],
   'internal': [
     [
+      'scope/platform/platform_test',
       'lazy/graph/op_facts_test',
       'lazy/defer/twister_test',
       'lazy/dims/formula_search_test',
       'lazy/distributed/launch_test',
       'lazy/pipeline/schedule_test',
+      'lazy/kernels/kernels_test',
       'blocks/weights/safetensors_test',
     ],
   ],
@@ -201,8 +203,8 @@ objects = static_library(
   doc_sources['tutorial'],
   cpp_args: [
     '-g1',
-    # Without optimisation, GCC would emit each call of std::move, and libtorch's unused static data.
-    cpp.get_id() == 'gcc' ? ['-ffold-simple-inlines', '-ftoplevel-reorder'] : [],
+    # Without optimisation, GCC would otherwise emit libtorch's unused static functions and data.
+    cpp.get_id() == 'gcc' ? '-ftoplevel-reorder' : [],
     '-DBLOCKGRAPH_DOCS="@0@"'.format(meson.project_source_root() / 'docs'),
     '-DBLOCKGRAPH_RELEASED="@0@"'.format(meson.current_source_dir() / 'released'),
   ],

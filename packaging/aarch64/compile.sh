@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# usage: compile.sh BUILD COMPILER. Compiles the library's units with a cross compiler. The headers
-# of libtorch and the other libraries are those of the active environment. `./dev aarch64` runs it.
+# usage: compile.sh BUILD COMPILER JOBS. Compiles the library's units with a cross compiler. The headers
+# of libtorch and the other libraries are those of the active environment. `./dev aarch64 all` runs it.
 set -euo pipefail
-build=$1 compiler=$2
+build=$1 compiler=$2 jobs=$3
 out=$build/aarch64
 mkdir -p "$out"
 
@@ -12,6 +12,6 @@ flags=(-std=c++20 -Wall -Wextra -Werror -Wno-missing-field-initializers -Wno-psa
 cp "$(dirname "$0")/../../lazy/pch/library.h" "$out"
 "$compiler" "${flags[@]}" -x c++-header "$out/library.h" -o "$out/library.h.gch"
 cd "$out"
-printf '%s\0' "$build"/unit_*.cpp | xargs -0 -n 1 -P "$(nproc)" "$compiler" "${flags[@]}" -include library.h -c
+printf '%s\0' "$build"/unit_*.cpp | xargs -0 -n 1 -P "$jobs" "$compiler" "${flags[@]}" -include library.h -c
 rm library.h.gch
-echo "Compiled $(find . -name '*.o' | wc -l) units for $("$compiler" -dumpmachine)."
+echo "Compiled $(find . -maxdepth 1 -name '*.o' | wc -l) units for $("$compiler" -dumpmachine)."
