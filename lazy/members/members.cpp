@@ -91,12 +91,11 @@ void Members::add_module(const std::shared_ptr<Module>& module, int owner) {
 }
 
 void Members::add_block(const Region& from, Word address, size_t bytes, Word control) {
-  if (!from.is_users || bytes > kMaxBlockBytes || blocks_ == kMaxBlocks ||
+  if (!from.is_users || bytes > kMaxBlockBytes || seen_.size() >= modules_.size() + kMaxBlocks ||
       !seen_.insert(address).second)
     return;
   std::vector<Word> before(bytes / sizeof(Word));
   if (!read_through_kernel(address, before)) return;
-  ++blocks_;
   const std::span words(std::bit_cast<Word*>(address), before.size());
   regions_.push_back({words, from.owner, Kind::kBehind, true, {}, 0, control, std::move(before)});
 }

@@ -87,11 +87,11 @@ class Members {
     /// Whether to look behind its words, which libtorch's own layers give no reason for.
     bool is_users = false;
     /// The region lasts while these words of the region `parent` stay the same.
-    std::span<Word> container = {};
+    std::span<Word> container;
     size_t parent = 0;
     /// For the object of a shared_ptr, this is its control block.
     Word control = 0;
-    std::vector<Word> before = {};
+    std::vector<Word> before;
   };
   struct Pinned {
     at::Tensor tensor;
@@ -113,7 +113,6 @@ class Members {
   std::vector<std::shared_ptr<torch::nn::Module>> modules_;
   /// These are the addresses of the modules and blocks that have regions.
   std::unordered_set<Word> seen_;
-  size_t blocks_ = 0;
   /// The tensors are held, so that one which forward drops can be put back.
   std::unordered_map<Word, Pinned> pinned_;
   /// This is what the other pointers among the members pointed at.

@@ -113,11 +113,9 @@ std::span<Word> vector_at(Words words) {
   if (words.size() < kVectorWords || words[0] >= words[1] || words[1] > words[2] ||
       words[2] - words[0] > kMaxWords * sizeof(Word))
     return {};
-  constexpr Word kPage = 4096;
-  for (Word at = words[0]; at < words[1]; at = (at / kPage + 1) * kPage) {
-    if (!read_at<Word>(at)) return {};
-  }
-  return {std::bit_cast<Word*>(words[0]), (words[1] - words[0] + sizeof(Word) - 1) / sizeof(Word)};
+  std::vector<Word> items((words[1] - words[0] + sizeof(Word) - 1) / sizeof(Word));
+  if (!read_through_kernel(words[0], items)) return {};
+  return {std::bit_cast<Word*>(words[0]), items.size()};
 }
 
 bool is_empty_vector(Words words) {
