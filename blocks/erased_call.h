@@ -16,6 +16,8 @@ struct Outcome {
   std::shared_ptr<const void> result;
   /// The names of `tensors`.
   std::vector<std::string> names;
+  /// The parts of the result that are no tensors.
+  std::vector<Constant> constants;
   /// The names of the arguments' constants to which the call gave another value.
   std::vector<std::string> changed_constants;
   /// The arguments after the call, or null if it did not change them. Their tensors follow the

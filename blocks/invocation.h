@@ -106,7 +106,10 @@ Outcome run_with(const std::function<Result(Args&...)>& function, std::tuple<Arg
     std::apply(function, arguments);
   } else {
     Result result = std::apply(function, arguments);
-    name_tensors("output", result, outcome.names);
+    Leaves leaves;
+    leaves.add("output", result);
+    outcome.names = std::move(leaves.names);
+    outcome.constants = std::move(leaves.constants);
     outcome.result = hollow_out(std::move(result), outcome.tensors);
   }
   if (note_changes(before, leaves_of(arguments), outcome))

@@ -143,18 +143,6 @@ void visit_tensors(T& value, const auto& visit) {
   }
 }
 
-/// Appends the name of each defined tensor in `value`, as `Leaves` would name it.
-template <class T>
-void name_tensors(const std::string& name, T& value, std::vector<std::string>& names) {
-  if constexpr (std::same_as<T, at::Tensor>) {
-    if (value.defined()) names.push_back(name);
-  } else if constexpr (HasParts<T>) {
-    Flatten<T>::visit(value, [&](const auto& key, auto& part) {
-      name_tensors(Leaves::part_name(name, key), part, names);
-    });
-  }
-}
-
 /// Replaces the tensors of `value` with those at the front of `tensors`, and advances `tensors`
 /// past them.
 template <class T>

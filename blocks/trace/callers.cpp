@@ -59,21 +59,41 @@ class EditedCaller final : public Caller {
     const Tree& tree = Tree::of(root_);
     const Gate::Alone alone(*tree.gate, "traced");
     const Recording recording =
-        record(calls_.view(tree, "traced"), call,
-               {.assume_unequal = false, .counts_as_call = true, .memory = &calls_.memory},
+        record(tree.view("traced"), call,
+               {.assume_unequal = false,
+                .counts_as_call = true,
+                .memory = &memory_,
+                .keeps_changes = true,
+                .without_values = "An edited or tapped trace runs forward lazily. Use tensor ops, "
+                                  "or call the trace without its edits."},
                /*keeps_results=*/true);
     const std::vector<at::Tensor>& inputs = call.arguments.tensors;
-    const std::vector<Survivor>& survivors = recording.capture.survivors;
-    // Forward's C++ effects cannot be taken back, so a refused call is completed without the edits.
+    const Capture& capture = recording.capture;
+    // Not all of forward's C++ effects can be taken back, so a call that is refused before its
+    // graph runs is completed without the edits.
     CarryOutOptions completion{.writes = [](auto&) { return true; }, .draws = true};
-    auto complete =
-        c10::make_scope_exit([&] { carry_out(recording.data(), inputs, survivors, completion); });
-    const Runner& runner = runner_for(recording.capture.graph);
-    runner.check_call(inputs);
-    completion = {};
-    std::vector<at::Tensor> outputs = runner(inputs);
+    auto complete = c10::make_scope_exit(
+        [&] { carry_out(recording.data(), inputs, capture.survivors, completion); });
+    if (recording.data().refusal) throw Error(*recording.data().refusal);
+    const std::shared_ptr<const Runner> runner = runner_for(capture);
+    runner->check_call(inputs);
+    std::vector<at::Tensor> outputs;
+    try {
+      outputs = (*runner)(inputs);
+    } catch (...) {
+      // A member must not lose its tensor to one that cannot be computed.
+      capture.changes.undo();
+      completion = {};
+      rethrow_failure();
+    }
     complete.release();
-    for (const Survivor& survivor : survivors) fill(survivor, outputs[survivor.output]);
+    for (const Survivor& survivor : capture.survivors) {
+      const at::Tensor real = outputs[survivor.output];
+      fill(survivor, real);
+      // A tensor that forward both keeps and returns is one tensor.
+      if (const at::Tensor kept(survivor.tensor.lock()); kept.defined())
+        std::ranges::replace_if(outputs, std::bind_front(&at::Tensor::is_same, real), kept);
+    }
     return recording.outcome_of(std::move(outputs));
   }
 
@@ -83,15 +103,31 @@ class EditedCaller final : public Caller {
     std::shared_ptr<const Runner> runner;
   };
 
-  const Runner& runner_for(const Graph& graph) {
+  [[noreturn]] static void rethrow_failure() {
+    try {
+      throw;
+    } catch (const GuardMiss& miss) {
+      fail(
+          "traced: an edit changes a value that forward reads in C++, in {}. Forward runs before "
+          "the edit, so read that value from the result, outside the traced function.",
+          miss.place);
+    }
+  }
+
+  std::shared_ptr<const Runner> runner_for(const Capture& capture) {
+    const GraphData& graph = GraphAccess::data(capture.graph);
     const auto is_same = [&](const Edited& known) {
-      return is_same_graph(GraphAccess::data(known.traced), GraphAccess::data(graph));
+      return is_same_graph(GraphAccess::data(known.traced), graph);
     };
-    if (is_same(first_)) return *first_.runner;
+    if (is_same(first_)) return first_.runner;
     const auto edit = [&] {
-      return Edited{graph, std::make_shared<Runner>(rewritten(graph, rewrites_))};
+      return Edited{capture.graph, std::make_shared<Runner>(rewritten(capture.graph, rewrites_))};
     };
-    return *others_.find_or_add(is_same, edit).runner;
+    // A graph that holds state which forward has replaced never comes again.
+    const auto holds = [](const ValueData& value) { return value.source.kept.defined(); };
+    if (!capture.survivors.empty() && std::ranges::any_of(graph.values, holds))
+      return edit().runner;
+    return others_.find_or_add(is_same, edit).runner;
   }
 
   Block root_;
@@ -99,25 +135,17 @@ class EditedCaller final : public Caller {
   Edited first_;
   /// The model's gate guards these two.
   Recent<Edited> others_;
-  LazyCalls calls_;
+  CaptureMemory memory_;
 };
 
 class OptimizedCaller final : public Caller {
  public:
   OptimizedCaller(const Tree& tree, const Recording& recording, const Graph& graph)
-      : recording_(recording), inference_(graph) {
-    std::unordered_set<Word> live;
+      : recording_(recording), inference_(graph), labels_(tree.modules.labels) {
     for (const ValueData& value : GraphAccess::data(inference_.graph()).values) {
-      if (value.source.live) live.insert(word_of(value.source.get()));
+      if (value.source.live) state_.insert(word_of(value.source.get()));
     }
-    for (const BlockData& block : tree.blocks) {
-      if (block.type != BlockType::kModule || live.empty()) continue;
-      for (const Words words : own_words(block.module)) {
-        for (const Word& word : words) {
-          if (live.contains(word)) state_.push_back({&word, word, block.scope});
-        }
-      }
-    }
+    if (!state_.empty()) members_.emplace(tree.view("optimize_for_inference").members());
   }
 
   const Graph& graph() const { return inference_.graph(); }
@@ -131,28 +159,23 @@ class OptimizedCaller final : public Caller {
             "call.",
             constant.name);
     }
-    for (const auto& [member, was, owner] : state_) {
-      if (*member == was) continue;
+    if (const auto owner = members_ ? members_->find_loss(state_) : std::nullopt) {
       fail(
           "traced: a member of {} has been given another tensor since this trace was optimized. "
           "Change the tensor in place, or optimize the net.",
-          display_path(*owner));
+          display_path(labels_[*owner]->path, labels_[*owner]->class_name));
     }
     return recording_.outcome_of(inference_(call.arguments.tensors));
   }
 
  private:
-  /// A member whose tensor the graph reads. The tensor may outlive an assignment to the member, as
-  /// a registered buffer does.
-  struct State {
-    const Word* member;
-    Word was;
-    ScopePtr owner;
-  };
-
   const Recording& recording_;
   Inference inference_;
-  std::vector<State> state_;
+  std::vector<LabelPtr> labels_;
+  /// These are the model's tensors that the graph reads. One may outlive an assignment to its
+  /// member, as a registered buffer does, so the members are compared on each call.
+  std::unordered_set<Word> state_;
+  std::optional<Members> members_;
 };
 
 void require_eval_mode(const Trace& trace, const GraphData& edited) {
@@ -182,13 +205,15 @@ std::pair<std::shared_ptr<Caller>, Graph> call_optimized(const Block& root, cons
   require_eval_mode(trace, data);
   data.require_steady(
       {"optimize_for_inference", "optimize the net, which runs forward on every call"});
-  for (const Assignment& assignment : trace.recording().capture.assignments) {
+  const Recording& recording = trace.recording();
+  const std::vector<Assignment>& assigned = recording.capture.assignments;
+  if (!assigned.empty() || recording.data().outputs.size() > recording.results) {
     fail(
-        "optimize_for_inference: forward assigns to a member of {}, which a frozen graph would not "
-        "do. Optimize the net, which runs forward on every call.",
-        assignment.owner);
+        "optimize_for_inference: forward assigns to a {}, which a frozen graph would not do. "
+        "Optimize the net, which runs forward on every call.",
+        assigned.empty() ? recording.data().output_names.back() : "member of " + assigned[0].owner);
   }
-  const auto caller = std::make_shared<OptimizedCaller>(Tree::of(root), trace.recording(), graph);
+  const auto caller = std::make_shared<OptimizedCaller>(Tree::of(root), recording, graph);
   return {caller, caller->graph()};
 }
 

@@ -11,7 +11,8 @@ Recording record(ModelView model, const Invocation& call, CaptureOptions options
   if (!keeps_results) {
     options.drop_results = [&] {
       shape.result.reset();
-      // A replay has to know that the call changed its arguments, but not how.
+      shape.constants.clear();
+      // A later call has to know that the call changed its arguments, but not how.
       if (shape.arguments) shape.arguments = std::make_shared<const bool>();
     };
   }

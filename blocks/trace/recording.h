@@ -28,7 +28,7 @@ Recording record(
     c10::function_ref<void()> ended = [] {});
 
 /// What the lazy runs of one model have in common when each counts as a call, as those of a
-/// pipeline and of an edited trace do. Nothing is undone after them, so they watch no members.
+/// pipeline do. Nothing is undone after them, so they watch no members.
 class LazyCalls {
  public:
   ModelView view(const Tree& tree, std::string_view operation);

@@ -23,6 +23,19 @@ bool is_failure_of_forward(const Error& error) {
   return false;
 }
 
+/// Returns where a later run of forward first differs from the traced one. Throws if the later one
+/// does something that no graph can repeat.
+std::optional<std::string> first_change(const Recording& traced, const Recording& now) {
+  if (now.data().refusal && !traced.data().refusal) throw Error(*now.data().refusal);
+  if (auto place = first_difference(traced.data(), now.data(), traced.results)) return place;
+  const auto is_same = [](const Constant& a, const Constant& b) {
+    return !a.is_comparable() || a.is_same(b);
+  };
+  const auto changed = std::ranges::mismatch(traced.shape.constants, now.shape.constants, is_same);
+  if (changed.in1 == traced.shape.constants.end()) return std::nullopt;
+  return changed.in1->name;
+}
+
 }  // namespace
 
 Graph rewritten(Graph graph, std::span<const Rewrite> rewrites) {
@@ -74,8 +87,7 @@ void TraceFamily::require_steady(const Freezing& freezing) const {
   const Gate::Alone alone(*Tree::of(root_).gate, freezing.operation);
   const Point point = largest_point(named_->dims());
   const auto next = trace_at(point, {}, /*keeps_changes=*/true);
-  if (const auto place =
-          first_difference(traced.data(), next->recording().data(), traced.results)) {
+  if (const auto place = first_change(traced, next->recording())) {
     fail(
         "{}: forward no longer gives the traced graph, from {} on. If something has changed since "
         "the trace, trace again. If each call changes it, as with a counter behind a pointer, pass "
@@ -83,7 +95,6 @@ void TraceFamily::require_steady(const Freezing& freezing) const {
         freezing.operation, *place, freezing.remedy);
   }
   if (!next->recording().capture.undone) return refuse_single_use(*next);
-  if (next->recording().capture.changed.empty() && !next->why_single_use()) return;
   const Warmup warmup(next);
   const auto later = trace_at(point, {&warmup, 1}, /*keeps_changes=*/false);
   refuse_single_use(*later);
@@ -91,22 +102,22 @@ void TraceFamily::require_steady(const Freezing& freezing) const {
     if (!value.hooks.empty() && !later->recording().capture.assignments.empty())
       refuse("forward replaces a member, which one of its gradient hooks may have captured");
   }
-  for (const NodeData& node : later->recording().data().nodes) {
-    const auto is_replaced = [&](ValueId id) {
-      return later->recording().data()[id].source.member != nullptr;
-    };
+  const GraphData& steady = later->recording().data();
+  const auto is_replaced = [&](ValueId id) { return steady[id].source.member != nullptr; };
+  for (const NodeData& node : steady.nodes) {
     if (std::ranges::any_of(node.inputs, is_replaced))
       refuse(where(node.site) + " reads a member that forward replaces");
   }
-  if (const auto place = first_difference(traced.data(), later->recording().data(), traced.results))
-    refuse(fmt::format("forward changes a member, and its next call differs from {} on", *place));
+  if (std::ranges::any_of(std::span(steady.outputs).first(later->recording().results), is_replaced))
+    refuse("forward returns the earlier tensor of a member that it replaces");
+  if (const auto place = first_change(traced, later->recording()))
+    refuse(fmt::format("forward changes its state, and its next call differs from {} on", *place));
 }
 
 std::optional<std::string> TraceFamily::find_drift() const {
   const Gate::Alone alone(*Tree::of(root_).gate, "trace");
   const auto next = trace_at(largest_point(named_->dims()), warmups_, /*keeps_changes=*/false);
-  const Recording& traced = largest_->recording();
-  return first_difference(traced.data(), next->recording().data(), traced.results);
+  return first_change(largest_->recording(), next->recording());
 }
 
 std::shared_ptr<const Trace> TraceFamily::trace_at(const Point& point,
@@ -114,9 +125,10 @@ std::shared_ptr<const Trace> TraceFamily::trace_at(const Point& point,
                                                    bool keeps_changes) const {
   const Warm warm(warmups);
   const ModesGuard modes(largest_->recording().data().modes);
-  return std::make_shared<Trace>(
-      root_, named_->call_at(point, all_lazy_),
-      CaptureOptions{.keeps_changes = keeps_changes, .counts = std::vector<int64_t>()});
+  return std::make_shared<Trace>(root_, named_->call_at(point, all_lazy_),
+                                 CaptureOptions{.spares_tensors = true,
+                                                .keeps_changes = keeps_changes,
+                                                .counts = std::vector<int64_t>()});
 }
 
 // A cache may grow with the sizes, so the first call has the largest, and under bounds more follow
@@ -215,6 +227,7 @@ Recording TraceFamily::record_at(const Point& point, bool placed,
   // A rewrite may look for blocks.
   const CaptureOptions options{.only_to_compare = !placed && rewrites_.empty(),
                                .similar = &largest_->recording().data(),
+                               .spares_tensors = true,
                                .counts = std::move(counts),
                                .others_wait = [&] { return tree.gate->has_waiting_calls(); }};
   Recording recording =

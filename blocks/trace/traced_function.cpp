@@ -164,7 +164,7 @@ void TracedFunction::verify(const Invocation& given) const {
     // A trace of this very call tells which members it will assign. Where it changes other C++
     // state, its tensors must move on with that.
     std::optional<Trace> now;
-    if (runnable->unedited().can_take_back_a_call() && !recording.capture.assignments.empty())
+    if (runnable->unedited().can_take_back_a_call())
       now.emplace(root_, call, CaptureOptions{.keeps_changes = true});
     const auto undo = c10::make_scope_exit([&] {
       if (!(now ? *now : runnable->unedited()).can_take_back_a_call()) return;

@@ -79,7 +79,7 @@ void check_guessed_checkpoints(const GraphData& graph) {
     return nullptr;
   };
   for_each_guess(graph, [&](const NodeData& node) {
-    require_agreement(node, "replay", "checkpointing", region_of);
+    require_agreement(node, "graph", "checkpointing", region_of);
   });
 }
 

@@ -116,7 +116,7 @@ std::vector<Value> outputs_of(const Graph& graph, std::string_view block) {
   const std::vector<NodeId> nodes = ids_in(data, block, std::nullopt);
   if (nodes.empty())
     detail::fail(
-        "outputs_of: no op ran in a block \"{}\". Take one for which the summary has an output.",
+        "outputs_of: no op ran in a block \"{}\". Take one that forward calls for these arguments.",
         block);
   std::vector<Value> values;
   for (const ValueId id : Borders(data).outputs(nodes)) values.push_back(graph.value(id));

@@ -1,14 +1,12 @@
-// Which of the words that forward changed can be put back.
-
 #include "blockgraph/lazy/members/members.h"
 #include "blockgraph/scope/platform/binaries.h"
 
 namespace blockgraph::detail {
 
+/// Finds which of the words that forward changed can be put back.
 class Members::Comparison {
  public:
-  Comparison(const Members& members, Recording recording)
-      : members_(members), recording_(recording) {}
+  Comparison(const Members& members, Recording run) : members_(members), recording_(run) {}
 
   MemberChanges run() && {
     // This loop has to run before any change holds a reference to a tensor.

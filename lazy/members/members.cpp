@@ -1,7 +1,5 @@
 #include "blockgraph/lazy/members/members.h"
 
-#include <thread>
-
 #include "blockgraph/lazy/tensor/lazy_tensor.h"
 #include "blockgraph/lazy/tensor/registries.h"
 #include "blockgraph/scope/platform/classes.h"
@@ -16,10 +14,8 @@ static_assert(sizeof(at::Tensor) == sizeof(Word), "a Tensor is taken to be one p
 constexpr size_t kMaxBlocks = 4096;
 constexpr size_t kMaxBlockBytes = size_t{32} << 10;
 
-std::span<Word> words_between(void* begin, void* end) {
-  return {static_cast<Word*>(begin), static_cast<Word*>(end)};
-}
-std::span<Word> words_of(auto& object) { return words_between(&object, &object + 1); }
+std::span<Word> span_of(void* a, void* b) { return {static_cast<Word*>(a), static_cast<Word*>(b)}; }
+std::span<Word> words_of(auto& object) { return span_of(&object, &object + 1); }
 
 /// Whether a control block's object changes by itself, and has no say in what forward computes.
 bool is_machinery(const std::type_info& control) {
@@ -35,7 +31,7 @@ std::vector<std::span<Word>> own_words(const std::shared_ptr<Module>& module) {
   Module& base = *module;
   std::byte* end = end_of_allocation(module, typeid(base), dynamic_cast<void*>(&base));
   if (end == nullptr) return {};
-  return {words_between(dynamic_cast<void*>(&base), &base), words_between(&base + 1, end)};
+  return {span_of(dynamic_cast<void*>(&base), &base), span_of(&base + 1, end)};
 }
 
 std::optional<at::Tensor> tensor_at(Word word) {
@@ -66,9 +62,8 @@ Members::Members(const Modules& modules, std::vector<at::Tensor> known, bool fol
   for (auto& [word, pinned] : pinned_) pinned.references = pinned.tensor.use_count();
 }
 
-void Members::add(Region region) {
-  region.before.assign(region.words.begin(), region.words.end());
-  regions_.push_back(std::move(region));
+void Members::add(const Region& region) {
+  regions_.emplace_back(region).before.assign(region.words.begin(), region.words.end());
 }
 
 void Members::add_module(const std::shared_ptr<Module>& module, int owner) {
@@ -123,7 +118,8 @@ bool Members::add_vector(size_t from, size_t i) {
   const Words words = Words(region.before).subspan(i);
   const auto items = vectors_.contains(&region.words[i]) ? std::span<Word>() : vector_at(words);
   // Three ascending pointers can be much else, so they must span tensors or a heap block.
-  const bool owns_block = !items.empty() && fits_block(words[0], words[2] - words[0]);
+  const bool owns_block =
+      region.is_users && !items.empty() && fits_block(words[0], words[2] - words[0]);
   if (region.kind == Kind::kBehind) {
     if (owns_block) add_block(region, words[0], items.size_bytes());
     return owns_block;
@@ -201,10 +197,15 @@ std::vector<std::vector<Word>> Members::read_all() const {
   return all;
 }
 
-bool Members::are_at_rest() const {
-  const auto now = read_all();
-  std::this_thread::sleep_for(std::chrono::milliseconds(2));
-  return read_all() == now;
+std::optional<int> Members::find_loss(const std::unordered_set<Word>& tensors) const {
+  for (size_t r = 0; const std::vector<Word>& now : read_all()) {
+    const Region& region = regions_[r++];
+    for (size_t i = 0; i < region.before.size(); ++i) {
+      if ((now.empty() || now[i] != region.before[i]) && tensors.contains(region.before[i]))
+        return region.owner;
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace blockgraph::detail

@@ -6,8 +6,8 @@
 
 #include "blockgraph/scope/platform/containers.h"
 
-// C++ has no reflection, so an explicit trace watches a module's members as the words of its
-// object, in order to undo what forward does to them. docs/architecture.md has the reasoning.
+// C++ has no reflection, so a lazy run watches a module's members as the words of its object, in
+// order to undo what forward does to them. docs/architecture.md has the reasoning.
 namespace blockgraph::detail {
 
 /// Returns the words of the module's object before and after its `Module` base, or nothing if its
@@ -70,8 +70,10 @@ class Members {
   /// Calls `visit(tensor, owner)` for each Tensor member.
   void for_each_member(c10::function_ref<void(const at::Tensor&, int)> visit) const;
   MemberChanges find_changes(const Recording& recording) const;
-  /// Whether all words stay as they are for a moment. If not, another thread is writing to them.
-  bool are_at_rest() const;
+  /// Returns the present words of each region, and none for one that is gone.
+  std::vector<std::vector<Word>> read_all() const;
+  /// Returns the owner of a member that held one of these `tensors` and no longer does.
+  std::optional<int> find_loss(const std::unordered_set<Word>& tensors) const;
 
  private:
   class Comparison;
@@ -98,15 +100,13 @@ class Members {
     int references = 0;
   };
 
-  void add(Region region);
+  void add(const Region& region);
   void add_module(const std::shared_ptr<torch::nn::Module>& module, int owner);
   void add_block(const Region& from, Word address, size_t bytes, Word control = 0);
   bool add_shared(const Region& from, Words words);
   bool add_vector(size_t from, size_t i);
   void search(size_t from);
   bool pin(Word word);
-  /// Returns the present words of each region, and none for one that is gone.
-  std::vector<std::vector<Word>> read_all() const;
 
   bool follows_ = false;
   std::deque<Region> regions_;

@@ -45,7 +45,7 @@ void Runner::check_call(std::span<const at::Tensor> inputs) const {
   if (data_.refusal) throw Error(*data_.refusal);
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (is_lazy(inputs[i]))
-      fail("replay: {} is lazy and has no data. Pass a real tensor.", data_[data_.inputs[i]].name);
+      fail("graph: {} is lazy and has no data. Pass a real tensor.", data_[data_.inputs[i]].name);
   }
   // Edits, and the answers to reads, were worked out for the writes that the trace saw.
   if (data_.rewired || has_answers_) require_apart(inputs);
@@ -77,7 +77,7 @@ void Runner::require_apart(std::span<const at::Tensor> inputs) const {
           read.end <= write.begin)
         continue;
       fail(
-          "replay: {} writes to {}, which shares memory with {} in this call, and did not when "
+          "graph: {} writes to {}, which shares memory with {} in this call, and did not when "
           "traced. Pass a clone, or trace with these very tensors.",
           data_.describe(data_.writers[write.value->storage].front()), name_of(*write.value),
           name_of(*read.value));
@@ -102,24 +102,26 @@ std::vector<at::Tensor> Runner::operator()(std::span<const at::Tensor> inputs) c
 
 std::vector<at::Tensor> conform_inputs(const GraphData& graph, std::span<const at::Tensor> inputs) {
   if (inputs.size() != graph.inputs.size())
-    fail("replay: the graph takes {} inputs, but got {}.", graph.inputs.size(), inputs.size());
+    fail("graph: the graph takes {} inputs, but got {}.", graph.inputs.size(), inputs.size());
   std::vector<at::Tensor> conformed(inputs.begin(), inputs.end());
   for (size_t i = 0; i < inputs.size(); ++i) {
     const ValueData& value = graph[graph.inputs[i]];
     const TensorType& type = value.type;
     if (!has_shape(inputs[i], type)) {
-      fail("replay: {} is {}, but was {} when traced.", value.name,
+      fail("graph: {} is {}, but was {} when traced.{}", value.name,
            inputs[i].defined() ? TensorType::of(inputs[i]).to_string() : "undefined",
-           type.to_string());
+           type.to_string(),
+           type.expressions.empty() ? ""
+                                    : " A graph holds for one shape, which traced.at() chooses.");
     }
     const size_t first = std::ranges::find(graph.inputs, graph.inputs[i]) - graph.inputs.begin();
     if (!inputs[first].is_same(inputs[i]))
-      fail("replay: inputs {} and {} were one tensor when traced. Trace with two separate tensors.",
+      fail("graph: inputs {} and {} were one tensor when traced. Trace with two separate tensors.",
            first, i);
     if (is_lazy(inputs[i]) || has_layout(inputs[i], type)) continue;
     if (!graph.writers[value.storage].empty() || extent_of(type) < bytes_of(type)) {
       fail(
-          "replay: {} has the strides [{}], but had [{}] when traced. Pass it with the traced "
+          "graph: {} has the strides [{}], but had [{}] when traced. Pass it with the traced "
           "strides.",
           value.name, fmt::join(inputs[i].strides(), ", "), fmt::join(type.strides, ", "));
     }
@@ -143,7 +145,7 @@ std::vector<at::Tensor> Program::operator()(const std::vector<at::Tensor>& input
     const auto why =
         tensor.defined() ? detail::difference(TensorType::of(tensor), data[id].type) : std::nullopt;
     if (why)
-      detail::fail("replay: {} has changed: {}. Trace again.", detail::name_of(data[id]), *why);
+      detail::fail("graph: {} has changed: {}. Trace again.", detail::name_of(data[id]), *why);
   }
   detail::Modes modes = detail::Modes::current();
   modes.autocast = data.modes.autocast;

@@ -58,7 +58,7 @@ struct TracedFunction : torch::autograd::Function<TracedFunction> {
     const Backward& backward = backward_in(*context);
     if (!backward.graph) {
       fail(
-          "replay: {} is applied inside the backward of a backward, and no deeper gradient was "
+          "graph: {} is applied inside the backward of a backward, and no deeper gradient was "
           "traced. Call net(...) for this step.",
           backward.name);
     }

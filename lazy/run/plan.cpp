@@ -157,12 +157,14 @@ class Plan::Run {
 
   void check_guard(const NodeData& node) const {
     if (same_answer(stack_.front(), node.expected)) return;
-    throw GuardMiss(fmt::format(
-        "replay: {} {} that is not what it was when traced, so forward may take another path. {}",
-        where(node.site), node.read,
-        node.assumed ? "Give attention one tensor for inputs that are equal, or call net(...), "
-                       "which runs forward on every call."
-                     : kTraceAgain));
+    throw GuardMiss(
+        fmt::format("graph: {} {} that is not what it was when traced, so forward may take another "
+                    "path. {}",
+                    where(node.site), node.read,
+                    node.assumed ? "Give attention one tensor for inputs that are equal, or call "
+                                   "net(...), which runs forward on every call."
+                                 : kTraceAgain),
+        where(node.site));
   }
 
   static void check_sizes(const NodeData& node, const at::Tensor& tensor, const TensorType& type) {
@@ -171,10 +173,10 @@ class Plan::Run {
     TORCH_CHECK(node.reads_values, "it returned ", now, ", but ", type.to_string(),
                 " when traced. An op's shapes must not depend on values, unless it has the tag "
                 "dynamic_output_shape. If they do not, correct its rule with set_shape_rule.");
-    throw GuardMiss(fmt::format(
-        "replay: {} in {} gives {} for these values, but gave {} when traced, and the graph holds "
-        "only for that size. {}",
-        node.name(), where(node.site), now, type.to_string(), kTraceAgain));
+    throw GuardMiss(fmt::format("graph: {} in {} gives {} for these values, but gave {} when "
+                                "traced, and the graph holds only for that size. {}",
+                                node.name(), where(node.site), now, type.to_string(), kTraceAgain),
+                    where(node.site));
   }
 
   void store_results(const NodeData& node) {
@@ -243,7 +245,7 @@ std::vector<at::Tensor> Plan::run(std::vector<at::Tensor> sources, const Around&
     } catch (const c10::OutOfMemoryError&) {
       throw;  // Callers catch this type in order to retry with less.
     } catch (const c10::Error& error) {
-      std::throw_with_nested(Error(fmt::format("replay: {} in {} failed: {}", node.name(),
+      std::throw_with_nested(Error(fmt::format("graph: {} in {} failed: {}", node.name(),
                                                where(node.site), message_of(error))));
     }
   }

@@ -11,7 +11,11 @@ namespace blockgraph::detail {
 /// when traced.
 class GuardMiss : public Error {
  public:
-  using Error::Error;
+  GuardMiss(std::string message, std::string where)
+      : Error(std::move(message)), place(std::move(where)) {}
+
+  /// The block and the line of the read.
+  std::string place;
 };
 
 inline constexpr std::string_view kTraceAgain =

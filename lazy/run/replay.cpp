@@ -15,10 +15,10 @@ namespace blockgraph::detail {
 at::Tensor fetch_source(const ValueData& value) {
   at::Tensor tensor = value.source.get();
   if (!tensor.defined())
-    fail("replay: {} has been replaced or destroyed. Keep its model alive, or trace again.",
+    fail("graph: {} has been replaced or destroyed. Keep its model alive, or trace again.",
          name_of(value));
   if (is_lazy(tensor))
-    fail("replay: {} has no data yet. Call blockgraph::materialize or load_weights first.",
+    fail("graph: {} has no data yet. Call blockgraph::materialize or load_weights first.",
          name_of(value));
   if (!value.source.temporary) return tensor;
   return copy_with_storage(tensor).set_requires_grad(value.type.requires_grad);

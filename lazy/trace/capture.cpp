@@ -106,6 +106,12 @@ void complete(const GraphData& graph, std::span<const at::Tensor> inputs, SideEf
   const std::vector<Survivor> survivors = side_effects.survivors;
   if (!options.keeps_changes) side_effects.survivors.clear();
   if (side_effects.undone || options.spares_tensors) {
+    if (!side_effects.undone && side_effects.unrepeatable) {
+      log(LogLevel::kWarnings,
+          "trace: forward was run again to check its graph, and {}. That cannot be put back, while "
+          "the model's tensors stay as they were.",
+          *side_effects.unrepeatable);
+    }
     if (!survivors.empty()) carry_out(graph, inputs, survivors, {});
     return;
   }
@@ -232,7 +238,7 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
     if (graph[output].role == Role::kActivation) graph[output].role = Role::kOutput;
   }
   if (const auto& why = recorder.refusal())
-    graph.refusal = fmt::format("replay: {} {}", where(site_of(why->op)), why->text);
+    graph.refusal = fmt::format("graph: {} {}", where(site_of(why->op)), why->text);
   if (options.computes_all) side_effects.unrepeatable = "takes the data pointer of a tensor";
   return {GraphAccess::make(std::move(graph)),
           std::move(side_effects.assignments),

@@ -15,7 +15,7 @@ struct ModelView {
   ScopePtr outer;
   ModelTensors tensors;
   std::vector<at::Tensor> registered;
-  /// The modules whose members are watched. There are none for a run that counts as a call.
+  /// The modules whose members are watched. There are none for a pipeline's runs.
   Members::Modules modules;
   /// Why some of the members cannot be seen, if so.
   std::optional<std::string> blindness;
@@ -51,7 +51,7 @@ struct Capture {
   bool undone = false;
   /// The addresses of the members that forward changed.
   std::vector<const void*> changed;
-  /// What was undone, if the options asked to keep that.
+  /// What was undone, or can be after a run that counts as a call, if the options asked for it.
   MemberChanges changes;
   /// See `AssumedCounts::taken`.
   std::vector<int64_t> counts;
@@ -81,7 +81,7 @@ struct CaptureOptions {
   const GraphData* similar = nullptr;
   CaptureMemory* memory = nullptr;
   /// Whether its writes and draws are left undone even if its C++ effects cannot be put back. That
-  /// suits a trace which follows a real call, and so has no setup to complete.
+  /// suits a trace which follows a call or another trace, and so has no setup to complete.
   bool spares_tensors = false;
   /// Whether the changes that are undone are kept, with their tensors computed where they can be.
   bool keeps_changes = false;

@@ -1,6 +1,7 @@
 #include "blockgraph/lazy/trace/side_effects.h"
 
 #include <algorithm>
+#include <thread>
 #include <unordered_set>
 
 #include "blockgraph/lazy/graph/slice.h"
@@ -36,7 +37,9 @@ class Settlement {
     if (result_.undone) undo(*watch.members);
 
     // The tensors of changes that are kept outlive the call, and so are filled as survivors.
-    if (options_.keeps_changes && result_.undone) result_.changes = std::move(changes_);
+    const bool is_whole = !changes_.irreversible && !model_.blindness && escaped().empty();
+    if (options_.keeps_changes && (options_.counts_as_call ? is_whole : result_.undone))
+      result_.changes = std::move(changes_);
     changes_ = {};
     watch.members.reset();
     for (const at::Tensor& lazy : escaped()) {
@@ -163,7 +166,10 @@ class Settlement {
       return !recorder_.has_real_inputs() && !writes_state_of_users() && only_caches_escape();
     if (!escaped().empty() && (writes_state_of_users() || !only_caches_escape())) return false;
     if (changes_.plain.empty()) return true;
-    return members.are_at_rest() && !(options_.others_wait && options_.others_wait());
+    // Words that do not stay still for a moment are another thread's.
+    const auto words = members.read_all();
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    return members.read_all() == words && !(options_.others_wait && options_.others_wait());
   }
 
   /// Such as a static mask, which can be filled whether or not the call has happened.
@@ -233,8 +239,10 @@ class Settlement {
       Source& source = graph_[outside.value].source;
       if (original.use_count() > 1) {
         source = {.live = WeakTensor(original.getIntrusivePtr()), .member = source.member};
-      } else if (original.has_storage() && original.storage().use_count() > 1) {
-        source = {.kept = original};  // A shallow copy of a tensor that lives on.
+      } else if (original.grad_fn() ||
+                 (original.has_storage() && original.storage().use_count() > 1)) {
+        // Its history or its memory is shared with tensors that live on.
+        source = {.kept = original};
       } else {
         const uint32_t storage = graph_[outside.value].storage;
         if (recorder_.host_memory.was_written_by_an_op(outside.value)) {

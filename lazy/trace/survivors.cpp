@@ -147,7 +147,9 @@ void fill(const Survivor& survivor, const at::Tensor& real) {
   variable::set_version_counter(lazy, variable::version_counter(real));
   if (!real.requires_grad() || lazy.requires_grad()) return;
   const at::AutoGradMode grad(true);
-  variable::set_gradient_edge(lazy, variable::gradient_edge(real.alias()));
+  // It takes the very place of `real` in autograd's graph, so that it can be asked for a gradient.
+  variable::set_gradient_edge(lazy, variable::gradient_edge(real.grad_fn() ? real : real.alias()));
+  if (real.retains_grad()) lazy.retain_grad();
 }
 
 std::vector<Survivor> made_of_literals(const GraphData& graph,

@@ -13,7 +13,7 @@ struct Survivor {
   size_t output = 0;
 };
 
-/// Gives the survivor the data of `real`, and a history that leads to it. Does nothing if it has
+/// Gives the survivor the data of `real`, and its history. Does nothing if it has
 /// died or has its data already.
 void fill(const Survivor& survivor, const at::Tensor& real);
 

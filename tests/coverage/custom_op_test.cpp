@@ -148,7 +148,7 @@ TEST(CustomOp, AWrongRuleIsRefused) {
   const auto traced = calling("custom::wrong_rule").trace(x);
   EXPECT_TRUE(support::refuses(
       [&] { support::frozen(traced)(x); },
-      {"replay: custom::wrong_rule", "float32[3], but float32[3, 4]", "set_shape_rule"}));
+      {"graph: custom::wrong_rule", "float32[3], but float32[3, 4]", "set_shape_rule"}));
   bg::set_shape_rule("custom::wrong_rule", [](auto) { return std::vector<Tensor>(); });
   EXPECT_TRUE(
       support::refuses([&] { calling("custom::wrong_rule").trace(x); }, {"gave 0 tensors"}));
@@ -158,7 +158,7 @@ TEST(CustomOp, AShapeThatDependsOnValuesIsRefusedAtReplay) {
   const Tensor x = torch::ones({3, 4});
   const auto traced = calling("custom::positives").trace(x);
   EXPECT_TRUE(support::refuses([&] { support::frozen(traced)(x); },
-                               {"replay: custom::positives", "must not depend on values"}));
+                               {"graph: custom::positives", "must not depend on values"}));
 }
 
 TEST(CustomOp, OneThatFailsOnZerosRunsOnRealInputs) {

@@ -12,7 +12,8 @@ struct Gpt {
   std::shared_ptr<models::Gpt2Impl> model =
       std::make_shared<models::Gpt2Impl>(support::small_gpt(0.1, 6));
   bg::Net<models::Gpt2Impl> net = bg::wrap(model);
-  Tensor x = support::tokens(16, 32);
+  // Each layer's input then has over 64 KiB, up to which a live call would copy it.
+  Tensor x = support::tokens(17, 32);
   bg::Traced<Tensor> traced = net.trace_with(support::next_token_loss, x, x);
 
   int64_t predicted() const { return traced.summary().peak_training_bytes; }

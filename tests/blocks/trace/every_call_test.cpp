@@ -134,11 +134,136 @@ TEST(EveryCall, AnEditMayCallTheNetButNotFreezeItsTraceInsideACall) {
   EXPECT_TRUE(refuses([&] { freezing(x); }, {"Program", "inside a call of the same model"}));
 }
 
+struct Remembering : nn::Module {
+  Tensor leaky(const Tensor& x) { return (state = state * 0.9 + fc(x)).tanh(); }
+  Tensor growing(const Tensor& ids) {
+    keys = torch::cat({keys, fc(embedding(ids))});
+    return keys * ++position;
+  }
+  Tensor looking(const Tensor& x) {
+    (state = fc(x)).retain_grad();
+    return state.tanh();
+  }
+  Tensor seeding(const Tensor& x) {
+    if (!is_training()) torch::manual_seed(5);
+    return fc(x) + torch::rand(2);
+  }
+  Tensor logging(const Tensor& x) {
+    if (is_training()) {
+      sizes.push_back(x.numel());
+      average.add_(x);
+    }
+    return fc(x);
+  }
+  Tensor counting(const Tensor& x) {
+    if (is_training()) average.add_(position++ * 0 + 1);
+    return fc(x);
+  }
+  nn::Linear fc = register_module("fc", nn::Linear(2, 2));
+  nn::Embedding embedding = register_module("embedding", nn::Embedding(4, 2));
+  Tensor state = torch::zeros(2), keys = torch::zeros({0, 2});
+  Tensor average = register_buffer("average", torch::zeros(2));
+  std::vector<int64_t> sizes;
+  int position = 0;
+};
+
+TEST(EveryCall, AMemberCarriesItsHistoryFromOneTappedCallToTheNext) {
+  const auto model = support::seeded<Remembering>();
+  const auto eager = support::seeded<Remembering>();
+  const Tensor x = torch::ones(2);
+  const auto tapped = bg::wrap(model).trace_with(&Remembering::leaky, x).with_outputs({"fc"});
+  (tapped(x).first + tapped(x).first + tapped(x).first).sum().backward();
+  (eager->leaky(x) + eager->leaky(x) + eager->leaky(x)).sum().backward();
+  EXPECT_TRUE(model->fc->weight.grad().allclose(eager->fc->weight.grad()));
+}
+
+TEST(EveryCall, AStoredActivationGetsItsGradient) {
+  const auto model = std::make_shared<Remembering>();
+  const Tensor x = torch::ones(2);
+  const Tensor y = edited(bg::wrap(model).trace_with(&Remembering::looking, x))(x);
+  const Tensor asked = torch::autograd::grad({y.sum()}, {model->state}, {}, true)[0];
+  EXPECT_TRUE(asked.allclose(1 - y * y));
+  model->state.mutable_grad().reset();
+  y.sum().backward();
+  EXPECT_TRUE(same_bits(model->state.grad(), asked));
+}
+
+TEST(EveryCall, AnOpThatFailsLeavesAGrowingCacheAsItWas) {
+  const auto model = support::seeded<Remembering>();
+  const auto eager = support::seeded<Remembering>();
+  const Tensor ids = torch::ones(1, torch::kLong);
+  const auto call = edited(bg::wrap(model).trace_with(&Remembering::growing, ids));
+  EXPECT_TRUE(same_bits(call(ids), eager->growing(ids)));
+  EXPECT_TRUE(refuses([&] { call(ids * 9); }, {"embedding", "out of range"}));
+  EXPECT_TRUE(same_bits(call(ids), eager->growing(ids)));
+}
+
+TEST(EveryCall, WhatNoGraphCanRepeatIsRefusedWhenALaterCallDoesIt) {
+  const auto model = std::make_shared<Remembering>();
+  const Tensor x = torch::ones(2);
+  const auto traced = bg::wrap(model).trace_with(&Remembering::seeding, x);
+  const auto call = edited(traced);
+  model->eval();
+  EXPECT_TRUE(refuses([&] { call(x); }, {"manual_seed"}));
+  EXPECT_TRUE(refuses([&] { frozen(traced); }, {"manual_seed"}));
+}
+
+TEST(EveryCall, AnEditOfAValueThatForwardReadsIsRefusedForThatReason) {
+  const auto logs = [](nn::TanhImpl& m, const Tensor& x) {
+    return m.forward(x).max().item<float>() + x;
+  };
+  const auto traced = bg::wrap(nn::Tanh()).trace_with(logs, torch::ones(2));
+  const auto bypassed = traced.transform([](bg::GraphEditor& editor) {
+    const bg::Node tanh = editor.nodes().at(0);
+    editor.replace(editor.value(tanh.outputs()[0]), editor.value(tanh.inputs()[0]));
+  });
+  EXPECT_TRUE(refuses([&] { bypassed(torch::ones(2)); },
+                      {"an edit changes a value", "every_call_test.cpp:"}));
+}
+
+TEST(Freezing, ARefusalOrAVerificationLeavesTheBuffersWhole) {
+  const auto model = std::make_shared<Remembering>();
+  const Tensor x = torch::ones(2);
+  model->eval();
+  const auto logging = bg::wrap(model).trace_with(&Remembering::logging, x);
+  const auto counting = bg::wrap(model).trace_with(&Remembering::counting, x);
+  model->train();
+  EXPECT_TRUE(refuses([&] { bg::optimize_for_inference(logging); }, {"trace again"}));
+  EXPECT_TRUE(same_bits(model->average, torch::zeros(2)));
+  counting.verify(x);
+  EXPECT_EQ(model->average[0].item<float>(), model->position);
+}
+
+struct Holding : nn::Module {
+  Tensor listed(const Tensor& x) { return x + caches[0]; }
+  Tensor collecting(const Tensor& x) { return (outputs = {x.tanh()})[0] + 1; }
+  std::pair<Tensor, double> scaled(const Tensor& x) { return {x + 1, scale}; }
+  std::vector<Tensor> caches{register_buffer("cache", torch::ones(2))}, outputs;
+  double scale = 1;
+};
+
+TEST(Freezing, SeesVectorsOfTensorsAndResultsThatAreNoTensors) {
+  const auto model = std::make_shared<Holding>();
+  const auto net = bg::wrap(model);
+  const Tensor x = torch::ones(2);
+  const auto fast = bg::optimize_for_inference(net.trace_with(&Holding::listed, x));
+  EXPECT_TRUE(same_bits(fast(x), x * 2));
+  model->caches[0] = torch::zeros(2);
+  EXPECT_TRUE(refuses([&] { fast(x); }, {"member of Holding", "another tensor"}));
+  EXPECT_TRUE(refuses([&] { bg::optimize_for_inference(net.trace_with(&Holding::collecting, x)); },
+                      {"member of Holding"}));
+  const auto scaled = net.trace_with(&Holding::scaled, x);
+  model->scale = 2;
+  EXPECT_TRUE(refuses([&] { bg::optimize_for_inference(scaled); }, {"output", "trace again"}));
+}
+
 struct Counting : nn::Module {
   Tensor hidden(const Tensor& x) { return fc(x) * ++*behind; }
   Tensor plain(const Tensor& x) { return ++step > 100 ? x : fc(x); }
   Tensor carried(const Tensor& x) { return total = total + fc(x); }
   Tensor first(const Tensor& x) { return std::exchange(is_new, false) ? x * 2 : fc(x); }
+  Tensor delayed(const Tensor& x) { return std::exchange(total, fc(x).detach()); }
+  Tensor alternating(const Tensor& x) { return ++*behind % 2 == 0 ? x * 2 : fc(x); }
   Tensor stored(const Tensor& x) { return (last = fc(x)).tanh(); }
   nn::Linear fc = register_module("fc", nn::Linear(2, 2));
   std::unique_ptr<int> behind = std::make_unique<int>();
@@ -154,6 +279,7 @@ TEST(Freezing, RefusesAForwardWhoseCallsDiffer) {
            {&Counting::hidden, "aten::mul in Counting (every_call_test.cpp:"},
            {&Counting::plain, "changes a member of Counting"},
            {&Counting::carried, "reads a member that forward replaces"},
+           {&Counting::delayed, "returns the earlier tensor"},
            {&Counting::first, "its next call differs from aten::mul in Counting"}}) {
     const auto model = std::make_shared<Counting>();
     const auto traced = bg::wrap(model).trace_with(method, x);
@@ -163,6 +289,13 @@ TEST(Freezing, RefusesAForwardWhoseCallsDiffer) {
     EXPECT_TRUE(model->step == 0 && model->is_new);
     EXPECT_TRUE(same_bits(model->total, torch::zeros(2)));
   }
+}
+
+TEST(Freezing, ComparesTwoNewCalls) {
+  const Tensor x = torch::ones(2);
+  const auto traced = bg::wrap(std::make_shared<Counting>()).trace_with(&Counting::alternating, x);
+  traced(x);
+  EXPECT_TRUE(refuses([&] { frozen(traced); }, {"its next call differs"}));
 }
 
 TEST(Freezing, TakesASpecialFirstCallOnceItIsMadeAndReturnsAStoredActivation) {

@@ -201,7 +201,7 @@ TEST(Live, BuildersRunOnceACallInTheirScope) {
     net.config().activation_checkpointing(checkpointed);
     EXPECT_TRUE(same_bits(observe(net.call_with(twice, x)), expected));
   }
-  EXPECT_EQ(builds, 6);
+  EXPECT_EQ(builds, 7);
   EXPECT_TRUE(same_bits(expected[1], expected[1] * mask));
 
   const auto outer = wrap_lambda([&](const Tensor& input) { return net.call_with(twice, input); });

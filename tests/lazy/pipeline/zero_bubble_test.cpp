@@ -124,7 +124,7 @@ TEST(ZeroBubble, TimelinesShowBothPartsAndLessIdling) {
       next_token_loss, {.micro_batches = 8, .schedule = kZeroBubble, .timeline = true});
   pipeline.step(x, x);
   for (const bg::Timeline& timeline :
-       {pipeline.timeline(), traced.timeline({.schedule = kZeroBubble})}) {
+       {pipeline.timeline(), traced.timeline({.micro_batches = 8, .schedule = kZeroBubble})}) {
     EXPECT_EQ(std::ranges::count(timeline.events, bg::Timeline::Kind::kBackward,
                                  &bg::Timeline::Event::kind),
               4 * 8);

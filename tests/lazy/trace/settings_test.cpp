@@ -63,16 +63,19 @@ TEST(Settings, AChoiceOfKernelsInsideForwardIsRefused) {
       {"denormals", [&](bool on) { at::Context::setFlushDenormal(on); }}};
   const Tensor x = torch::ones(2);
   for (const auto& [name, set] : settings) {
-    const auto net = support::wrap_lambda([&set](const Tensor& input) {
+    bool around = false;
+    const auto net = support::wrap_lambda([&set, &around](const Tensor& input) {
       set(true);
       Tensor result = input.exp();
-      set(false);
+      set(around);
       return result;
     });
     EXPECT_TRUE(refuses([&] { support::replayed(net, x); },
                         {"settings_test.cpp:", name, "around the call"}));
+    around = true;
     set(true);
     EXPECT_TRUE(same_bits(support::replayed(net, x), x.exp())) << name;
+    set(false);
   }
 }
 
