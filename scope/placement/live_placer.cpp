@@ -43,7 +43,8 @@ void LivePlacer::prefer_modules_among(std::span<const uintptr_t> words) {
     }
   }
   for (size_t block = 0; block < blocks.size(); ++block)
-    preferred_before_[block + 1] = int{counts[block] > 0 && counts[block] == most_by_parent[blocks[block].parent]};
+    preferred_before_[block + 1] =
+        int{counts[block] > 0 && counts[block] == most_by_parent[blocks[block].parent]};
   std::partial_sum(preferred_before_.begin(), preferred_before_.end(), preferred_before_.begin());
 }
 
