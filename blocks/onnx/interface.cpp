@@ -1,6 +1,7 @@
 #include "blockgraph/blocks/onnx/interface.h"
 
 #include <algorithm>
+#include <range/v3/view/transform.hpp>
 
 #include "blockgraph/lazy/onnx/constants.h"
 #include "blockgraph/scope/text.h"

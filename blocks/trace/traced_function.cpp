@@ -149,15 +149,15 @@ Outcome TracedFunction::call(const Invocation& call) const {
   return outcome;
 }
 
-void TracedFunction::verify(const Invocation& given) const {
-  const Invocation call = substitute_for(given, "verify").value_or(given);
-  const Pointer runnable = runnable_for(call, "verify");
+void TracedFunction::verify(const Invocation& call) const {
+  const Invocation own = substitute_for(call, "verify").value_or(call);
+  const Pointer runnable = runnable_for(own, "verify");
   const Recording& recording = runnable->unedited().recording();
   const Tree& tree = Tree::of(root_);
   const Gate::Alone alone(*tree.gate, "verify");
   const ModesGuard modes(recording.data().modes);
   const Runner traced(recording.capture.graph);
-  const std::vector<at::Tensor> inputs = traced.for_rehearsal(call.arguments.tensors);
+  const std::vector<at::Tensor> inputs = traced.for_rehearsal(own.arguments.tensors);
   Verification verification(traced, inputs);
   std::vector<at::Tensor> results;
   {
@@ -165,7 +165,7 @@ void TracedFunction::verify(const Invocation& given) const {
     // state, its tensors must move on with that.
     std::optional<Trace> now;
     if (runnable->unedited().can_take_back_a_call())
-      now.emplace(root_, call, CaptureOptions{.keeps_changes = true});
+      now.emplace(root_, own, CaptureOptions{.keeps_changes = true});
     const auto undo = c10::make_scope_exit([&] {
       if (!(now ? *now : runnable->unedited()).can_take_back_a_call()) return;
       verification.undo_eager();
@@ -176,7 +176,7 @@ void TracedFunction::verify(const Invocation& given) const {
               .tensors = tensors,
               .has_builders = tree.builders > 0,
               .watcher = &verification},
-             [&] { results = call.run(inputs).tensors; });
+             [&] { results = own.run(inputs).tensors; });
     for (at::Tensor& result : results) result = result.detach().clone();
   }
   verification.check_eager(results);

@@ -169,7 +169,7 @@ std::string_view counted_item(std::string_view path, std::string_view next) {
   const size_t begin = path.substr(0, same).find_last_not_of("0123456789") + 1;
   uint64_t number = 0;
   const auto [end, error] = std::from_chars(path.data() + begin, path.data() + path.size(), number);
-  const std::string_view item(path.data(), end);
+  const std::string_view item = path.substr(0, end - path.data());
   const bool follows =
       error == std::errc() &&
       next.substr(begin) == std::to_string(number + 1).append(path.substr(item.size()));

@@ -31,7 +31,8 @@ std::vector<std::span<Word>> own_words(const std::shared_ptr<Module>& module) {
   Module& base = *module;
   std::byte* end = end_of_allocation(module, typeid(base), dynamic_cast<void*>(&base));
   if (end == nullptr) return {};
-  return {span_of(dynamic_cast<void*>(&base), &base), span_of(&base + 1, end)};
+  return {span_of(dynamic_cast<void*>(&base), &base),
+          span_of(std::to_address(words_of(base).end()), end)};
 }
 
 std::optional<at::Tensor> tensor_at(Word word) {
@@ -124,7 +125,7 @@ bool Members::add_vector(size_t from, size_t i) {
     if (owns_block) add_block(region, words[0], items.size_bytes());
     return owns_block;
   }
-  if (items.empty() || (!(owns_block && items.size_bytes() <= kMaxBlockBytes) &&
+  if (items.empty() || ((!owns_block || items.size_bytes() > kMaxBlockBytes) &&
                         !std::ranges::all_of(items, [&](Word item) { return pin(item); })))
     return false;
   vectors_[&region.words[i]] = regions_.size();

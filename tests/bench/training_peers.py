@@ -126,24 +126,26 @@ def measure(program: list[str], mode: str, unit: str, two_ranks: bool = False) -
 def compare(binary: str) -> None:
     ours = [binary]
     theirs = [sys.executable, __file__]
-    rows = [
-        ("24 layers, plain", "plain", "plain", "megabytes"),
-        ("24 layers, checkpointed", "checkpoint", "checkpoint", "megabytes"),
-        ("  its first call", "first", "checkpoint", "megabytes"),
-        ("  as a Program", "program", "checkpoint", "megabytes"),
-        ("24 layers, plain", "plain", "plain", "seconds"),
-        ("24 layers, checkpointed", "checkpoint", "checkpoint", "seconds"),
-        ("  its first call", "first", "checkpoint", "seconds"),
-        ("  as a Program", "program", "checkpoint", "seconds"),
-    ]
     print(f"{'':26}{'':10}{'blockgraph':>12}{'PyTorch':>12}{'ratio':>8}")
-    for title, our_mode, their_mode, unit in rows:
-        pairs = [
-            (measure(ours, our_mode, unit), measure(theirs, their_mode, unit))
-            for _ in range(ROUNDS if unit == "seconds" else 1)
-        ]
-        a, b = (statistics.median(side) for side in zip(*pairs, strict=True))
-        print(f"{title:26}{unit:10}{a:12.2f}{b:12.2f}{a / b:8.2f}", flush=True)
+    # Each of PyTorch's modes, and those of ours that it is compared with.
+    groups = {
+        "plain": {"24 layers, plain": "plain"},
+        "checkpoint": {
+            "24 layers, checkpointed": "checkpoint",
+            "  its first call": "first",
+            "  as a Program": "program",
+        },
+    }
+    for unit in ("megabytes", "seconds"):
+        for their_mode, rows in groups.items():
+            sides = [(theirs, their_mode), *((ours, mode) for mode in rows.values())]
+            rounds = [
+                [measure(program, mode, unit) for program, mode in sides]
+                for _ in range(ROUNDS if unit == "seconds" else 1)
+            ]
+            b, *own = (statistics.median(side) for side in zip(*rounds, strict=True))
+            for title, a in zip(rows, own, strict=True):
+                print(f"{title:26}{unit:10}{a:12.2f}{b:12.2f}{a / b:8.2f}", flush=True)
     print("Two stages over one: our threads, our processes, PyTorch's processes")
     for _ in range(ROUNDS):
         one, threads, processes = (
