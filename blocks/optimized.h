@@ -25,6 +25,8 @@ class BLOCKGRAPH_API Server {
   ~Server();
 
   void run(c10::function_ref<void()> body) const;
+  /// Runs `body`, of which `graph` is the trace, and times its ops.
+  Profile profile(const Graph& graph, c10::function_ref<void()> body) const;
   LoadReport load(const std::filesystem::path& source, const LoadOptions& options) const;
 
  private:
@@ -39,7 +41,8 @@ template <class Module>
 class Optimized {
  public:
   Optimized(const Net<Module>& net, const InferenceOptions& options)
-      : module_(std::dynamic_pointer_cast<Module>(net.origin().module)),
+      : net_(net),
+        module_(std::dynamic_pointer_cast<Module>(net.origin().module)),
         server_(std::make_shared<const detail::Server>(net, options)) {}
 
   /// Runs forward(args...) without gradients, on any shapes. Several threads may do so at once.
@@ -63,6 +66,30 @@ class Optimized {
     }
   }
 
+  /// Traces forward(args...), and then makes that call once, as any other. Returns which kernel ran
+  /// for each op, and for how long.
+  template <class... Args>
+  Profile profile(Args&&... args) const {
+    return profile_with(detail::Forward(), std::forward<Args>(args)...);
+  }
+
+  /// Profiles function(module, args...) in the same way.
+  template <class Function, class... Args>
+  Profile profile_with(Function function, Args&&... args) const {
+    const at::NoGradGuard no_grad;
+    const Graph graph = net_.trace_with(function, args...).graph();
+    const auto call = [&] {
+      return detail::call_directly(function, *module_, std::forward<Args>(args)...);
+    };
+    if constexpr (std::is_void_v<decltype(call())>) {
+      return server_->profile(graph, call);
+    } else {
+      // A result that is dropped would never be computed.
+      std::optional<decltype(call())> result;
+      return server_->profile(graph, [&] { result.emplace(call()); });
+    }
+  }
+
   /// Loads the whole model, as `load_weights` does. A deferred matrix that is to be stored smaller
   /// is rounded as it is read and stays deferred in the model, so its float32 is never kept.
   LoadReport load_weights(const std::filesystem::path& source,
@@ -71,6 +98,7 @@ class Optimized {
   }
 
  private:
+  Net<Module> net_;
   std::shared_ptr<Module> module_;
   std::shared_ptr<const detail::Server> server_;
 };

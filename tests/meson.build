@@ -314,7 +314,7 @@ test(
 # `./dev bench` builds these, with optimisation, and `./dev lint` checks that they compile.
 benchmarks = {}
 every_benchmark = []
-foreach name : ['bench', 'inference', 'live', 'pictures', 'scale', 'training'] + (has_onnx ? ['export'] : [])
+foreach name : ['bench', 'inference', 'layer_sweep', 'live', 'pictures', 'scale', 'training'] + (has_onnx ? ['export'] : [])
   benchmarks += {
     name: executable(
       name == 'bench' ? 'benchmarks' : name + '_benchmarks',
@@ -322,12 +322,12 @@ foreach name : ['bench', 'inference', 'live', 'pictures', 'scale', 'training'] +
       name == 'bench' ? 'support/browser.cpp' : [],
       build_by_default: false,
       cpp_args: '-g1',
-      dependencies: [name == 'export' ? blockgraph_onnx_dep : blockgraph_dep, examples_dep, json],
+      dependencies: [name == 'export' ? blockgraph_onnx_dep : blockgraph_dep, examples_dep, json, helpers],
     ),
   }
   every_benchmark += benchmarks[name]
 endforeach
-foreach name : ['bench', 'live', 'pictures']
+foreach name : ['bench', 'layer_sweep', 'live', 'pictures']
   benchmark(name, benchmarks[name], timeout: 1200)
 endforeach
 alias_target('all_benchmarks', every_benchmark)

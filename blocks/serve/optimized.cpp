@@ -16,6 +16,8 @@ namespace blockgraph::detail {
 struct Server::State {
   Block root;
   Engine engine;
+
+  void run(c10::function_ref<void()> body, OpLog* log);
 };
 
 Server::Server(const Block& root, const InferenceOptions& options)
@@ -35,26 +37,58 @@ Server::Server(const Block& root, const InferenceOptions& options)
     const int top = Tree::index_of(root[path]);
     for (int b = top; b < tree.blocks[top].end; ++b) exact.insert(ties.first(b));
   }
-  for (int b = 0; const BlockData& block : tree.blocks) {
-    const bool smaller = block.type == BlockType::kParameter && !exact.contains(ties.first(b));
-    ++b;
-    if (block.type != BlockType::kModule && block.tensor().defined())
-      state_->engine.weights.add(block.tensor(), smaller ? options.weights : at::kFloat);
+  int64_t elements = 0;
+  int64_t in_matrices = 0;
+  for (int b = 0; b < std::ssize(tree.blocks); ++b) {
+    const BlockData& block = tree.blocks[b];
+    if (block.type != BlockType::kParameter || exact.contains(ties.first(b))) continue;
+    const at::Tensor tensor = block.tensor();
+    if (options.weights == at::kFloat || !tensor.defined()) continue;
+    state_->engine.weights.add(tensor, options.weights);
+    const bool is_recurrent = block.scope->path().find("weight_ih_l") != std::string::npos ||
+                              block.scope->path().find("weight_hh_l") != std::string::npos;
+    elements += tensor.numel();
+    if (tensor.dim() == 2 && !is_recurrent && tensor.is_cpu() && tensor.scalar_type() == at::kFloat)
+      in_matrices += tensor.numel();
+  }
+  if (options.weights == at::kFloat && !options.full_precision.empty())
+    log(LogLevel::kWarnings,
+        "optimize_for_inference: full_precision does nothing unless the option weights is set.");
+  if (2 * in_matrices < elements) {
+    log(LogLevel::kWarnings,
+        "optimize_for_inference: the option weights applies only to the float32 matrices of linear "
+        "layers on the CPU, which hold {}% of this model's parameters. Convolutions and recurrent "
+        "layers stay as they are.",
+        100 * in_matrices / elements);
   }
 }
 
 Server::~Server() = default;
 
-void Server::run(c10::function_ref<void()> body) const {
+void Server::run(c10::function_ref<void()> body) const { state_->run(body, nullptr); }
+
+Profile Server::profile(const Graph& graph, c10::function_ref<void()> body) const {
+  OpLog log;
+  state_->run(body, &log);
+  std::vector<double> seconds;
+  std::vector<std::string> kernels;
+  for (const OpLog::Entry* entry : log.entries_of(GraphAccess::data(graph))) {
+    seconds.push_back(entry != nullptr ? entry->seconds : 0);
+    kernels.push_back(entry != nullptr ? entry->kernel : "not run");
+  }
+  return {graph, std::move(seconds), std::move(kernels)};
+}
+
+void Server::State::run(c10::function_ref<void()> body, OpLog* log) {
   const at::NoGradGuard no_grad;
   // Inside a trace, the function's ops belong to that.
   if (is_lazy_mode()) return body();
-  const Tree& tree = Tree::of(state_->root);
+  const Tree& tree = Tree::of(root);
   const Gate::Shared inside(*tree.gate);
   const bool has_builders = tree.builders > 0;
   if (has_builders) tree.require_unchanged("forward");
   const auto tensors = [&] { return tree.tensors(); };
-  Engine::Call call(state_->engine);
+  Engine::Call call(engine, log);
   run_live(
       {.index = tree.modules, .tensors = tensors, .has_builders = has_builders, .watcher = &call},
       body);
@@ -67,7 +101,7 @@ LoadReport Server::load(const std::filesystem::path& source, const LoadOptions& 
   std::vector<std::pair<at::Tensor, SmallMatrix>> rounded;
   LoadReport report =
       Loading(state_->root, source, options, [&](const at::Tensor& target, const at::Tensor& data) {
-        const at::ScalarType dtype = store.dtype_of(target).value_or(at::kFloat);
+        const at::ScalarType dtype = store.dtype_of(target);
         if (dtype == at::kFloat || !data.is_cpu() || data.scalar_type() != at::kFloat ||
             data.dim() != 2 || data.numel() == 0 || !data.is_contiguous())
           return false;

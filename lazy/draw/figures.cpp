@@ -75,7 +75,8 @@ std::string Ready::text() const {
 
 Figures::Figures(const GraphData& graph, const DrawOptions& options)
     : color(options.color.value_or(options.profile ? ColorBy::kTime : ColorBy::kStage)),
-      stages(stages_of(graph)) {
+      stages(stages_of(graph)),
+      profile(options.profile) {
   if (options.profile) require_profile_of("draw", graph, *options.profile);
   if (color == ColorBy::kTime && !options.profile)
     fail("draw: colouring by time takes a profile. Set .profile = traced.profile(arguments).");
@@ -155,6 +156,8 @@ Facts facts_of(const GraphData& graph, NodeId id, const Figures& figures) {
   if (site.scope->sharded()) facts.emplace_back("sharded", "yes");
   if (figures.is_timed())
     facts.emplace_back("time", duration_text(figures.costs[index(id)].seconds));
+  if (figures.profile && !figures.profile->kernel(id).empty())
+    facts.emplace_back("kernel", figures.profile->kernel(id));
   return facts;
 }
 

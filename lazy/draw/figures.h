@@ -45,6 +45,7 @@ struct Figures {
   std::vector<Ready> ready;
   /// The stages of the ops. It is empty if no stage is set.
   std::vector<int> stages;
+  std::optional<Profile> profile;
 };
 
 inline constexpr std::array kTimePercentiles{70, 90, 95};

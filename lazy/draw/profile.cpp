@@ -67,8 +67,10 @@ void write_longest(std::ostream& stream, std::string_view heading,
 }  // namespace
 }  // namespace detail
 
-Profile::Profile(Graph graph, std::vector<double> seconds)
-    : graph_(std::move(graph)), seconds_(std::move(seconds)) {
+Profile::Profile(Graph graph, std::vector<double> seconds, std::vector<std::string> kernels)
+    : graph_(std::move(graph)), seconds_(std::move(seconds)), kernels_(std::move(kernels)) {
+  if (!kernels_.empty() && kernels_.size() != seconds_.size())
+    detail::fail("profile: there are {} kernels for {} timings.", kernels_.size(), seconds_.size());
   if (seconds_.size() != graph_.nodes().size()) {
     detail::fail("profile: there are {} timings for {} nodes.", seconds_.size(),
                  graph_.nodes().size());
@@ -83,6 +85,11 @@ double Profile::seconds(NodeId node) const {
   return seconds_[detail::index(graph_.node(node).id())];
 }
 
+std::string_view Profile::kernel(NodeId node) const {
+  const size_t position = detail::index(graph_.node(node).id());
+  return kernels_.empty() ? std::string_view() : kernels_[position];
+}
+
 double Profile::seconds(std::string_view block) const {
   const std::vector<Node> nodes = nodes_in(graph_, block);
   if (nodes.empty() && !block.empty())
@@ -95,9 +102,16 @@ double Profile::seconds(std::string_view block) const {
 std::ostream& operator<<(std::ostream& stream, const Profile& profile) {
   const detail::GraphData& graph = detail::GraphAccess::data(profile.graph());
   std::map<std::string, detail::TimeSpent> ops;
+  std::map<std::string, detail::TimeSpent> kernels;
   for (const Node& node : profile.graph().nodes()) {
-    detail::TimeSpent& spent = ops[node.op_name()];
-    spent = {spent.seconds + profile.seconds(node.id()), spent.calls + 1};
+    const auto add = [&](detail::TimeSpent& spent) {
+      spent = {spent.seconds + profile.seconds(node.id()), spent.calls + 1};
+    };
+    const std::string_view kernel = profile.kernel(node.id());
+    add(ops[kernel.empty() ? node.op_name() : fmt::format("{}: {}", node.op_name(), kernel)]);
+    if (kernel.empty()) continue;
+    const std::string block = detail::display_path(*graph[node.id()].site.scope);
+    add(kernels[fmt::format("{}, {}: {}", block, node.op_name(), kernel)]);
   }
   std::map<std::string, detail::TimeSpent> blocks;
   std::unordered_set<const Scope*> counted;
@@ -109,6 +123,8 @@ std::ostream& operator<<(std::ostream& stream, const Profile& profile) {
   }
   detail::write_longest(stream, "Block", blocks, profile.seconds());
   detail::write_longest(stream << '\n', "Op", ops, profile.seconds());
+  if (!kernels.empty())
+    detail::write_longest(stream << '\n', "Block and kernel", kernels, profile.seconds());
   return stream;
 }
 

@@ -13,7 +13,8 @@ namespace blockgraph {
 class BLOCKGRAPH_API Profile {
  public:
   /// Makes a profile from timings of your own, one for each node in program order.
-  Profile(Graph graph, std::vector<double> seconds);
+  /// `kernels` is empty, or says for each node what ran.
+  Profile(Graph graph, std::vector<double> seconds, std::vector<std::string> kernels = {});
   /// Reads a file that `save` wrote. Throws if it holds the profile of another graph.
   static Profile load(const Graph& graph, const std::filesystem::path& file);
 
@@ -24,15 +25,20 @@ class BLOCKGRAPH_API Profile {
   /// or by default that of the whole graph. Throws if no op ran in that block.
   double seconds(std::string_view block = {}) const;
 
+  /// For the profile of an optimized model, returns the kernel that ran for a node, as in "linear"
+  /// or "fused into convolution", or "libtorch, since" and the reason. For any other it is empty.
+  std::string_view kernel(NodeId node) const;
+
   /// Writes a Chrome trace, which Perfetto opens: the ops in sequence, below their blocks.
   void save(const std::filesystem::path& file) const;
 
  private:
   Graph graph_;
   std::vector<double> seconds_;
+  std::vector<std::string> kernels_;
 };
 
-/// Writes the blocks and the kinds of op that take longest.
+/// Writes the blocks and the kinds of op that take longest, and the kernels if it knows them.
 BLOCKGRAPH_API std::ostream& operator<<(std::ostream& stream, const Profile& profile);
 
 }  // namespace blockgraph

@@ -195,7 +195,9 @@ inline constexpr auto kOpFacts = std::to_array<FactRow>({
      "matrix_power max_pool2d mean mul mul_ neg one_hot pow relu relu_ relu6 relu6_ "
      "repeat_interleave rsqrt scaled_dot_product_attention set_ set_data sigmoid sigmoid_ silu "
      "silu_ tanh tanh_ tensordot zeros _pack_padded_sequence _pad_packed_sequence expand expand_as "
-     "broadcast_to logical_not bitwise_not item _local_scalar_dense"},
+     "broadcast_to logical_not bitwise_not item _local_scalar_dense adaptive_avg_pool1d "
+     "adaptive_avg_pool2d avg_pool1d avg_pool2d group_norm hardsigmoid hardsigmoid_ masked_fill_ "
+     "max_pool1d rms_norm softmax"},
 });
 
 /// Calls `visit` with each name of `row`.

@@ -11,7 +11,7 @@
 namespace blockgraph::detail {
 namespace {
 
-thread_local Engine::Call* innermost_call = nullptr;
+constexpr std::string_view kNoKernel = "there is no kernel for it";
 
 /// Whether the op can only return views of its arguments, and so needs no data.
 bool only_views(const c10::OperatorHandle& op) {
@@ -23,12 +23,6 @@ bool only_views(const c10::OperatorHandle& op) {
 }
 
 }  // namespace
-
-Engine::Engine()
-    : weights([](at::StorageImpl* /*weight*/) {
-        for (const Call* call = innermost_call; call != nullptr; call = call->outer_)
-          call->pending_->compute_all();
-      }) {}
 
 void Engine::note(const std::string& reason) {
   const std::scoped_lock lock(mutex_);
@@ -50,26 +44,25 @@ void Engine::run(c10::function_ref<void()> body) {
   sink.call.finish();
 }
 
-Engine::Call::Call(Engine& engine) : engine_(engine), outer_(innermost_call) {
+Engine::Call::Call(Engine& engine, OpLog* log) : engine_(engine), log_(log) {
   if (const std::scoped_lock lock(engine.mutex_); !engine.idle_arenas_.empty()) {
     arena_ = std::move(engine.idle_arenas_.back());
     engine.idle_arenas_.pop_back();
   }
   if (!arena_) arena_ = std::make_shared<Arena>();
   arena_->begin_call();
-  pending_ = std::make_shared<PendingTensors>(arena_);
-  innermost_call = this;
+  pending_ = std::make_shared<PendingTensors>(arena_, log);
 }
 
 Engine::Call::~Call() {
-  // After an exception, members may hold pending tensors, whose weights must not change first.
+  // After an exception, members may hold pending tensors.
   try {
     finish();
   } catch (const std::exception& error) {
     log(LogLevel::kWarnings, "optimize_for_inference: a result is still to be computed: {}",
         error.what());
   }
-  innermost_call = outer_;
+  pending_->computer.log = nullptr;
   const std::scoped_lock lock(engine_.mutex_);
   engine_.idle_arenas_.push_back(std::move(arena_));
 }
@@ -105,24 +98,34 @@ bool Engine::Call::prepare(const c10::OperatorHandle& op, Stack& stack) {
   return true;
 }
 
+std::optional<std::string_view> Engine::Call::try_rule(const c10::OperatorHandle& op, Stack& stack,
+                                                       size_t number) {
+  const OpRule rule = rule_for(op);
+  if (rule == nullptr) return kNoKernel;
+  if (at::GradMode::is_enabled() || at::autocast::is_autocast_enabled(at::kCPU))
+    return "gradients or autocast are enabled";
+  OpContext context{*pending_, engine_.weights, op, stack, number};
+  const std::scoped_lock lock(pending_->mutex);
+  at::Tensor result = rule(context);
+  if (!result.defined()) return context.obstacle;
+  stack.clear();
+  stack.emplace_back(std::move(result));
+  for (at::Tensor& more : context.more) stack.emplace_back(std::move(more));
+  return std::nullopt;
+}
+
 void Engine::Call::on_op(const c10::OperatorHandle& op, Stack& stack, int /*number*/, Run /*run*/) {
   const RealOps real;
-  if (const OpRule rule = rule_for(op)) {
-    OpContext context{*pending_, engine_.weights, op, stack};
-    if (at::GradMode::is_enabled() || at::autocast::is_autocast_enabled(at::kCPU)) {
-      context.obstacle = "gradients or autocast are enabled";
-    } else {
-      const std::scoped_lock lock(pending_->mutex);
-      if (at::Tensor result = rule(context); result.defined()) {
-        stack.clear();
-        stack.emplace_back(std::move(result));
-        return;
-      }
-    }
-    if (!context.obstacle.empty() && logs(LogLevel::kPhases))
-      engine_.note(
-          fmt::format("{} runs in libtorch, since {}.", op.operator_name().name, context.obstacle));
-  }
+  const size_t number = log_ != nullptr ? log_->entries.size() : 0;
+  if (log_ != nullptr) log_->entries.push_back({op});
+  const OpLog::Timer timer(log_, number, "not needed");
+  const std::optional<std::string_view> obstacle = try_rule(op, stack, number);
+  if (!obstacle) return;
+  if (log_ != nullptr)
+    log_->entries[number].kernel =
+        only_views(op) ? "view" : fmt::format("libtorch, since {}", *obstacle);
+  if (obstacle->data() != kNoKernel.data() && logs(LogLevel::kPhases))
+    engine_.note(fmt::format("{} runs in libtorch, since {}.", op.operator_name().name, *obstacle));
   if (prepare(op, stack)) op.callBoxed(stack);
 }
 

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "blockgraph/lazy/inference/pending.h"
 #include "blockgraph/lazy/inference/weight_store.h"
 #include "blockgraph/lazy/live/live_call.h"
 
@@ -11,12 +12,11 @@ namespace blockgraph::detail {
 /// elsewhere. It knows no shapes in advance. Safe to use from several threads.
 class Engine {
  public:
-  Engine();
-
   /// One call, on one thread. The tensors that its ops return may be pending until it has finished.
   class Call final : public LiveWatcher {
    public:
-    explicit Call(Engine& engine);
+    /// If there is a `log`, each op gets an entry in it.
+    explicit Call(Engine& engine, OpLog* log = nullptr);
     Call(const Call&) = delete;
     Call& operator=(const Call&) = delete;
     ~Call() override;
@@ -25,14 +25,16 @@ class Engine {
     void finish();
 
    private:
-    friend Engine;
+    /// Returns why no kernel took the op, or nothing if one did.
+    std::optional<std::string_view> try_rule(const c10::OperatorHandle& op, Stack& stack,
+                                             size_t number);
     /// Gives libtorch's kernel ordinary tensors. Returns false if it has run the op itself.
     bool prepare(const c10::OperatorHandle& op, Stack& stack);
 
     Engine& engine_;
     std::shared_ptr<Arena> arena_;
     std::shared_ptr<PendingTensors> pending_;
-    Call* outer_;
+    OpLog* log_;
   };
 
   /// Runs `body` as a call that sees all of this thread's ops.

@@ -56,7 +56,6 @@ Inference::Inference(const Graph& traced) : runner_(optimize(traced)) {
   // Calls may come on other streams than the one that computes the folded weights.
   std::unordered_set<at::Device> devices;
   for (const ValueData& value : GraphAccess::data(graph()).values) {
-    if (value.source.literal) engine_.weights.add(value.source.kept, at::kFloat);
     if (devices.insert(value.type.device).second) synchronize(value.type.device);
   }
 }

@@ -8,31 +8,29 @@ namespace {
 using kernels::Step;
 using StepKind = Step::Kind;
 
-/// The value of the argument at `position`, if that is pending.
-PendingValue::Ptr pending_argument(const OpContext& c, size_t position = 0) {
+/// Returns the value of the argument at `position`, if that is pending.
+PendingValue::Ptr pending_argument(OpContext& c, size_t position = 0) {
   const at::Tensor& tensor = c.tensor(position);
-  return is_plain(tensor) ? c.pending.value_of(tensor) : nullptr;
+  c.obstacle = "its input comes from libtorch";
+  return OpContext::is_float(tensor) ? c.pending.value_of(tensor) : nullptr;
 }
 
-/// Makes `value` the result of the op, which may work in place.
-at::Tensor emit_step(OpContext& c, const PendingValue::Ptr& value, bool at_once = false) {
-  at::Tensor result;
-  if (c.op.schema().is_mutable()) {
-    result = c.tensor(0);
-    c.pending.replace(result, value);
-  } else {
-    result = c.pending.add(value);
-  }
-  if (at_once) c.pending.compute(*value);
-  return result;
+/// Returns the strides that eager gives an elementwise op whose first operand is this dense one.
+at::DimVector strides_like(const at::Tensor& tensor) {
+  if (tensor.is_contiguous()) return {};
+  if (tensor.is_contiguous(at::MemoryFormat::ChannelsLast))
+    return strides_in(at::MemoryFormat::ChannelsLast, tensor.sizes());
+  return at::DimVector(tensor.strides());
 }
 
-at::Tensor unary(OpContext& c, Step step) {
-  PendingValue::Ptr input = pending_argument(c);
-  return input ? emit_step(c, after_step(std::move(input), step)) : at::Tensor();
+at::Tensor unary(OpContext& c, const Step& step) {
+  PendingValue::Ptr value = pending_argument(c);
+  if (!value) return {};
+  value = c.after(std::move(value), step);
+  return c.emit(value, strides_like(c.tensor(0)));
 }
 
-/// A real number that float32 can hold.
+/// Returns the argument if it is a real number that float32 can hold.
 std::optional<float> number_of(const c10::IValue& argument) {
   if (!argument.isDouble() && !argument.isInt()) return std::nullopt;
   const double number = argument.toScalar().toDouble();
@@ -75,75 +73,131 @@ at::Tensor dropout_rule(OpContext& c) {
   return passes ? c.tensor(0) : at::Tensor();
 }
 
-/// Whether `operand` has one number for each channel of `value`, and broadcasts along all else.
-bool is_per_channel(const at::Tensor& operand, const PendingValue& value) {
-  const int64_t dim = value.channel_dim - (std::ssize(value.sizes) - operand.dim());
-  return operand.dim() <= std::ssize(value.sizes) && dim >= 0 &&
-         operand.size(dim) == operand.numel() && operand.numel() == value.sizes[value.channel_dim];
+template <StepKind kKind>
+at::Tensor scalar_rule(OpContext& c) {
+  const auto number = number_of(c.arguments[1]);
+  if (!number || (c.arguments.size() > 2 && number_of(c.arguments[2]) != 1.0F)) return {};
+  if (kKind == StepKind::kAdd || kKind == StepKind::kSubtract)
+    return unary(c, {.a = 1, .b = kKind == StepKind::kAdd ? *number : -*number});
+  const float factor = kKind == StepKind::kMultiply ? *number : 1 / *number;
+  return kKind == StepKind::kMultiply || std::isnormal(factor) ? unary(c, {.a = factor, .b = -0.0F})
+                                                               : at::Tensor();
 }
 
-/// `add` and `mul`, with a number, a tensor of the same shape, or one for each channel.
-template <bool kAdds>
+/// Whether the dimensions along which `small` varies lie in memory in the same order in `large`.
+bool has_order_of(const at::Tensor& small, const at::Tensor& large) {
+  for (int64_t a = -small.dim(); a < 0; ++a) {
+    for (int64_t b = a + 1; b < 0; ++b) {
+      if (small.size(a) > 1 && small.size(b) > 1 &&
+          (small.stride(a) > small.stride(b)) != (large.stride(a) > large.stride(b)))
+        return false;
+    }
+  }
+  return true;
+}
+
+/// Arithmetic on two tensors, of which one is pending and one has the sizes of the result.
+template <StepKind kKind>
 at::Tensor binary_rule(OpContext& c) {
-  if (kAdds && number_of(c.arguments[2]) != 1.0F) return {};
-  if (!c.arguments[1].isTensor()) {
-    const auto number = number_of(c.arguments[1]);
-    if (!number) return {};
-    return unary(
-        c, {.kind = StepKind::kAffine, .a = kAdds ? 1 : *number, .b = kAdds ? *number : -0.0F});
+  constexpr bool kCommutes = kKind == StepKind::kAdd || kKind == StepKind::kMultiply;
+  const bool in_place = c.op.schema().is_mutable();
+  if (!pending_argument(c) && (in_place || !pending_argument(c, 1))) return {};
+  if (!c.can_read(c.tensor(0)) || !c.can_read(c.tensor(1)) ||
+      (c.arguments.size() > 2 && number_of(c.arguments[2]) != 1.0F))
+    return {};
+  const bool swaps =
+      kCommutes && !in_place && !at::is_expandable_to(c.tensor(1).sizes(), c.tensor(0).sizes());
+  const at::Tensor& large = c.tensor(swaps ? 1 : 0);
+  const at::Tensor& small = c.tensor(swaps ? 0 : 1);
+  const auto operand = broadcast(small.sizes(), large.sizes());
+  if (!operand || !large.is_non_overlapping_and_dense() || (swaps && !has_order_of(small, large)) ||
+      (operand->run < 8 && operand->run < large.numel()))
+    return c.decline("no kernel takes this broadcast");
+  PendingValue::Ptr value = c.pending.read(large);
+  PendingValue::Ptr other = c.pending.read(small);
+  const auto is_sigmoid_of = [](const PendingValue::Ptr& a, const PendingValue::Ptr& b) {
+    return a->kind == PendingValue::Kind::kStep && a->step.kind == StepKind::kSigmoid &&
+           a->inputs[0] == b;
+  };
+  if (kKind == StepKind::kMultiply && is_sigmoid_of(value, other)) std::swap(value, other);
+  if (kKind == StepKind::kMultiply && is_sigmoid_of(other, value)) {
+    value = c.after(std::move(value), {StepKind::kSilu});
+  } else {
+    value = c.after(std::move(value), {kKind, *operand}, std::move(other));
   }
-  const size_t own = c.op.schema().is_mutable() || pending_argument(c) ? 0 : 1;
-  PendingValue::Ptr input = pending_argument(c, own);
-  const at::Tensor& other = c.tensor(1 - own);
-  if (!input || !is_plain(other) || !other.is_contiguous() || c.is_held(other)) return {};
-  if (other.sizes() == at::IntArrayRef(input->sizes)) {
-    PendingValue::Ptr value =
-        after_step(std::move(input), {kAdds ? StepKind::kAdd : StepKind::kMultiply});
-    value->operand = c.pending.read(other, /*at_once=*/true);
-    const bool at_once = value->operand->borrowed.defined();
-    return emit_step(c, value, at_once);
-  }
-  if (!is_per_channel(other, *input)) return {};
-  return emit_step(
-      c, after_step(std::move(input), {kAdds ? StepKind::kShiftChannels : StepKind::kScaleChannels},
-                    floats_of(other)));
+  return c.emit(value, strides_like(large));
+}
+
+at::Tensor masked_fill_rule(OpContext& c) {
+  const at::Tensor& mask = c.tensor(1);
+  const c10::IValue& fill = c.arguments[2];
+  const auto number = fill.isDouble() && std::isinf(fill.toDouble())
+                          ? std::optional(static_cast<float>(fill.toDouble()))
+                          : number_of(fill);
+  PendingValue::Ptr value = pending_argument(c);
+  if (!value || !number || !mask.defined() || !mask.is_cpu() || mask.is_nested() ||
+      mask.layout() != at::kStrided || mask.scalar_type() != at::kBool)
+    return {};
+  const auto operand = broadcast(mask.sizes(), value->sizes);
+  if (!operand) return c.decline("no kernel takes this broadcast");
+  PendingValue::Ptr flags = c.pending.computer.empty(mask.sizes());
+  std::copy_n(mask.expect_contiguous()->const_data_ptr<bool>(), flags->numel,
+              static_cast<float*>(flags->memory.get()));
+  value = c.after(std::move(value), {StepKind::kFill, *operand, *number}, std::move(flags));
+  return c.emit(value);
 }
 
 at::Tensor batch_norm_rule(OpContext& c) {
-  PendingValue::Ptr input = pending_argument(c);
-  if (!input || input->channel_dim != 1 || c.arguments[5].toBool()) return {};
-  const int64_t channels = input->sizes[1];
+  const at::Tensor& x = c.tensor(0);
+  if (c.arguments[5].toBool()) return c.decline("it is in train mode");
+  PendingValue::Ptr value = pending_argument(c);
+  if (!value || x.dim() < 2 ||
+      (!x.is_contiguous() && !x.is_contiguous(at::MemoryFormat::ChannelsLast)))
+    return {};
+  const int64_t channels = x.size(1);
   // The weight, the bias, the mean and the variance.
   std::array<const float*, 4> given{};
   for (size_t i = 0; i < given.size(); ++i) {
     const at::Tensor& tensor = c.tensor(i + 1);
     if (!tensor.defined() && i < 2) continue;
-    if (!is_plain(tensor) || tensor.sizes() != at::IntArrayRef(channels) || !tensor.is_contiguous())
+    if (!c.can_read(tensor) || tensor.sizes() != at::IntArrayRef(channels) ||
+        !tensor.is_contiguous())
       return {};
     given[i] = tensor.const_data_ptr<float>();
   }
-  const auto [weight, bias, mean, variance] = given;
-  const auto epsilon = static_cast<float>(c.arguments[7].toDouble());
-  std::vector<float> constants(2 * channels);
-  for (int64_t i = 0; i < channels; ++i) {
-    constants[i] = (weight != nullptr ? weight[i] : 1) / std::sqrt(variance[i] + epsilon);
-    constants[channels + i] = (bias != nullptr ? bias[i] : 0) - mean[i] * constants[i];
-  }
-  return emit_step(c, after_step(std::move(input), {StepKind::kNormalize}, std::move(constants)));
+  PendingValue::Ptr constants = c.pending.computer.empty(2 * channels);
+  kernels::fold_norm(given, channels, static_cast<float>(c.arguments[7].toDouble()),
+                     static_cast<float*>(constants->memory.get()));
+  const auto operand =
+      kernels::Operand::per_channel(nullptr, channels, x.numel() / (x.size(0) * channels));
+  value = c.after(std::move(value),
+                  {.kind = StepKind::kNormalize, .operand = operand, .shifts = channels},
+                  std::move(constants));
+  return c.emit(value, strides_like(x));
 }
 
 }  // namespace
 
 std::span<const NamedRule> step_rules() {
   static constexpr auto kRules = std::to_array<NamedRule>({
-      {"add", "Tensor", binary_rule<true>},
-      {"add_", "Tensor", binary_rule<true>},
-      {"add", "Scalar", binary_rule<true>},
-      {"add_", "Scalar", binary_rule<true>},
-      {"mul", "Tensor", binary_rule<false>},
-      {"mul_", "Tensor", binary_rule<false>},
-      {"mul", "Scalar", binary_rule<false>},
-      {"mul_", "Scalar", binary_rule<false>},
+      {"add", "Tensor", binary_rule<StepKind::kAdd>},
+      {"add_", "Tensor", binary_rule<StepKind::kAdd>},
+      {"add", "Scalar", scalar_rule<StepKind::kAdd>},
+      {"add_", "Scalar", scalar_rule<StepKind::kAdd>},
+      {"sub", "Tensor", binary_rule<StepKind::kSubtract>},
+      {"sub_", "Tensor", binary_rule<StepKind::kSubtract>},
+      {"sub", "Scalar", scalar_rule<StepKind::kSubtract>},
+      {"sub_", "Scalar", scalar_rule<StepKind::kSubtract>},
+      {"mul", "Tensor", binary_rule<StepKind::kMultiply>},
+      {"mul_", "Tensor", binary_rule<StepKind::kMultiply>},
+      {"mul", "Scalar", scalar_rule<StepKind::kMultiply>},
+      {"mul_", "Scalar", scalar_rule<StepKind::kMultiply>},
+      {"div", "Tensor", binary_rule<StepKind::kDivide>},
+      {"div_", "Tensor", binary_rule<StepKind::kDivide>},
+      {"div", "Scalar", scalar_rule<StepKind::kDivide>},
+      {"div_", "Scalar", scalar_rule<StepKind::kDivide>},
+      {"masked_fill", "Scalar", masked_fill_rule},
+      {"masked_fill_", "Scalar", masked_fill_rule},
       {"batch_norm", "", batch_norm_rule},
       {"dropout", "", dropout_rule},
       {"dropout_", "", dropout_rule},
@@ -164,6 +218,8 @@ std::span<const NamedRule> step_rules() {
       {"sigmoid_", "", activation_rule<StepKind::kSigmoid>},
       {"tanh", "", activation_rule<StepKind::kTanh>},
       {"tanh_", "", activation_rule<StepKind::kTanh>},
+      {"hardsigmoid", "", activation_rule<StepKind::kHardsigmoid>},
+      {"hardsigmoid_", "", activation_rule<StepKind::kHardsigmoid>},
       {"hardswish", "", activation_rule<StepKind::kHardswish>},
       {"hardswish_", "", activation_rule<StepKind::kHardswish>},
   });

@@ -3,6 +3,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/embedding.h>
 
+#include <bit>
 #include <cmath>
 
 #include "blockgraph/lazy/kernels/tasks.h"
@@ -24,16 +25,28 @@ float round_to_int8(std::span<const float> row, int8_t* to) {
   return scale;
 }
 
-void point_at(PendingValue& product, const SmallMatrix& matrix, int64_t first_row) {
+SmallRows rows_of(const SmallMatrix& matrix, int64_t first, int64_t rows) {
   using Element = kernels::Matrix::Element;
   const at::Tensor& values = matrix.values;
-  product.weights.data = static_cast<const std::byte*>(values.const_data_ptr()) +
-                         first_row * values.size(1) * values.element_size();
-  product.weights.element = matrix.scales.defined() ? Element::kInt8 : Element::kBFloat16;
-  if (matrix.scales.defined())
-    product.weights.scales = matrix.scales.const_data_ptr<float>() + first_row;
-  product.weights_memory = values.storage();
-  product.weights_scales = matrix.scales;
+  const bool is_scaled = matrix.scales.defined();
+  return {{static_cast<const std::byte*>(values.const_data_ptr()) +
+               first * values.size(1) * values.element_size(),
+           rows, values.size(1), is_scaled ? Element::kInt8 : Element::kBFloat16,
+           is_scaled ? matrix.scales.const_data_ptr<float>() + first : nullptr},
+          matrix};
+}
+
+/// A weight's version and some of its elements. They show a write that its storage's mark misses,
+/// as when new weights are copied in through a pointer that was taken earlier.
+using Fingerprint = std::array<uint32_t, 17>;
+
+Fingerprint fingerprint_of(const at::Tensor& weight) {
+  Fingerprint print{};
+  const auto* data = weight.const_data_ptr<float>();
+  for (int64_t i = 0; i < 16; ++i)
+    print.at(i) = std::bit_cast<uint32_t>(data[(weight.numel() - 1) * i / 15]);
+  if (!weight.is_inference()) print.back() = weight._version();
+  return print;
 }
 
 }  // namespace
@@ -42,12 +55,14 @@ SmallMatrix::SmallMatrix(const at::Tensor& matrix, at::ScalarType dtype)
     : values(at::detail::empty_cpu(matrix.sizes(), dtype)) {
   const int64_t columns = matrix.size(1);
   if (dtype == at::kChar) scales = at::detail::empty_cpu({matrix.size(0), 1}, at::kFloat);
-  kernels::run_tasks(matrix.size(0), kernels::threads_for(matrix.numel()), [&](int64_t r) {
-    const std::span row(matrix.const_data_ptr<float>() + r * columns, columns);
-    if (dtype == at::kChar) {
-      scales.data_ptr<float>()[r] = round_to_int8(row, values.data_ptr<int8_t>() + r * columns);
-    } else {
-      std::ranges::copy(row, values.data_ptr<at::BFloat16>() + r * columns);
+  kernels::run_ranges(matrix.size(0), 1, matrix.numel(), [&](int64_t begin, int64_t end) {
+    for (int64_t r = begin; r < end; ++r) {
+      const std::span row(matrix.const_data_ptr<float>() + r * columns, columns);
+      if (dtype == at::kChar) {
+        scales.data_ptr<float>()[r] = round_to_int8(row, values.data_ptr<int8_t>() + r * columns);
+      } else {
+        std::ranges::copy(row, values.data_ptr<at::BFloat16>() + r * columns);
+      }
     }
   });
 }
@@ -65,10 +80,10 @@ at::Tensor SmallMatrix::rows(const at::Tensor& indices) const {
 /// of a process share this.
 struct WeightStore::Forms {
   struct Form {
-    /// The weight's first element, rows and columns, and the dtype, which is kFloat for Winograd's.
+    /// The weight's first element, its rows and columns, and the smaller dtype.
     std::tuple<const void*, int64_t, int64_t, at::ScalarType> key;
-    std::optional<SmallMatrix> small;
-    std::shared_ptr<const std::vector<float>> winograd;
+    Fingerprint fingerprint;
+    SmallMatrix small;
   };
 
   c10::weak_intrusive_ptr<at::StorageImpl> storage;
@@ -79,13 +94,19 @@ struct WeightStore::Forms {
 void WeightStore::add(const at::Tensor& tensor, at::ScalarType dtype) {
   weights_.insert_or_assign(tensor.unsafeGetTensorImpl(),
                             std::pair(WeakTensor(tensor.getIntrusivePtr()), dtype));
+  if (tensor.has_storage()) by_storage_[storage_of(tensor)] = tensor.unsafeGetTensorImpl();
 }
 
-std::optional<at::ScalarType> WeightStore::dtype_of(const at::Tensor& tensor) const {
-  auto found = weights_.find(tensor.unsafeGetTensorImpl());
-  if (found == weights_.end() && tensor.is_view())
-    found = weights_.find(tensor._base().unsafeGetTensorImpl());
-  return found != weights_.end() ? std::optional(found->second.second) : std::nullopt;
+at::ScalarType WeightStore::dtype_of(const at::Tensor& tensor) const {
+  if (weights_.empty()) return at::kFloat;
+  auto found = weights_.find((tensor.is_view() ? tensor._base() : tensor).unsafeGetTensorImpl());
+  if (found == weights_.end()) found = weights_.find(tensor.unsafeGetTensorImpl());
+  if (found != weights_.end()) return found->second.second;
+  const auto sharer = by_storage_.find(storage_of(tensor));
+  if (sharer == by_storage_.end()) return at::kFloat;
+  const auto& [weak, dtype] = weights_.at(sharer->second);
+  const at::Tensor weight(weak.lock());
+  return weight.defined() && storage_of(weight) == sharer->first ? dtype : at::kFloat;
 }
 
 void WeightStore::hold(const at::Tensor& deferred, SmallMatrix matrix) {
@@ -117,7 +138,7 @@ std::shared_ptr<WeightStore::Forms> WeightStore::forms_of(const at::Storage& sto
     if (forms_.size() >= weights_.size())
       std::erase_if(forms_, [](const auto& each) { return each.second->storage.expired(); });
     forms_.erase(key);
-    if (!watch_pointers(storage, before_write_)) return nullptr;
+    if (!watch_pointers_for_long(storage)) return nullptr;
     entry = marked->insert_or_assign(key, Marked{storage.getWeakStorageImpl()}).first;
   }
   std::shared_ptr<Forms> forms = entry->second.forms.lock();
@@ -125,41 +146,34 @@ std::shared_ptr<WeightStore::Forms> WeightStore::forms_of(const at::Storage& sto
   return forms_[key] = forms;
 }
 
-bool WeightStore::give(PendingValue& product, const at::Tensor& weight, int64_t rows) {
+std::optional<SmallRows> WeightStore::small(const at::Tensor& weight, int64_t rows) {
   // More than these for one storage would be slices that change with the input.
   constexpr size_t kMostForms = 8;
   const int64_t columns = weight.numel() / rows;
-  product.weights = {.rows = rows, .columns = columns};
   if (const SmallMatrix* matrix = held(weight)) {
-    point_at(product, *matrix, weight.storage_offset() / columns);
-    return true;
+    if (matrix->values.size(1) != columns || weight.storage_offset() % columns != 0)
+      return std::nullopt;
+    return rows_of(*matrix, weight.storage_offset() / columns, rows);
   }
-  product.weights.data = weight.const_data_ptr();
-  product.weights_memory = weight.storage();
-  const bool linear = product.kind == PendingValue::Kind::kLinear;
-  const at::ScalarType dtype = linear ? *dtype_of(weight) : at::kFloat;
-  if (linear ? dtype == at::kFloat : !kernels::suits_winograd(product.windows, rows))
-    return tells_of_pointers() && forms_of(weight.storage()) != nullptr;
+  const at::ScalarType dtype = dtype_of(weight);
+  if (dtype == at::kFloat) return std::nullopt;
+  const Fingerprint fingerprint = fingerprint_of(weight);
   const std::shared_ptr<Forms> forms = forms_of(weight.storage());
-  if (!forms) return false;
+  if (!forms) return std::nullopt;
 
   const std::scoped_lock lock(forms->mutex);
-  const std::tuple key(product.weights.data, rows, columns, dtype);
+  const std::tuple key(weight.const_data_ptr(), rows, columns, dtype);
+  std::erase_if(forms->all, [&](const Forms::Form& each) {
+    return each.key == key && each.fingerprint != fingerprint;
+  });
   auto form = std::ranges::find(forms->all, key, &Forms::Form::key);
   if (form == forms->all.end()) {
-    Forms::Form made{key};
-    if (linear) {
-      made.small.emplace(weight.as_strided({rows, columns}, {columns, 1}), dtype);
-    } else {
-      made.winograd =
-          std::make_shared<std::vector<float>>(kernels::winograd_weights(product.weights));
-    }
     if (forms->all.size() == kMostForms) forms->all.pop_back();
-    form = forms->all.insert(forms->all.begin(), std::move(made));
+    form = forms->all.insert(
+        forms->all.begin(),
+        {key, fingerprint, SmallMatrix(weight.as_strided({rows, columns}, {columns, 1}), dtype)});
   }
-  product.winograd = form->winograd;
-  if (linear) point_at(product, *form->small, 0);
-  return linear || tells_of_pointers();
+  return rows_of(form->small, 0, rows);
 }
 
 }  // namespace blockgraph::detail

@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "blockgraph/lazy/graph/graph_data.h"
-#include "blockgraph/lazy/inference/pending.h"
+#include "blockgraph/lazy/kernels/kernels.h"
 
 namespace blockgraph::detail {
 
@@ -19,36 +19,38 @@ struct SmallMatrix {
   at::Tensor values, scales;
 };
 
-/// The weights that all calls of one optimized model share. The kernels read them where the model
-/// has them. The store adds only the forms that they cannot read there, and makes each again after
-/// a write to its weight.
+/// Some rows of a SmallMatrix as kernels read them, with what keeps them alive.
+struct SmallRows {
+  kernels::Matrix matrix;
+  SmallMatrix owner;
+};
+
+/// The matrices that the linear layers of one optimized model read in a smaller dtype. All other
+/// weights are read where the model has them.
 class WeightStore {
  public:
-  /// `before_write` is called on a thread that is about to write to a weight which is in use.
-  explicit WeightStore(void (*before_write)(at::StorageImpl*)) : before_write_(before_write) {}
-
-  /// Makes `tensor` and its views weights. Linear layers read it as `dtype`.
+  /// Has linear layers read `tensor` and its views as `dtype`.
   void add(const at::Tensor& tensor, at::ScalarType dtype);
-  /// The dtype that `add` was given, if `tensor` is a weight.
-  std::optional<at::ScalarType> dtype_of(const at::Tensor& tensor) const;
+  at::ScalarType dtype_of(const at::Tensor& tensor) const;
 
   /// Has `matrix` stand for a `deferred` weight, which never gets data of its own.
   void hold(const at::Tensor& deferred, SmallMatrix matrix);
   bool holds_any() const { return !held_.empty(); }
-  /// What stands for the storage of `tensor`, or null.
+  /// Returns what stands for the storage of `tensor`, or null.
   const SmallMatrix* held(const at::Tensor& tensor) const;
 
-  /// Sets the weights of a product, from a `weight` that is a contiguous matrix of `rows`. Returns
-  /// whether `before_write` will tell of a change to them.
-  bool give(PendingValue& product, const at::Tensor& weight, int64_t rows);
+  /// Returns the smaller form of a `weight` whose memory is a matrix of `rows`, if it has one. That
+  /// is made again after a write to the weight.
+  std::optional<SmallRows> small(const at::Tensor& weight, int64_t rows);
 
  private:
   struct Forms;
-  /// Null if writes to this storage cannot be noticed.
+  /// Returns null if writes to this storage cannot be noticed.
   std::shared_ptr<Forms> forms_of(const at::Storage& storage);
 
-  void (*before_write_)(at::StorageImpl*);
   std::unordered_map<const at::TensorImpl*, std::pair<WeakTensor, at::ScalarType>> weights_;
+  /// The same by their storages, since a view of an inference tensor does not know its base.
+  std::unordered_map<const at::StorageImpl*, const at::TensorImpl*> by_storage_;
   std::unordered_map<const at::StorageImpl*, std::pair<at::Storage, SmallMatrix>> held_;
   std::unordered_map<const at::StorageImpl*, std::shared_ptr<Forms>> forms_;
 };

@@ -6,6 +6,8 @@
 #include <array>
 #include <atomic>
 #include <cmath>
+#include <numeric>
+#include <vector>
 
 #include "blockgraph/lazy/kernels/tasks.h"
 
@@ -20,50 +22,87 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 #include <hwy/cache_control.h>
-#include <hwy/contrib/math/math-inl.h>
+#include "blockgraph/lazy/kernels/vectors-inl.h"
 #include "blockgraph/lazy/kernels/steps-inl.h"
+#include "blockgraph/lazy/kernels/layout-inl.h"
 #include "blockgraph/lazy/kernels/product-inl.h"
 #include "blockgraph/lazy/kernels/linear-inl.h"
-#include "blockgraph/lazy/kernels/attention-inl.h"
-#include "blockgraph/lazy/kernels/windows-inl.h"
-#include "blockgraph/lazy/kernels/winograd-inl.h"
+#include "blockgraph/lazy/kernels/rows-inl.h"
+#include "blockgraph/lazy/kernels/matrices-inl.h"
+#include "blockgraph/lazy/kernels/convolution-inl.h"
+#include "blockgraph/lazy/kernels/planes-inl.h"
+#include "blockgraph/lazy/kernels/recurrence-inl.h"
 // clang-format on
 
 #if HWY_ONCE
 namespace blockgraph::detail::kernels {
 
-HWY_EXPORT(apply_all);
-HWY_EXPORT(linear_all);
-HWY_EXPORT(convolve_all);
-HWY_EXPORT(max_pool_all);
-HWY_EXPORT(winograd_all);
-HWY_EXPORT(attend_all);
+HWY_EXPORT(run_apply);
+void apply(Steps steps, const float* x, int64_t count, float* y) {
+  HWY_DYNAMIC_DISPATCH(run_apply)(steps, x, count, y);
+}
 
+HWY_EXPORT(run_fold_norm);
+void fold_norm(const std::array<const float*, 4>& norm, int64_t channels, float epsilon, float* y) {
+  HWY_DYNAMIC_DISPATCH(run_fold_norm)(norm, channels, epsilon, y);
+}
+
+HWY_EXPORT(run_copy);
+void copy(std::span<const int64_t> sizes, const float* x, std::span<const int64_t> x_strides,
+          float* y, std::span<const int64_t> y_strides) {
+  HWY_DYNAMIC_DISPATCH(run_copy)(sizes, x, x_strides, y, y_strides);
+}
+
+HWY_EXPORT(run_linear);
+void linear(const Matrix& weights, const float* x, int64_t rows, Steps steps, float* y) {
+  HWY_DYNAMIC_DISPATCH(run_linear)(weights, x, rows, steps, y);
+}
+
+HWY_EXPORT(run_multiply);
+void multiply(const Products& products, Steps steps, float* y) {
+  HWY_DYNAMIC_DISPATCH(run_multiply)(products, steps, y);
+}
+
+HWY_EXPORT(run_attend);
 bool attend(const Attention& attention, float* y) {
-  return HWY_DYNAMIC_DISPATCH(attend_all)(attention, y);
+  return HWY_DYNAMIC_DISPATCH(run_attend)(attention, y);
 }
 
-void apply(const Epilogue& epilogue, const float* x, int64_t count, float* y) {
-  HWY_DYNAMIC_DISPATCH(apply_all)(epilogue, x, count, y);
+HWY_EXPORT(run_convolve);
+void convolve(const Matrix& weights, const Windows& windows, const float* x, Steps steps,
+              float* y) {
+  HWY_DYNAMIC_DISPATCH(run_convolve)(weights, windows, x, steps, y);
 }
 
-void linear(const Matrix& weights, const float* x, int64_t rows, const Epilogue& epilogue,
-            float* y) {
-  HWY_DYNAMIC_DISPATCH(linear_all)(weights, x, rows, epilogue, y);
+HWY_EXPORT(run_convolve_transposed);
+void convolve_transposed(const Matrix& weights, const Windows& windows, const float* x, Steps steps,
+                         float* y) {
+  HWY_DYNAMIC_DISPATCH(run_convolve_transposed)(weights, windows, x, steps, y);
 }
 
-void convolve(const Matrix& weights, const Windows& windows, const float* x,
-              const Epilogue& epilogue, float* y) {
-  HWY_DYNAMIC_DISPATCH(convolve_all)(weights, windows, x, epilogue, y);
+HWY_EXPORT(run_pool);
+void pool(Pooling pooling, const Windows& windows, const float* x, Steps steps, float* y) {
+  HWY_DYNAMIC_DISPATCH(run_pool)(pooling, windows, x, steps, y);
 }
 
-void max_pool(const Windows& windows, const float* x, const Epilogue& epilogue, float* y) {
-  HWY_DYNAMIC_DISPATCH(max_pool_all)(windows, x, epilogue, y);
+HWY_EXPORT(run_normalize);
+void normalize(const Rows& x, bool centers, float epsilon, Steps steps, float* y) {
+  HWY_DYNAMIC_DISPATCH(run_normalize)(x, centers, epsilon, steps, y);
 }
 
-bool convolve_winograd(const float* transformed, int64_t outputs, const Windows& windows,
-                       const float* x, const Epilogue& epilogue, float* y) {
-  return HWY_DYNAMIC_DISPATCH(winograd_all)(transformed, outputs, windows, x, epilogue, y);
+HWY_EXPORT(run_softmax);
+void softmax(const Rows& x, Steps steps, float* y) {
+  HWY_DYNAMIC_DISPATCH(run_softmax)(x, steps, y);
+}
+
+HWY_EXPORT(run_average);
+void average(const Rows& x, Steps steps, float* y) {
+  HWY_DYNAMIC_DISPATCH(run_average)(x, steps, y);
+}
+
+HWY_EXPORT(run_recur);
+void recur(const Recurrence& recurrence, float* y, int64_t stride) {
+  HWY_DYNAMIC_DISPATCH(run_recur)(recurrence, y, stride);
 }
 
 }  // namespace blockgraph::detail::kernels

@@ -3,12 +3,81 @@
 #include <array>
 #include <cstdint>
 #include <span>
-#include <vector>
 
-// CPU kernels for float32 inference, on contiguous memory. Except for Winograd's convolution, they
-// read weights in libtorch's own layout, so any shape runs with no preparation. Highway picks the
-// instructions at run time, and the work is shared among libtorch's threads.
+// CPU kernels for float32 inference. They read weights where libtorch has them, so no shape needs
+// preparation and no copy of a weight outlives a kernel. Memory is contiguous unless strides are
+// given. Highway picks the instructions at run time, and libtorch's threads share the work.
 namespace blockgraph::detail::kernels {
+
+/// A tensor that is broadcast over a kernel's result. The result is divided into runs, along each
+/// of which the operand is either contiguous or one repeated number.
+struct Operand {
+  struct Axis {
+    int64_t size = 1, stride = 0;
+  };
+
+  const float* data = nullptr;
+  /// The number of elements in a run.
+  int64_t run = 1;
+  bool repeats = false;
+  /// The dimensions that count the runs, innermost first. The operand is broadcast along any more.
+  std::array<Axis, 3> axes{};
+
+  /// Returns an operand with one number for each channel of a result of [any, channels, plane].
+  static Operand per_channel(const float* data, int64_t channels, int64_t plane) {
+    return plane == 1 ? Operand{data, channels} : Operand{data, plane, true, {Axis{channels, 1}}};
+  }
+  bool is_per_channel(int64_t channels, int64_t plane) const {
+    const Operand like = per_channel(data, channels, plane);
+    return run == like.run && repeats == like.repeats && axes[0].size == like.axes[0].size &&
+           axes[0].stride == like.axes[0].stride && axes[1].size == 1;
+  }
+};
+
+/// An elementwise op that a kernel applies to its results while they are in the cache.
+struct Step {
+  enum class Kind : uint8_t {
+    kAdd,
+    kSubtract,
+    kMultiply,
+    kDivide,
+    /// Computes x * operand + shift, where the shifts lie `shifts` elements after the operand.
+    kNormalize,
+    /// Gives `a` where the operand is not zero.
+    kFill,
+    /// Computes x * a + b. This kind and the following ones have no operand.
+    kAffine,
+    /// Limits x to [a, b], and keeps NaN.
+    kClamp,
+    /// Multiplies a negative x by a.
+    kLeakyRelu,
+    kGelu,
+    kGeluTanh,
+    kSilu,
+    kSigmoid,
+    kTanh,
+    kHardswish,
+    kHardsigmoid,
+  };
+
+  Kind kind = Kind::kAffine;
+  Operand operand;
+  float a = 0, b = 0;
+  int64_t shifts = 0;
+
+  bool has_operand() const { return kind < Kind::kAffine; }
+};
+/// The steps that a kernel applies to its result, in order.
+using Steps = std::span<const Step>;
+
+/// Applies the steps to `count` elements of `x` and writes them to `y`, which may be `x`.
+void apply(Steps steps, const float* x, int64_t count, float* y);
+/// Writes the scales of a batch norm to `y`, and then its shifts. `norm` is its weight, its bias,
+/// its mean and its variance, of which the first two may be null.
+void fold_norm(const std::array<const float*, 4>& norm, int64_t channels, float epsilon, float* y);
+/// Copies a tensor of these `sizes` from one layout to another.
+void copy(std::span<const int64_t> sizes, const float* x, std::span<const int64_t> x_strides,
+          float* y, std::span<const int64_t> y_strides);
 
 /// A row-major matrix of weights, with a row for each output channel.
 struct Matrix {
@@ -21,110 +90,105 @@ struct Matrix {
   const float* scales = nullptr;
 };
 
-/// An elementwise op that a kernel applies to its results while they are in the cache.
-struct Step {
-  enum class Kind : uint8_t {
-    /// Computes x * operand[channel].
-    kScaleChannels,
-    /// Computes x + operand[channel].
-    kShiftChannels,
-    /// Computes x * operand[channel] + operand[channels + channel].
-    kNormalize,
-    /// kAdd and kMultiply have an operand laid out like the result, and take its matching element.
-    kAdd,
-    kMultiply,
-    /// Computes x * a + b.
-    kAffine,
-    /// Limits x to [a, b], and keeps NaN.
-    kClamp,
-    /// Multiplies a negative x by a.
-    kLeakyRelu,
-    kGelu,
-    kGeluTanh,
-    kSilu,
-    kSigmoid,
-    kTanh,
-    kHardswish,
-  };
+/// Computes y = x * transpose(weights) for `rows` rows of `x`.
+void linear(const Matrix& weights, const float* x, int64_t rows, Steps steps, float* y);
 
-  Kind kind = Kind::kAffine;
-  const float* operand = nullptr;
-  float a = 0, b = 0;
+/// Matrices in a tensor of [samples, heads, rows, columns].
+struct Matrices {
+  const float* data = nullptr;
+  std::array<int64_t, 4> strides{};
+  /// How many heads share one matrix.
+  int64_t group = 1;
 
-  bool is_positional() const { return kind == Kind::kAdd || kind == Kind::kMultiply; }
+  const float* at(int64_t sample, int64_t head) const {
+    return data + sample * strides[0] + head / group * strides[1];
+  }
 };
 
-/// The steps that a kernel applies, in order, to its result. Element i of that result belongs to
-/// the channel i / plane % channels.
-struct Epilogue {
-  std::span<const Step> steps;
-  int64_t channels = 1, plane = 1;
+/// A product of [rows, depth] and [depth, columns] for each head of each sample. The last stride of
+/// `left` must be 1, and so must one of the last two of `right`.
+struct Products {
+  int64_t samples = 1, heads = 1, rows = 0, depth = 0, columns = 0;
+  Matrices left, right;
 };
+void multiply(const Products& products, Steps steps, float* y);
+
+/// The softmax of some products, times the values.
+struct Attention {
+  Products scores;
+  /// The steps between the products and the softmax.
+  Steps steps;
+  /// Whether a query sees only the keys up to its own position. No step may then have an operand.
+  bool causal = false;
+  /// These are [keys, width] for each head, and their last stride must be 1.
+  Matrices values;
+  int64_t width = 0;
+  /// The result's strides for a sample, a head and a query.
+  std::array<int64_t, 3> strides{};
+};
+/// Returns false if a result is not finite, as for a query whose keys are all masked. The scores of
+/// a few queries are in memory at a time.
+bool attend(const Attention& attention, float* y);
 
 /// A window that slides over one dimension.
 struct Slide {
-  int64_t input = 0, kernel = 1, stride = 1, padding = 0, dilation = 1;
+  int64_t input = 1, kernel = 1, stride = 1, padding = 0, dilation = 1;
 
   int64_t output() const {
     return (input + 2 * padding - dilation * (kernel - 1) - 1) / stride + 1;
   }
+  bool is_point() const { return kernel == 1 && stride == 1 && padding == 0; }
 };
 
-/// An input of [batch, channels, height, width] and the window over it.
+/// An input of [batch, channels, depth, height, width] and the window over it.
 struct Windows {
   int64_t batch = 0, channels = 0;
-  Slide down, across;
+  Slide across, down, deep;
 
-  int64_t input_plane() const { return down.input * across.input; }
-  int64_t output_plane() const { return down.output() * across.output(); }
+  int64_t input_plane() const { return deep.input * down.input * across.input; }
+  int64_t output_plane() const { return deep.output() * down.output() * across.output(); }
+  int64_t taps() const { return deep.kernel * down.kernel * across.kernel; }
 };
 
-/// The arguments of scaled dot-product attention.
-struct Attention {
-  /// A tensor of [batch, heads, queries or keys, width]. A mask is [batch, heads, queries, keys].
-  struct Operand {
-    const float* data = nullptr;
-    std::array<int64_t, 4> strides{};
-  };
+/// Computes a convolution. The weights are floats, with a row of [channels of a group, taps] for
+/// each output channel.
+void convolve(const Matrix& weights, const Windows& windows, const float* x, Steps steps, float* y);
+/// Computes a transposed convolution without groups or depth. `windows` lie over its result `y`,
+/// which has their channels, and `x` has an element for each window. The weights are floats, with a
+/// row of [channels, taps] for each channel of `x`.
+void convolve_transposed(const Matrix& weights, const Windows& windows, const float* x, Steps steps,
+                         float* y);
 
-  int64_t batch = 0, heads = 0, queries = 0, keys = 0, width = 0;
-  /// How many heads share their keys and values.
-  int64_t group = 1;
-  float scale = 1;
-  bool causal = false;
-  /// The mask is added to the scores, and its data may be null. The query, the key and the value
-  /// must have a last stride of 1.
-  Operand query, key, value, mask;
+enum class Pooling : uint8_t { kMax, kAverage };
+/// Pools windows without depth. An average counts the padding, and a NaN is a window's maximum.
+void pool(Pooling pooling, const Windows& windows, const float* x, Steps steps, float* y);
+
+/// The input of a kernel that treats each row by itself.
+struct Rows {
+  const float* data = nullptr;
+  int64_t count = 0, width = 0;
 };
+/// Subtracts each row's mean if it `centers`, and divides by the root of its mean square plus
+/// `epsilon`.
+void normalize(const Rows& x, bool centers, float epsilon, Steps steps, float* y);
+void softmax(const Rows& x, Steps steps, float* y);
+void average(const Rows& x, Steps steps, float* y);
 
-/// Computes attention into `y`, as [batch, queries, heads, width]. Returns false if a result is not
-/// finite, as happens for a query whose keys are all masked.
-bool attend(const Attention& attention, float* y);
-/// Applies the epilogue to `count` elements of `x` and writes them to `y`, which may be `x`.
-void apply(const Epilogue& epilogue, const float* x, int64_t count, float* y);
-/// Computes y = x * transpose(weights) for `rows` rows of `x`, and applies the epilogue.
-void linear(const Matrix& weights, const float* x, int64_t rows, const Epilogue& epilogue,
-            float* y);
-/// Computes a 2D convolution without groups, and applies the epilogue. The weights must be floats,
-/// with a row of [channels, kernel height, kernel width] for each output channel.
-void convolve(const Matrix& weights, const Windows& windows, const float* x,
-              const Epilogue& epilogue, float* y);
-/// Takes the largest element of each window, and applies the epilogue. A NaN in a window gives NaN.
-void max_pool(const Windows& windows, const float* x, const Epilogue& epilogue, float* y);
-
-/// Whether Winograd's F(4x4, 3x3), which needs a quarter of the multiplications, applies to this
-/// convolution and is likely to save time. `outputs` is the number of output channels.
-bool suits_winograd(const Windows& windows, int64_t outputs);
-/// The number of output channels whose transformed weights lie together, and are multiplied
-/// together.
-inline constexpr int64_t kWinogradRows = 24;
-/// Transforms each 3x3 filter to the 6x6 that `convolve_winograd` reads, which takes four times the
-/// memory.
-std::vector<float> winograd_weights(const Matrix& weights);
-/// Computes what `convolve` does, from the result of `winograd_weights`. Returns false if a result
-/// is not finite. The caller must then use `convolve`, since this method spreads a NaN over its
-/// tile and turns infinities into NaN.
-bool convolve_winograd(const float* transformed, int64_t outputs, const Windows& windows,
-                       const float* x, const Epilogue& epilogue, float* y);
+/// One direction of one layer of an LSTM or a GRU, with its gates in libtorch's order.
+struct Recurrence {
+  int64_t length = 0, batch = 0;
+  bool reversed = false;
+  /// The hidden state's weights, and its bias or null.
+  Matrix weights;
+  const float* bias = nullptr;
+  /// The input's share of the gates, for each position.
+  const float* gates = nullptr;
+  /// These count the positions from one time step to the next, and from one sample to the next.
+  int64_t time_stride = 0, sample_stride = 0;
+  /// The states of [batch, width], which are updated in place. A GRU has no `cell`.
+  float *hidden = nullptr, *cell = nullptr;
+};
+/// Writes the hidden state of each position to `y`, whose rows are `stride` apart.
+void recur(const Recurrence& recurrence, float* y, int64_t stride);
 
 }  // namespace blockgraph::detail::kernels

@@ -1,117 +1,153 @@
-// Linear layers. A few rows of input are computed as dot products, and more by the tiled product.
+// Linear layers.
 
 HWY_BEFORE_NAMESPACE();
 namespace blockgraph::detail::kernels::HWY_NAMESPACE {
 
-inline constexpr int kDotRows = 4;
-
-/// Computes the dot products of kInputs rows of `x` with kDotRows rows of the weights, and writes
-/// them to `y`. Those rows of the weights start at `row` and lie `gap` apart, and any from `end` on
-/// are left out. `data` is the weights' data with its true type.
-template <int kInputs, class Element>
-HWY_INLINE void dot_rows(const Matrix& weights, const Element* data, int64_t row, int64_t gap,
-                         int64_t end, const float* x, float* y) {
-  constexpr int64_t kPerLine = 64 / sizeof(Element);
-  constexpr int64_t kAhead = 8 * kPerLine;
-  const int64_t depth = weights.columns;
-  std::array<const Element*, kDotRows> rows;
-  Vector sums[kDotRows][kInputs];
-  HWY_UNROLL(4)
-  for (int r = 0; r < kDotRows; ++r) {
-    rows[r] = data + std::min(row + r * gap, end - 1) * depth;
-    HWY_UNROLL(3)
-    for (int i = 0; i < kInputs; ++i) sums[r][i] = hn::Zero(kFloats);
-  }
-  const auto step = [&](int64_t k) HWY_ATTR {
-    HWY_UNROLL(4)
-    for (int r = 0; r < kDotRows; ++r) {
-      const Vector weight = widen(rows[r] + k);
-      HWY_UNROLL(3)
-      for (int i = 0; i < kInputs; ++i)
-        sums[r][i] = hn::MulAdd(weight, load(x + i * depth + k), sums[r][i]);
-    }
-  };
-  int64_t k = 0;
-  for (; k + kPerLine <= depth; k += kPerLine) {
-    HWY_UNROLL(4)
-    for (int r = 0; r < kDotRows; ++r) hwy::Prefetch(rows[r] + k + kAhead);
-    HWY_UNROLL(8)
-    for (int64_t j = 0; j < kPerLine; j += kLanes) step(k + j);
-  }
-  for (; k + kLanes <= depth; k += kLanes) step(k);
-  HWY_UNROLL(4)
-  for (int r = 0; r < kDotRows; ++r) {
-    if (row + r * gap >= end) break;
-    HWY_UNROLL(3)
-    for (int i = 0; i < kInputs; ++i) {
-      float sum = hn::ReduceSum(kFloats, sums[r][i]);
-      for (int64_t j = k; j < depth; ++j)
-        sum += hwy::ConvertScalarTo<float>(rows[r][j]) * x[i * depth + j];
-      y[i * weights.rows + row + r * gap] = sum * scale_of(weights, row + r * gap);
-    }
+/// Calls `visit` with the matrix's data as a pointer of its true type.
+template <class Visit>
+HWY_INLINE void with_elements(const Matrix& matrix, const Visit& visit) {
+  switch (matrix.element) {
+    case Matrix::Element::kFloat:
+      return visit(static_cast<const float*>(matrix.data));
+    case Matrix::Element::kBFloat16:
+      return visit(static_cast<const hwy::bfloat16_t*>(matrix.data));
+    case Matrix::Element::kInt8:
+      return visit(static_cast<const int8_t*>(matrix.data));
   }
 }
 
-/// Computes a linear layer for too few rows of `x` to fill a vector. Reading the weights then takes
-/// all the time, and memory delivers several distant streams faster than one, so each task reads
-/// kDotRows rows that lie far apart.
-inline void linear_by_dots(const Matrix& weights, const float* x, int64_t rows,
-                           const Epilogue& epilogue, float* y) {
-  const Partition partition(1, weights.rows, kLine, rows * weights.rows * weights.columns);
-  partition.run([&](int64_t /*chunk*/, int64_t begin, int64_t end) HWY_ATTR {
-    with_elements(weights, [&](const auto* data) HWY_ATTR {
-      const int64_t gap = ceil_div(end - begin, kDotRows);
-      for (int64_t row = begin; row < begin + gap; ++row) {
-        int64_t i = 0;
-        for (; i + 2 <= rows; i += 2)
-          dot_rows<2>(weights, data, row, gap, end, x + i * weights.columns, y + i * weights.rows);
-        if (i < rows)
-          dot_rows<1>(weights, data, row, gap, end, x + i * weights.columns, y + i * weights.rows);
+inline float scale_of(const Matrix& matrix, int64_t row) {
+  return matrix.scales != nullptr ? matrix.scales[row] : 1;
+}
+
+/// Returns a block of the weights as floats. Those of another type are converted and scaled.
+inline Left block_of(const Matrix& matrix, int64_t row, int64_t rows, int64_t column,
+                     int64_t columns) {
+  const int64_t first = row * matrix.columns + column;
+  if (matrix.element == Matrix::Element::kFloat)
+    return {static_cast<const float*>(matrix.data) + first, matrix.columns, rows};
+  const int64_t pitch = pitch_for(columns);
+  float* room = scratch(Scratch::kLeft, rows * pitch);
+  with_elements(matrix, [&](const auto* data) HWY_ATTR {
+    for (int64_t r = 0; r < rows; ++r) {
+      const Vector scale = all(scale_of(matrix, row + r));
+      const auto* from = data + first + r * matrix.columns;
+      int64_t i = 0;
+      for (; i + kLanes <= columns; i += kLanes) {
+        prefetch(from + i + rows * matrix.columns);
+        store(widen(from + i) * scale, room + r * pitch + i);
       }
-    });
-    for (int64_t at = begin; at < rows * weights.rows; at += weights.rows)
-      finish(epilogue, at, begin, y + at, end - begin, y);
+      if (i < columns) store(widen(from + i, columns - i) * scale, room + r * pitch + i);
+    }
+  });
+  return {room, pitch, rows};
+}
+
+/// Computes outputs `begin` to `end` for too few rows of `x` to fill a vector. Reading the weights
+/// then takes all the time, and memory delivers several distant streams faster than one, so the
+/// rows of weights that are read together lie far apart. It goes `backwards` if the weights that
+/// were read last are likely to be in the cache still.
+inline void dot_outputs(const Matrix& weights, int64_t begin, int64_t end, const float* x,
+                        int64_t rows, float* y, bool backwards = false) {
+  with_elements(weights, [&]<class Element>(const Element* data) HWY_ATTR {
+    const int64_t gap = ceil_div(end - begin, kDotRows);
+    for (int64_t turn = 0; turn < gap; ++turn) {
+      std::array<int64_t, kDotRows> outputs{};
+      std::array<const Element*, kDotRows> from{};
+      for (int r = 0; r < kDotRows; ++r) {
+        outputs[r] = std::min(begin + r * gap + (backwards ? gap - 1 - turn : turn), end - 1);
+        from[r] = data + outputs[r] * weights.columns;
+      }
+      dot_rows(from, x, weights.columns, weights.columns, rows, [&](int64_t i, const float* dots) {
+        for (int r = 0; r < kDotRows; ++r)
+          y[i * weights.rows + outputs[r]] = dots[r] * scale_of(weights, outputs[r]);
+      });
+    }
   });
 }
 
-/// Implements `linear`. It packs chunks of the rows of `x` into panels, multiplies blocks of the
-/// weights by them, and transposes each block of products into `y`.
-inline void linear_all(const Matrix& weights, const float* x, int64_t rows,
-                       const Epilogue& epilogue, float* y) {
-  constexpr int64_t kLeastRows = 7;
-  constexpr int64_t kMostRows = 128;
-  if (rows < kLeastRows) return linear_by_dots(weights, x, rows, epilogue, y);
+/// Applies the steps to the columns `begin` to `end` of some rows of `y`, which has this `width`.
+inline void run_steps_on_block(Steps steps, int64_t row, int64_t rows, int64_t begin, int64_t end,
+                               int64_t width, float* y) {
+  const bool is_whole = end - begin == width;
+  for (int64_t r = 0; r < (is_whole ? 1 : rows) && !steps.empty(); ++r) {
+    const int64_t at = (row + r) * width + begin;
+    run_steps(steps, at, y + at, is_whole ? rows * width : end - begin, y + at);
+  }
+}
+
+/// Computes the transposed result, with a lane for each row of `x`. So only activations are
+/// rearranged, however large the weights are.
+inline void linear_transposed(const Matrix& weights, const float* x, int64_t rows, Steps steps,
+                              float* y) {
+  constexpr int64_t kBlock = 2 * kLine;
   const int64_t depth = weights.columns;
-  const int64_t width = chunk_width(rows, kMostRows);
-  // A block of products has a row for each channel, and `y` has a column for each. The steps before
-  // the first that takes an operand laid out like `y` run on the block, and the rest on `y`.
-  const size_t early =
-      std::ranges::find_if(epilogue.steps, &Step::is_positional) - epilogue.steps.begin();
-  const Epilogue in_block{epilogue.steps.first(early), epilogue.channels, width};
-  const Epilogue in_result{epilogue.steps.subspan(early), epilogue.channels, 1};
-  const Partition partition(ceil_div(rows, width), weights.rows, kBlockRows,
+  const int64_t width = even_part(rows, 240, kLanes);
+  const Finish finish = Finish::take(steps, weights.rows, 1);
+  const size_t early = std::ranges::find_if(steps, &Step::has_operand) - steps.begin();
+  const Partition partition(ceil_div(rows, width), weights.rows, kBlock,
                             rows * weights.rows * depth);
   partition.run([&](int64_t chunk, int64_t begin, int64_t end) HWY_ATTR {
     const int64_t first = chunk * width;
-    float* block = scratch(kBlockRows * width + Panels::size(depth, width));
-    const Panels panels{block + kBlockRows * width, depth, std::min(width, rows - first)};
-    pack_transposed(x + first * depth, depth, panels);
-    for (int64_t row = begin; row < end; row += kBlockRows) {
-      const int64_t count = std::min(kBlockRows, end - row);
-      multiply_block(weights, row, row + count, panels, block, width,
-                     [&](int64_t r, int64_t column) HWY_ATTR {
-                       if ((r - row) % kLine >= kTileRows && r + kTileRows < row + count) return;
-                       for (int64_t i = column; i < std::min(column + kPanel, panels.columns); ++i)
-                         prefetch_result(in_result, (first + i) * weights.rows + r, y);
-                     });
-      for (int64_t r = 0; r < count; ++r)
-        finish(in_block, r * width, row + r, block + r * width, round_up(panels.columns, kLanes),
-               block);
-      transpose(block, width, count, panels.columns, y + first * weights.rows + row, weights.rows);
-      for (int64_t i = first; i < first + panels.columns && !in_result.steps.empty(); ++i)
-        finish(in_result, i * weights.rows + row, row, y + i * weights.rows + row, count, y);
+    const int64_t count = std::min(width, rows - first);
+    const int64_t odd = prefers_dots(count % kLanes, depth) ? count % kLanes : 0;
+    const int64_t pitch = pitch_for(count);
+    const int64_t slab = even_part(depth, kSlab / pitch, kLine);
+    // The sums of a band of outputs wait while the next slab of activations takes the cache.
+    const int64_t band = slab < depth ? round_up(kSlab / 2 / pitch, kBlock) : kBlock;
+    float* packed = scratch(Scratch::kRight, depth * pitch);
+    float* sums = scratch(Scratch::kResult, band * pitch);
+    transpose(x + first * depth, depth, count - odd, depth, packed, pitch);
+    const std::vector<int32_t> offsets = even_offsets(slab, pitch);
+    for (int64_t top = begin; top < end; top += band) {
+      for (int64_t k = 0; k < depth; k += slab) {
+        const Right right{packed + k * pitch,
+                          offsets.data(),
+                          std::min(slab, depth - k),
+                          count - odd,
+                          x + (first + count - odd) * depth + k,
+                          depth,
+                          odd};
+        const bool is_last = k + slab >= depth;
+        for (int64_t row = top; row < std::min(top + band, end); row += kBlock) {
+          const int64_t height = std::min(kBlock, end - row);
+          const Finish own = finish.from(row);
+          float* block = sums + (row - top) * pitch;
+          float* to = y + first * weights.rows + row;
+          multiply_block(block_of(weights, row, height, k, right.depth), right,
+                         {block, pitch, k > 0, is_last ? &own : nullptr},
+                         {to, is_last ? count : 0, height, weights.rows});
+          if (!is_last) continue;
+          run_steps(steps.first(early), 0, block, height * pitch, block);
+          transpose(block, pitch, height, count, to, weights.rows);
+        }
+      }
     }
+    run_steps_on_block(steps.subspan(early), first, count, begin, end, weights.rows, y);
   });
+}
+
+inline void run_multiply(const Products& products, Steps steps, float* y);
+
+inline void run_linear(const Matrix& weights, const float* x, int64_t rows, Steps steps, float* y) {
+  const int64_t depth = weights.columns;
+  const int64_t outputs = weights.rows;
+  if (rows <= 2 || (rows < kLanes && prefers_dots(rows, depth))) {
+    const int64_t cycles = outputs * depth * (rows + 4) / (2 * kLanes);
+    return run_ranges(outputs, kLine, cycles, [&](int64_t begin, int64_t end) {
+      dot_outputs(weights, begin, end, x, rows, y);
+      run_steps_on_block(steps, 0, rows, begin, end, outputs, y);
+    });
+  }
+  // Either the weights are transposed, or the input and the result, whichever is less.
+  if (weights.element != Matrix::Element::kFloat || outputs * depth > rows * (outputs + depth) / 2)
+    return linear_transposed(weights, x, rows, steps, y);
+  run_multiply({.rows = rows,
+                .depth = depth,
+                .columns = outputs,
+                .left = {x, {0, 0, depth, 1}},
+                .right = {static_cast<const float*>(weights.data), {0, 0, 1, depth}}},
+               steps, y);
 }
 
 }  // namespace blockgraph::detail::kernels::HWY_NAMESPACE

@@ -1,72 +1,167 @@
-// The matrix product that all layers share. Only the activations are packed, into panels. The
-// weights stay in their rows, and each weight is broadcast over one row of a panel.
+// The matrix product that all layers share. The left matrix is read in place, and each of its
+// numbers is broadcast over vectors of one row of the right matrix.
 
 HWY_BEFORE_NAMESPACE();
 namespace blockgraph::detail::kernels::HWY_NAMESPACE {
 
-/// A tile of results has kTileRows rows of kPanel columns. Those 12 vectors of sums, two of
-/// activations and one broadcast weight fit in the 16 registers of AVX2.
-inline constexpr int64_t kTileRows = 6;
-inline constexpr int64_t kPanel = 2 * kLanes;
-/// The number of rows of weights that are multiplied by one piece of the activations while that
-/// piece is in the L2 cache.
-inline constexpr int64_t kBlockRows = 48;
-/// The most columns of weights that are multiplied at a time, so that a tile's rows of weights stay
-/// in the L1 cache.
-inline constexpr int64_t kDepth = 512;
-/// The number of floats in a cache line.
-inline constexpr int64_t kLine = 64 / sizeof(float);
+/// A tile of results has kTileRows rows of up to kTileVectors vectors. Its sums, those vectors of
+/// the right matrix and one broadcast number fit in the registers.
+inline constexpr int kTileRows = kHasManyRegisters ? 8 : 4;
+inline constexpr int kTileVectors = 3;
+/// The most terms that are added up one after another. Longer sums are made of such pieces, since
+/// the rounding error grows with this number.
+inline constexpr int64_t kDepth = 192;
+/// The number of floats of the right matrix that stay in the L2 cache while all rows pass over
+/// them.
+inline constexpr int64_t kSlab = (kLanes == 16 ? 128 : 64) << 10;
 
-/// A matrix of `depth` rows, stored as one row-major panel of kPanel columns after another. Each
-/// panel is padded with a row, so that the panels do not map to the same sets of the cache.
-struct Panels {
-  float* data;
-  int64_t depth, columns;
-
-  float* at(int64_t row, int64_t column) const {
-    return data + (column / kPanel * (depth + 1) + row) * kPanel + column % kPanel;
-  }
-  static int64_t size(int64_t depth, int64_t columns) {
-    return (depth + 1) * round_up(columns, kPanel);
-  }
+struct Left {
+  const float* data;
+  int64_t stride, rows;
 };
 
-using TileRows = std::array<const float*, kTileRows>;
+/// The right matrix. Its row k starts at `data + offsets[k]`, so rows may overlap, as those of a
+/// convolution do. Up to a vector is read beyond a row's end.
+struct Right {
+  const float* data;
+  const int32_t* offsets;
+  int64_t depth, columns;
+  /// Some more columns, which are too few for a vector. Each of them lies in a row of its own here.
+  const float* odd = nullptr;
+  int64_t odd_stride = 0, odd_columns = 0;
+};
 
-/// Multiplies `depth` columns of the rows of weights in `from` by the first kVectors vectors of
-/// each row of `panel`. The sums stay in registers, and are then stored in `tile`, whose rows are
-/// `stride` apart, or added to it if `accumulate` is set. On the way it prefetches `depth` floats
-/// from each row in `next`.
-template <int kVectors>
-HWY_NOINLINE void multiply_tile(const TileRows& from, const float* panel, int64_t depth,
-                                const TileRows& next, bool accumulate, float* tile,
-                                int64_t stride) {
-  const TileRows rows = from;
-  Vector sums[kTileRows][kVectors];
-  HWY_UNROLL(6)
+struct Result {
+  float* data;
+  int64_t stride;
+  /// Whether the product is added to what is there.
+  bool accumulates;
+  /// This is null unless the product completes the sums.
+  const Finish* finish;
+};
+
+/// Returns the offsets of `count` rows that are `stride` apart.
+inline std::vector<int32_t> even_offsets(int64_t count, int64_t stride) {
+  std::vector<int32_t> offsets(count);
+  for (int64_t k = 0; k < count; ++k) offsets[k] = static_cast<int32_t>(k * stride);
+  return offsets;
+}
+
+/// Returns the size that divides `count` into even parts of about `most`, as a multiple of `step`.
+inline int64_t even_part(int64_t count, int64_t most, int64_t step = 1) {
+  return round_up(ceil_div(count, ceil_div(count, std::max<int64_t>(most, 1))), step);
+}
+
+/// One call of `multiply_tile`.
+struct Tile {
+  Left left;
+  const float* right;
+  const int32_t* offsets;
+  int64_t depth;
+  Result result;
+  /// Where the tile starts, for its Finish, and how many lanes of its last vector exist.
+  int64_t row, column, lanes;
+  /// The rows of the left matrix that it prefetches, counted from its own first row.
+  int64_t fetch_begin, fetch_end;
+};
+
+/// Adds the tile of results that starts at `from` to the sums.
+template <int kVectors, bool kIsPartial>
+HWY_INLINE void add_tile(const Tile& tile, const float* from, int64_t stride,
+                         Vector (&sums)[kTileRows][kVectors]) {
+  HWY_UNROLL(8)
   for (int r = 0; r < kTileRows; ++r) {
-    HWY_UNROLL(2)
-    for (int v = 0; v < kVectors; ++v)
-      sums[r][v] = accumulate ? load(tile + r * stride + v * kLanes) : hn::Zero(kFloats);
+    HWY_UNROLL(3)
+    for (int v = 0; v < kVectors; ++v) {
+      sums[r][v] += kIsPartial && v == kVectors - 1
+                        ? hn::LoadN(kFloats, from + v * kLanes, tile.lanes)
+                        : load(from + v * kLanes);
+    }
+    if (r + 1 < tile.left.rows) from += stride;
   }
-  for (int64_t line = 0; line < depth; line += kLine) {
-    HWY_UNROLL(6)
-    for (int r = 0; r < kTileRows; ++r) hwy::Prefetch(next[r] + line);
-    const int64_t end = std::min(depth, line + kLine);
-    for (int64_t k = line; k < end; ++k, panel += kPanel) {
-      HWY_UNROLL(6)
+}
+
+template <int kVectors, bool kIsPartial>
+HWY_INLINE void finish_tile(const Tile& tile, Vector (&sums)[kTileRows][kVectors]) {
+  const Finish& finish = *tile.result.finish;
+  const int64_t last = tile.left.rows - 1;
+  if (finish.bias != nullptr) {
+    HWY_UNROLL(8)
+    for (int r = 0; r < kTileRows; ++r) {
+      const Vector bias = all(finish.bias[tile.row + std::min<int64_t>(r, last)]);
+      HWY_UNROLL(3)
+      for (int v = 0; v < kVectors; ++v) sums[r][v] += bias;
+    }
+  }
+  if (finish.scales != nullptr) {
+    HWY_UNROLL(8)
+    for (int r = 0; r < kTileRows; ++r) {
+      const int64_t row = tile.row + std::min<int64_t>(r, last);
+      const Vector scale = all(finish.scales[row]);
+      const Vector shift = all(finish.shifts[row]);
+      HWY_UNROLL(3)
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::MulAdd(sums[r][v], scale, shift);
+    }
+  }
+  if (finish.addend != nullptr) {
+    add_tile<kVectors, kIsPartial>(tile,
+                                   finish.addend + tile.row * finish.addend_stride + tile.column,
+                                   finish.addend_stride, sums);
+  }
+  if (finish.limits != nullptr) {
+    const Vector low = all(finish.limits->a);
+    const Vector high = all(finish.limits->b);
+    HWY_UNROLL(8)
+    for (int r = 0; r < kTileRows; ++r) {
+      HWY_UNROLL(3)
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = clamp(sums[r][v], low, high);
+    }
+  }
+}
+
+/// Computes one tile with its sums in registers. Rows that the left matrix lacks repeat its last.
+template <int kVectors, bool kIsPartial>
+HWY_NOINLINE void multiply_tile(const Tile& tile) {
+  const float* rows[kTileRows];
+  Vector sums[kTileRows][kVectors];
+  HWY_UNROLL(8)
+  for (int r = 0; r < kTileRows; ++r) {
+    rows[r] = tile.left.data + std::min<int64_t>(r, tile.left.rows - 1) * tile.left.stride;
+    HWY_UNROLL(3)
+    for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::Zero(kFloats);
+  }
+  const float* right = tile.right;
+  const int32_t* offsets = tile.offsets;
+  for (int64_t k = 0; k < tile.depth;) {
+    for (int64_t r = tile.fetch_begin; r < tile.fetch_end; ++r)
+      prefetch(rows[0] + r * tile.left.stride + k);
+    for (const int64_t end = std::min(tile.depth, k + kLine); k < end; ++k) {
+      const float* line = right + offsets[k];
+      Vector x[kVectors];
+      HWY_UNROLL(3)
+      for (int v = 0; v < kVectors; ++v) x[v] = load(line + v * kLanes);
+      HWY_UNROLL(8)
       for (int r = 0; r < kTileRows; ++r) {
-        const Vector weight = all(rows[r][k]);
-        HWY_UNROLL(2)
-        for (int v = 0; v < kVectors; ++v)
-          sums[r][v] = hn::MulAdd(weight, load(panel + v * kLanes), sums[r][v]);
+        const Vector factor = all(rows[r][k]);
+        HWY_UNROLL(3)
+        for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::MulAdd(factor, x[v], sums[r][v]);
       }
     }
   }
-  HWY_UNROLL(6)
+  float* to = tile.result.data;
+  const int64_t stride = tile.result.stride;
+  const int64_t height = tile.left.rows;
+  const auto lanes = static_cast<size_t>(tile.lanes);
+  if (tile.result.accumulates) add_tile<kVectors, kIsPartial>(tile, to, stride, sums);
+  if (tile.result.finish != nullptr) finish_tile<kVectors, kIsPartial>(tile, sums);
+  HWY_UNROLL(8)
   for (int r = 0; r < kTileRows; ++r) {
-    HWY_UNROLL(2)
-    for (int v = 0; v < kVectors; ++v) store(sums[r][v], tile + r * stride + v * kLanes);
+    HWY_UNROLL(3)
+    for (int v = 0; v < kVectors; ++v) {
+      kIsPartial&& v == kVectors - 1 ? hn::StoreN(sums[r][v], kFloats, to + v * kLanes, lanes)
+                                     : store(sums[r][v], to + v * kLanes);
+    }
+    if (r + 1 < height) to += stride;
   }
 }
 
@@ -76,123 +171,151 @@ HWY_INLINE Vector widen(const hwy::bfloat16_t* from) {
   return hn::PromoteTo(kFloats, hn::LoadU(hn::Rebind<hwy::bfloat16_t, Floats>(), from));
 }
 HWY_INLINE Vector widen(const int8_t* from) {
-  return hn::ConvertTo(kFloats, hn::PromoteTo(hn::RebindToSigned<Floats>(),
-                                              hn::LoadU(hn::Rebind<int8_t, Floats>(), from)));
+  return hn::ConvertTo(kFloats,
+                       hn::PromoteTo(kIntegers, hn::LoadU(hn::Rebind<int8_t, Floats>(), from)));
+}
+/// Loads fewer weights than a vector has. The other lanes are zero.
+HWY_INLINE Vector widen(const float* from, int64_t count) { return load(from, count); }
+template <class Element>
+HWY_INLINE Vector widen(const Element* from, int64_t count) {
+  std::array<Element, kLanes> some{};
+  std::copy_n(from, count, some.begin());
+  return widen(some.data());
 }
 
-/// Calls `visit` with the matrix's data as a pointer of its true type.
-template <class Visit>
-HWY_INLINE void with_elements(const Matrix& matrix, const Visit& visit) {
-  switch (matrix.element) {
-    case Matrix::Element::kFloat:
-      return visit(static_cast<const float*>(matrix.data));
-    case Matrix::Element::kBFloat16:
-      return visit(static_cast<const hwy::bfloat16_t*>(matrix.data));
-    case Matrix::Element::kInt8:
-      return visit(static_cast<const int8_t*>(matrix.data));
+/// Dot products are computed for kDotRows rows of one matrix with up to kDotInputs of another.
+inline constexpr int kDotRows = 4;
+inline constexpr int kDotInputs = kHasManyRegisters ? 5 : 2;
+using Dots = float[kDotInputs][kLanes];
+
+template <int kInputs, class Element>
+HWY_NOINLINE void dot_tile(const std::array<const Element*, kDotRows>& from, const float* x,
+                           int64_t stride, int64_t depth, Dots& dots) {
+  constexpr int64_t kAhead = 512 / sizeof(Element);
+  const std::array<const Element*, kDotRows> rows = from;
+  Vector sums[kDotRows][kInputs];
+  Vector inputs[kInputs];
+  HWY_UNROLL(4)
+  for (int r = 0; r < kDotRows; ++r) {
+    HWY_UNROLL(5)
+    for (int i = 0; i < kInputs; ++i) sums[r][i] = hn::Zero(kFloats);
+  }
+  int64_t k = 0;
+  for (; k + kLanes <= depth; k += kLanes) {
+    HWY_UNROLL(5)
+    for (int i = 0; i < kInputs; ++i) inputs[i] = load(x + i * stride + k);
+    HWY_UNROLL(4)
+    for (int r = 0; r < kDotRows; ++r) {
+      if constexpr (sizeof(Element) < sizeof(float)) hwy::Prefetch(rows[r] + k + kAhead);
+      const Vector weight = widen(rows[r] + k);
+      HWY_UNROLL(5)
+      for (int i = 0; i < kInputs; ++i) sums[r][i] = hn::MulAdd(weight, inputs[i], sums[r][i]);
+    }
+  }
+  if (k < depth) {
+    HWY_UNROLL(4)
+    for (int r = 0; r < kDotRows; ++r) {
+      const Vector weight = widen(rows[r] + k, depth - k);
+      HWY_UNROLL(5)
+      for (int i = 0; i < kInputs; ++i)
+        sums[r][i] = hn::MulAdd(weight, load(x + i * stride + k, depth - k), sums[r][i]);
+    }
+  }
+  HWY_UNROLL(5)
+  for (int i = 0; i < kInputs; ++i) {
+    Vector four = fold(fold(sums[0][i], sums[1][i]), fold(sums[2][i], sums[3][i]));
+    HWY_UNROLL(2)
+    for (int64_t lanes = kLanes; lanes > kDotRows; lanes /= 2) four = fold(four, four);
+    store(four, dots[i]);
   }
 }
 
-inline float scale_of(const Matrix& matrix, int64_t row) {
-  return matrix.scales != nullptr ? matrix.scales[row] : 1;
+/// Calls `emit(i, dots)` with the dot products of the `rows` with each of `count` rows of `x`.
+template <int kMost = kDotInputs, class Element, class Emit>
+HWY_INLINE void dot_rows(const std::array<const Element*, kDotRows>& rows, const float* x,
+                         int64_t stride, int64_t depth, int64_t count, const Emit& emit,
+                         int64_t first = 0) {
+  Dots dots;
+  for (; first + kMost <= count; first += kMost) {
+    dot_tile<kMost>(rows, x + first * stride, stride, depth, dots);
+    for (int i = 0; i < kMost; ++i) emit(first + i, dots[i]);
+  }
+  if constexpr (kMost > 1) dot_rows<kMost - 1>(rows, x, stride, depth, count, emit, first);
 }
 
-/// Returns `count` weights of a row, from column `begin` on, as floats. Weights of another type are
-/// converted and scaled into `room`.
-inline const float* floats_of(const Matrix& matrix, int64_t row, int64_t begin, int64_t count,
-                              float* room) {
-  const int64_t first = row * matrix.columns + begin;
-  if (matrix.element == Matrix::Element::kFloat)
-    return static_cast<const float*>(matrix.data) + first;
-  const float scale = scale_of(matrix, row);
-  with_elements(matrix, [&](const auto* data) HWY_ATTR {
-    int64_t i = 0;
-    for (; i + kLanes <= count; i += kLanes) {
-      hwy::Prefetch(data + first + i + kTileRows * matrix.columns);
-      store(widen(data + first + i) * all(scale), room + i);
+/// Whether `columns` columns take less time as dot products than as one vector.
+inline bool prefers_dots(int64_t columns, int64_t depth) {
+  return columns * (5 * depth / (4 * kLanes) + 14) < depth;
+}
+
+/// Computes the odd columns for up to kDotRows rows, of which the first is `row`.
+inline void multiply_odd(const Left& left, int64_t row, const Right& right, const Result& result) {
+  const int64_t count = std::min<int64_t>(kDotRows, left.rows - row);
+  std::array<const float*, kDotRows> rows{};
+  for (int r = 0; r < kDotRows; ++r)
+    rows[r] = left.data + (row + std::min<int64_t>(r, count - 1)) * left.stride;
+  dot_rows(rows, right.odd, right.odd_stride, right.depth, right.odd_columns,
+           [&](int64_t i, const float* dots) {
+             const int64_t column = right.columns + i;
+             for (int64_t r = 0; r < count; ++r) {
+               float& to = result.data[(row + r) * result.stride + column];
+               const float sum = result.accumulates ? to + dots[r] : dots[r];
+               to = result.finish != nullptr ? result.finish->of(sum, row + r, column) : sum;
+             }
+           });
+}
+
+/// Lines of memory that a product prefetches, a few with each tile, since they are needed after it.
+struct Wanted {
+  const float* data = nullptr;
+  int64_t rows = 0, width = 0, stride = 0;
+
+  void prefetch_rows(int64_t count) {
+    for (; count > 0 && rows > 0; --count, --rows, data += stride) {
+      for (int64_t i = 0; i < width; i += kLine) prefetch(data + i);
     }
-    for (; i < count; ++i) room[i] = hwy::ConvertScalarTo<float>(data[first + i]) * scale;
-  });
-  return room;
-}
+  }
+};
 
-/// Multiplies rows `begin` to `end` of the weights by `x`, into `block`. The rows of `block` are
-/// `stride` apart, and it needs room for whole tiles. `before_end(row, column)` is called before
-/// the last pass over each tile, so that the caller can prefetch what its epilogue will touch.
-template <class BeforeEnd>
-HWY_INLINE void multiply_block(const Matrix& weights, int64_t begin, int64_t end, const Panels& x,
-                               float* block, int64_t stride, const BeforeEnd& before_end) {
-  HWY_ALIGN float room[kTileRows][kDepth];
-  const int64_t piece = round_up(ceil_div(x.depth, ceil_div(x.depth, kDepth)), kLine);
-  for (int64_t k = 0; k < x.depth; k += piece) {
-    const int64_t depth = std::min(piece, x.depth - k);
-    for (int64_t row = begin; row < end; row += kTileRows) {
-      TileRows rows;
-      for (int r = 0; r < kTileRows; ++r)
-        rows[r] = floats_of(weights, std::min(row + r, end - 1), k, depth, room[r]);
-      int64_t ahead = kTileRows * weights.columns;
-      if (row + kTileRows >= end)
-        ahead = k + piece < x.depth ? piece - (row - begin) * weights.columns : ahead - k;
-      if (weights.element != Matrix::Element::kFloat) ahead = 0;
-      // Each panel prefetches only some of the next rows, which spreads the loads evenly over time.
-      const int64_t share = ceil_div(kTileRows, ceil_div(x.columns, kPanel));
-      for (int64_t column = 0, fetched = 0; column < x.columns; column += kPanel) {
-        TileRows next = rows;
-        for (const int64_t until = std::min(fetched + share, kTileRows); fetched < until; ++fetched)
-          next[fetched] += ahead;
-        if (k + piece >= x.depth) before_end(row, column);
-        const auto multiply = x.columns - column > kLanes ? multiply_tile<2> : multiply_tile<1>;
-        multiply(rows, x.at(k, column), depth, next, k > 0, block + (row - begin) * stride + column,
-                 stride);
+inline void multiply_block(const Left& left, const Right& right, const Result& result,
+                           Wanted wanted = {}) {
+  static constexpr void (*kTiles[2][kTileVectors])(const Tile&) = {
+      {multiply_tile<1, false>, multiply_tile<2, false>, multiply_tile<3, false>},
+      {multiply_tile<1, true>, multiply_tile<2, true>, multiply_tile<3, true>}};
+  const int64_t piece = even_part(right.depth, kDepth, kLine);
+  const int64_t vectors = ceil_div(right.columns, kLanes);
+  const int64_t across = std::max<int64_t>(1, ceil_div(vectors, kTileVectors));
+  // Each tile prefetches only some of the next rows, which spreads the loads evenly over time.
+  const int64_t share = ceil_div(kTileRows, across);
+  const int64_t wanted_share =
+      ceil_div(wanted.rows, ceil_div(left.rows, kTileRows) * ceil_div(right.depth, piece) * across);
+  Tile tile{};
+  for (tile.row = 0; tile.row < left.rows; tile.row += kTileRows) {
+    const int64_t height = std::min<int64_t>(kTileRows, left.rows - tile.row);
+    for (int64_t k = 0; k < right.depth; k += piece) {
+      tile.left = {left.data + tile.row * left.stride + k, left.stride, height};
+      tile.offsets = right.offsets + k;
+      tile.depth = std::min(piece, right.depth - k);
+      tile.result = {nullptr, result.stride, result.accumulates || k > 0,
+                     k + piece >= right.depth ? result.finish : nullptr};
+      tile.fetch_end = kTileRows;
+      for (int64_t v = 0; v < vectors;) {
+        // A tile of one vector is slow, so four are divided evenly.
+        const int64_t count = vectors - v == 4 ? 2 : std::min<int64_t>(kTileVectors, vectors - v);
+        tile.column = v * kLanes;
+        v += count;
+        tile.lanes = right.columns - (v - 1) * kLanes;
+        tile.right = right.data + tile.column;
+        tile.result.data = result.data + tile.row * result.stride + tile.column;
+        tile.fetch_begin = tile.fetch_end;
+        tile.fetch_end = std::min(tile.fetch_begin + share, int64_t{2} * kTileRows);
+        wanted.prefetch_rows(wanted_share);
+        kTiles[tile.lanes < kLanes ? 1 : 0][count - 1](tile);
       }
     }
+    for (int64_t r = 0; r < height && right.odd_columns > 0; r += kDotRows)
+      multiply_odd(left, tile.row + r, right, result);
   }
-}
-
-/// Sets to[c][r] = from[r][c], in squares of 4x4 where they fit.
-inline void transpose(const float* from, int64_t from_stride, int64_t rows, int64_t columns,
-                      float* to, int64_t to_stride) {
-  constexpr hn::FixedTag<float, 4> kFour;
-  const int64_t whole_rows = rows / 4 * 4;
-  const int64_t whole_columns = columns / 4 * 4;
-  for (int64_t c = 0; c < whole_columns; c += 4) {
-    for (int64_t r = 0; r < whole_rows; r += 4) {
-      const float* in = from + r * from_stride + c;
-      const auto r0 = hn::LoadU(kFour, in);
-      const auto r1 = hn::LoadU(kFour, in + from_stride);
-      const auto r2 = hn::LoadU(kFour, in + 2 * from_stride);
-      const auto r3 = hn::LoadU(kFour, in + 3 * from_stride);
-      const auto low02 = hn::InterleaveLower(kFour, r0, r2);
-      const auto low13 = hn::InterleaveLower(kFour, r1, r3);
-      const auto high02 = hn::InterleaveUpper(kFour, r0, r2);
-      const auto high13 = hn::InterleaveUpper(kFour, r1, r3);
-      float* out = to + c * to_stride + r;
-      hn::StoreU(hn::InterleaveLower(kFour, low02, low13), kFour, out);
-      hn::StoreU(hn::InterleaveUpper(kFour, low02, low13), kFour, out + to_stride);
-      hn::StoreU(hn::InterleaveLower(kFour, high02, high13), kFour, out + 2 * to_stride);
-      hn::StoreU(hn::InterleaveUpper(kFour, high02, high13), kFour, out + 3 * to_stride);
-    }
-  }
-  for (int64_t r = 0; r < rows; ++r) {
-    for (int64_t c = r < whole_rows ? whole_columns : 0; c < columns; ++c)
-      to[c * to_stride + r] = from[r * from_stride + c];
-  }
-}
-
-/// Makes the rows of `x`, which are `stride` apart, the columns of `panels`. The last panel is
-/// filled up with zeros.
-inline void pack_transposed(const float* x, int64_t stride, const Panels& panels) {
-  for (int64_t column = 0; column < panels.columns; column += kPanel) {
-    const int64_t count = std::min(kPanel, panels.columns - column);
-    if (count < kPanel) std::fill_n(panels.at(0, column), panels.depth * kPanel, 0.0F);
-    transpose(x + column * stride, stride, count, panels.depth, panels.at(0, column), kPanel);
-  }
-}
-
-/// Returns the width that divides `columns` into even chunks of at most `most`, rounded up to whole
-/// panels.
-inline int64_t chunk_width(int64_t columns, int64_t most) {
-  return round_up(ceil_div(columns, ceil_div(columns, most)), kPanel);
 }
 
 }  // namespace blockgraph::detail::kernels::HWY_NAMESPACE

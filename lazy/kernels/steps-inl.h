@@ -1,107 +1,66 @@
-// The elementwise steps of an epilogue. kernels.cpp includes this file, like each -inl.h file here,
-// once for each instruction set.
+// The elementwise steps that follow a kernel.
 
 HWY_BEFORE_NAMESPACE();
 namespace blockgraph::detail::kernels::HWY_NAMESPACE {
 
-namespace hn = hwy::HWY_NAMESPACE;
-using Floats = hn::ScalableTag<float>;
-using Vector = hn::Vec<Floats>;
-inline constexpr Floats kFloats;
-inline constexpr hn::RebindToSigned<Floats> kIndices;
-inline constexpr auto kLanes = static_cast<int64_t>(hn::MaxLanes(kFloats));
-
-HWY_INLINE Vector all(float value) { return hn::Set(kFloats, value); }
-HWY_INLINE Vector load(const float* from) { return hn::LoadU(kFloats, from); }
-HWY_INLINE void store(Vector value, float* to) { hn::StoreU(value, kFloats, to); }
-
-/// Computes e^x with a relative error of about 2e-7. It overflows to infinity, and goes no lower
-/// than e^-60, since denormal numbers are slow. The result for NaN is unspecified.
-HWY_INLINE Vector exponential(Vector x) {
-  // Adding this rounds to an integer, which the low bits then hold with the exponent's bias.
-  constexpr float kRounder = 12582912.0F + 127;
-  x = hn::Min(hn::Max(x, all(-60)), all(88.8F));
-  const Vector biased = hn::MulAdd(x, all(1.44269504F), all(kRounder));
-  const Vector n = biased - all(kRounder);
-  const Vector r = hn::NegMulAdd(n, all(1.42860677e-6F), hn::NegMulAdd(n, all(0.693145752F), x));
-  Vector sum = hn::MulAdd(r, all(1.0F / 720), all(1.0F / 120));
-  HWY_UNROLL(5)
-  for (const float term : {1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F})
-    sum = hn::MulAdd(r, sum, all(term));
-  return sum * hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kIndices, biased)));
-}
-/// Returns `y`, except in the lanes where `x` is NaN.
-HWY_INLINE Vector keep_nan(Vector x, Vector y) { return hn::IfThenElse(hn::IsNaN(x), x, y); }
-/// Computes x * sigmoid(of).
-HWY_INLINE Vector times_sigmoid(Vector x, Vector of) {
-  return x / (all(1) + exponential(hn::Neg(of)));
-}
-HWY_INLINE Vector clamp(Vector x, float low, float high) {
-  return hn::IfThenElse(x < all(low), all(low), hn::IfThenElse(x > all(high), all(high), x));
-}
-
-/// Uses formula 7.1.26 of Abramowitz and Stegun for the error function, which is within 1.5e-7.
-HWY_INLINE Vector gelu(Vector x) {
-  const Vector z = hn::Abs(x) * all(0.70710678F);
-  const Vector t = all(1) / hn::MulAdd(z, all(0.3275911F), all(1));
-  Vector sum = hn::MulAdd(t, all(1.061405429F / 2), all(-1.453152027F / 2));
-  sum = hn::MulAdd(t, sum, all(1.421413741F / 2));
-  sum = hn::MulAdd(t, sum, all(-0.284496736F / 2));
-  sum = hn::MulAdd(t, sum, all(0.254829592F / 2));
-  const Vector tail = hn::IfThenElseZero(z < all(7), sum * t * exponential(hn::Neg(z * z)));
-  return x * hn::IfThenElse(x < all(0), tail, all(1) - tail);
-}
-
-/// Sets y[i] = function(x[i], operands[i]...) for `count` elements. `y` may be `x`.
-template <class Function, class... Operands>
-HWY_INLINE void map(const float* x, int64_t count, float* y, const Function& function,
-                    const Operands*... operands) {
-  int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes)
-    store(function(load(x + i), load(operands + i)...), y + i);
-  if (const auto rest = static_cast<size_t>(count - i); rest > 0) {
-    hn::StoreN(function(hn::LoadN(kFloats, x + i, rest), hn::LoadN(kFloats, operands + i, rest)...),
-               kFloats, y + i, rest);
+/// Sets y[i] = function(x[i], operand, shift) for the `count` elements of the result from `at` on.
+template <class Function>
+HWY_INLINE void map_with_operand(const Step& step, int64_t at, const float* x, int64_t count,
+                                 float* y, const Function& function) {
+  const auto [data, run, repeats, axes] = step.operand;
+  int64_t line = at / run;
+  int64_t place = at - line * run;
+  int64_t inner = axes[0].size;
+  const float* base = data;
+  for (int64_t done = 0; done < count; place = 0, ++line, ++inner) {
+    // Divisions are slow, so the place is worked out only when the innermost axis starts over.
+    if (inner == axes[0].size) {
+      inner = axes[0].size == 1 ? 0 : line % axes[0].size;
+      if (axes[1].size > 1) {
+        const int64_t outer = line / axes[0].size;
+        base = data + outer % axes[1].size * axes[1].stride +
+               outer / axes[1].size % axes[2].size * axes[2].stride;
+      }
+    }
+    const float* first = base + inner * axes[0].stride;
+    const int64_t length = std::min(count - done, run - place);
+    if (repeats) {
+      const Vector operand = all(*first);
+      const Vector shift = all(first[step.shifts]);
+      map(x + done, length, y + done,
+          [&](Vector v) HWY_ATTR { return function(v, operand, shift); });
+    } else {
+      map(x + done, length, y + done, function, first + place, first + place + step.shifts);
+    }
+    done += length;
   }
 }
 
-/// Applies a step to `count` elements from `x`, and writes them to `y`. The first is element `at`
-/// of the whole result, and belongs to `channel`. All must lie in one plane or, if planes have one
-/// element, in one row of channels.
-inline void run_step(const Step& step, const Epilogue& epilogue, int64_t at, int64_t channel,
-                     const float* x, int64_t count, float* y) {
+inline void run_step(const Step& step, int64_t at, const float* x, int64_t count, float* y) {
   using Kind = Step::Kind;
-  const auto each = [&](const auto& function, const auto*... operands)
-                        HWY_ATTR { map(x, count, y, function, operands...); };
-  const auto affine = [&](float a, float b) HWY_ATTR {
-    each([=](Vector v) HWY_ATTR { return hn::MulAdd(v, all(a), all(b)); });
-  };
-  const auto add = [](Vector v, Vector w) HWY_ATTR { return v + w; };
-  const auto multiply = [](Vector v, Vector w) HWY_ATTR { return v * w; };
-  const bool in_plane = epilogue.plane > 1;
+  const auto each = [&](const auto& function) HWY_ATTR { map(x, count, y, function); };
+  const auto with = [&](const auto& function)
+                        HWY_ATTR { map_with_operand(step, at, x, count, y, function); };
   const float a = step.a;
   const float b = step.b;
   switch (step.kind) {
-    case Kind::kScaleChannels:
-      return in_plane ? affine(step.operand[channel], -0.0F)
-                      : each(multiply, step.operand + channel);
-    case Kind::kShiftChannels:
-      return in_plane ? affine(1, step.operand[channel]) : each(add, step.operand + channel);
-    case Kind::kNormalize: {
-      const float* scale = step.operand + channel;
-      const float* shift = scale + epilogue.channels;
-      if (in_plane) return affine(*scale, *shift);
-      return each([](Vector v, Vector s, Vector t) HWY_ATTR { return hn::MulAdd(v, s, t); }, scale,
-                  shift);
-    }
     case Kind::kAdd:
-      return each(add, step.operand + at);
+      return with([](Vector v, Vector w, Vector) HWY_ATTR { return v + w; });
+    case Kind::kSubtract:
+      return with([](Vector v, Vector w, Vector) HWY_ATTR { return v - w; });
     case Kind::kMultiply:
-      return each(multiply, step.operand + at);
+      return with([](Vector v, Vector w, Vector) HWY_ATTR { return v * w; });
+    case Kind::kDivide:
+      return with([](Vector v, Vector w, Vector) HWY_ATTR { return v / w; });
+    case Kind::kNormalize:
+      return with([](Vector v, Vector w, Vector s) HWY_ATTR { return hn::MulAdd(v, w, s); });
+    case Kind::kFill:
+      return with([=](Vector v, Vector w, Vector)
+                      HWY_ATTR { return hn::IfThenElse(w == all(0), v, all(a)); });
     case Kind::kAffine:
-      return affine(a, b);
+      return each([=](Vector v) HWY_ATTR { return hn::MulAdd(v, all(a), all(b)); });
     case Kind::kClamp:
-      return each([=](Vector v) HWY_ATTR { return clamp(v, a, b); });
+      return each([=](Vector v) HWY_ATTR { return clamp(v, all(a), all(b)); });
     case Kind::kLeakyRelu:
       return each([=](Vector v) HWY_ATTR { return hn::IfThenElse(v > all(0), v, v * all(a)); });
     case Kind::kGelu:
@@ -115,46 +74,97 @@ inline void run_step(const Step& step, const Epilogue& epilogue, int64_t at, int
     case Kind::kSilu:
       return each([](Vector v) HWY_ATTR { return times_sigmoid(v, v); });
     case Kind::kSigmoid:
-      return each([](Vector v) HWY_ATTR { return keep_nan(v, times_sigmoid(all(1), v)); });
+      return each([](Vector v) HWY_ATTR { return sigmoid(v); });
     case Kind::kTanh:
-      return each([](Vector v) HWY_ATTR { return keep_nan(v, hn::Tanh(kFloats, v)); });
+      return each([](Vector v) HWY_ATTR { return hyperbolic_tangent(v); });
     case Kind::kHardswish:
-      return each([](Vector v) HWY_ATTR { return v * clamp(v + all(3), 0, 6) / all(6); });
+      return each([](Vector v)
+                      HWY_ATTR { return v * clamp(v + all(3), all(0), all(6)) * all(1.0F / 6); });
+    case Kind::kHardsigmoid:
+      return each([](Vector v)
+                      HWY_ATTR { return clamp(v + all(3), all(0), all(6)) * all(1.0F / 6); });
   }
 }
 
-/// Applies all steps to `count` elements from `x`, and writes them to `y + at`, where `y` is the
-/// whole result. The first belongs to `channel`, and they must lie together as `run_step` requires.
-inline void finish(const Epilogue& epilogue, int64_t at, int64_t channel, const float* x,
-                   int64_t count, float* y) {
-  if (epilogue.steps.empty() && x != y + at) std::copy_n(x, count, y + at);
-  for (const Step& step : epilogue.steps) {
-    run_step(step, epilogue, at, channel, x, count, y + at);
-    x = y + at;
+/// The number of floats that go through all steps together, and stay in the L1 cache meanwhile.
+inline constexpr int64_t kPiece = 2048;
+
+/// Applies all steps to `count` elements from `x`, and writes them to `y`. The first is element
+/// `at` of the whole result.
+inline void run_steps(Steps steps, int64_t at, const float* x, int64_t count, float* y) {
+  if (steps.empty()) return x == y ? void() : copy_floats(x, count, y);
+  for (int64_t i = 0; i < count; i += kPiece) {
+    for (const float* from = x; const Step& step : steps)
+      run_step(step, at + i, std::exchange(from, y) + i, std::min(kPiece, count - i), y + i);
   }
 }
 
-/// Prefetches element `at` of the result `y`, and the matching element of each step's operand.
-HWY_INLINE void prefetch_result(const Epilogue& epilogue, int64_t at, const float* y) {
-  hwy::Prefetch(y + at);
-  for (const Step& step : epilogue.steps) {
-    if (step.is_positional()) hwy::Prefetch(step.operand + at);
-  }
-}
-
-/// Implements `apply`. Each task runs all steps on a piece that fits in the L1 cache.
-inline void apply_all(const Epilogue& epilogue, const float* x, int64_t count, float* y) {
-  constexpr int64_t kPiece = 4096;
-  const int64_t line = epilogue.plane > 1 ? epilogue.plane : epilogue.channels;
-  run_tasks(ceil_div(count, kPiece), threads_for(count), [&](int64_t piece) {
-    const int64_t end = std::min(count, (piece + 1) * kPiece);
-    for (int64_t at = piece * kPiece; at < end;) {
-      const int64_t length = std::min(end - at, line - at % line);
-      finish(epilogue, at, at / epilogue.plane % epilogue.channels, x + at, length, y);
-      at += length;
-    }
+inline void run_apply(Steps steps, const float* x, int64_t count, float* y) {
+  run_ranges(count, kPiece, count * std::ssize(steps) / 2, [&](int64_t begin, int64_t end) {
+    run_steps(steps, begin, x + begin, end - begin, y + begin);
   });
 }
+
+inline void run_fold_norm(const std::array<const float*, 4>& norm, int64_t channels, float epsilon,
+                          float* y) {
+  const auto [weight, bias, mean, variance] = norm;
+  for (int64_t i = 0; i < channels; i += kLanes) {
+    const int64_t lanes = channels - i;
+    const Vector scale = (weight != nullptr ? load(weight + i, lanes) : all(1)) /
+                         hn::Sqrt(load(variance + i, lanes) + all(epsilon));
+    const Vector shift = bias != nullptr ? load(bias + i, lanes) : all(0);
+    store(scale, y + i, lanes);
+    store(hn::NegMulAdd(load(mean + i, lanes), scale, shift), y + channels + i, lanes);
+  }
+}
+
+/// The commonest steps, which a kernel applies while its sums are still in registers. They come in
+/// the order of these members, and a null one is left out.
+struct Finish {
+  /// These three have a number for each row of the result.
+  const float *bias = nullptr, *scales = nullptr, *shifts = nullptr;
+  const float* addend = nullptr;
+  int64_t addend_stride = 0;
+  const Step* limits = nullptr;
+
+  /// Takes what it can from the front of the `steps` of a result of [any, channels, plane], whose
+  /// rows are its channels. It takes an addend only if that has `elements` elements.
+  static Finish take(Steps& steps, int64_t channels, int64_t plane, int64_t elements = 0) {
+    const auto next = [&](Step::Kind kind, bool per_channel) -> const Step* {
+      if (steps.empty() || steps[0].kind != kind) return nullptr;
+      const Operand& operand = steps[0].operand;
+      const bool fits = per_channel ? operand.is_per_channel(channels, plane)
+                                    : !operand.repeats && operand.run == elements;
+      if (!fits && steps[0].has_operand()) return nullptr;
+      return std::exchange(steps, steps.subspan(1)).data();
+    };
+    Finish finish{.addend_stride = plane};
+    if (const Step* step = next(Step::Kind::kAdd, true)) finish.bias = step->operand.data;
+    if (const Step* step = next(Step::Kind::kNormalize, true)) {
+      finish.scales = step->operand.data;
+      finish.shifts = finish.scales + step->shifts;
+    }
+    if (const Step* step = next(Step::Kind::kAdd, false)) finish.addend = step->operand.data;
+    finish.limits = next(Step::Kind::kClamp, false);
+    return finish;
+  }
+
+  /// Returns the same for the part of the result that starts in `row`, and at `element`.
+  Finish from(int64_t row, int64_t element = 0) const {
+    const auto skip = [](const float* data, int64_t count) {
+      return data != nullptr ? data + count : data;
+    };
+    return {skip(bias, row),       skip(scales, row), skip(shifts, row),
+            skip(addend, element), addend_stride,     limits};
+  }
+
+  float of(float sum, int64_t row, int64_t column) const {
+    if (bias != nullptr) sum += bias[row];
+    if (scales != nullptr) sum = sum * scales[row] + shifts[row];
+    if (addend != nullptr) sum += addend[row * addend_stride + column];
+    return limits != nullptr ? std::clamp(sum, limits->a, limits->b) : sum;
+  }
+};
 
 }  // namespace blockgraph::detail::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

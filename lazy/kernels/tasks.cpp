@@ -5,69 +5,76 @@
 #include <torch/csrc/stable/c/shim.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <exception>
-#include <numeric>
 
 namespace blockgraph::detail::kernels {
+namespace {
 
-int64_t threads_for(int64_t multiply_adds) {
-  constexpr int64_t kLeastPerThread = 1 << 15;
-  return std::clamp<int64_t>(multiply_adds / kLeastPerThread, 1, at::get_num_threads());
+int64_t threads_for(int64_t cycles) {
+  constexpr int64_t kLeastPerThread = 8000;
+  if (cycles < 2 * kLeastPerThread || at::in_parallel_region()) return 1;
+  return std::min<int64_t>(cycles / kLeastPerThread, at::get_num_threads());
 }
+
+}  // namespace
 
 // This calls torch_parallel_for because at::parallel_for is inline, and would run on one thread
 // unless this library were built for the same OpenMP as libtorch.
-void run_tasks(int64_t count, int64_t threads, c10::function_ref<void(int64_t)> task) {
-  if (count == 1 || threads == 1) {
-    for (int64_t i = 0; i < count; ++i) task(i);
-    return;
-  }
-  struct Job {
-    int64_t count;
-    c10::function_ref<void(int64_t)> task;
-    std::atomic<int64_t> next = 0;
-    std::atomic_flag failed;
-    std::exception_ptr failure;
-  } job{count, task};
-  const auto work = [](int64_t /*begin*/, int64_t /*end*/, void* context) {
-    Job& shared = *static_cast<Job*>(context);
+void run_ranges(int64_t count, int64_t step, int64_t cycles,
+                c10::function_ref<void(int64_t, int64_t)> task) {
+  const int64_t threads = std::min(threads_for(cycles), ceil_div(count, step));
+  if (threads <= 1) return task(0, count);
+  std::atomic_flag failed;
+  std::exception_ptr failure;
+  auto work = [&](int64_t first, int64_t last) {
+    const auto border = [&](int64_t thread) {
+      return std::min(count, ceil_div(count, step) * thread / threads * step);
+    };
     try {
-      for (int64_t i = shared.next++; i < shared.count; i = shared.next++) shared.task(i);
+      task(border(first), border(last));
     } catch (...) {
-      if (!shared.failed.test_and_set()) shared.failure = std::current_exception();
+      if (!failed.test_and_set()) failure = std::current_exception();
     }
   };
-  TORCH_CHECK(torch_parallel_for(0, std::min(count, threads), 1, work, &job) == AOTI_TORCH_SUCCESS,
+  const auto call = [](int64_t first, int64_t last, void* context) {
+    (*static_cast<decltype(work)*>(context))(first, last);
+  };
+  TORCH_CHECK(torch_parallel_for(0, threads, 1, call, &work) == AOTI_TORCH_SUCCESS,
               "libtorch could not start its threads.");
-  if (job.failure) std::rethrow_exception(job.failure);
+  if (failure) std::rethrow_exception(failure);
 }
 
 Partition::Partition(int64_t chunks, int64_t rows, int64_t row_step, int64_t multiply_adds)
-    : chunks(chunks),
-      rows(rows),
-      row_step(row_step),
-      threads(threads_for(multiply_adds)),
-      parts(chunks >= 4 * threads
-                ? 1
-                : std::min(threads / std::gcd(chunks, threads), ceil_div(rows, row_step))) {}
+    : chunks(chunks), rows(rows), row_step(row_step), cycles(multiply_adds / 16) {}
 
 void Partition::run(c10::function_ref<void(int64_t, int64_t, int64_t)> task) const {
-  const auto border = [&](int64_t part) {
-    return std::min(rows, ceil_div(rows, row_step) * part / parts * row_step);
-  };
-  run_tasks(chunks * parts, threads,
-            [&](int64_t i) { task(i / parts, border(i % parts), border(i % parts + 1)); });
+  // Each thread takes an even share of all chunks' rows, so at most two of its chunks are divided.
+  const int64_t steps = ceil_div(rows, row_step);
+  run_ranges(chunks * steps, 1, cycles, [&](int64_t begin, int64_t end) {
+    for (int64_t chunk = begin / steps; chunk * steps < end; ++chunk) {
+      task(chunk, std::max<int64_t>(0, begin - chunk * steps) * row_step,
+           std::min(rows, (end - chunk * steps) * row_step));
+    }
+  });
 }
 
-float* scratch(int64_t floats) {
-  thread_local hwy::AlignedFreeUniquePtr<float[]> memory;
-  thread_local int64_t capacity = 0;
+float* scratch(Scratch buffer, int64_t floats) {
+  constexpr int64_t kSlack = 64;
+  struct Buffer {
+    hwy::AlignedFreeUniquePtr<float[]> memory;
+    int64_t capacity = 0;
+  };
+  thread_local std::array<Buffer, 4> buffers;
+  auto& [memory, capacity] = buffers.at(static_cast<size_t>(buffer));
   if (floats <= capacity) return memory.get();
   capacity = 0;
   memory.reset();
-  memory = hwy::AllocateAligned<float>(floats);
+  memory = hwy::AllocateAligned<float>(floats + kSlack);
   if (!memory) throw std::bad_alloc();
+  // Kernels compute on lanes that they then drop, and a denormal number there would be slow.
+  std::fill_n(memory.get(), floats + kSlack, 0.0F);
   capacity = floats;
   return memory.get();
 }

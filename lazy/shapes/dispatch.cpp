@@ -86,7 +86,10 @@ class OpenedParameters {
     const std::vector<c10::Argument>& formals = op.schema().arguments();
     for (size_t i = 0; i < formals.size(); ++i) {
       for_each_tensor(stack[stack.size() - formals.size() + i], [&](const at::Tensor& tensor) {
-        OnDemand* memory = tensor.key_set().has(kUpperKey) ? OnDemand::of(tensor) : nullptr;
+        // Asking the tensor itself for its storage would compute a pending one.
+        const at::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+        OnDemand* memory =
+            tensor.key_set().has(kUpperKey) && storage ? OnDemand::of(storage) : nullptr;
         if (memory == nullptr) return;
         const c10::AliasInfo* alias = formals[i].alias_info();
         if (facts_of(op).has(Fact::kSetsAutogradFlag)) return;
@@ -128,6 +131,8 @@ void upper_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack
   if (current_sink == nullptr) {
     const RealOps real;
     return with_own_stack(op, *stack, [&](Stack& own) {
+      // This gives a pending tensor its data, which the caller of the op may go on to take.
+      for_each_tensor(own, [](const at::Tensor& tensor) { tensor.has_storage(); });
       const auto sink = fallback_sink.load();
       if (!zero_shard_gradient(op, own) && (sink == nullptr || !sink(op, own))) op.callBoxed(own);
     });

@@ -5,7 +5,7 @@
 
 // The dispatcher has no keys to give out, so blockgraph borrows two that libtorch itself does not
 // use. They are chosen here alone, and are on only for a thread that traces or watches its ops, and
-// for deferred tensors and sharded parameters.
+// for deferred tensors, sharded parameters and pending tensors.
 namespace blockgraph::detail {
 
 /// This key is above autograd and autocast, and so sees each call as the user wrote it.

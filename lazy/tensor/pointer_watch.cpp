@@ -21,10 +21,10 @@ bool has_mark(Impl& impl) {
 }
 
 template <class Impl>
-bool set_mark(Impl& impl, [[maybe_unused]] void (*before)(at::StorageImpl*)) {
+bool set_mark(Impl& impl) {
   if (has_mark(impl)) return false;
   if constexpr (HasMaterializer<Impl>) {
-    impl.set_materializer(before != nullptr ? before : [](at::StorageImpl* /*storage*/) {});
+    impl.set_materializer([](at::StorageImpl* /*storage*/) {});
     return true;
   } else {
     return static_cast<bool>(c10::impl::cow::lazy_clone_storage(impl));
@@ -33,11 +33,15 @@ bool set_mark(Impl& impl, [[maybe_unused]] void (*before)(at::StorageImpl*)) {
 
 }  // namespace
 
-bool watch_pointers(const at::Storage& storage, void (*before)(at::StorageImpl*)) {
-  return storage.allocator() != nullptr && set_mark(*storage.unsafeGetStorageImpl(), before);
+bool watch_pointers(const at::Storage& storage) {
+  return storage.allocator() != nullptr && set_mark(*storage.unsafeGetStorageImpl());
 }
 
-bool tells_of_pointers() { return HasMaterializer<at::StorageImpl>; }
+bool watch_pointers_for_long(const at::Storage& storage) {
+  return is_watched(storage) ||
+         (storage.allocator() != nullptr &&
+          c10::impl::cow::lazy_clone_storage(*storage.unsafeGetStorageImpl()));
+}
 
 bool is_watched(const at::Storage& storage) { return has_mark(*storage.unsafeGetStorageImpl()); }
 

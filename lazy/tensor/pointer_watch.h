@@ -7,10 +7,10 @@
 namespace blockgraph::detail {
 
 /// Marks `storage`. Returns false for one that cannot be marked, such as a copy-on-write one.
-/// If `tells_of_pointers`, the thread that takes the mark off first calls `before`.
-bool watch_pointers(const at::Storage& storage, void (*before)(at::StorageImpl*) = nullptr);
-/// False for libtorch 2.11, which has no hook for that.
-bool tells_of_pointers();
+bool watch_pointers(const at::Storage& storage);
+/// Marks `storage` unless it has a mark, in a way that lets it be cloned lazily meanwhile. Returns
+/// whether it now has one.
+bool watch_pointers_for_long(const at::Storage& storage);
 /// For a storage that was marked: whether no pointer for writing has been taken since.
 bool is_watched(const at::Storage& storage);
 void stop_watching(const at::Storage& storage);

@@ -1,129 +1,161 @@
-// Measures one model, and prints a name and a figure a line, for inference_peers.py. Times are in
-// milliseconds, and the weights are random.
-// usage: inference_benchmarks machine|resnet|gpt|minilm|smollm2 THREADS
+// Serves one model with random weights, for inference_peers.py. It prints some facts as names and
+// figures on one line. Then it answers each line "ACTION THREADS MILLISECONDS" with the action's
+// median time in milliseconds, over that long, or prints a profile for the action "profile".
+// usage: inference_benchmarks MODEL [avx2]
 
 #include <blockgraph/blockgraph.h>
+#include <hwy/targets.h>
 
 #include "measure.h"
 #include "models/bert.h"
 #include "models/decoding.h"
 #include "models/gpt2.h"
 #include "models/resnet.h"
+#include "models/unet.h"
+#include "models/vit.h"
+#include "served_models.h"
 
 namespace {
 
 namespace bg = blockgraph;
 namespace nn = torch::nn;
 using torch::Tensor;
+using Actions = std::map<std::string, bench::Action>;
 
-void print(const std::string& name, double figure) { std::cout << name << ' ' << figure << '\n'; }
+void print(const std::string& name, double figure) { std::cout << name << ' ' << figure << ' '; }
 
-/// The best rates that libtorch's kernels or ours reach on large, plain work.
+void answer(const Actions& actions) {
+  std::cout << '\n' << std::flush;
+  std::string name;
+  int threads = 1;
+  double span = 0;
+  while (std::cin >> name >> threads >> span) {
+    torch::set_num_threads(threads);
+    const bench::Action& action = actions.at(name);
+    action();
+    std::vector<double> times;
+    for (; span > 0; span -= times.back()) times.push_back(bench::milliseconds(action));
+    std::ranges::sort(times);
+    std::cout << (times.empty() ? 0 : times[times.size() / 2]) << '\n' << std::flush;
+  }
+}
+
+/// Large and plain work, on which libtorch's kernels or ours reach the machine's limits.
 void machine() {
   constexpr int64_t kSize = 1536;
   nn::Linear square(nn::LinearOptions(kSize, kSize).bias(false));
   nn::Linear tall(nn::LinearOptions(kSize, 100'000).bias(false));
+  const auto fast_square = bg::optimize_for_inference(bg::wrap(square));
+  const auto fast_tall = bg::optimize_for_inference(bg::wrap(tall));
   const Tensor x = torch::randn({kSize, kSize});
-  const auto best = [](nn::Linear& layer, const Tensor& input) {
-    const auto fast = bg::optimize_for_inference(bg::wrap(layer));
-    return std::ranges::min(
-        bench::medians({[&] { layer(input); }, [&] { fast(input); },
-                        [&] { input.size(0) > 1 ? layer(input) : layer->weight.sum(); }},
-                       7));
-  };
-  print("multiply_adds_per_ms", kSize * kSize * kSize / best(square, x));
-  print("bytes_per_ms", static_cast<double>(tall->weight.nbytes()) / best(tall, x.narrow(0, 0, 1)));
+  print("multiply_adds", kSize * kSize * kSize);
+  print("bytes", static_cast<double>(tall->weight.nbytes()));
+  answer({{"eager_product", [&] { square(x); }},
+          {"our_product", [&] { fast_square(x); }},
+          {"eager_read", [&] { tall(x[0]); }},
+          {"our_read", [&] { fast_tall(x[0]); }}});
 }
 
-template <class Model>
-void fixed_shape(Model model, const Tensor& x, int rounds) {
+/// An action calls the model on all `requests`.
+void serve(nn::Sequential model, const std::vector<Tensor>& requests) {
   model->eval();
-  print("first_trace", bench::milliseconds([&] { bg::wrap(model).trace(x); }));
+  print("first_trace", bench::milliseconds([&] { bg::wrap(model).trace(requests[0]); }));
   const auto net = bg::wrap(model);
-  print("trace", bench::medians({[&] { net.trace(x); }}, 21)[0]);
-  print("multiply_adds", static_cast<double>(net.trace(x).summary().multiply_adds));
   const auto fast = bg::optimize_for_inference(net);
-  const auto graph = bg::optimize_for_inference(net.trace(x));
-  print("first_call", bench::milliseconds([&] { fast(x); }));
-  const auto times =
-      bench::medians({[&] { model->forward(x); }, [&] { fast(x); }, [&] { graph(x); }}, rounds);
-  print("eager", times[0]);
-  print("optimized", times[1]);
-  print("optimized_trace", times[2]);
-  const Tensor expected = model->forward(x);
-  print("error", ((fast(x) - expected).abs().max() / expected.abs().max()).template item<float>());
-}
-
-/// 60 requests, each of another shape. inference_peers.py has the same ones.
-void traffic() {
-  std::vector<Tensor> requests;
-  for (int64_t i = 0; i < 60; ++i)
-    requests.push_back(torch::randint(1, 30'000, {1 + i * 3 % 8, 5 + i * 37 % 60}, torch::kLong));
-  const auto serve = [&](auto&& call) {
-    for (const Tensor& tokens : requests) call(tokens);
+  const auto ours = [&] {
+    for (const Tensor& x : requests) fast(x);
   };
-  models::Bert model(nullptr);
-  std::optional<bg::Optimized<models::BertImpl>> fast;
-  print("peak_megabytes", bench::peak_megabytes([&] {
-          model = models::Bert();
-          model->eval();
-          fast = bg::optimize_for_inference(bg::wrap(model));
-          print("first_call", bench::milliseconds([&] { serve(*fast); }));
-        }));
-  const auto net = bg::wrap(model);
+  const auto eager = [&] {
+    for (const Tensor& x : requests) model->forward(x);
+  };
+  print("peak_megabytes",
+        bench::peak_megabytes([&] { print("first_call", bench::milliseconds(ours)); }));
   int64_t multiply_adds = 0;
-  serve([&](const Tensor& tokens) { multiply_adds += net.trace(tokens).summary().multiply_adds; });
+  for (const Tensor& x : requests) multiply_adds += net.trace(x).summary().multiply_adds;
   print("multiply_adds", static_cast<double>(multiply_adds));
-  print("weights_megabytes",
-        static_cast<double>(net.trace(requests[0]).summary().parameters) * 4e-6);
-  const auto times = bench::medians({[&] { serve(model); }, [&] { serve(*fast); }}, 2);
-  print("eager", times[0]);
-  print("optimized", times[1]);
+  print("parameters", static_cast<double>(net.trace(requests[0]).summary().parameters));
+  const Tensor expected = model->forward(requests[0]);
+  print("error", ((fast(requests[0]) - expected).abs().max() / expected.abs().max()).item<float>());
+  answer({{"ours", ours},
+          {"eager", eager},
+          {"trace", [&] { net.trace(requests[0]); }},
+          {"profile", [&] { std::cout << fast.profile(requests[0]); }}});
 }
 
-/// The time of a token, after a prompt of 32.
+/// Each action decodes a token, after a prompt of 32, and is named by its cache and its weights.
 void decoding() {
   using Kind = models::KeyCache::Kind;
   models::Llama model = models::smollm2_135m();
   model->eval();
   const auto net = bg::wrap(model);
-  const auto fast = bg::optimize_for_inference(net);
-  const auto int8 = bg::optimize_for_inference(net, {.weights = torch::kInt8});
-  const auto bfloat16 = bg::optimize_for_inference(net, {.weights = torch::kBFloat16});
   const Tensor token = torch::ones({1, 1}, torch::kLong);
-  print("weights_megabytes", static_cast<double>(net.trace(token).summary().parameters) * 4e-6);
-  for (const auto& [name, kind] : {std::pair<std::string, Kind>{"growing", Kind::kGrowing},
-                                   {"indexed", Kind::kIndexed},
-                                   {"masked", Kind::kMasked}}) {
-    std::vector<models::KeyCache> caches;
-    for (int i = 0; i < 4; ++i)
-      fast.call_with(models::decode, token.repeat({1, 32}), caches.emplace_back(kind, 128));
-    const auto times =
-        bench::medians({[&] { models::decode(*model, token, caches[0]); },
-                        [&] { fast.call_with(models::decode, token, caches[1]); },
-                        [&] { bfloat16.call_with(models::decode, token, caches[2]); },
-                        [&] { int8.call_with(models::decode, token, caches[3]); }},
-                       31);
-    for (size_t i = 0; const char* variant : {"_eager", "_float32", "_bfloat16", "_int8"})
-      print(name + variant, times[i++]);
+  print("parameters", static_cast<double>(net.trace(token).summary().parameters));
+  Actions actions;
+  for (const auto& [name, dtype] : {std::pair<std::string, at::ScalarType>{"eager", torch::kFloat},
+                                    {"float32", torch::kFloat},
+                                    {"bfloat16", torch::kBFloat16},
+                                    {"int8", torch::kInt8}}) {
+    const auto fast = bg::optimize_for_inference(net, {.weights = dtype});
+    const auto cache = std::make_shared<models::KeyCache>(Kind::kIndexed, 1024);
+    fast.call_with(models::decode, token.repeat({1, 32}), *cache);
+    actions[name] = [&, fast, cache, is_eager = name == "eager"] {
+      is_eager ? models::decode(*model, token, *cache)
+               : fast.call_with(models::decode, token, *cache);
+    };
+    actions["profile"] = [&, fast, cache] {
+      std::cout << fast.profile_with(models::decode, token, std::ref(*cache));
+    };
   }
+  answer(actions);
+}
+
+Tensor tokens(int64_t batch, int64_t length) {
+  return torch::randint(1, 1000, {batch, length}, torch::kLong);
+}
+
+/// Returns 30 requests, each of another shape. inference_peers.py has the same ones.
+std::vector<Tensor> traffic() {
+  std::vector<Tensor> requests;
+  for (int64_t i = 0; i < 30; ++i) requests.push_back(tokens(1 + i * 3 % 8, 5 + i * 37 % 60));
+  return requests;
+}
+
+void run(const std::string& name) {
+  using nn::Sequential;
+  const Tensor image = torch::randn({1, 3, 224, 224});
+  if (name == "machine") return machine();
+  if (name == "smollm2") return decoding();
+  if (name == "resnet") return serve(Sequential(models::resnet50()), {image});
+  if (name == "gpt") return serve(Sequential(models::Gpt2()), {tokens(1, 128)});
+  if (name == "minilm") return serve(Sequential(models::Bert()), traffic());
+  if (name == "mobilenet") return serve(served::mobile_net(false), {image});
+  if (name == "efficientnet") return serve(served::mobile_net(true), {image});
+  if (name == "convnext") return serve(served::convnext_tiny(), {image});
+  if (name == "unet")
+    return serve(Sequential(models::UNet(models::UNetConfig{.width = 32})),
+                 {torch::randn({1, 3, 128, 128})});
+  if (name == "vit")
+    return serve(Sequential(models::Vit(models::VitConfig{.width = 384, .heads = 6})), {image});
+  if (name == "by_hand") return serve(served::transformer_by_hand(), {tokens(2, 256)});
+  if (name == "lstm")
+    return serve(Sequential(served::Tagger<nn::LSTM, nn::LSTMOptions>()), {tokens(8, 50)});
+  if (name == "gru")
+    return serve(Sequential(served::Tagger<nn::GRU, nn::GRUOptions>()), {tokens(1, 100)});
+  if (name == "conv1d") return serve(served::convolutions_1d(), {torch::randn({1, 40, 1000})});
+  if (name == "tower") return serve(served::board_tower(), {torch::randn({16, 3, 6, 7})});
+  if (name == "atari") return serve(served::atari(), {torch::randn({1, 4, 84, 84})});
+  TORCH_CHECK(name == "policy", "there is no model named ", name);
+  serve(served::policy(), {torch::randn({1, 24})});
 }
 
 }  // namespace
 
 int main(int argc, char** argv) try {
-  const std::map<std::string, bench::Action> jobs{
-      {"machine", machine},
-      {"resnet", [] { fixed_shape(models::resnet50(), torch::randn({1, 3, 224, 224}), 12); }},
-      {"gpt",
-       [] { fixed_shape(models::Gpt2(), torch::randint(50257, {1, 128}, torch::kLong), 4); }},
-      {"minilm", traffic},
-      {"smollm2", decoding}};
-  TORCH_CHECK(argc == 3 && jobs.contains(argv[1]),
-              "usage: inference_benchmarks machine|resnet|gpt|minilm|smollm2 THREADS");
-  torch::set_num_threads(std::stoi(argv[2]));
+  TORCH_CHECK(argc == 2 || argc == 3, "usage: inference_benchmarks MODEL [avx2]");
+  if (argc == 3) hwy::SetSupportedTargetsForTest(HWY_AVX2);
+  torch::set_num_threads(1);
   const torch::NoGradGuard no_grad;
-  jobs.at(argv[1])();
+  run(argv[1]);
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

@@ -1,5 +1,9 @@
-"""Measures tracing and inference beside torch.export and three serving engines."""
+"""Measures tracing and inference beside torch.export and three serving engines.
 
+usage: inference_peers.py PROGRAM [--avx2] [--files FOLDER] [--threads N...] [--models NAME...]
+"""
+
+import argparse
 import logging
 import os
 import statistics
@@ -10,6 +14,7 @@ import time
 import urllib.request
 import warnings
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -19,14 +24,17 @@ if find_spec("openvino_telemetry") is not None:
 
 import llama_cpp
 import torch
-from peer_models import Gpt2, resnet50
+from peer_models import SERVED
 
 # After torch, which needs a newer libstdc++ than these would load.
 import onnxruntime  # isort: skip
 import openvino  # isort: skip
 
 ROUNDS = 3
+# The milliseconds for which one side runs in its turn.
+TURN = 150
 MINILM = "https://huggingface.co/Xenova/all-MiniLM-L6-v2/resolve/main/onnx/model.onnx"
+PEERS = ("ONNX Runtime", "OpenVINO")
 
 Figures = dict[str, float]
 Action = Callable[[], object]
@@ -38,34 +46,45 @@ def once(action: Action) -> float:
     return 1000 * (time.perf_counter() - start)
 
 
-def milliseconds(action: Action, runs: int) -> float:
-    """The median, after a run of warming up."""
+def milliseconds(action: Action) -> float:
+    """The median of one turn, after a run of warming up."""
     action()
-    return statistics.median(once(action) for _ in range(runs))
+    times = [once(action)]
+    while sum(times) < TURN:
+        times.append(once(action))
+    return statistics.median(times)
 
 
-def ours(name: str, threads: int) -> Figures:
-    lines = subprocess.check_output([sys.argv[1], name, str(threads)], text=True)
-    return {key: float(figure) for key, figure in map(str.split, lines.splitlines())}
+class Server:
+    """A process of inference.cpp, which holds one model."""
+
+    def __init__(self, options: argparse.Namespace, name: str) -> None:
+        command = [options.program, name, *(["avx2"] if options.avx2 else [])]
+        pipe = subprocess.PIPE
+        self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
+        words = self.read().split()
+        self.facts = dict(zip(words[::2], map(float, words[1::2]), strict=True))
+
+    def read(self) -> str:
+        assert self.process.stdout is not None
+        return str(self.process.stdout.readline())
+
+    def time(self, action: str, threads: int) -> float:
+        print(action, threads, TURN, file=self.process.stdin, flush=True)
+        return float(self.read())
+
+    def close(self) -> None:
+        self.process.communicate()
 
 
-def in_turns(name: str, threads: int, peers: Callable[[], Figures]) -> Figures:
-    rounds = [ours(name, threads) | peers() for _ in range(ROUNDS)]
-    return {key: statistics.median(r[key] for r in rounds) for key in rounds[0]}
+def in_turns(sides: dict[str, Callable[[], float]], threads: int) -> Figures:
+    def turn(side: Callable[[], float]) -> float:
+        # The last side's threads spin for a while before they sleep.
+        time.sleep(0.25 if threads > 1 else 0)
+        return side()
 
-
-def show(ms: Figures, *pairs: tuple[str, str]) -> None:
-    for own, other in pairs:
-        print(
-            f"  {own:17}{ms[own]:8.1f} ms, {ms[other] / ms[own]:6.2f} times as fast"
-            f" as {other} ({ms[other]:.1f} ms)",
-            flush=True,
-        )
-
-
-def show_share(ms: Figures, machine: Figures) -> None:
-    rate = ms["multiply_adds"] / ms["optimized"] / machine["multiply_adds_per_ms"]
-    print(f"  optimized does {rate:.0%} of the multiply-adds of a large product")
+    rounds = [{name: turn(side) for name, side in sides.items()} for _ in range(ROUNDS)]
+    return {name: statistics.median(r[name] for r in rounds) for name in sides}
 
 
 def session_for(file: Path, threads: int) -> onnxruntime.InferenceSession:
@@ -74,100 +93,155 @@ def session_for(file: Path, threads: int) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(file, options)
 
 
-def fixed_shape(name: str, threads: int, machine: Figures, folder: Path) -> None:
-    resnet = name == "resnet"
-    model = (resnet50() if resnet else Gpt2()).eval()
-    x = torch.randn(1, 3, 224, 224) if resnet else torch.randint(50257, (1, 128))
-    runs = 12 if resnet else 4
-    file = folder / f"{name}.onnx"
-    if not file.exists():
-        torch.onnx.export(model, (x,), file, input_names=["x"], verbose=False)
-    session = session_for(file, threads)
-    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
-    compiled = openvino.Core().compile_model(file, "CPU", settings)
-    inputs = {"x": x.numpy()}
-    ms = in_turns(
-        name,
-        threads,
-        lambda: {
-            "ONNX Runtime": milliseconds(lambda: session.run(None, inputs), runs),
-            "OpenVINO": milliseconds(
-                lambda: compiled(inputs, share_outputs=True), runs
-            ),
-            "torch.export": milliseconds(lambda: torch.export.export(model, (x,)), 1),
-        },
+def example(name: str) -> tuple[torch.nn.Module, torch.Tensor]:
+    make, sizes = SERVED[name]
+    has_tokens = len(sizes) == 2 and name != "policy"
+    return make().eval(), torch.randint(1000, sizes) if has_tokens else torch.randn(
+        sizes
     )
-    print(f"{name}; the largest error over the largest logit is {ms['error']:.1e}")
-    show(ms, ("trace", "torch.export"), ("first_trace", "torch.export"))
-    show(ms, ("first_call", "eager"), ("optimized_trace", "eager"))
-    show(ms, *(("optimized", peer) for peer in ("eager", "ONNX Runtime", "OpenVINO")))
-    show_share(ms, machine)
 
 
-def traffic(threads: int, machine: Figures, folder: Path) -> None:
-    file = folder / "minilm.onnx"
+def file_and_requests(name: str, folder: Path) -> tuple[Path, list[dict[str, object]]]:
+    file = folder / f"{name}.onnx"
+    if name != "minilm":
+        model, x = example(name)
+        if not file.exists():
+            torch.onnx.export(model, (x,), file, input_names=["x"], verbose=False)
+        return file, [{"x": x.numpy()}]
     if not file.exists():
         urllib.request.urlretrieve(MINILM, file)
-    shapes = [(1 + i * 3 % 8, 5 + i * 37 % 60) for i in range(60)]
-    requests = [
+    return file, [
         {
-            "input_ids": torch.randint(1, 30000, shape).numpy(),
+            "input_ids": torch.randint(1, 1000, shape).numpy(),
             "attention_mask": torch.ones(shape, dtype=torch.long).numpy(),
             "token_type_ids": torch.zeros(shape, dtype=torch.long).numpy(),
         }
-        for shape in shapes
+        for shape in [(1 + i * 3 % 8, 5 + i * 37 % 60) for i in range(30)]
     ]
 
-    def peers() -> Figures:
-        session = session_for(file, threads)
-        passes = [
-            once(lambda: [session.run(None, request) for request in requests])
-            for _ in range(2)
-        ]
-        return {"ONNX Runtime's first pass": passes[0], "ONNX Runtime": passes[1]}
 
-    ms = in_turns("minilm", threads, peers)
-    print(
-        f"minilm; the memory peaks at {ms['peak_megabytes']:.0f} MB,"
-        f" with weights of {ms['weights_megabytes']:.0f} MB"
-    )
-    show(ms, ("first_call", "ONNX Runtime's first pass"))
-    show(ms, ("optimized", "eager"), ("optimized", "ONNX Runtime"))
-    show_share(ms, machine)
+def peers_for(
+    file: Path, requests: list[dict[str, object]], threads: int
+) -> list[Action]:
+    session = session_for(file, threads)
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    compiled = openvino.Core().compile_model(file, "CPU", settings)
+    return [
+        lambda: [session.run(None, request) for request in requests],
+        lambda: [compiled(request, share_outputs=True) for request in requests],
+    ]
 
 
-def decoding(threads: int, machine: Figures, folder: Path) -> None:
-    ms = in_turns(
-        "smollm2",
-        threads,
-        lambda: {"llama.cpp": llama_cpp.milliseconds_a_token(threads, folder)},
-    )
-    print("smollm2, for a token")
-    sizes = {"float32": 1, "bfloat16": 1 / 2, "int8": 1 / 4}
-    for cache in ("masked", "indexed", "growing"):
-        show(ms, *((f"{cache}_{dtype}", f"{cache}_eager") for dtype in sizes))
-    show(ms, ("indexed_int8", "llama.cpp"))
-    for dtype, size in sizes.items():
-        rate = size * ms["weights_megabytes"] * 1e6 / ms[f"masked_{dtype}"]
-        print(f"  {dtype} uses {rate / machine['bytes_per_ms']:.0%} of the bandwidth")
-
-
-def main(folder: Path) -> None:
-    for threads in (1, 2):
-        torch.set_num_threads(threads)
-        machine = ours("machine", threads)
+def limits(options: argparse.Namespace) -> dict[int, tuple[float, float]]:
+    """The multiply-adds and the bytes of a millisecond, for each number of threads."""
+    server = Server(options, "machine")
+    found = {}
+    for threads in options.threads:
+        names = [f"{a}_{b}" for b in ("product", "read") for a in ("eager", "our")]
+        sides = {name: partial(server.time, name, threads) for name in names}
+        ms = list(in_turns(dict(sides), 1).values())
+        rate = server.facts["multiply_adds"] / min(ms[:2])
+        bandwidth = server.facts["bytes"] / min(ms[2:])
+        found[threads] = rate, bandwidth
         print(
-            f"== {threads} thread(s): {machine['multiply_adds_per_ms'] / 5e5:.0f} GFLOP/s"
-            f" and {machine['bytes_per_ms'] / 1e6:.1f} GB/s"
+            f"{threads} thread(s): {rate / 5e5:.0f} GFLOP/s, {bandwidth / 1e6:.1f} GB/s"
         )
-        for name in ("resnet", "gpt"):
-            fixed_shape(name, threads, machine, folder)
-        traffic(threads, machine, folder)
-        decoding(threads, machine, folder)
+    server.close()
+    return found
+
+
+def serve(
+    options: argparse.Namespace, name: str, rates: dict[int, float]
+) -> list[float]:
+    """Prints a row for each number of threads, and returns its ratio to the faster peer."""
+    file, requests = file_and_requests(name, options.files)
+    server = Server(options, name)
+    facts = server.facts
+    ratios = []
+    for threads, rate in rates.items():
+        sides: dict[str, Callable[[], float]] = {
+            side: partial(server.time, side, threads) for side in ("ours", "eager")
+        }
+        for peer, run in zip(PEERS, peers_for(file, requests, threads), strict=True):
+            sides[peer] = partial(milliseconds, run)
+        ms = in_turns(sides, threads)
+        # ONNX Runtime cannot be kept from using AVX-512.
+        ratios.append(min(ms[peer] for peer in PEERS[options.avx2 :]) / ms["ours"])
+        print(
+            f"{name:13}{threads:2}{ms['ours']:10.3f} ms"
+            + "".join(f"{ms[side] / ms['ours']:14.2f}" for side in ("eager", *PEERS))
+            + f"{facts['multiply_adds'] / ms['ours'] / rate:7.0%}{facts['error']:9.0e}"
+            + f"{facts['first_call']:9.1f} ms{facts['peak_megabytes']:6.0f} MB",
+            flush=True,
+        )
+    if name in ("resnet", "gpt") and options.tracing:
+        model, x = example(name)
+        theirs = milliseconds(lambda: torch.export.export(model, (x,)))
+        for kind, own in (
+            ("warm", server.time("trace", 1)),
+            ("first", facts["first_trace"]),
+        ):
+            print(
+                f"  a {kind} trace: {own:.1f} ms, {theirs / own:.0f} times as fast as torch.export"
+            )
+    server.close()
+    return ratios
+
+
+def decode(options: argparse.Namespace, bandwidths: dict[int, float]) -> None:
+    sizes = {"float32": 4, "bfloat16": 2, "int8": 1}
+    for threads, bandwidth in bandwidths.items():
+        server = Server(options, "smollm2")
+        sides: dict[str, Callable[[], float]] = {
+            side: partial(server.time, side, threads) for side in ("eager", *sizes)
+        }
+        sides["llama.cpp"] = partial(
+            llama_cpp.milliseconds_a_token, threads, options.files
+        )
+        ms = in_turns(sides, threads)
+        for dtype, size in sizes.items():
+            share = size * server.facts["parameters"] / ms[dtype] / bandwidth
+            print(
+                f"smollm2, {threads} thread(s), {dtype}: {ms[dtype]:.1f} ms a token,"
+                f" {ms['eager'] / ms[dtype]:.2f} times as fast as eager and"
+                f" {ms['llama.cpp'] / ms[dtype]:.2f} as llama.cpp, {share:.0%} of the bandwidth"
+            )
+        server.close()
+
+
+def main(scratch: Path) -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("program")
+    parser.add_argument("--avx2", action="store_true", help="keep to AVX2")
+    parser.add_argument("--files", type=Path, default=scratch, help="keep models here")
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--models", nargs="+", default=[*SERVED, "minilm", "smollm2"])
+    options = parser.parse_args()
+    options.tracing = "smollm2" in options.models
+    if options.avx2:
+        os.environ["ONEDNN_MAX_CPU_ISA"] = os.environ["MKL_ENABLE_INSTRUCTIONS"] = (
+            "AVX2"
+        )
+    torch.set_num_threads(1)
+    found = limits(options)
+    print(
+        f"{'Times as fast as':28}" + "".join(f"{s:>14}" for s in ("eager", *PEERS)),
+        end="",
+    )
+    print("  Share    Error  First call     Peak")
+    rates = {threads: rate for threads, (rate, _) in found.items()}
+    rows = [serve(options, name, rates) for name in options.models if name != "smollm2"]
+    for threads, ratios in zip(found, zip(*rows, strict=True), strict=False):
+        print(
+            f"{threads} thread(s), against the faster peer: a geometric mean of"
+            f" {statistics.geometric_mean(ratios):.2f}, and at worst {min(ratios):.2f}"
+        )
+    if "smollm2" in options.models:
+        decode(options, {threads: rate for threads, (_, rate) in found.items()})
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    with torch.no_grad(), tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+    with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))

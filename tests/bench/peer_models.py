@@ -1,21 +1,24 @@
-"""The architectures of examples/models, in Python, with random weights."""
+"""The architectures of examples/models and served_models.h, in Python, with random weights."""
+
+from collections.abc import Callable
 
 import torch
 from torch import nn
 
 
 class Layer(nn.Module):  # type: ignore[misc]
-    """One layer of GPT-2, without dropout."""
+    """One layer of GPT-2 without dropout, or of a ViT if it is not causal."""
 
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, causal: bool = True) -> None:
         super().__init__()
         self.heads = heads
+        self.causal = causal
         self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
         self.project = nn.Linear(width, width)
         self.mlp = nn.Sequential(
             nn.LayerNorm(width),
             nn.Linear(width, 4 * width),
-            nn.GELU(approximate="tanh"),
+            nn.GELU(approximate="tanh" if causal else "none"),
             nn.Linear(4 * width, width),
         )
 
@@ -25,7 +28,7 @@ class Layer(nn.Module):  # type: ignore[misc]
             part.view(batch, length, self.heads, -1).transpose(1, 2)
             for part in self.qkv(x).chunk(3, 2)
         )
-        y = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        y = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=self.causal)
         x = x + self.project(y.transpose(1, 2).reshape(batch, length, width))
         return x + self.mlp(x)
 
@@ -44,9 +47,11 @@ class Gpt2(nn.Module):  # type: ignore[misc]
         return nn.functional.linear(self.layers(x), self.tokens.weight)
 
 
-def convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Sequential:
+def convolution(
+    inputs: int, outputs: int, size: int, stride: int = 1, groups: int = 1
+) -> nn.Sequential:
     return nn.Sequential(
-        nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False),
+        nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False),
         nn.BatchNorm2d(outputs),
     )
 
@@ -80,3 +85,212 @@ def resnet50() -> nn.Sequential:
             inputs = 256 << level
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 1000)]
     return nn.Sequential(*parts, *head)
+
+
+class Residual(nn.Module):  # type: ignore[misc]
+    def __init__(self, *layers: nn.Module) -> None:
+        super().__init__()
+        self.branch = nn.Sequential(*layers)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + self.branch(x)
+
+
+class Excite(nn.Module):  # type: ignore[misc]
+    def __init__(self, width: int, narrow: int) -> None:
+        super().__init__()
+        self.gate = nn.Sequential(
+            nn.AdaptiveAvgPool2d(1),
+            nn.Conv2d(width, narrow, 1),
+            nn.SiLU(),
+            nn.Conv2d(narrow, width, 1),
+            nn.Sigmoid(),
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x * self.gate(x)
+
+
+def mobile_net(efficient: bool) -> nn.Sequential:
+    """MobileNetV2, or EfficientNet-B0."""
+    activation = nn.SiLU() if efficient else nn.ReLU6()
+    stages = zip(
+        (16, 24, 40, 80, 112, 192, 320)
+        if efficient
+        else (16, 24, 32, 64, 96, 160, 320),
+        (1, 2, 2, 3, 3, 4, 1) if efficient else (1, 2, 3, 4, 3, 3, 1),
+        (1, 2, 2, 2, 1, 2, 1),
+        (3, 3, 5, 3, 5, 5, 3) if efficient else (3,) * 7,
+        strict=True,
+    )
+    parts = [convolution(3, 32, 3, 2), activation]
+    inputs = 32
+    for outputs, blocks, first_stride, size in stages:
+        for stride in [first_stride] + [1] * (blocks - 1):
+            wide = inputs * (1 if outputs == 16 else 6)
+            block = [convolution(inputs, wide, 1), activation] if wide > inputs else []
+            block += [convolution(wide, wide, size, stride, wide), activation]
+            block += [Excite(wide, inputs // 4)] if efficient else []
+            block.append(convolution(wide, outputs, 1))
+            adds = inputs == outputs and stride == 1
+            parts.append((Residual if adds else nn.Sequential)(*block))
+            inputs = outputs
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(1280, 1000)]
+    return nn.Sequential(*parts, convolution(inputs, 1280, 1), activation, *head)
+
+
+class ChannelsLast(nn.Module):  # type: ignore[misc]
+    """Runs its layers on the channels of each pixel, and may scale the result."""
+
+    def __init__(self, *layers: nn.Module, scaled: int = 0) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(*layers)
+        self.gamma = nn.Parameter(torch.rand(scaled)) if scaled else None
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y = self.layers(x.permute(0, 2, 3, 1))
+        return (y if self.gamma is None else self.gamma * y).permute(0, 3, 1, 2)
+
+
+def convnext_tiny() -> nn.Sequential:
+    parts = [nn.Conv2d(3, 96, 4, 4), ChannelsLast(nn.LayerNorm(96))]
+    for width, blocks in ((96, 3), (192, 3), (384, 9), (768, 3)):
+        if width > 96:
+            parts.append(ChannelsLast(nn.LayerNorm(width // 2)))
+            parts.append(nn.Conv2d(width // 2, width, 2, 2))
+        for _ in range(blocks):
+            mlp = [nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)]
+            mix = nn.Conv2d(width, width, 7, padding=3, groups=width)
+            parts.append(
+                Residual(mix, ChannelsLast(nn.LayerNorm(width), *mlp, scaled=width))
+            )
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.LayerNorm(768)]
+    return nn.Sequential(*parts, *head, nn.Linear(768, 1000))
+
+
+class UNet(nn.Module):  # type: ignore[misc]
+    """One level of a U-Net, with all below it."""
+
+    def __init__(self, inputs: int, width: int, levels: int) -> None:
+        super().__init__()
+
+        def twice(first: int) -> nn.Sequential:
+            layers = [convolution(first, width, 3), convolution(width, width, 3)]
+            return nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU())
+
+        self.down = twice(inputs)
+        self.below = None
+        if levels > 0:
+            self.below = nn.Sequential(
+                nn.MaxPool2d(2),
+                UNet(width, 2 * width, levels - 1),
+                nn.ConvTranspose2d(2 * width, width, 2, 2),
+            )
+            self.up = twice(2 * width)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = self.down(x)
+        return x if self.below is None else self.up(torch.cat([x, self.below(x)], 1))
+
+
+class Vit(nn.Module):  # type: ignore[misc]
+    """ViT-S/16."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.patches = nn.Conv2d(3, 384, 16, 16)
+        self.first = nn.Parameter(torch.randn(1, 1, 384))
+        self.positions = nn.Parameter(torch.randn(1, 197, 384))
+        layers = (Layer(384, 6, causal=False) for _ in range(12))
+        self.layers = nn.Sequential(*layers, nn.LayerNorm(384))
+        self.head = nn.Linear(384, 1000)
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        x = torch.cat([self.first, self.patches(image).flatten(2).transpose(1, 2)], 1)
+        return self.head(self.layers(x + self.positions)[:, 0])
+
+
+class LayerByHand(nn.Module):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.projections = nn.ModuleList(nn.Linear(256, 256) for _ in range(3))
+        self.out = nn.Linear(256, 256)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(256),
+            Residual(nn.Linear(256, 1024), nn.ReLU(), nn.Linear(1024, 256)),
+            nn.LayerNorm(256),
+        )
+        self.register_buffer("future", torch.ones(256, 256, dtype=torch.bool).triu(1))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        q, k, v = (p(x).view(-1, 256, 8, 32).transpose(1, 2) for p in self.projections)
+        scores = (q @ k.transpose(-2, -1) / 32**0.5).masked_fill(self.future, -1e9)
+        mixed = (scores.softmax(-1) @ v).transpose(1, 2).reshape(x.shape)
+        return self.mlp(x + self.out(mixed))
+
+
+class Tagger(nn.Module):  # type: ignore[misc]
+    def __init__(self, kind: type[nn.Module]) -> None:
+        super().__init__()
+        self.words = nn.Embedding(1000, 128)
+        self.layers = kind(128, 256, 2, batch_first=True, bidirectional=True)
+        self.tags = nn.Linear(512, 50)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.tags(self.layers(self.words(tokens))[0])
+
+
+def convolutions_1d() -> nn.Sequential:
+    parts = []
+    for i, dilation in enumerate((1, 2, 4, 8, 1, 2)):
+        layer = nn.Conv1d(128 if i else 40, 128, 5, 1, 2 * dilation, dilation)
+        parts += [layer, nn.BatchNorm1d(128), nn.ReLU()]
+    return nn.Sequential(*parts, nn.Conv1d(128, 32, 1))
+
+
+def board_tower() -> nn.Sequential:
+    parts = [convolution(3, 64, 3), nn.ReLU()]
+    for _ in range(6):
+        block = Residual(convolution(64, 64, 3), nn.ReLU(), convolution(64, 64, 3))
+        parts += [block, nn.ReLU()]
+    head = [convolution(64, 2, 1), nn.ReLU(), nn.Flatten(), nn.Linear(84, 7)]
+    return nn.Sequential(*parts, *head)
+
+
+def atari() -> nn.Sequential:
+    parts = [nn.Conv2d(4, 32, 8, 4), nn.ReLU(), nn.Conv2d(32, 64, 4, 2), nn.ReLU()]
+    parts += [nn.Conv2d(64, 64, 3), nn.ReLU(), nn.Flatten()]
+    return nn.Sequential(*parts, nn.Linear(3136, 512), nn.ReLU(), nn.Linear(512, 18))
+
+
+def policy() -> nn.Sequential:
+    parts = [nn.Linear(24, 256), nn.Tanh(), nn.Linear(256, 256), nn.Tanh()]
+    return nn.Sequential(*parts, nn.Linear(256, 6))
+
+
+def transformer_by_hand() -> nn.Sequential:
+    layers = (LayerByHand() for _ in range(4))
+    return nn.Sequential(nn.Embedding(1000, 256), *layers, nn.Linear(256, 1000))
+
+
+IMAGE = (1, 3, 224, 224)
+# Each model with the sizes of its input. One of two dimensions is of tokens, but the policy's.
+SERVED: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
+    "resnet": (resnet50, IMAGE),
+    "gpt": (Gpt2, (1, 128)),
+    "mobilenet": (lambda: mobile_net(False), IMAGE),
+    "efficientnet": (lambda: mobile_net(True), IMAGE),
+    "convnext": (convnext_tiny, IMAGE),
+    "unet": (
+        lambda: nn.Sequential(UNet(3, 32, 4), nn.Conv2d(32, 2, 1)),
+        (1, 3, 128, 128),
+    ),
+    "vit": (Vit, IMAGE),
+    "by_hand": (transformer_by_hand, (2, 256)),
+    "lstm": (lambda: Tagger(nn.LSTM), (8, 50)),
+    "gru": (lambda: Tagger(nn.GRU), (1, 100)),
+    "conv1d": (convolutions_1d, (1, 40, 1000)),
+    "tower": (board_tower, (16, 3, 6, 7)),
+    "atari": (atari, (1, 4, 84, 84)),
+    "policy": (policy, (1, 24)),
+}

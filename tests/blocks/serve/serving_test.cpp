@@ -1,3 +1,4 @@
+#include <fstream>
 #include <future>
 #include <thread>
 
@@ -117,6 +118,20 @@ TEST_F(Serving, ForwardCannotTellThatAResultIsPending) {
       },
       [](auto&, auto& x, Tensor y) { return y.set_data(x), y + 1; },
       [](auto&, auto& x, Tensor y) { return x.set_data(y), x + 1; },
+      [](auto&, auto& x, Tensor y) {
+        std::thread([&] { x.set_data(std::exchange(y, {})); }).join();
+        return x + 1;
+      },
+      [](auto& layer, auto&, Tensor y) {
+        std::thread([&] { layer.weight.data().zero_(); }).join();
+        return y;
+      },
+      [](auto& layer, auto& x, const Tensor&) {
+        auto* weights = layer.weight.template data_ptr<float>();
+        const Tensor before = layer.forward(x);
+        weights[1] = 9;
+        return before + layer.forward(x);
+      },
       [](auto&, auto& x, Tensor y) { return x.template data_ptr<float>()[0] = 9, y; },
       [](auto& layer, auto&, Tensor y) { return layer.weight.zero_(), layer.bias.zero_(), y; },
       [](auto& layer, auto&, Tensor y) {
@@ -154,13 +169,84 @@ TEST_F(Serving, EveryWriteToAWeightIsSeen) {
   const Tensor x = torch::randn({1, 16, 20, 20});
   for (const auto& write : std::vector<std::function<void(Tensor&)>>{
            [](Tensor&) {}, [](Tensor& w) { w.neg_(); }, [](Tensor& w) { w.data().mul_(3); },
-           [](Tensor& w) { w.set_data(w * -2); }, [](Tensor& w) { w.data_ptr<float>()[0] += 4; }}) {
+           [](Tensor& w) { w.set_data(w * -2); }, [](Tensor& w) { w._lazy_clone(); },
+           [](Tensor& w) { w.mul_(2)._lazy_clone(); },
+           [](Tensor& w) { w.data_ptr<float>()[0] += 4; }}) {
     for (Tensor& parameter : model->parameters()) write(parameter);
     const Tensor ours = first(x);
     const Tensor smaller = second(x);
     EXPECT_TRUE(near(ours, model->forward(x)));
     EXPECT_TRUE(near(smaller, ours, 2e-2));
   }
+}
+
+TEST_F(Serving, AWriteThroughAnOldPointerIsSeen) {
+  nn::Sequential model(nn::Conv2d(16, 16, 3), nn::Linear(18, 64));
+  std::vector<std::span<float>> weights;
+  for (const Tensor& each : model->parameters())
+    weights.emplace_back(each.data_ptr<float>(), each.numel());
+  const auto fast = bg::optimize_for_inference(bg::wrap(model));
+  const auto smaller = bg::optimize_for_inference(bg::wrap(model), {.weights = torch::kInt8});
+  const Tensor x = torch::randn({1, 16, 20, 20});
+  for (int round = 0; round < 3; ++round) {
+    for (const std::span<float> each : weights) each[5] += 3;
+    EXPECT_TRUE(near(fast(x), model->forward(x)));
+    for (const std::span<float> each : weights) std::ranges::reverse(each);
+    EXPECT_TRUE(near(smaller(x), model->forward(x), 3e-2));
+  }
+}
+
+/// Returns the kernel of each node of `profile` but the views.
+std::vector<std::string> kernels_of(const bg::Profile& profile) {
+  std::vector<std::string> kernels;
+  for (const bg::Node& node : profile.graph().nodes())
+    kernels.emplace_back(profile.kernel(node.id()));
+  std::erase(kernels, "view");
+  return kernels;
+}
+
+TEST_F(Serving, AProfileSaysWhichKernelRanAlsoForInferenceTensorsWithTheirChannelsLast) {
+  const c10::InferenceMode inference;
+  nn::Sequential model(nn::Conv2d(3, 32, 3), nn::ReLU(),
+                       nn::MaxPool2d(nn::MaxPool2dOptions(2).ceil_mode(true)),
+                       nn::Linear(nn::LinearOptions(19, 200).bias(false)));
+  const auto fast = bg::optimize_for_inference(bg::wrap(model), {.weights = torch::kInt8});
+  const Tensor x = torch::randn({1, 40, 40, 3}).permute({0, 3, 1, 2});
+  const bg::Profile profile = fast.profile(x);
+  EXPECT_THAT(kernels_of(profile),
+              testing::ElementsAre("convolution", "fused into convolution",
+                                   "libtorch, since it has ceil_mode", "linear, int8"));
+  EXPECT_GT(profile.seconds("0"), 0);
+  EXPECT_THAT(c10::str(profile),
+              testing::HasSubstr("2, aten::max_pool2d: libtorch, since it has ceil_mode"));
+  const support::Scratch scratch;
+  bg::draw(profile.graph(), scratch / "a.html", {.profile = profile});
+  EXPECT_THAT((std::ostringstream() << std::ifstream(scratch / "a.html").rdbuf()).str(),
+              testing::HasSubstr("fused into convolution"));
+}
+
+TEST_F(Serving, TheScoresOfAttentionByHandAreNeverStored) {
+  const Tensor x = torch::randn({1, 4, 512, 16});
+  const auto attend = [&](auto&&...) {
+    const Tensor scores = x.matmul(x.transpose(2, 3)) * 0.25;
+    const Tensor weights = scores.softmax(-1);
+    return weights.matmul(x);
+  };
+  const auto fast = bg::optimize_for_inference(bg::wrap(nn::Identity()));
+  EXPECT_LT(TensorMemory::get().peak_of([&] { fast.call_with(attend); }),
+            512 * 512 * sizeof(float));
+  EXPECT_TRUE(near(fast.call_with(attend), attend()));
+}
+
+TEST_F(Serving, AnOptionThatDoesNothingSaysSo) {
+  const auto warnings = [](const auto& model, const bg::InferenceOptions& options) {
+    return support::logged_by([&] { bg::optimize_for_inference(bg::wrap(model), options); });
+  };
+  EXPECT_THAT(warnings(nn::Conv2d(8, 8, 3), {torch::kInt8}), testing::HasSubstr("hold 0%"));
+  EXPECT_THAT(warnings(nn::LSTM(8, 8), {torch::kBFloat16}), testing::HasSubstr("hold 0%"));
+  EXPECT_THAT(warnings(nn::Linear(8, 8), {.full_precision = {"weight"}}),
+              testing::HasSubstr("does nothing"));
+  EXPECT_EQ(warnings(nn::Linear(8, 8), {torch::kInt8}), "");
 }
 
 TEST_F(Serving, SmallerWeightsLeaveOutChosenBlocks) {
@@ -218,14 +304,15 @@ TEST_F(Serving, ADeferredModelIsLoadedStraightIntoItsSmallerForm) {
 }
 
 TEST_F(Serving, AnErrorNamesItsBlockAndTheLogSaysWhatLibtorchRuns) {
-  nn::Sequential model(nn::Conv2d(nn::Conv2dOptions(4, 4, 3).groups(2)), nn::Linear(3, 2));
+  nn::Sequential model(nn::ConvTranspose2d(nn::ConvTranspose2dOptions(4, 4, 3).groups(2)),
+                       nn::Linear(7, 2));
   const auto fast = bg::optimize_for_inference(bg::wrap(model));
   EXPECT_TRUE(refuses([&] { fast(torch::ones({1, 4, 6, 6})); },
                       {"forward: 1 failed", "cannot be multiplied"}));
   const Tensor x = torch::randn({1, 4, 5, 5});
   bg::set_log_level(bg::LogLevel::kPhases);
   EXPECT_THAT(support::logged_by([&] { EXPECT_TRUE(near(fast(x), model->forward(x))); }),
-              testing::HasSubstr("aten::conv2d runs in libtorch, since it has groups"));
+              testing::HasSubstr("aten::conv_transpose2d runs in libtorch, since it has groups"));
   bg::set_log_level(bg::LogLevel::kWarnings);
   const c10::InferenceMode inference;
   EXPECT_TRUE(near(fast(x.clone()), model->forward(x)));

@@ -3,6 +3,7 @@
 
 #include <hwy/targets.h>
 
+#include <future>
 #include <random>
 
 #include "support/inference.h"
@@ -23,6 +24,7 @@ class RandomModel : public nn::Module {
       convolutions_.emplace_back(
           register_module("conv" + name, nn::Conv2d(nn::Conv2dOptions(channels_, channels_, kernel)
                                                         .padding(kernel / 2)
+                                                        .groups(pick(3) == 0 ? channels_ : 1)
                                                         .bias(pick(2) == 0))));
       linears_.emplace_back(register_module(
           "fc" + name, nn::Linear(nn::LinearOptions(channels_, channels_).bias(pick(2) == 0))));
@@ -38,6 +40,8 @@ class RandomModel : public nn::Module {
   }
 
   Tensor input(int64_t size) const {
+    if (seed_ % 8 == 0)
+      return torch::randn({1 + size % 2, size, size + 1, channels_}).permute({0, 3, 1, 2});
     if (seed_ % 2 == 0) return torch::randn({1 + size % 2, channels_, size, size + seed_ % 3});
     return size % 2 == 0 ? torch::randn({size, channels_}) : torch::randn({size, 9, channels_});
   }
@@ -88,7 +92,7 @@ class RandomModel : public nn::Module {
 
   Tensor combine(const Tensor& x, const Tensor& other) {
     const Tensor each = x.dim() == 4 ? scale_.view({-1, 1, 1}) : scale_;
-    switch (pick(10)) {
+    switch (pick(18)) {
       case 0:
         return x.add_(other);
       case 1:
@@ -109,6 +113,24 @@ class RandomModel : public nn::Module {
         return x.select(0, 0).neg_(), x;
       case 8:
         return torch::add(x, other, 2);
+      case 9:
+        return x * x.mean(-1, true).sigmoid() - other / 3;
+      case 10:
+        return x.dim() == 4 ? torch::hardsigmoid(torch::adaptive_avg_pool2d(x, {1, 1})) * x
+                            : x * x.sigmoid();
+      case 11:
+        return x.size(-1) < 8 ? x : torch::layer_norm(x + other, x.size(-1), {}, {}, 0.1);
+      case 12:
+        return x.softmax(-1) / (each + 1);
+      case 13:
+        return torch::cat({x.tanh(), other}, 1).narrow(1, 1, x.size(1)).clone();
+      case 14:
+        return x.masked_fill(each > 1, -2);
+      case 15:
+        return std::async([&] { return x.neg_() + other; }).get();
+      case 16:
+        return x.dim() == 4 ? torch::avg_pool2d(x, 3, 1, 1)
+                            : torch::rms_norm(x, channels_, scale_, 0.1);
       default:
         return x + x.const_data_ptr<float>()[0];
     }
@@ -146,7 +168,7 @@ TEST(Fusion, RandomModelsStayNearEager) {
       const auto fast = bg::optimize_for_inference(bg::wrap(model));
       for (const int64_t size : {1, 2, 7, 14, 19}) {
         const Tensor x = model->input(size);
-        if (size == 19) x.view(-1)[seed % x.numel()] = NAN;
+        if (size == 19) x.data_ptr<float>()[seed % x.numel()] = NAN;
         const Tensors ours = fast(x.clone());
         const Tensors eager = model->forward(x.clone());
         for (size_t i = 0; i < eager.size(); ++i)
@@ -205,6 +227,151 @@ TEST(Fusion, DeepAndWideProductsStayNearEager) {
   });
 }
 
+/// Seeded calls of single layers, with sizes down to 1.
+class RandomLayers : public testing::Test {
+ protected:
+  int64_t upto(int64_t most) { return 1 + static_cast<int64_t>(random_() % most); }
+  void check(const std::function<Tensors()>& call, int round) {
+    const Tensors ours = fast_.call_with([&](auto& /*model*/) { return call(); });
+    const Tensors eager = call();
+    for (size_t i = 0; i < eager.size(); ++i)
+      EXPECT_TRUE(near(ours[i], eager[i])) << "round " << round;
+  }
+
+ private:
+  std::mt19937 random_;
+  bg::Optimized<nn::IdentityImpl> fast_ = bg::optimize_for_inference(bg::wrap(nn::Identity()));
+};
+
+TEST_F(RandomLayers, ConvolutionsAndPoolingsStayNearEager) {
+  everywhere([&] {
+    for (int round = 0; round < 150; ++round) {
+      const int64_t dims = upto(3), groups = round % 3 == 0 ? upto(5) : 1;
+      const int64_t kernel = upto(4), stride = upto(4), dilation = upto(2), padding = upto(3) - 1;
+      std::vector<int64_t> sizes{upto(3), groups * (round % 6 == 0 ? 1 : upto(24))};
+      std::vector<int64_t> filter{groups * upto(11), sizes[1] / groups};
+      for (int64_t dim = 0; dim < dims; ++dim) {
+        filter.push_back(upto(kernel));
+        sizes.push_back(dilation * (kernel - 1) + upto(dims == 1 ? 300 : dims == 2 ? 30 : 6));
+      }
+      Tensor x = torch::randn(sizes);
+      if (round % 4 == 0) x = x.movedim(1, -1).contiguous().movedim(-1, 1);
+      const Tensor w = torch::randn(filter);
+      const Tensor b = torch::randn(filter[0]);
+      const Tensor back = torch::randn_like(w).transpose(0, 1).contiguous();
+      check(
+          [&]() -> Tensors {
+            if (dims == 3)
+              return {torch::conv3d(x, w, b, stride, padding, dilation, groups).relu()};
+            if (dims == 1) {
+              const Tensor y = torch::conv1d(x, w, b, 1, "same", dilation, groups);
+              return {torch::conv1d(x, w, b, stride, padding, dilation, groups),
+                      torch::max_pool1d(y, kernel, stride, kernel / 2),
+                      torch::avg_pool1d(y, kernel, stride), torch::adaptive_avg_pool1d(y, 1),
+                      groups > 1 ? y : torch::conv_transpose1d(x, back, b, stride, 0, stride - 1)};
+            }
+            const Tensor y = torch::conv2d(x, w, b, stride, padding, dilation, groups);
+            return {
+                torch::group_norm(y, groups, b, b, 0.1),
+                torch::max_pool2d(y, kernel, stride, kernel / 2),
+                torch::avg_pool2d(y, kernel, stride, kernel / 2),
+                groups > 1 ? y : torch::conv_transpose2d(x, back, b, stride, 0, 0, 1, dilation)};
+          },
+          round);
+    }
+  });
+}
+
+TEST_F(RandomLayers, AnOutlierReachesOnlyTheWindowsThatHoldIt) {
+  everywhere([&] {
+    for (int round = 0; round < 30; ++round) {
+      const int64_t side = 12 + upto(20), channels = 8 * upto(4), kernel = 1 + 2 * upto(2);
+      const int64_t groups = round % 3 == 0 ? channels : 1;
+      const Tensor x = torch::randn({upto(3), channels, side, side});
+      x.slice(3, 11).fill_(std::array{-1e9F, -9999.0F, INFINITY, NAN}[round % 4]);
+      const Tensor w = torch::randn({channels, channels / groups, kernel, kernel});
+      check(
+          [&] {
+            return Tensors{
+                torch::conv2d(x, w, {}, 1, kernel / 2, 1, groups).slice(3, 0, 11 - kernel / 2)};
+          },
+          round);
+    }
+  });
+}
+
+TEST_F(RandomLayers, ProductsAndAttentionByHandStayNearEager) {
+  everywhere([&] {
+    for (int round = 0; round < 60; ++round) {
+      const int64_t batch = upto(2), heads = upto(3), queries = upto(90), keys = upto(90),
+                    width = upto(30);
+      const Tensor q = torch::randn({batch, queries, heads, width}).transpose(1, 2);
+      const Tensor k = torch::randn({batch, round % 5 == 0 ? 1 : heads, keys, width});
+      const Tensor v = torch::randn({batch, heads, keys, upto(40)});
+      const Tensor mask = torch::rand({batch, 1, round % 2 == 0 ? 1 : queries, keys}) > 0.5;
+      if (round % 7 == 0) mask[0][0][0] = true;
+      check(
+          [&] {
+            const Tensor scores = (q.matmul(k.transpose(2, 3)) / 3).masked_fill(mask, -INFINITY);
+            const Tensor weights = torch::dropout(scores.softmax(-1), 0.1, false);
+            const Tensor mixed = weights.matmul(v);
+            return Tensors{mixed, round % 3 == 0 ? weights : torch::bmm(q[0], q[0].transpose(1, 2)),
+                           q.matmul(k[0][0].t().contiguous())};
+          },
+          round);
+    }
+  });
+}
+
+TEST_F(RandomLayers, RecurrentLayersStayNearEager) {
+  everywhere([&] {
+    for (int round = 0; round < 16; ++round) {
+      const int64_t inputs = upto(40), width = upto(70), layers = upto(3);
+      const auto options = [&](auto made) {
+        return made.num_layers(layers)
+            .bias(round % 2 == 0)
+            .bidirectional(round % 4 < 2)
+            .batch_first(round % 8 < 4);
+      };
+      nn::LSTM lstm(options(nn::LSTMOptions(inputs, width)));
+      nn::GRU gru(options(nn::GRUOptions(inputs, width)));
+      const Tensor x = torch::randn({upto(20), upto(20), inputs});
+      check(
+          [&] {
+            const auto [y, state] = lstm(x, std::get<1>(lstm(x)));
+            const auto [z, hidden] = gru(x, std::get<0>(state));
+            return Tensors{y, std::get<0>(state), std::get<1>(state), z, hidden};
+          },
+          round);
+    }
+  });
+}
+
+TEST(Fusion, SumsAreAsExactAsEagers) {
+  everywhere([] {
+    torch::manual_seed(0);
+    nn::Linear layer(1536, 384);
+    const Tensor x = torch::randn({300, 1536});
+    const Tensor exact = torch::linear(x.to(torch::kDouble), layer->weight.to(torch::kDouble),
+                                       layer->bias.to(torch::kDouble));
+    const auto error = [&](const Tensor& y) {
+      return (y - exact).square().mean().sqrt().item<double>();
+    };
+    // One long sum has an error of 4e-7 here.
+    EXPECT_LT(error(bg::optimize_for_inference(bg::wrap(layer))(x)),
+              std::max(1.2 * error(layer(x)), 1.6e-7));
+  });
+}
+
+TEST(Fusion, ASoftmaxKeepsItsSmallestShares) {
+  const Tensor x = torch::linspace(0, -100, 101);
+  const auto logs = [&](auto&&...) { return x.softmax(0).log(); };
+  everywhere([&] {
+    EXPECT_TRUE(
+        near(bg::optimize_for_inference(bg::wrap(nn::Identity())).call_with(logs), logs(), 1e-3));
+  });
+}
+
 TEST(Fusion, AttentionStaysNearEager) {
   const auto fast = bg::optimize_for_inference(bg::wrap(nn::Identity()));
   std::mt19937 random(0);
@@ -213,7 +380,8 @@ TEST(Fusion, AttentionStaysNearEager) {
       const auto upto = [&](int64_t most) { return 1 + static_cast<int64_t>(random() % most); };
       const int64_t batch = upto(2), group = upto(2), queries = upto(40), keys = upto(40),
                     width = upto(40);
-      const Tensor q = torch::randn({batch, queries, 2 * group, width}).transpose(1, 2) * 3;
+      Tensor q = torch::randn({batch, queries, 2 * group, width}).transpose(1, 2) * 3;
+      if (round % 3 == 0) q = q.contiguous();
       const Tensor k = torch::randn({batch, keys, 2, width}).transpose(1, 2);
       const Tensor v = torch::randn({batch, 2, keys, width});
       if (round % 7 == 0) k[0][1][0][0] = NAN;

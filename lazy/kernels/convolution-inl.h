@@ -1,0 +1,294 @@
+// Convolutions as matrix products, with a row of the result for each output channel and a lane for
+// each position. Each output is a sum over its own window alone.
+
+HWY_BEFORE_NAMESPACE();
+namespace blockgraph::detail::kernels::HWY_NAMESPACE {
+
+inline void convolve_planes(const Matrix& weights, const Windows& windows, const float* x,
+                            Steps steps, float* y);
+
+/// The outputs that one task computes for some channels: whole rows of one or more images, or a
+/// part of one row. Its columns in the product are ordered by row, image and position in the row.
+struct Patch {
+  int64_t image, images, slice, row, rows, column, columns;
+
+  int64_t size() const { return rows * images * columns; }
+};
+
+/// Divides the result of a convolution into patches.
+class Patches {
+ public:
+  /// `depth` is the length of the sums.
+  Patches(const Windows& windows, int64_t depth) : windows_(windows) {
+    const int64_t width = windows.across.output();
+    const int64_t height = windows.down.output();
+    const int64_t most =
+        std::clamp<int64_t>(kSlab * ceil_div(windows.down.kernel, 2) / depth, 240, 768);
+    columns_ = std::min(width, even_part(width, most, kLanes));
+    const int64_t fitting = std::max<int64_t>(1, most / width);
+    // This many rows fill whole vectors.
+    const int64_t step = kLanes / std::gcd(width, kLanes);
+    rows_ = std::min(height, even_part(height, fitting, step <= fitting ? step : 1));
+    const int64_t plane = windows.output_plane();
+    if (windows.deep.output() == 1 && 2 * plane <= most &&
+        (plane < kTileVectors * kLanes || (plane % kLanes != 0 && depth >= 64)))
+      images_ = even_part(windows.batch, most / plane);
+    counts_ = {ceil_div(width, columns_), ceil_div(height, rows_), windows.deep.output()};
+  }
+
+  bool joins_images() const { return images_ > 1; }
+  int64_t count() const {
+    return counts_[0] * counts_[1] * counts_[2] * ceil_div(windows_.batch, images_);
+  }
+  Patch operator[](int64_t i) const {
+    const int64_t column = i % counts_[0] * columns_;
+    const int64_t row = i / counts_[0] % counts_[1] * rows_;
+    const int64_t slices = i / counts_[0] / counts_[1];
+    const int64_t image = slices / counts_[2] * images_;
+    return {image,
+            std::min(images_, windows_.batch - image),
+            slices % counts_[2],
+            row,
+            std::min(rows_, windows_.down.output() - row),
+            column,
+            std::min(columns_, windows_.across.output() - column)};
+  }
+
+ private:
+  const Windows& windows_;
+  int64_t images_ = 1, rows_ = 1, columns_ = 1;
+  std::array<int64_t, 3> counts_{};
+};
+
+/// The right matrix for one patch. It has a strip for each input channel, depth and column of the
+/// window, which holds the input's rows shifted for that column. The window's rows then read the
+/// same strip at different offsets, so the input is copied far less often than a window has taps.
+class Strips {
+ public:
+  Strips(const Windows& windows, const Patch& patch) : windows_(windows), patch_(patch) {
+    const Slide& down = windows.down;
+    const Slide& across = windows.across;
+    starts_.resize(down.kernel);
+    for (int64_t phase = 0; phase < std::min(down.stride, down.kernel * down.dilation); ++phase) {
+      for (int64_t tap = 0, shared = 0; tap < down.kernel; ++tap) {
+        if (tap * down.dilation % down.stride != phase) continue;
+        const int64_t top = patch.row * down.stride + tap * down.dilation - down.padding;
+        const int64_t known =
+            shared++ > 0 && top <= lines_.back() ? (lines_.back() - top) / down.stride + 1 : 0;
+        starts_[tap] = (std::ssize(lines_) - known) * patch.images * patch.columns;
+        for (int64_t r = known; r < patch.rows; ++r) lines_.push_back(top + r * down.stride);
+      }
+    }
+    for (int64_t tap = 0; tap < across.kernel; ++tap) {
+      stretches_.emplace_back(patch.column * across.stride + tap * across.dilation - across.padding,
+                              across.stride, patch.columns, across.input);
+    }
+    pitch_ = pitch_for(std::ssize(lines_) * patch.images * patch.columns);
+  }
+
+  /// The number of floats for one slice of one input channel.
+  int64_t floats_per_slice() const { return windows_.across.kernel * pitch_; }
+
+  std::vector<int32_t> offsets(int64_t slices) const {
+    std::vector<int32_t> all;
+    all.reserve(slices * starts_.size() * stretches_.size());
+    for (int64_t slice = 0; slice < slices; ++slice) {
+      for (const int64_t start : starts_) {
+        for (int64_t tap = 0; tap < windows_.across.kernel; ++tap)
+          all.push_back(static_cast<int32_t>(slice * floats_per_slice() + tap * pitch_ + start));
+      }
+    }
+    return all;
+  }
+
+  /// Fills the strips of `count` slices from `first` on. `x` is the group's first input channel.
+  template <int kStride>
+  HWY_NOINLINE void pack(const float* x, int64_t first, int64_t count, float* to) const {
+    const auto& [batch, channels, across, down, deep] = windows_;
+    const int64_t plane = windows_.input_plane();
+    const int64_t images = patch_.images;
+    const int64_t height = down.input;
+    const int64_t width = across.input;
+    const int64_t top =
+        std::max<int64_t>(0, lines_.front()) * width + patch_.column * across.stride;
+    const int64_t read = std::min(plane - top, std::ssize(lines_) * patch_.columns * across.stride);
+    for (int64_t slice = first; slice < first + count; ++slice) {
+      const int64_t z =
+          patch_.slice * deep.stride + slice % deep.kernel * deep.dilation - deep.padding;
+      const int64_t known = z >= 0 && z < deep.input ? height : 0;
+      const float* from = x + slice / deep.kernel * plane + z * height * width;
+      for (int64_t i = 0; i < read; i += kLine) prefetch(from + 3 * plane + top + i);
+      for (const Stretch stretch : stretches_) {
+        float* next = std::exchange(to, to + pitch_);
+        for (const int64_t line : lines_) {
+          for (int64_t image = 0; image < images; ++image, next += stretch.count) {
+            copy_stretch<kStride>(line >= 0 && line < known
+                                      ? from + image * channels * plane + line * width
+                                      : nullptr,
+                                  stretch, all(0), next);
+          }
+        }
+      }
+    }
+  }
+
+ private:
+  const Windows& windows_;
+  const Patch& patch_;
+  /// The input's row for each row of a strip, and where in a strip each row of the window starts.
+  std::vector<int64_t> lines_, starts_;
+  std::vector<Stretch> stretches_;
+  int64_t pitch_ = 0;
+};
+
+/// Turns the columns of `right` that are beyond its whole vectors into odd ones, if that saves time
+/// for a left matrix of so many `rows`.
+inline void split_odd(Right& right, int64_t rows) {
+  const int64_t odd = right.columns % kLanes;
+  if (odd == 0 || rows < 8 * odd || !prefers_dots(odd + 1, right.depth)) return;
+  right.columns -= odd;
+  right.odd_columns = odd;
+  right.odd_stride = pitch_for(right.depth);
+  float* to = scratch(Scratch::kLeft, odd * right.odd_stride);
+  right.odd = to;
+  for (int64_t k = 0; k < right.depth; ++k) {
+    for (int64_t i = 0; i < odd; ++i)
+      to[i * right.odd_stride + k] = right.data[right.offsets[k] + right.columns + i];
+  }
+}
+
+/// Moves the sums of a patch of several images to their planes in `y`, and applies the steps. The
+/// first belongs to element `at`, and the images of `y` are `stride` apart.
+inline void scatter_images(const Patch& patch, const float* sums, int64_t pitch, int64_t channels,
+                           Steps steps, int64_t at, int64_t stride, float* y) {
+  for (int64_t image = 0; image < patch.images; ++image, at += stride) {
+    float* to = y + at;
+    for (int64_t channel = 0; channel < channels; ++channel) {
+      for (int64_t row = 0; row < patch.rows; ++row, to += patch.columns) {
+        copy_floats(sums + channel * pitch + (row * patch.images + image) * patch.columns,
+                    patch.columns, to);
+      }
+    }
+    run_steps(steps, at, y + at, to - (y + at), y + at);
+  }
+}
+
+inline void convolve_patches(const Matrix& weights, const Windows& windows, const float* x,
+                             Steps steps, float* y) {
+  const int64_t depth = weights.columns;
+  const int64_t inputs = depth / windows.taps();
+  const int64_t groups = windows.channels / inputs;
+  const int64_t outputs = weights.rows / groups;
+  const int64_t plane = windows.output_plane();
+  const int64_t taps = windows.down.kernel * windows.across.kernel;
+  const Patches patches(windows, depth);
+  const bool joins = patches.joins_images();
+  const Finish finish =
+      Finish::take(steps, weights.rows, plane, joins ? 0 : windows.batch * weights.rows * plane);
+  const Partition partition(groups * patches.count(), outputs, kTileRows,
+                            windows.batch * plane * weights.rows * (depth + 8));
+  partition.run([&](int64_t chunk, int64_t begin, int64_t end) HWY_ATTR {
+    const int64_t group = chunk / patches.count();
+    const Patch patch = patches[chunk % patches.count()];
+    const Strips strips(windows, patch);
+    const int64_t slices = depth / taps;
+    const int64_t slab = even_part(slices, kSlab / strips.floats_per_slice());
+    const std::vector<int32_t> offsets = strips.offsets(slab);
+    float* packed = scratch(Scratch::kRight, slab * strips.floats_per_slice());
+    const int64_t pitch = joins ? pitch_for(patch.size()) : plane;
+    const int64_t block = steps.empty() && !joins ? end - begin : kTileRows;
+    float* sums = joins ? scratch(Scratch::kResult, (end - begin) * pitch) : nullptr;
+    const float* from =
+        x + (patch.image * windows.channels + group * inputs) * windows.input_plane();
+    const int64_t start =
+        (patch.slice * windows.down.output() + patch.row) * windows.across.output() + patch.column;
+    for (int64_t slice = 0; slice < slices; slice += slab) {
+      const int64_t count = std::min(slab, slices - slice);
+      with_stride(windows.across.stride, [&](auto stride) HWY_ATTR {
+        strips.template pack<decltype(stride)::value>(from, slice, count, packed);
+      });
+      Right right{packed, offsets.data(), count * taps, patch.size()};
+      split_odd(right, end - begin);
+      const bool is_last = slice + slab >= slices;
+      for (int64_t row = begin; row < end; row += block) {
+        const int64_t height = std::min(block, end - row);
+        const int64_t channel = group * outputs + row;
+        const int64_t at = (patch.image * weights.rows + channel) * plane + start;
+        const Finish own = finish.from(channel, at);
+        float* to = joins ? sums + (row - begin) * pitch : y + at;
+        multiply_block(block_of(weights, channel, height, slice * taps, right.depth), right,
+                       {to, pitch, slice > 0, is_last ? &own : nullptr});
+        if (!is_last) continue;
+        if (joins) {
+          scatter_images(patch, to, pitch, height, steps, at, weights.rows * plane, y);
+        } else {
+          run_steps_on_block(steps, at / plane, height, start, start + patch.size(), plane, y);
+        }
+      }
+    }
+  });
+}
+
+inline void run_convolve(const Matrix& weights, const Windows& windows, const float* x, Steps steps,
+                         float* y) {
+  const auto& [batch, channels, across, down, deep] = windows;
+  if (weights.columns == channels * windows.input_plane() && windows.output_plane() == 1 &&
+      windows.taps() == windows.input_plane() &&
+      across.padding + down.padding + deep.padding == 0 &&
+      across.dilation * down.dilation * deep.dilation == 1)
+    return run_linear(weights, x, batch, steps, y);
+  if (weights.columns == windows.taps() && channels > 1 && deep.input == 1 && deep.is_point())
+    return convolve_planes(weights, windows, x, steps, y);
+  // Windows of one element see a plane as one long row.
+  const bool points = across.is_point() && down.is_point() && deep.is_point();
+  convolve_patches(weights, points ? Windows{batch, channels, {windows.input_plane()}} : windows, x,
+                   steps, y);
+}
+
+/// Multiplies each input by all taps first, and then adds those terms to their places.
+inline void run_convolve_transposed(const Matrix& weights, const Windows& windows, const float* x,
+                                    Steps steps, float* y) {
+  const auto& [batch, channels, across, down, deep] = windows;
+  const int64_t inputs = windows.output_plane();
+  const int64_t plane = windows.input_plane();
+  const int64_t taps = windows.taps();
+  const int64_t width = across.output();
+  const int64_t height = down.output();
+  // A block of channels has its terms in the L2 cache, or is at least some tiles high.
+  const int64_t block = std::max(ceil_div(64, taps), kSlab / 2 / (taps * inputs));
+  const Partition partition(batch, channels, 1, batch * inputs * weights.rows * weights.columns);
+  partition.run([&](int64_t image, int64_t begin, int64_t end) HWY_ATTR {
+    std::vector<Stretch> stretches;
+    for (int64_t tap = 0; tap < across.kernel; ++tap)
+      stretches.emplace_back(tap * across.dilation - across.padding, across.stride, width,
+                             across.input);
+    float* rows = scratch(Scratch::kOuter, block * taps * (weights.rows + inputs));
+    float* terms = rows + block * taps * weights.rows;
+    for (int64_t first = begin; first < end; first += block) {
+      const int64_t count = std::min(block, end - first);
+      transpose(static_cast<const float*>(weights.data) + first * taps, weights.columns,
+                weights.rows, count * taps, rows, weights.rows);
+      convolve_patches({rows, count * taps, weights.rows}, {1, weights.rows, {inputs}},
+                       x + image * weights.rows * inputs, {}, terms);
+      for (int64_t channel = 0; channel < count; ++channel) {
+        const int64_t at = (image * channels + first + channel) * plane;
+        std::fill_n(y + at, plane, 0.0F);
+        for (int64_t i = 0; i < height * taps; ++i) {
+          const int64_t row = i / taps;
+          const int64_t tap = i % taps;
+          const int64_t line =
+              row * down.stride + tap / across.kernel * down.dilation - down.padding;
+          if (line < 0 || line >= down.input) continue;
+          const auto [start, stride, length, inside, outside] = stretches[tap % across.kernel];
+          const float* from = terms + (channel * taps + tap) * inputs + row * width;
+          float* to = y + at + line * across.input + start;
+          for (int64_t j = inside; j < outside; ++j) to[j * stride] += from[j];
+        }
+        run_steps(steps, at, y + at, plane, y + at);
+      }
+    }
+  });
+}
+
+}  // namespace blockgraph::detail::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

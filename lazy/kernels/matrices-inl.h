@@ -1,0 +1,117 @@
+// Products of two activations, and attention.
+
+HWY_BEFORE_NAMESPACE();
+namespace blockgraph::detail::kernels::HWY_NAMESPACE {
+
+/// Copies `depth` rows and `columns` columns of a matrix with these strides into rows of `pitch`.
+inline void pack_rows(const float* from, int64_t row_stride, int64_t column_stride, int64_t depth,
+                      int64_t columns, float* to, int64_t pitch) {
+  if (column_stride != 1) return transpose(from, column_stride, columns, depth, to, pitch);
+  for (int64_t k = 0; k < depth; ++k) {
+    for (int64_t i = 0; i < columns; i += kLanes)
+      store(load(from + k * row_stride + i, columns - i), to + k * pitch + i);
+  }
+}
+
+inline void run_multiply(const Products& products, Steps steps, float* y) {
+  const int64_t rows = products.rows;
+  const int64_t depth = products.depth;
+  const int64_t columns = products.columns;
+  const int64_t row_stride = products.right.strides[2];
+  const int64_t column_stride = products.right.strides[3];
+  Finish finish;
+  if (!steps.empty() && steps[0].kind == Step::Kind::kAdd &&
+      steps[0].operand.is_per_channel(columns, 1))
+    finish.addend = std::exchange(steps, steps.subspan(1))[0].operand.data;
+  const int64_t width = even_part(columns, std::clamp<int64_t>(kSlab / depth, 240, 768), kLanes);
+  const int64_t chunks = ceil_div(columns, width);
+  const int64_t count = products.samples * products.heads;
+  const Partition partition(count * chunks, rows, kTileRows,
+                            count * rows * depth * round_up(columns, kLanes));
+  partition.run([&](int64_t chunk, int64_t begin, int64_t end) HWY_ATTR {
+    const int64_t matrix = chunk / chunks;
+    const int64_t first = chunk % chunks * width;
+    const int64_t wide = std::min(width, columns - first);
+    const int64_t odd = row_stride == 1 && prefers_dots(wide % kLanes, depth) ? wide % kLanes : 0;
+    const float* left = products.left.at(matrix / products.heads, matrix % products.heads);
+    const float* from =
+        products.right.at(matrix / products.heads, matrix % products.heads) + first * column_stride;
+    const int64_t pitch = pitch_for(wide);
+    const int64_t slab = even_part(depth, kSlab / pitch);
+    const int64_t block = round_up(ceil_div(2 * kPiece, wide), kTileRows);
+    float* packed = scratch(Scratch::kRight, slab * pitch);
+    const std::vector<int32_t> offsets = even_offsets(slab, pitch);
+    const Finish own = finish.from(0, first);
+    for (int64_t k = 0; k < depth; k += slab) {
+      const Right right{packed,
+                        offsets.data(),
+                        std::min(slab, depth - k),
+                        wide - odd,
+                        from + (wide - odd) * column_stride + k,
+                        column_stride,
+                        odd};
+      pack_rows(from + k * row_stride, row_stride, column_stride, right.depth, right.columns,
+                packed, pitch);
+      const bool is_last = k + slab >= depth;
+      for (int64_t row = begin; row < end; row += block) {
+        const int64_t height = std::min(block, end - row);
+        const int64_t line = matrix * rows + row;
+        multiply_block(
+            {left + row * products.left.strides[2] + k, products.left.strides[2], height}, right,
+            {y + line * columns + first, columns, k > 0, is_last ? &own : nullptr});
+        if (is_last) run_steps_on_block(steps, line, height, first, first + wide, columns, y);
+      }
+    }
+  });
+}
+
+inline bool run_attend(const Attention& a, float* y) {
+  constexpr int64_t kBlock = 16;
+  const Products& s = a.scores;
+  std::atomic<bool> finite = true;
+  const Partition partition(s.samples * s.heads, s.rows, kBlock,
+                            s.samples * s.heads * s.rows * s.columns * (s.depth + a.width));
+  partition.run([&](int64_t matrix, int64_t begin, int64_t end) HWY_ATTR {
+    const int64_t sample = matrix / s.heads;
+    const int64_t head = matrix % s.heads;
+    const int64_t key_pitch = pitch_for(s.columns);
+    const int64_t value_pitch = pitch_for(a.width);
+    float* keys = scratch(Scratch::kRight, s.depth * key_pitch + s.columns * value_pitch);
+    float* values = keys + s.depth * key_pitch;
+    float* scores = scratch(Scratch::kResult, kBlock * s.columns);
+    pack_rows(s.right.at(sample, head), s.right.strides[2], s.right.strides[3], s.depth, s.columns,
+              keys, key_pitch);
+    pack_rows(a.values.at(sample, head), a.values.strides[2], 1, s.columns, a.width, values,
+              value_pitch);
+    const std::vector<int32_t> key_offsets = even_offsets(s.depth, key_pitch);
+    const std::vector<int32_t> value_offsets = even_offsets(s.columns, value_pitch);
+    std::array<float, kBlock> factors{};
+    const std::array<float, kBlock> zeros{};
+    const Finish finish{.scales = factors.data(), .shifts = zeros.data()};
+    Vector zero_if_finite = all(0);
+    for (int64_t row = begin; row < end; row += kBlock) {
+      const int64_t height = std::min(kBlock, end - row);
+      const int64_t seen = a.causal ? std::min(s.columns, row + height) : s.columns;
+      multiply_block({s.left.at(sample, head) + row * s.left.strides[2], s.left.strides[2], height},
+                     {keys, key_offsets.data(), s.depth, seen}, {scores, seen, false, nullptr});
+      run_steps(a.steps, (matrix * s.rows + row) * s.columns, scores, height * seen, scores);
+      for (int64_t r = 0; a.causal && r < height; ++r)
+        std::fill(scores + r * seen + std::min(seen, row + r + 1), scores + (r + 1) * seen,
+                  -INFINITY);
+      for (int64_t r = 0; r < height; ++r)
+        factors[r] = 1 / exponentiate(scores + r * seen, seen, -88, scores + r * seen);
+      float* to = y + sample * a.strides[0] + head * a.strides[1] + row * a.strides[2];
+      multiply_block({scores, seen, height}, {values, value_offsets.data(), seen, a.width},
+                     {to, a.strides[2], false, &finish});
+      for (int64_t r = 0; r < height; ++r) {
+        for (int64_t i = 0; i < a.width; i += kLanes)
+          zero_if_finite += load(to + r * a.strides[2] + i, a.width - i) * all(0);
+      }
+    }
+    if (!hn::AllFalse(kFloats, hn::IsNaN(zero_if_finite))) finite = false;
+  });
+  return finite;
+}
+
+}  // namespace blockgraph::detail::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,88 @@
+// Norms, softmax and means, each over the rows of a matrix.
+
+HWY_BEFORE_NAMESPACE();
+namespace blockgraph::detail::kernels::HWY_NAMESPACE {
+
+/// Returns the sum of term(x[i]). Long rows are added up in pieces, which keeps the error small.
+template <class Term>
+HWY_INLINE float sum_of(const float* x, int64_t count, const Term& term) {
+  constexpr int64_t kTerms = 32 * kLanes;
+  double total = 0;
+  for (int64_t i = 0; i < count;) {
+    const int64_t end = std::min(count, i + kTerms);
+    Vector even = all(0);
+    Vector odd = all(0);
+    for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
+      even += term(load(x + i));
+      odd += term(load(x + i + kLanes));
+    }
+    for (; i < end; i += kLanes)
+      even += hn::IfThenElseZero(hn::FirstN(kFloats, end - i), term(load(x + i, end - i)));
+    total += hn::ReduceSum(kFloats, even + odd);
+  }
+  return static_cast<float>(total);
+}
+
+HWY_INLINE float mean_of(const float* x, int64_t count) {
+  return sum_of(x, count, [](Vector v) HWY_ATTR { return v; }) / static_cast<float>(count);
+}
+
+/// The factor by which `exponentiate` scales its results, so that none is a denormal number.
+inline constexpr int kSoftmaxShift = 32;
+
+/// Writes the numerators of a row's softmax to `y`, times 2^kSoftmaxShift, and returns their sum.
+/// Those below e^least are zero. A NaN or a positive infinity in the row makes the sum NaN.
+HWY_INLINE float exponentiate(const float* x, int64_t count, float least, float* y) {
+  const Vector lowest = all(-INFINITY);
+  Vector most = lowest;
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) most = hn::Max(most, load(x + i));
+  if (i < count) most = hn::Max(most, hn::LoadNOr(lowest, kFloats, x + i, count - i));
+  most = hn::MaxOfLanes(kFloats, most);
+  map(x, count, y, [&](Vector v) HWY_ATTR {
+    const Vector below = v - most;
+    return hn::IfThenZeroElse(below < all(least),
+                              exponential<kSoftmaxShift>(clamp(below, all(least), all(0))));
+  });
+  return sum_of(y, count, [](Vector v) HWY_ATTR { return v; });
+}
+
+/// Calls `each(row of x, row of y)` for all rows in parallel, and applies the steps. The rows of
+/// `y` have `width` elements.
+template <class Each>
+HWY_INLINE void for_rows(const Rows& x, int64_t width, Steps steps, float* y, const Each& each) {
+  const int64_t group = ceil_div(kPiece, width);
+  run_ranges(x.count, 1, x.count * (x.width / 2 + 30), [&](int64_t begin, int64_t end) HWY_ATTR {
+    for (int64_t first = begin; first < end; first += group) {
+      const int64_t last = std::min(end, first + group);
+      for (int64_t row = first; row < last; ++row) each(x.data + row * x.width, y + row * width);
+      run_steps(steps, first * width, y + first * width, (last - first) * width, y + first * width);
+    }
+  });
+}
+
+inline void run_normalize(const Rows& x, bool centers, float epsilon, Steps steps, float* y) {
+  for_rows(x, x.width, steps, y, [&](const float* from, float* to) HWY_ATTR {
+    const Vector mean = all(centers ? mean_of(from, x.width) : 0);
+    const float squares =
+        sum_of(from, x.width, [&](Vector v) HWY_ATTR { return (v - mean) * (v - mean); });
+    const Vector scale = all(1 / std::sqrt(squares / static_cast<float>(x.width) + epsilon));
+    map(from, x.width, to, [&](Vector v) HWY_ATTR { return (v - mean) * scale; });
+  });
+}
+
+inline void run_softmax(const Rows& x, Steps steps, float* y) {
+  for_rows(x, x.width, steps, y, [&](const float* from, float* to) HWY_ATTR {
+    // Below this limit, the smallest denormal number is too large.
+    const Vector factor = all(1 / exponentiate(from, x.width, -104, to));
+    map(to, x.width, to, [&](Vector v) HWY_ATTR { return v * factor; });
+  });
+}
+
+inline void run_average(const Rows& x, Steps steps, float* y) {
+  for_rows(x, 1, steps, y,
+           [&](const float* from, float* to) HWY_ATTR { *to = mean_of(from, x.width); });
+}
+
+}  // namespace blockgraph::detail::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,110 @@
+// Loads, stores and functions of vectors. kernels.cpp includes this file, like each -inl.h file
+// here, once for each instruction set.
+
+HWY_BEFORE_NAMESPACE();
+namespace blockgraph::detail::kernels::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+using Floats = hn::ScalableTag<float>;
+using Vector = hn::Vec<Floats>;
+inline constexpr Floats kFloats;
+inline constexpr hn::RebindToSigned<Floats> kIntegers;
+inline constexpr auto kLanes = static_cast<int64_t>(hn::MaxLanes(kFloats));
+/// The number of floats in a cache line.
+inline constexpr int64_t kLine = 16;
+/// Whether there are 32 vector registers, and not 16.
+inline constexpr bool kHasManyRegisters = HWY_ARCH_ARM_A64 != 0 || kLanes == 16;
+
+HWY_INLINE Vector all(float value) { return hn::Set(kFloats, value); }
+HWY_INLINE Vector load(const float* from) { return hn::LoadU(kFloats, from); }
+HWY_INLINE void store(Vector value, float* to) { hn::StoreU(value, kFloats, to); }
+/// Loads the first `count` lanes, or all if there are fewer. The others are zero.
+HWY_INLINE Vector load(const float* from, int64_t count) {
+  return count >= kLanes ? load(from) : hn::LoadN(kFloats, from, std::max<int64_t>(count, 0));
+}
+HWY_INLINE void store(Vector value, float* to, int64_t count) {
+  count >= kLanes ? store(value, to) : hn::StoreN(value, kFloats, to, count);
+}
+/// Asks for a line to be brought into the L2 cache. The address need not be valid.
+HWY_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+/// Returns 2^n for a `biased` exponent, whose low bits hold n + 127.
+HWY_INLINE Vector power_of_two(Vector biased) {
+  return hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kIntegers, biased)));
+}
+/// Computes e^x * 2^kShift for a result that is a normal number or overflows, with a relative error
+/// of about 2e-7.
+template <int kShift = 0>
+HWY_INLINE Vector exponential(Vector x) {
+  // Adding this rounds to an integer, which the low bits then hold with the exponent's bias.
+  constexpr float kRounder = 12582912.0F + 127 + kShift;
+  const Vector biased = hn::MulAdd(x, all(1.44269504F), all(kRounder));
+  const Vector n = biased - all(kRounder);
+  const Vector r = hn::NegMulAdd(n, all(1.42860677e-6F), hn::NegMulAdd(n, all(0.693145752F), x));
+  Vector sum = hn::MulAdd(r, all(1.0F / 720), all(1.0F / 120));
+  HWY_UNROLL(5)
+  for (const float term : {1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F})
+    sum = hn::MulAdd(r, sum, all(term));
+  return sum * power_of_two(biased);
+}
+
+/// Limits x to [low, high], and keeps NaN.
+HWY_INLINE Vector clamp(Vector x, Vector low, Vector high) {
+#if HWY_ARCH_X86
+  // These instructions return their second operand if either is NaN.
+  return hn::Min(high, hn::Max(low, x));
+#else
+  return hn::IfThenElse(x < low, low, hn::IfThenElse(x > high, high, x));
+#endif
+}
+/// Computes x * sigmoid(of). The exponential stays above e^-60, since denormal numbers are slow.
+HWY_INLINE Vector times_sigmoid(Vector x, Vector of) {
+  return x / (all(1) + exponential(clamp(hn::Neg(of), all(-60), all(88.8F))));
+}
+HWY_INLINE Vector sigmoid(Vector x) { return times_sigmoid(all(1), x); }
+HWY_INLINE Vector hyperbolic_tangent(Vector x) {
+  // Near zero the quotient would lose digits, so the Taylor series serves there.
+  const Vector square = x * x;
+  Vector series = hn::MulAdd(square, all(62.0F / 2835), all(-17.0F / 315));
+  series = hn::MulAdd(square, hn::MulAdd(square, series, all(2.0F / 15)), all(-1.0F / 3));
+  const Vector twice = clamp(hn::Abs(x + x), all(0), all(30));
+  const Vector far = hn::CopySignToAbs(all(1) - all(2) / (exponential(twice) + all(1)), x);
+  return hn::IfThenElse(square < all(0.09F), hn::MulAdd(x * square, series, x), far);
+}
+
+/// Uses formula 7.1.26 of Abramowitz and Stegun for the error function, which is within 1.5e-7.
+HWY_INLINE Vector gelu(Vector x) {
+  const Vector z = hn::Min(hn::Abs(x) * all(0.70710678F), all(7));
+  const Vector t = all(1) / hn::MulAdd(z, all(0.3275911F), all(1));
+  Vector sum = hn::MulAdd(t, all(1.061405429F / 2), all(-1.453152027F / 2));
+  sum = hn::MulAdd(t, sum, all(1.421413741F / 2));
+  sum = hn::MulAdd(t, sum, all(-0.284496736F / 2));
+  sum = hn::MulAdd(t, sum, all(0.254829592F / 2));
+  const Vector tail = hn::IfThenElseZero(z < all(7), sum * t * exponential(hn::Neg(z * z)));
+  return x * hn::IfThenElse(x < all(0), tail, all(1) - tail);
+}
+
+/// Adds neighbouring lanes, those of `a` into the lower half and those of `b` into the upper.
+HWY_INLINE Vector fold(Vector a, Vector b) {
+  return hn::ConcatEven(kFloats, b, a) + hn::ConcatOdd(kFloats, b, a);
+}
+
+/// Sets y[i] = function(x[i], operands[i]...) for `count` elements. `y` may be `x`.
+template <class Function, class... Operands>
+HWY_INLINE void map(const float* x, int64_t count, float* y, const Function& function,
+                    const Operands*... operands) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes)
+    store(function(load(x + i), load(operands + i)...), y + i);
+  if (const auto rest = static_cast<size_t>(count - i); rest > 0) {
+    hn::StoreN(function(hn::LoadN(kFloats, x + i, rest), hn::LoadN(kFloats, operands + i, rest)...),
+               kFloats, y + i, rest);
+  }
+}
+
+HWY_INLINE void copy_floats(const float* x, int64_t count, float* y) {
+  map(x, count, y, [](Vector v) HWY_ATTR { return v; });
+}
+
+}  // namespace blockgraph::detail::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
