@@ -5,9 +5,17 @@
 #include <cmath>
 
 #include "blockgraph/lazy/inference/op_rules.h"
+#include "blockgraph/lazy/kernels/tasks.h"
 
 namespace blockgraph::detail {
 namespace {
+
+/// MKL is tuned for Intel's processors alone. There it is ahead once packing both matrices pays.
+bool is_for_blas(int64_t rows, int64_t depth, int64_t columns) {
+  constexpr int64_t kLarge = 800;
+  return 3 * rows >= 2 * kLarge && std::min(depth, columns) >= kLarge && at::hasMKL() &&
+         kernels::is_intel();
+}
 
 /// Returns x * transpose(weight) + bias, for a `weight` whose outputs are in dimension `out` and
 /// lie in its rows.
@@ -18,11 +26,13 @@ at::Tensor emit_linear(OpContext& c, const at::Tensor& x, const at::Tensor& weig
   if (x.dim() == 0 || x.size(-1) != depth || !c.can_read_optional(bias, outputs)) return {};
   at::DimVector sizes(x.sizes());
   sizes.back() = outputs;
-  PendingValue::Inputs inputs{c.pending.read(x)};
   const PendingValue::Ptr computed = c.pending.value_of(weight);
   const bool is_dense = !computed && weight.stride(1 - out) == 1 && weight.stride(out) == depth;
   std::optional<SmallRows> small = is_dense ? c.weights.small(weight, outputs) : std::nullopt;
   if (!small && !c.can_read(weight)) return {};
+  if (!small && is_for_blas(x.numel() / depth, depth, outputs))
+    return c.decline("its BLAS is faster on such large matrices");
+  PendingValue::Inputs inputs{c.pending.read(x)};
   if (!small) inputs.push_back(is_dense ? PendingValue::borrow(weight) : c.pending.read(weight));
   const char* name = !small                            ? "linear"
                      : small->matrix.scales != nullptr ? "linear, int8"
@@ -129,6 +139,9 @@ at::Tensor emit_products(OpContext& c, const at::Tensor& a, const at::Tensor& b,
                          const at::Tensor& bias) {
   constexpr int64_t kLeastRows = 8;
   constexpr int64_t kLeastColumns = 8;
+  // Products that can be no part of attention gain nothing from fusion.
+  constexpr int64_t kLeastColumnsAlone = 48;
+  constexpr std::string_view kSmallMatrices = "its matrices are too small for the kernel's tiles";
   constexpr int64_t kLeastWork = 4096;
   if (!c.can_read(b) || a.dim() < 2 || a.dim() > 4 || b.dim() < 2 || a.size(-1) != b.size(-2) ||
       (b.dim() != 2 && b.dim() != a.dim()) || !c.can_read_optional(bias, b.size(-1)))
@@ -141,7 +154,7 @@ at::Tensor emit_products(OpContext& c, const at::Tensor& a, const at::Tensor& b,
   kernels::Products products = products_for(sizes, a.size(-1));
   if (products.rows < kLeastRows || products.columns < kLeastColumns ||
       products.rows * products.depth * products.columns < kLeastWork)
-    return c.decline("its matrices are too small for the kernel's tiles");
+    return c.decline(kSmallMatrices);
   if (!bias.defined()) {
     if (at::Tensor attended = attend_by_hand(c, a, b, sizes); attended.defined()) return attended;
   }
@@ -154,6 +167,7 @@ at::Tensor emit_products(OpContext& c, const at::Tensor& a, const at::Tensor& b,
                PendingValue::Kind::kProducts);
     return c.emit(value);
   }
+  if (products.columns < kLeastColumnsAlone) return c.decline(kSmallMatrices);
   const Strided left(c, a);
   const Strided right(c, b, /*may_transpose=*/true);
   products.left = left.matrices;

@@ -150,11 +150,12 @@ at::Tensor masked_fill_rule(OpContext& c) {
 at::Tensor batch_norm_rule(OpContext& c) {
   const at::Tensor& x = c.tensor(0);
   if (c.arguments[5].toBool()) return c.decline("it is in train mode");
-  PendingValue::Ptr value = pending_argument(c);
-  if (!value || x.dim() < 2 ||
+  if (!c.can_read(x) || (!x.is_contiguous() && !pending_argument(c)) || x.dim() < 2 ||
       (!x.is_contiguous() && !x.is_contiguous(at::MemoryFormat::ChannelsLast)))
     return {};
   const int64_t channels = x.size(1);
+  const int64_t plane = x.numel() / (x.size(0) * channels);
+  if ((plane > 1 ? plane : channels) < 16 && !pending_argument(c)) return {};
   // The weight, the bias, the mean and the variance.
   std::array<const float*, 4> given{};
   for (size_t i = 0; i < given.size(); ++i) {
@@ -168,11 +169,10 @@ at::Tensor batch_norm_rule(OpContext& c) {
   PendingValue::Ptr constants = c.pending.computer.empty(2 * channels);
   kernels::fold_norm(given, channels, static_cast<float>(c.arguments[7].toDouble()),
                      static_cast<float*>(constants->memory.get()));
-  const auto operand =
-      kernels::Operand::per_channel(nullptr, channels, x.numel() / (x.size(0) * channels));
-  value = c.after(std::move(value),
-                  {.kind = StepKind::kNormalize, .operand = operand, .shifts = channels},
-                  std::move(constants));
+  const auto operand = kernels::Operand::per_channel(nullptr, channels, plane);
+  const PendingValue::Ptr value = c.after(
+      c.pending.read(x), {.kind = StepKind::kNormalize, .operand = operand, .shifts = channels},
+      std::move(constants));
   return c.emit(value, strides_like(x));
 }
 

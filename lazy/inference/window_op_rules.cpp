@@ -3,6 +3,10 @@
 namespace blockgraph::detail {
 namespace {
 
+/// Most kernels need this many outputs in a row to be faster than libtorch's.
+constexpr int64_t kLeastOutputs = 7;
+constexpr std::string_view kFewInARow = "it has few windows in a row";
+
 /// Returns the item for one of `dims` dimensions from a list that has one for each, or one for all.
 /// For any other list it returns -1.
 int64_t for_dimension(const c10::IValue& list, size_t dim, size_t dims) {
@@ -70,6 +74,21 @@ at::Tensor emit_convolution(OpContext& c, const char* name, Convolve convolve,
   return c.emit(value, strides_in(*format, sizes));
 }
 
+/// Returns why libtorch is faster for this convolution, if it is. Its kernels have a lane for each
+/// channel, where ours have one for each position.
+std::optional<std::string_view> why_slower(OpContext& c, const kernels::Windows& windows,
+                                           int64_t groups) {
+  const at::Tensor& x = c.tensor(0);
+  if (windows.taps() == 1 && !x.is_contiguous() && x.dim() == 4 && !c.pending.value_of(x))
+    return "it is pointwise, on an input with its channels last";
+  const bool is_narrow = groups > 1 && c.tensor(1).size(0) / groups <= 16;
+  const int64_t least = c.tensor(1).size(1) == 1 ? kLeastOutputs : kLeastOutputs + 2;
+  if ((is_narrow && windows.across.stride > 1 && windows.across.output() < least) ||
+      (windows.deep.kernel > 1 && windows.across.output() < kLeastOutputs))
+    return kFewInARow;
+  return std::nullopt;
+}
+
 template <int64_t kDims>
 at::Tensor convolution_rule(OpContext& c) {
   if (!is_convolution(c, kDims, 0)) return {};
@@ -94,6 +113,7 @@ at::Tensor convolution_rule(OpContext& c) {
   if (!windows || groups * weight.size(1) != windows->channels || weight.size(0) % groups != 0)
     return {};
   const bool is_depthwise = groups > 1 && weight.size(1) == 1;
+  if (const auto why = why_slower(c, *windows, groups)) return c.decline(*why);
   return emit_convolution(c, is_depthwise ? "depthwise convolution" : "convolution",
                           kernels::convolve, *windows,
                           sizes_after(*windows, weight.size(0), kDims));
@@ -123,6 +143,9 @@ at::Tensor transposed_rule(OpContext& c) {
   const auto windows = windows_of(sizes, slide_of);
   if (!windows) return {};
   if (weight.size(0) < kLeastChannels) return c.decline("it has few input channels");
+  if (windows->across.output() <= kLeastOutputs) return c.decline(kFewInARow);
+  if (windows->taps() > windows->across.stride * windows->down.stride)
+    return c.decline("its windows overlap");
   return emit_convolution(c, "transposed convolution", kernels::convolve_transposed, *windows,
                           sizes);
 }
@@ -150,8 +173,8 @@ at::Tensor pooling_rule(OpContext& c) {
   if (!kIsMax &&
       ((is_padded && !c.arguments[5].toBool()) || (kDims == 2 && !c.arguments[6].isNone())))
     return c.decline("it does not divide by the window's size");
-  if (windows->taps() > kMostTaps || windows->across.output() < 4)
-    return c.decline("its windows are large, or few in a row");
+  if (windows->across.output() < kLeastOutputs) return c.decline(kFewInARow);
+  if (windows->taps() > kMostTaps) return c.decline("its windows are large");
   const at::MemoryFormat format = x.suggest_memory_format();
   if (!c.pending.value_of(x) && !x.is_contiguous()) return c.decline("its input is not contiguous");
   const at::DimVector sizes = sizes_after(*windows, windows->channels, kDims);

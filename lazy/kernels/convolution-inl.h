@@ -22,17 +22,19 @@ class Patches {
   Patches(const Windows& windows, int64_t depth) : windows_(windows) {
     const int64_t width = windows.across.output();
     const int64_t height = windows.down.output();
+    // A patch of several rows copies few rows that its neighbours copy too.
+    const int64_t least = std::clamp<int64_t>(3 * (windows.down.kernel - 1) * width, 240, 768);
     const int64_t most =
-        std::clamp<int64_t>(kSlab * ceil_div(windows.down.kernel, 2) / depth, 240, 768);
-    columns_ = std::min(width, even_part(width, most, kLanes));
-    const int64_t fitting = std::max<int64_t>(1, most / width);
-    // This many rows fill whole vectors.
-    const int64_t step = kLanes / std::gcd(width, kLanes);
-    rows_ = std::min(height, even_part(height, fitting, step <= fitting ? step : 1));
+        std::clamp<int64_t>(kSlab / 2 * ceil_div(windows.down.kernel, 2) / depth, least, 768);
+    columns_ = std::min(width, even_part(width, most, kTileWidth));
     const int64_t plane = windows.output_plane();
-    if (windows.deep.output() == 1 && 2 * plane <= most &&
-        (plane < kTileVectors * kLanes || (plane % kLanes != 0 && depth >= 64)))
-      images_ = even_part(windows.batch, most / plane);
+    if (windows.batch > 1 && windows.deep.output() == 1 && 2 * plane <= most &&
+        (plane < kTileWidth || (plane % kLanes != 0 && depth >= 64))) {
+      rows_ = height;
+      images_ = best_part(windows.batch, plane, most);
+    } else if (columns_ == width) {
+      rows_ = best_part(height, width, most);
+    }
     counts_ = {ceil_div(width, columns_), ceil_div(height, rows_), windows.deep.output()};
   }
 
@@ -55,6 +57,19 @@ class Patches {
   }
 
  private:
+  /// Returns how many of `count` items of `size` columns to take together. That gives about `most`
+  /// columns, which fill their tiles as well as possible.
+  static int64_t best_part(int64_t count, int64_t size, int64_t most) {
+    // A tile costs a little more than its vectors, and so does a patch.
+    const auto cost = [&](int64_t items) {
+      return 2 * ceil_div(items * size, kLanes) + ceil_div(items * size, kTileWidth) +
+             (items > 0 ? 2 : 0);
+    };
+    const auto total = [&](int64_t part) { return count / part * cost(part) + cost(count % part); };
+    const int64_t largest = std::clamp<int64_t>(3 * most / (2 * size), 1, count);
+    return std::ranges::min(std::views::iota(ceil_div(largest, 2), largest + 1), {}, total);
+  }
+
   const Windows& windows_;
   int64_t images_ = 1, rows_ = 1, columns_ = 1;
   std::array<int64_t, 3> counts_{};
@@ -83,7 +98,11 @@ class Strips {
       stretches_.emplace_back(patch.column * across.stride + tap * across.dilation - across.padding,
                               across.stride, patch.columns, across.input);
     }
-    pitch_ = pitch_for(std::ssize(lines_) * patch.images * patch.columns);
+    length_ = round_up(std::ssize(lines_) * patch.images * patch.columns, kLanes);
+    pitch_ = pitch_for(length_);
+    if (across.stride == 1 && patch.columns == across.input && patch.columns == across.output() &&
+        across.padding > 0 && across.padding <= kLanes && across.padding % across.dilation == 0)
+      masks_ = row_masks(across, length_);
   }
 
   /// The number of floats for one slice of one input channel.
@@ -107,6 +126,7 @@ class Strips {
     const auto& [batch, channels, across, down, deep] = windows_;
     const int64_t plane = windows_.input_plane();
     const int64_t images = patch_.images;
+    const int64_t image_stride = channels * plane;
     const int64_t height = down.input;
     const int64_t width = across.input;
     const int64_t top =
@@ -118,27 +138,59 @@ class Strips {
       const int64_t known = z >= 0 && z < deep.input ? height : 0;
       const float* from = x + slice / deep.kernel * plane + z * height * width;
       for (int64_t i = 0; i < read; i += kLine) prefetch(from + 3 * plane + top + i);
-      for (const Stretch stretch : stretches_) {
-        float* next = std::exchange(to, to + pitch_);
+      for (int64_t tap = 0; tap < across.kernel; ++tap) {
+        const Stretch stretch = stretches_[tap];
+        if (!masks_.empty() && stretch.start != 0) continue;
+        float* next = to + tap * pitch_;
         for (const int64_t line : lines_) {
+          const float* own = line >= 0 && line < known ? from + line * width : nullptr;
           for (int64_t image = 0; image < images; ++image, next += stretch.count) {
-            copy_stretch<kStride>(line >= 0 && line < known
-                                      ? from + image * channels * plane + line * width
-                                      : nullptr,
-                                  stretch, all(0), next);
+            copy_stretch<kStride>(own != nullptr ? own + image * image_stride : own, stretch,
+                                  all(0), next);
           }
         }
       }
+      if (!masks_.empty()) shift_middle(to);
+      to += floats_per_slice();
     }
   }
 
+  /// Returns what `pack` reads for the same slices, or `following` patches further on.
+  Wanted wanted(const float* x, int64_t first, int64_t count, int64_t following, int64_t outputs,
+                const Right& right) const {
+    if (patch_.images > 1 || windows_.deep.input > 1) return {};
+    const Slide& across = windows_.across;
+    const bool has_rows = patch_.columns == across.output();
+    const int64_t length = has_rows ? patch_.rows * windows_.down.stride * across.input
+                                    : patch_.columns * across.stride;
+    const int64_t start =
+        lines_.front() * across.input + patch_.column * across.stride + following * length;
+    const int64_t halo = has_rows ? (windows_.down.kernel - 1) * across.input : 0;
+    const int64_t plane = windows_.input_plane();
+    if (start >= plane) return {};
+    return {x + first * plane + start, count, length + halo, plane, outputs, right};
+  }
+
  private:
+  /// Makes the other strips of a slice from the one that is not shifted, in whole vectors.
+  void shift_middle(float* strips) const {
+    const float* middle = strips + windows_.across.padding / windows_.across.dilation * pitch_;
+    for (int64_t tap = 0; tap < windows_.across.kernel; ++tap) {
+      if (stretches_[tap].start == 0) continue;
+      map(
+          middle + stretches_[tap].start, length_, strips + tap * pitch_,
+          [](Vector v, Vector mask) HWY_ATTR { return hn::And(v, mask); }, &masks_[tap * length_]);
+    }
+  }
+
   const Windows& windows_;
   const Patch& patch_;
   /// The input's row for each row of a strip, and where in a strip each row of the window starts.
   std::vector<int64_t> lines_, starts_;
   std::vector<Stretch> stretches_;
-  int64_t pitch_ = 0;
+  /// This is empty unless all strips can be made from the middle one.
+  std::vector<float> masks_;
+  int64_t length_ = 0, pitch_ = 0;
 };
 
 /// Turns the columns of `right` that are beyond its whole vectors into odd ones, if that saves time
@@ -210,6 +262,8 @@ inline void convolve_patches(const Matrix& weights, const Windows& windows, cons
       Right right{packed, offsets.data(), count * taps, patch.size()};
       split_odd(right, end - begin);
       const bool is_last = slice + slab >= slices;
+      Wanted wanted = strips.wanted(from, is_last ? 0 : slice + slab, slab, is_last ? 1 : 0,
+                                    end - begin, right);
       for (int64_t row = begin; row < end; row += block) {
         const int64_t height = std::min(block, end - row);
         const int64_t channel = group * outputs + row;
@@ -217,7 +271,7 @@ inline void convolve_patches(const Matrix& weights, const Windows& windows, cons
         const Finish own = finish.from(channel, at);
         float* to = joins ? sums + (row - begin) * pitch : y + at;
         multiply_block(block_of(weights, channel, height, slice * taps, right.depth), right,
-                       {to, pitch, slice > 0, is_last ? &own : nullptr});
+                       {to, pitch, slice > 0, is_last ? &own : nullptr}, &wanted);
         if (!is_last) continue;
         if (joins) {
           scatter_images(patch, to, pitch, height, steps, at, weights.rows * plane, y);

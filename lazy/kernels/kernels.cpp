@@ -5,8 +5,9 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <bit>
 #include <cmath>
-#include <numeric>
+#include <ranges>
 #include <vector>
 
 #include "blockgraph/lazy/kernels/tasks.h"

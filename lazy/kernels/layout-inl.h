@@ -156,6 +156,21 @@ HWY_INLINE void copy_stretch(const float* line, const Stretch& stretch, Vector p
   for (int64_t i = outside; i < count; i += kLanes) store(padding, to + i);
 }
 
+/// Returns a mask of `count` floats for each tap of a window with a stride of 1, over rows that lie
+/// one after another. Its bits are set where the tap stays within the row.
+inline std::vector<float> row_masks(const Slide& across, int64_t count) {
+  std::vector<float> masks(across.kernel * count);
+  for (int64_t tap = 0; tap < across.kernel; ++tap) {
+    float* mask = &masks[tap * count];
+    const Stretch stretch(tap * across.dilation - across.padding, 1, across.input, across.input);
+    for (int64_t row = 0; row < count; row += across.input) {
+      std::fill(mask + std::min(count, row + stretch.inside),
+                mask + std::min(count, row + stretch.outside), std::bit_cast<float>(~uint32_t{0}));
+    }
+  }
+  return masks;
+}
+
 /// Calls `visit` with the template argument of `copy_stretch` for this stride.
 template <class Visit>
 HWY_INLINE void with_stride(int64_t stride, const Visit& visit) {

@@ -82,7 +82,7 @@ inline void linear_transposed(const Matrix& weights, const float* x, int64_t row
                               float* y) {
   constexpr int64_t kBlock = 2 * kLine;
   const int64_t depth = weights.columns;
-  const int64_t width = even_part(rows, 240, kLanes);
+  const int64_t width = even_part(rows, 240, kTileWidth);
   const Finish finish = Finish::take(steps, weights.rows, 1);
   const size_t early = std::ranges::find_if(steps, &Step::has_operand) - steps.begin();
   const Partition partition(ceil_div(rows, width), weights.rows, kBlock,
@@ -114,9 +114,9 @@ inline void linear_transposed(const Matrix& weights, const float* x, int64_t row
           const Finish own = finish.from(row);
           float* block = sums + (row - top) * pitch;
           float* to = y + first * weights.rows + row;
+          Wanted wanted(to, is_last ? count : 0, height, weights.rows, height, right);
           multiply_block(block_of(weights, row, height, k, right.depth), right,
-                         {block, pitch, k > 0, is_last ? &own : nullptr},
-                         {to, is_last ? count : 0, height, weights.rows});
+                         {block, pitch, k > 0, is_last ? &own : nullptr}, &wanted);
           if (!is_last) continue;
           run_steps(steps.first(early), 0, block, height * pitch, block);
           transpose(block, pitch, height, count, to, weights.rows);
@@ -132,6 +132,9 @@ inline void run_multiply(const Products& products, Steps steps, float* y);
 inline void run_linear(const Matrix& weights, const float* x, int64_t rows, Steps steps, float* y) {
   const int64_t depth = weights.columns;
   const int64_t outputs = weights.rows;
+  // With one output, the input and the weights can change places.
+  if (outputs == 1 && rows > 1 && weights.element == Matrix::Element::kFloat)
+    return run_linear({x, rows, depth}, static_cast<const float*>(weights.data), 1, steps, y);
   if (rows <= 2 || (rows < kLanes && prefers_dots(rows, depth))) {
     const int64_t cycles = outputs * depth * (rows + 4) / (2 * kLanes);
     return run_ranges(outputs, kLine, cycles, [&](int64_t begin, int64_t end) {

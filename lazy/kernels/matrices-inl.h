@@ -23,7 +23,8 @@ inline void run_multiply(const Products& products, Steps steps, float* y) {
   if (!steps.empty() && steps[0].kind == Step::Kind::kAdd &&
       steps[0].operand.is_per_channel(columns, 1))
     finish.addend = std::exchange(steps, steps.subspan(1))[0].operand.data;
-  const int64_t width = even_part(columns, std::clamp<int64_t>(kSlab / depth, 240, 768), kLanes);
+  const int64_t width =
+      even_part(columns, std::clamp<int64_t>(kSlab / depth, 240, 768), kTileWidth);
   const int64_t chunks = ceil_div(columns, width);
   const int64_t count = products.samples * products.heads;
   const Partition partition(count * chunks, rows, kTileRows,

@@ -72,6 +72,29 @@ class PaddedBand {
   std::vector<Stretch> stretches_;
 };
 
+/// The scale, the shift and the limits of the first row of a Finish.
+struct ChannelFinish {
+  explicit ChannelFinish(const Finish& finish)
+      : scale(all(finish.scales != nullptr ? *finish.scales : 1)),
+        shift(all(finish.scales != nullptr ? *finish.shifts : -0.0F)),
+        low(all(finish.limits != nullptr ? finish.limits->a : -INFINITY)),
+        high(all(finish.limits != nullptr ? finish.limits->b : INFINITY)) {}
+
+  HWY_INLINE Vector operator()(Vector sum) const {
+    return clamp(hn::MulAdd(sum, scale, shift), low, high);
+  }
+
+  Vector scale, shift, low, high;
+};
+
+/// Applies the steps to the results from `finished` to `done`, once those are many or reach the
+/// `end`.
+HWY_INLINE void finish_piece(Steps steps, int64_t& finished, int64_t done, int64_t end, float* y) {
+  if (done - finished < kPiece / 2 && done < end) return;
+  run_steps(steps, finished, y + finished, done - finished, y + finished);
+  finished = done;
+}
+
 /// Reduces the windows of kSlots slots, of which only `count` may exist. `filter` has a weight for
 /// each tap, unless it takes the maximum.
 template <bool kTakesMaximum, int kSlots>
@@ -95,15 +118,10 @@ HWY_INLINE void reduce_slots(const float* padded, std::span<const int64_t> taps,
                     : hn::MulAdd(weight, next, sums[i]);
     }
   }
-  const bool scales = finish.scales != nullptr;
-  const Vector scale = all(scales ? *finish.scales : 1);
-  const Vector shift = all(scales ? *finish.shifts : -0.0F);
-  const Vector low = all(finish.limits != nullptr ? finish.limits->a : -INFINITY);
-  const Vector high = all(finish.limits != nullptr ? finish.limits->b : INFINITY);
+  const ChannelFinish finished(finish);
   HWY_UNROLL(8)
   for (int i = 0; i < kSlots; ++i) {
-    if (i < count)
-      store(clamp(hn::MulAdd(sums[i], scale, shift), low, high), y + slots[i].to, slots[i].lanes);
+    if (i < count) store(finished(sums[i]), y + slots[i].to, slots[i].lanes);
   }
 }
 
@@ -124,7 +142,6 @@ void reduce_planes(const Windows& windows, const float* x, const float* filters,
   const int64_t cycles = planes * height * slots_per_row * (windows.taps() + 20);
   run_ranges(planes, 1, cycles, [&](int64_t begin, int64_t end) HWY_ATTR {
     float* padded = scratch(Scratch::kRight, band.floats());
-    // The steps wait for a piece of results, however small the planes are.
     int64_t finished = begin * plane;
     for (int64_t p = begin, channel = begin % outputs; p < end; ++p) {
       const Finish own = finish.from(channel);
@@ -141,18 +158,90 @@ void reduce_planes(const Windows& windows, const float* x, const float* filters,
                                               filters + channel * stride, own,
                                               y + p * plane + row * width);
         }
-        const int64_t done = p * plane + (row + rows) * width;
-        if (done - finished < kPiece / 2 && done < end * plane) continue;
-        run_steps(steps, finished, y + finished, done - finished, y + finished);
-        finished = done;
+        finish_piece(steps, finished, p * plane + (row + rows) * width, end * plane, y);
       }
       if (++channel == outputs) channel = 0;
     }
   });
 }
 
+/// Convolves `count` outputs with a filter of kSize x kSize, from rows of `width` that lie one
+/// after another. The sums of each column of taps are masked where that leaves its row.
+template <int kSize>
+HWY_NOINLINE void convolve_flat(const float* x, int64_t width, int64_t count, const float* filter,
+                                const float* masks, int64_t masks_stride, const Finish& finish,
+                                float* y) {
+  Vector weights[kSize][kSize];
+  HWY_UNROLL(49)
+  for (int i = 0; i < kSize * kSize; ++i) weights[i / kSize][i % kSize] = all(filter[i]);
+  const Vector bias = all(finish.bias != nullptr ? *finish.bias : 0);
+  const ChannelFinish finished(finish);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    Vector sum = bias;
+    HWY_UNROLL(7)
+    for (int column = 0; column < kSize; ++column) {
+      Vector part = weights[0][column] * load(x + i + column);
+      HWY_UNROLL(6)
+      for (int row = 1; row < kSize; ++row)
+        part = hn::MulAdd(weights[row][column], load(x + i + row * width + column), part);
+      sum += column == kSize / 2 ? part : hn::And(part, load(masks + column * masks_stride + i));
+    }
+    store(finished(sum), y + i, count - i);
+  }
+}
+
+/// A convolution that keeps the size of its planes fills all lanes, however short the rows are.
+template <int kSize>
+void convolve_same_planes(const Matrix& weights, const Windows& windows, const float* x,
+                          Steps steps, float* y) {
+  const int64_t width = windows.across.input;
+  const int64_t plane = windows.input_plane();
+  const int64_t band = even_part(windows.down.input, std::max<int64_t>(8, kPiece / width)) * width;
+  const int64_t margin = kSize / 2 * (width + 1);
+  const int64_t planes = windows.batch * weights.rows;
+  const Finish finish = Finish::take(steps, weights.rows, plane);
+  const std::vector<float> masks = row_masks(windows.across, round_up(band, kLanes));
+  const int64_t cycles = planes * ceil_div(plane, kLanes) * (kSize * kSize + 8);
+  run_ranges(planes, 1, cycles, [&](int64_t begin, int64_t end) HWY_ATTR {
+    float* padded = scratch(Scratch::kRight, band + 2 * margin + kLine);
+    int64_t finished = begin * plane;
+    for (int64_t p = begin, channel = begin % weights.rows; p < end; ++p) {
+      for (int64_t first = 0; first < plane; first += band) {
+        const int64_t count = std::min(band, plane - first);
+        const int64_t at = p * plane + first;
+        // Within a plane, and away from its ends, the input is read where it lies.
+        const float* from = x + at - margin;
+        if (first < margin || first + count + margin + kLanes > plane) {
+          const int64_t inside = std::max<int64_t>(0, margin - first);
+          const int64_t outside = std::min(count + 2 * margin, plane - first + margin);
+          for (int64_t i = 0; i < inside; i += kLanes) store(all(0), padded + i);
+          for (int64_t i = inside; i < outside; i += kLanes)
+            store(load(from + i, outside - i), padded + i);
+          for (int64_t i = outside; i < count + 2 * margin; i += kLanes) store(all(0), padded + i);
+          from = padded;
+        }
+        convolve_flat<kSize>(from, width, count,
+                             static_cast<const float*>(weights.data) + channel * kSize * kSize,
+                             masks.data(), std::ssize(masks) / kSize, finish.from(channel), y + at);
+        finish_piece(steps, finished, at + count, end * plane, y);
+      }
+      if (++channel == weights.rows) channel = 0;
+    }
+  });
+}
+
 inline void convolve_planes(const Matrix& weights, const Windows& windows, const float* x,
                             Steps steps, float* y) {
+  const auto keeps_size = [&](int64_t size) {
+    return weights.rows == windows.channels &&
+           std::ranges::all_of(std::array{windows.across, windows.down}, [&](const Slide& slide) {
+             return slide.kernel == size && slide.stride == 1 && slide.dilation == 1 &&
+                    slide.padding == size / 2;
+           });
+  };
+  if (keeps_size(3)) return convolve_same_planes<3>(weights, windows, x, steps, y);
+  if (keeps_size(5)) return convolve_same_planes<5>(weights, windows, x, steps, y);
+  if (keeps_size(7)) return convolve_same_planes<7>(weights, windows, x, steps, y);
   reduce_planes<false>(windows, x, static_cast<const float*>(weights.data), weights.columns,
                        weights.rows, steps, y);
 }

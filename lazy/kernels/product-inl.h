@@ -8,6 +8,7 @@ namespace blockgraph::detail::kernels::HWY_NAMESPACE {
 /// the right matrix and one broadcast number fit in the registers.
 inline constexpr int kTileRows = kHasManyRegisters ? 8 : 4;
 inline constexpr int kTileVectors = 3;
+inline constexpr int64_t kTileWidth = kTileVectors * kLanes;
 /// The most terms that are added up one after another. Longer sums are made of such pieces, since
 /// the rounding error grows with this number.
 inline constexpr int64_t kDepth = 192;
@@ -265,20 +266,36 @@ inline void multiply_odd(const Left& left, int64_t row, const Right& right, cons
            });
 }
 
-/// Lines of memory that a product prefetches, a few with each tile, since they are needed after it.
-struct Wanted {
-  const float* data = nullptr;
-  int64_t rows = 0, width = 0, stride = 0;
+/// Rows of memory that are needed after a product, which prefetches a few lines with each tile.
+class Wanted {
+ public:
+  Wanted() = default;
+  /// The product has `outputs` rows in all.
+  Wanted(const float* data, int64_t rows, int64_t width, int64_t stride, int64_t outputs,
+         const Right& right)
+      : data_(data), rows_(rows), width_(width), stride_(stride) {
+    const int64_t tiles = ceil_div(outputs, kTileRows) * ceil_div(right.depth, kDepth) *
+                          ceil_div(right.columns + 1, kTileWidth);
+    share_ = std::min(kMostLines, ceil_div(rows * ceil_div(width, kLine), tiles));
+  }
 
-  void prefetch_rows(int64_t count) {
-    for (; count > 0 && rows > 0; --count, --rows, data += stride) {
-      for (int64_t i = 0; i < width; i += kLine) prefetch(data + i);
+  void prefetch_share() {
+    for (int64_t i = 0; i < share_ && rows_ > 0; ++i) {
+      prefetch(data_ + place_);
+      if ((place_ += kLine) >= width_) place_ = 0, data_ += stride_, --rows_;
     }
   }
+
+ private:
+  /// More prefetches at once would wait for each other.
+  static constexpr int64_t kMostLines = 32;
+
+  const float* data_ = nullptr;
+  int64_t rows_ = 0, width_ = 0, stride_ = 0, share_ = 0, place_ = 0;
 };
 
 inline void multiply_block(const Left& left, const Right& right, const Result& result,
-                           Wanted wanted = {}) {
+                           Wanted* wanted = nullptr) {
   static constexpr void (*kTiles[2][kTileVectors])(const Tile&) = {
       {multiply_tile<1, false>, multiply_tile<2, false>, multiply_tile<3, false>},
       {multiply_tile<1, true>, multiply_tile<2, true>, multiply_tile<3, true>}};
@@ -287,8 +304,6 @@ inline void multiply_block(const Left& left, const Right& right, const Result& r
   const int64_t across = std::max<int64_t>(1, ceil_div(vectors, kTileVectors));
   // Each tile prefetches only some of the next rows, which spreads the loads evenly over time.
   const int64_t share = ceil_div(kTileRows, across);
-  const int64_t wanted_share =
-      ceil_div(wanted.rows, ceil_div(left.rows, kTileRows) * ceil_div(right.depth, piece) * across);
   Tile tile{};
   for (tile.row = 0; tile.row < left.rows; tile.row += kTileRows) {
     const int64_t height = std::min<int64_t>(kTileRows, left.rows - tile.row);
@@ -309,7 +324,7 @@ inline void multiply_block(const Left& left, const Right& right, const Result& r
         tile.result.data = result.data + tile.row * result.stride + tile.column;
         tile.fetch_begin = tile.fetch_end;
         tile.fetch_end = std::min(tile.fetch_begin + share, int64_t{2} * kTileRows);
-        wanted.prefetch_rows(wanted_share);
+        if (wanted != nullptr) wanted->prefetch_share();
         kTiles[tile.lanes < kLanes ? 1 : 0][count - 1](tile);
       }
     }

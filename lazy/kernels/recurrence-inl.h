@@ -32,7 +32,17 @@ inline void run_recur(const Recurrence& recurrence, float* y, int64_t stride) {
   const int64_t batch = recurrence.batch;
   const Step bias{Step::Kind::kAdd, {recurrence.bias, weights.rows}};
   const Steps steps(&bias, recurrence.bias != nullptr ? 1 : 0);
-  float* gates = scratch(Scratch::kOuter, batch * weights.rows);
+  // For more samples than dot products suit, the weights are packed into panels of one tile's
+  // width, if there are enough time steps to repay that.
+  const bool packs = batch > kDotInputs && recurrence.length >= 4;
+  const int64_t packed = packs ? round_up(weights.rows, kTileWidth) * width : 0;
+  float* panels = scratch(Scratch::kOuter, packed + batch * weights.rows);
+  float* gates = panels + packed;
+  for (int64_t row = 0; packs && row < weights.rows; row += kTileWidth) {
+    transpose(static_cast<const float*>(weights.data) + row * width, width,
+              std::min(kTileWidth, weights.rows - row), width, panels + row * width, kTileWidth);
+  }
+  const std::vector<int32_t> offsets = even_offsets(packs ? width : 0, kTileWidth);
   for (int64_t turn = 0; turn < recurrence.length; ++turn) {
     if (batch <= kDotInputs) {
       const int64_t cycles = weights.rows * width * (batch + 4) / (2 * kLanes);
@@ -40,6 +50,21 @@ inline void run_recur(const Recurrence& recurrence, float* y, int64_t stride) {
         dot_outputs(weights, begin, end, recurrence.hidden, batch, gates, turn % 2 == 1);
         run_steps_on_block(steps, 0, batch, begin, end, weights.rows, gates);
       });
+    } else if (packs) {
+      run_ranges(weights.rows, kTileWidth, batch * weights.rows * width / kLanes,
+                 [&](int64_t begin, int64_t end) {
+                   // Every other step starts with the panels that the last one has left in the
+                   // cache.
+                   const int64_t count = ceil_div(end - begin, kTileWidth);
+                   for (int64_t i = 0; i < count; ++i) {
+                     const int64_t row = begin + (turn % 2 == 1 ? count - 1 - i : i) * kTileWidth;
+                     const Finish finish = Finish{.addend = recurrence.bias}.from(0, row);
+                     multiply_block({recurrence.hidden, width, batch},
+                                    {panels + row * width, offsets.data(), width,
+                                     std::min(kTileWidth, end - row)},
+                                    {gates + row, weights.rows, false, &finish});
+                   }
+                 });
     } else {
       run_linear(weights, recurrence.hidden, batch, steps, gates);
     }

@@ -36,15 +36,33 @@ HWY_INLINE float exponentiate(const float* x, int64_t count, float least, float*
   const Vector lowest = all(-INFINITY);
   Vector most = lowest;
   int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) most = hn::Max(most, load(x + i));
-  if (i < count) most = hn::Max(most, hn::LoadNOr(lowest, kFloats, x + i, count - i));
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes)
+    most = hn::Max(most, hn::Max(load(x + i), load(x + i + kLanes)));
+  for (; i < count; i += kLanes)
+    most = hn::Max(most, hn::LoadNOr(lowest, kFloats, x + i, count - i));
   most = hn::MaxOfLanes(kFloats, most);
-  map(x, count, y, [&](Vector v) HWY_ATTR {
-    const Vector below = v - most;
-    return hn::IfThenZeroElse(below < all(least),
-                              exponential<kSoftmaxShift>(clamp(below, all(least), all(0))));
-  });
-  return sum_of(y, count, [](Vector v) HWY_ATTR { return v; });
+  const auto numerator = [&](Vector v) HWY_ATTR {
+    const auto is_tiny = v - most < all(least);
+    return hn::IfThenZeroElse(is_tiny,
+                              exponential<kSoftmaxShift>(hn::IfThenZeroElse(is_tiny, v - most)));
+  };
+  float total = 0;
+  for (int64_t first = 0; first < count; first += kPiece) {
+    const int64_t end = std::min(count, first + kPiece);
+    Vector sum = all(0);
+    for (i = first; i + kLanes <= end; i += kLanes) {
+      const Vector term = numerator(load(x + i));
+      store(term, y + i);
+      sum += term;
+    }
+    if (i < end) {
+      const Vector term = numerator(hn::LoadNOr(lowest, kFloats, x + i, end - i));
+      store(term, y + i, end - i);
+      sum += term;
+    }
+    total += hn::ReduceSum(kFloats, sum);
+  }
+  return total;
 }
 
 /// Calls `each(row of x, row of y)` for all rows in parallel, and applies the steps. The rows of
@@ -62,13 +80,26 @@ HWY_INLINE void for_rows(const Rows& x, int64_t width, Steps steps, float* y, co
 }
 
 inline void run_normalize(const Rows& x, bool centers, float epsilon, Steps steps, float* y) {
-  for_rows(x, x.width, steps, y, [&](const float* from, float* to) HWY_ATTR {
-    const Vector mean = all(centers ? mean_of(from, x.width) : 0);
-    const float squares =
-        sum_of(from, x.width, [&](Vector v) HWY_ATTR { return (v - mean) * (v - mean); });
-    const Vector scale = all(1 / std::sqrt(squares / static_cast<float>(x.width) + epsilon));
-    map(from, x.width, to, [&](Vector v) HWY_ATTR { return (v - mean) * scale; });
-  });
+  const auto is_per_column = [&](size_t i, Step::Kind kind) {
+    return i < steps.size() && steps[i].kind == kind && steps[i].operand.is_per_channel(x.width, 1);
+  };
+  // A layer norm's weight and bias are applied on the way.
+  const bool is_affine =
+      is_per_column(0, Step::Kind::kMultiply) && is_per_column(1, Step::Kind::kAdd);
+  for_rows(
+      x, x.width, steps.subspan(is_affine ? 2 : 0), y, [&](const float* from, float* to) HWY_ATTR {
+        const Vector mean = all(centers ? mean_of(from, x.width) : 0);
+        const float squares =
+            sum_of(from, x.width, [&](Vector v) HWY_ATTR { return (v - mean) * (v - mean); });
+        const Vector scale = all(1 / std::sqrt(squares / static_cast<float>(x.width) + epsilon));
+        if (!is_affine)
+          return map(from, x.width, to, [&](Vector v) HWY_ATTR { return (v - mean) * scale; });
+        map(
+            from, x.width, to,
+            [&](Vector v, Vector weight, Vector bias)
+                HWY_ATTR { return hn::MulAdd((v - mean) * scale, weight, bias); },
+            steps[0].operand.data, steps[1].operand.data);
+      });
 }
 
 inline void run_softmax(const Rows& x, Steps steps, float* y) {

@@ -60,6 +60,14 @@ void Partition::run(c10::function_ref<void(int64_t, int64_t, int64_t)> task) con
   });
 }
 
+bool is_intel() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
 float* scratch(Scratch buffer, int64_t floats) {
   constexpr int64_t kSlack = 64;
   struct Buffer {

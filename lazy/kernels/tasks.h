@@ -27,6 +27,9 @@ struct Partition {
   int64_t chunks, rows, row_step, cycles;
 };
 
+/// Whether the processor is one of Intel's.
+bool is_intel();
+
 /// A thread's buffers: three for the matrices of a product, and one for a kernel around that.
 enum class Scratch : uint8_t { kLeft, kRight, kResult, kOuter };
 /// Returns room for `floats` floats and some vectors more, aligned for vectors. It belongs to this

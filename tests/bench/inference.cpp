@@ -59,6 +59,10 @@ void machine() {
 /// An action calls the model on all `requests`.
 void serve(nn::Sequential model, const std::vector<Tensor>& requests) {
   model->eval();
+  // With libtorch's default weights, a deep model's result would hardly depend on its input.
+  for (const Tensor& weight : model->parameters()) {
+    if (weight.dim() > 3) nn::init::kaiming_normal_(weight);
+  }
   print("first_trace", bench::milliseconds([&] { bg::wrap(model).trace(requests[0]); }));
   const auto net = bg::wrap(model);
   const auto fast = bg::optimize_for_inference(net);
