@@ -4,9 +4,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace blockgraph::detail::kernels::HWY_NAMESPACE {
 
-inline void convolve_planes(const Matrix& weights, const Windows& windows, const float* x,
-                            Steps steps, float* y);
-
 /// The outputs that one task computes for some channels: whole rows of one or more images, or a
 /// part of one row. Its columns in the product are ordered by row, image and position in the row.
 struct Patch {
@@ -18,18 +15,15 @@ struct Patch {
 /// Divides the result of a convolution into patches.
 class Patches {
  public:
-  /// `depth` is the length of the sums.
-  Patches(const Windows& windows, int64_t depth) : windows_(windows) {
+  /// A patch has about `most` columns. Planes that are smaller are joined, and larger ones than a
+  /// tile only if the sums `are_long` enough to repay moving the results.
+  Patches(const Windows& windows, int64_t most, bool are_long) : windows_(windows) {
     const int64_t width = windows.across.output();
     const int64_t height = windows.down.output();
-    // A patch of several rows copies few rows that its neighbours copy too.
-    const int64_t least = std::clamp<int64_t>(3 * (windows.down.kernel - 1) * width, 240, 768);
-    const int64_t most =
-        std::clamp<int64_t>(kSlab / 2 * ceil_div(windows.down.kernel, 2) / depth, least, 768);
     columns_ = std::min(width, even_part(width, most, kTileWidth));
     const int64_t plane = windows.output_plane();
     if (windows.batch > 1 && windows.deep.output() == 1 && 2 * plane <= most &&
-        (plane < kTileWidth || (plane % kLanes != 0 && depth >= 64))) {
+        (plane < kTileWidth || (plane % kLanes != 0 && are_long))) {
       rows_ = height;
       images_ = best_part(windows.batch, plane, most);
     } else if (columns_ == width) {
@@ -98,6 +92,13 @@ class Strips {
       stretches_.emplace_back(patch.column * across.stride + tap * across.dilation - across.padding,
                               across.stride, patch.columns, across.input);
     }
+    for (const int64_t line : lines_) {
+      for (int64_t image = 0; image < patch.images; ++image) {
+        const int64_t start =
+            image * windows.channels * windows.input_plane() + line * across.input;
+        sources_.push_back(line >= 0 && line < down.input ? start : -1);
+      }
+    }
     length_ = round_up(std::ssize(lines_) * patch.images * patch.columns, kLanes);
     pitch_ = pitch_for(length_);
     if (across.stride == 1 && patch.columns == across.input && patch.columns == across.output() &&
@@ -125,8 +126,7 @@ class Strips {
   HWY_NOINLINE void pack(const float* x, int64_t first, int64_t count, float* to) const {
     const auto& [batch, channels, across, down, deep] = windows_;
     const int64_t plane = windows_.input_plane();
-    const int64_t images = patch_.images;
-    const int64_t image_stride = channels * plane;
+    const int64_t* sources = sources_.data();
     const int64_t height = down.input;
     const int64_t width = across.input;
     const int64_t top =
@@ -135,20 +135,17 @@ class Strips {
     for (int64_t slice = first; slice < first + count; ++slice) {
       const int64_t z =
           patch_.slice * deep.stride + slice % deep.kernel * deep.dilation - deep.padding;
-      const int64_t known = z >= 0 && z < deep.input ? height : 0;
+      const bool is_inside = z >= 0 && z < deep.input;
       const float* from = x + slice / deep.kernel * plane + z * height * width;
       for (int64_t i = 0; i < read; i += kLine) prefetch(from + 3 * plane + top + i);
+      const auto line_of = [=](int64_t row) {
+        return is_inside && sources[row] >= 0 ? from + sources[row] : nullptr;
+      };
       for (int64_t tap = 0; tap < across.kernel; ++tap) {
-        const Stretch stretch = stretches_[tap];
-        if (!masks_.empty() && stretch.start != 0) continue;
-        float* next = to + tap * pitch_;
-        for (const int64_t line : lines_) {
-          const float* own = line >= 0 && line < known ? from + line * width : nullptr;
-          for (int64_t image = 0; image < images; ++image, next += stretch.count) {
-            copy_stretch<kStride>(own != nullptr ? own + image * image_stride : own, stretch,
-                                  all(0), next);
-          }
-        }
+        const Stretch& stretch = stretches_[tap];
+        if (masks_.empty() || stretch.start == 0)
+          copy_stretches<kStride>(stretch, std::ssize(sources_), line_of, 0, to + tap * pitch_,
+                                  stretch.count);
       }
       if (!masks_.empty()) shift_middle(to);
       to += floats_per_slice();
@@ -187,6 +184,8 @@ class Strips {
   const Patch& patch_;
   /// The input's row for each row of a strip, and where in a strip each row of the window starts.
   std::vector<int64_t> lines_, starts_;
+  /// Where each row of each image starts in the input, or -1 for one of padding.
+  std::vector<int64_t> sources_;
   std::vector<Stretch> stretches_;
   /// This is empty unless all strips can be made from the middle one.
   std::vector<float> masks_;
@@ -233,7 +232,11 @@ inline void convolve_patches(const Matrix& weights, const Windows& windows, cons
   const int64_t outputs = weights.rows / groups;
   const int64_t plane = windows.output_plane();
   const int64_t taps = windows.down.kernel * windows.across.kernel;
-  const Patches patches(windows, depth);
+  // A patch of several rows copies few rows that its neighbours copy too.
+  const int64_t least =
+      std::clamp<int64_t>(3 * (windows.down.kernel - 1) * windows.across.output(), 240, 768);
+  const int64_t fitting = kSlab / 2 * ceil_div(windows.down.kernel, 2) / depth;
+  const Patches patches(windows, std::clamp<int64_t>(fitting, least, 768), depth >= 64);
   const bool joins = patches.joins_images();
   const Finish finish =
       Finish::take(steps, weights.rows, plane, joins ? 0 : windows.batch * weights.rows * plane);
@@ -283,22 +286,6 @@ inline void convolve_patches(const Matrix& weights, const Windows& windows, cons
   });
 }
 
-inline void run_convolve(const Matrix& weights, const Windows& windows, const float* x, Steps steps,
-                         float* y) {
-  const auto& [batch, channels, across, down, deep] = windows;
-  if (weights.columns == channels * windows.input_plane() && windows.output_plane() == 1 &&
-      windows.taps() == windows.input_plane() &&
-      across.padding + down.padding + deep.padding == 0 &&
-      across.dilation * down.dilation * deep.dilation == 1)
-    return run_linear(weights, x, batch, steps, y);
-  if (weights.columns == windows.taps() && channels > 1 && deep.input == 1 && deep.is_point())
-    return convolve_planes(weights, windows, x, steps, y);
-  // Windows of one element see a plane as one long row.
-  const bool points = across.is_point() && down.is_point() && deep.is_point();
-  convolve_patches(weights, points ? Windows{batch, channels, {windows.input_plane()}} : windows, x,
-                   steps, y);
-}
-
 /// Multiplies each input by all taps first, and then adds those terms to their places.
 inline void run_convolve_transposed(const Matrix& weights, const Windows& windows, const float* x,
                                     Steps steps, float* y) {
@@ -333,7 +320,8 @@ inline void run_convolve_transposed(const Matrix& weights, const Windows& window
           const int64_t line =
               row * down.stride + tap / across.kernel * down.dilation - down.padding;
           if (line < 0 || line >= down.input) continue;
-          const auto [start, stride, length, inside, outside] = stretches[tap % across.kernel];
+          const auto [start, stride, used, length, inside, outside] =
+              stretches[tap % across.kernel];
           const float* from = terms + (channel * taps + tap) * inputs + row * width;
           float* to = y + at + line * across.input + start;
           for (int64_t j = inside; j < outside; ++j) to[j * stride] += from[j];

@@ -32,6 +32,8 @@
 #include "blockgraph/lazy/kernels/matrices-inl.h"
 #include "blockgraph/lazy/kernels/convolution-inl.h"
 #include "blockgraph/lazy/kernels/planes-inl.h"
+#include "blockgraph/lazy/kernels/winograd-inl.h"
+#include "blockgraph/lazy/kernels/choice-inl.h"
 #include "blockgraph/lazy/kernels/recurrence-inl.h"
 // clang-format on
 

@@ -111,49 +111,73 @@ inline void run_copy(std::span<const int64_t> sizes, const float* x,
   });
 }
 
-/// Which elements of a line are copied: `count` of them, `stride` apart, from `start` on. Those
-/// before `inside` and from `outside` on lie in the padding.
+/// Which elements of a line of `length` are copied: `count` of them, `stride` apart, from `start`
+/// on. Those before `inside` and from `outside` on lie in the padding.
 struct Stretch {
   Stretch(int64_t start, int64_t stride, int64_t count, int64_t length)
       : start(start),
         stride(stride),
         count(count),
+        length(length),
         inside(std::min(count, ceil_div(std::max<int64_t>(0, -start), stride))),
         outside(std::clamp(ceil_div(length - start, stride), inside, count)) {}
 
-  int64_t start, stride, count, inside, outside;
+  int64_t start, stride, count, length, inside, outside;
 };
 
-/// Loads every kStride-th element, and reads no more than `available` elements.
-template <int kStride>
-HWY_INLINE Vector load_every(const float* from, int64_t available) {
+/// Returns every kStride-th element of the vectors that `read` gives for `first` and the next
+/// numbers.
+template <int kStride, class Read>
+HWY_INLINE Vector take_every(const Read& read, int first = 0) {
   if constexpr (kStride == 1) {
-    return load(from, available);
+    return read(first);
   } else {
-    constexpr int64_t kHalf = kLanes * kStride / 2;
-    return hn::ConcatEven(kFloats, load_every<kStride / 2>(from + kHalf, available - kHalf),
-                          load_every<kStride / 2>(from, available));
+    return hn::ConcatEven(kFloats, take_every<kStride / 2>(read, first + kStride / 2),
+                          take_every<kStride / 2>(read, first));
   }
 }
 
-/// Copies a stretch of `line`, with `padding` where it leaves the line or if that is null. It may
-/// write up to a vector beyond its end. kStride is the stretch's stride, or 0 for any.
-template <int kStride>
-HWY_INLINE void copy_stretch(const float* line, const Stretch& stretch, Vector padding, float* to) {
-  const auto [start, stride, count, inside, outside] = stretch;
-  if (line == nullptr) {
-    for (int64_t i = 0; i < count; i += kLanes) store(padding, to + i);
-    return;
-  }
-  for (int64_t i = 0; i < inside; i += kLanes) store(padding, to + i);
+/// Copies the same stretch of `rows` lines to rows that lie `pitch` apart. `line_of` gives each
+/// line, or null for one of padding. It may write up to a vector beyond the last row's stretch.
+/// kStride is the stretch's stride, or 0 for any.
+template <int kStride, class LineOf>
+HWY_INLINE void copy_stretches(const Stretch& stretch, int64_t rows, const LineOf& line_of,
+                               float padding, float* to, int64_t pitch) {
+  const auto [start, stride, count, length, inside, outside] = stretch;
+  const Vector pad = all(padding);
   if constexpr (kStride == 0) {
-    for (int64_t i = inside; i < outside; ++i) to[i] = line[start + i * stride];
+    for (int64_t row = 0; row < rows; ++row, to += pitch) {
+      const float* line = line_of(row);
+      for (int64_t i = 0; i < count; i += kLanes) store(pad, to + i);
+      for (int64_t i = inside; line != nullptr && i < outside; ++i)
+        to[i] = line[start + i * stride];
+    }
   } else {
-    for (int64_t i = inside; i < outside; i += kLanes)
-      store(load_every<kStride>(line + start + i * kStride, (outside - 1 - i) * kStride + 1),
-            to + i);
+    // The last vector of each row comes first, since it may reach into the next row.
+    const int64_t last = (count - 1) / kLanes * kLanes;
+    for (int64_t turn = -kLanes; turn < last; turn += kLanes) {
+      const int64_t at = turn < 0 ? last : turn;
+      const int64_t first = start + at * kStride;
+      const auto copy = [&](const auto& read) __attribute__((always_inline)) HWY_ATTR {
+        for (int64_t row = 0; row < rows; ++row) {
+          const float* line = line_of(row);
+          const auto read_line = [&](int i) __attribute__((always_inline)) HWY_ATTR {
+            return read(line + first + i * kLanes, i);
+          };
+          store(line != nullptr ? take_every<kStride>(read_line) : pad, to + row * pitch + at);
+        }
+      };
+      if (first >= 0 && first + kStride * kLanes <= length) {
+        copy([](const float* from, int /*i*/) HWY_ATTR { return load(from); });
+        continue;
+      }
+      Lanes lanes[kStride];
+      HWY_UNROLL(4)
+      for (int i = 0; i < kStride; ++i)
+        lanes[i] = {-first - i * kLanes, length - first - i * kLanes};
+      copy([&](const float* from, int i) HWY_ATTR { return lanes[i].load(from, pad); });
+    }
   }
-  for (int64_t i = outside; i < count; i += kLanes) store(padding, to + i);
 }
 
 /// Returns a mask of `count` floats for each tap of a window with a stride of 1, over rows that lie
@@ -171,7 +195,7 @@ inline std::vector<float> row_masks(const Slide& across, int64_t count) {
   return masks;
 }
 
-/// Calls `visit` with the template argument of `copy_stretch` for this stride.
+/// Calls `visit` with the template argument of `copy_stretches` for this stride.
 template <class Visit>
 HWY_INLINE void with_stride(int64_t stride, const Visit& visit) {
   if (stride == 1) return visit(std::integral_constant<int, 1>());

@@ -40,20 +40,12 @@ class PaddedBand {
   HWY_NOINLINE void fill(const float* plane, int64_t first, int64_t count, float padding,
                          float* to) const {
     const int64_t top = first * down_.stride - down_.padding;
-    const int64_t bottom = top + lines_for(count);
-    const int64_t height = down_.input;
-    const int64_t width = width_;
-    const int64_t strip = strip_;
-    const Stretch only = stretches_[0];
-    for (int64_t line = top; line < bottom; ++line) {
-      const float* from = line >= 0 && line < height ? plane + line * width : nullptr;
-      if constexpr (kStride == 1) {
-        copy_stretch<1>(from, only, all(padding), std::exchange(to, to + strip));
-      } else {
-        for (const Stretch& stretch : stretches_)
-          copy_stretch<kStride>(from, stretch, all(padding), std::exchange(to, to + strip));
-      }
-    }
+    const auto line_of = [=, height = down_.input, width = width_](int64_t row) {
+      return top + row >= 0 && top + row < height ? plane + (top + row) * width : nullptr;
+    };
+    for (const Stretch& stretch : stretches_)
+      copy_stretches<kStride>(stretch, lines_for(count), line_of, padding,
+                              std::exchange(to, to + strip_), pitch_);
   }
 
   /// The number of rows of outputs in a band.

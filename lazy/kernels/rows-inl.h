@@ -6,10 +6,10 @@ namespace blockgraph::detail::kernels::HWY_NAMESPACE {
 /// Returns the sum of term(x[i]). Long rows are added up in pieces, which keeps the error small.
 template <class Term>
 HWY_INLINE float sum_of(const float* x, int64_t count, const Term& term) {
-  constexpr int64_t kTerms = 32 * kLanes;
+  constexpr int64_t kTogether = 32 * kLanes;
   double total = 0;
   for (int64_t i = 0; i < count;) {
-    const int64_t end = std::min(count, i + kTerms);
+    const int64_t end = std::min(count, i + kTogether);
     Vector even = all(0);
     Vector odd = all(0);
     for (; i + 2 * kLanes <= end; i += 2 * kLanes) {

@@ -18,9 +18,33 @@ inline constexpr bool kHasManyRegisters = HWY_ARCH_ARM_A64 != 0 || kLanes == 16;
 HWY_INLINE Vector all(float value) { return hn::Set(kFloats, value); }
 HWY_INLINE Vector load(const float* from) { return hn::LoadU(kFloats, from); }
 HWY_INLINE void store(Vector value, float* to) { hn::StoreU(value, kFloats, to); }
+/// Some neighbouring lanes of a vector, which can be loaded without touching the others' memory.
+class Lanes {
+ public:
+  Lanes() = default;
+  HWY_INLINE Lanes(int64_t begin, int64_t end)
+      : begin_(std::clamp<int64_t>(begin, 0, kLanes)),
+        end_(std::clamp<int64_t>(end, 0, kLanes)),
+        mask_(hn::AndNot(hn::FirstN(kFloats, begin_), hn::FirstN(kFloats, end_))) {}
+
+  /// The other lanes are those of `rest`.
+  HWY_INLINE Vector load(const float* from, Vector rest) const {
+    // AVX2 and AVX-512 have instructions for that.
+    if constexpr (kLanes >= 8) return hn::MaskedLoadOr(rest, mask_, kFloats, from);
+    HWY_ALIGN float lanes[kLanes];
+    store(rest, lanes);
+    for (int64_t i = begin_; i < end_; ++i) lanes[i] = from[i];
+    return hn::Load(kFloats, lanes);
+  }
+
+ private:
+  int64_t begin_ = 0, end_ = 0;
+  hn::Mask<Floats> mask_{};
+};
+
 /// Loads the first `count` lanes, or all if there are fewer. The others are zero.
 HWY_INLINE Vector load(const float* from, int64_t count) {
-  return count >= kLanes ? load(from) : hn::LoadN(kFloats, from, std::max<int64_t>(count, 0));
+  return count >= kLanes ? load(from) : Lanes(0, count).load(from, all(0));
 }
 HWY_INLINE void store(Vector value, float* to, int64_t count) {
   count >= kLanes ? store(value, to) : hn::StoreN(value, kFloats, to, count);

@@ -285,7 +285,7 @@ TEST_F(RandomLayers, ConvolutionsAndPoolingsStayNearEager) {
 TEST_F(RandomLayers, AnOutlierReachesOnlyTheWindowsThatHoldIt) {
   everywhere([&] {
     for (int round = 0; round < 30; ++round) {
-      const int64_t side = 12 + upto(20), channels = 8 * upto(4), kernel = 1 + 2 * upto(2);
+      const int64_t side = 12 + upto(20), channels = 16 * upto(4), kernel = 1 + 2 * upto(2);
       const int64_t groups = round % 3 == 0 ? channels : 1;
       const Tensor x = torch::randn({upto(3), channels, side, side});
       x.slice(3, 11).fill_(std::array{-1e9F, -9999.0F, INFINITY, NAN}[round % 4]);

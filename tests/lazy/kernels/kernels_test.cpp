@@ -315,6 +315,30 @@ TEST_P(Kernels, ConvolutionSumsEachWindowOfItsGroup) {
   }
 }
 
+TEST_P(Kernels, WinogradsMethodIsAConvolutionThatKeepsInfinitiesAndHugeValuesInTheirWindows) {
+  constexpr int64_t kOutputs = 35;
+  for (const kernels::Windows& windows : {kernels::Windows{1, 33, {14, 3, 1, 1}, {14, 3, 1, 1}},
+                                          {7, 32, {7, 3, 1, 1}, {6, 3, 1, 1}},
+                                          {1, 32, {207, 3}, {7, 3, 1, 2}}}) {
+    const Weights weights(random(kOutputs * windows.channels * 9), kOutputs, Element::kFloat);
+    Floats x = random(windows.batch * windows.channels * windows.input_plane());
+    for (const float outlier : {0.0F, -1e9F, INFINITY}) {
+      x[2 * windows.across.input + 3] = outlier;
+      Doubles expected(windows.batch * kOutputs * windows.output_plane());
+      over_terms(windows, kOutputs, 1, [&](int64_t from, int64_t weight, int64_t to) {
+        expected[to] += x[from] * weights.values[weight];
+      });
+      const std::vector<kernels::Step> steps{
+          {Kind::kAdd, Operand::per_channel(x.data() + 500, kOutputs, windows.output_plane())},
+          {.a = 2}};
+      Output y(expected.size());
+      kernels::convolve(weights.matrix, windows, x.data(), steps, y.data());
+      EXPECT_TRUE(y.matches(after(steps, expected), outlier == 0 ? 2e-5 : 2e-3))
+          << windows.batch << ' ' << outlier;
+    }
+  }
+}
+
 TEST_P(Kernels, ATransposedConvolutionSpreadsEachInputOverItsWindow) {
   constexpr int64_t kInputs = 5;
   for (const kernels::Windows& windows : kWindows) {
