@@ -104,6 +104,9 @@ std::optional<std::string_view> Engine::Call::try_rule(const c10::OperatorHandle
   if (rule == nullptr) return kNoKernel;
   if (at::GradMode::is_enabled() || at::autocast::is_autocast_enabled(at::kCPU))
     return "gradients or autocast are enabled";
+  if (op.schema().is_mutable() && !c10::InferenceMode::is_enabled() &&
+      stack[0].toTensor().defined() && stack[0].toTensor().is_inference())
+    return "it writes to an inference tensor";
   OpContext context{*pending_, engine_.weights, op, stack, number};
   const std::scoped_lock lock(pending_->mutex);
   at::Tensor result = rule(context);

@@ -22,7 +22,7 @@ bool OpContext::is_float(const at::Tensor& tensor) {
 }
 
 bool OpContext::can_read(const at::Tensor& tensor) {
-  // A tensor with the upper key that is not pending is deferred or sharded.
+  // Only a deferred tensor, which has the upper key, can be one that the store holds.
   if (is_float(tensor) && (!tensor.key_set().has(kUpperKey) || pending.value_of(tensor) ||
                            weights.held(tensor) == nullptr))
     return true;

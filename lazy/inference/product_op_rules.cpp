@@ -234,11 +234,13 @@ at::Tensor attention_rule(OpContext& c) {
                                .width = width};
   // Eager's result has its heads side by side if it takes its flash kernel on such a query.
   const bool side_by_side = at::globalContext().userEnabledFlashSDP() && heads > 1 &&
-                            query.stride(1) == width && query.stride(2) > width &&
-                            query.stride(0) >= query.stride(2) * queries;
-  if ((!side_by_side && !query.is_contiguous()) || key.sizes() != value.sizes() ||
-      group * key.size(1) != heads || (group > 1 && !c.arguments[7].toBool()) ||
-      c.arguments[4].toDouble() != 0 || (attention.causal && mask.defined()))
+                            !(mask.defined() && mask.requires_grad()) && query.stride(1) == width &&
+                            query.stride(2) > width && query.stride(0) >= query.stride(2) * queries;
+  if ((!side_by_side &&
+       query.strides() != at::IntArrayRef(c10::contiguous_strides(query.sizes()))) ||
+      key.sizes() != value.sizes() || group * key.size(1) != heads ||
+      (group > 1 && !c.arguments[7].toBool()) || c.arguments[4].toDouble() != 0 ||
+      (attention.causal && mask.defined()))
     return {};
 
   const auto scale = c.arguments[6].toOptional<double>().value_or(1 / std::sqrt(width));

@@ -23,6 +23,12 @@ at::DimVector strides_like(const at::Tensor& tensor) {
   return at::DimVector(tensor.strides());
 }
 
+/// Whether dimensions of size 1 make `tensor` both contiguous and channels-last. Eager's arithmetic
+/// may then keep either.
+bool has_both_formats(const at::Tensor& tensor) {
+  return tensor.is_contiguous() && tensor.suggest_memory_format() != at::MemoryFormat::Contiguous;
+}
+
 at::Tensor unary(OpContext& c, const Step& step) {
   PendingValue::Ptr value = pending_argument(c);
   if (!value) return {};
@@ -76,7 +82,9 @@ at::Tensor dropout_rule(OpContext& c) {
 template <StepKind kKind>
 at::Tensor scalar_rule(OpContext& c) {
   const auto number = number_of(c.arguments[1]);
-  if (!number || (c.arguments.size() > 2 && number_of(c.arguments[2]) != 1.0F)) return {};
+  if (!number || !pending_argument(c) || has_both_formats(c.tensor(0)) ||
+      (c.arguments.size() > 2 && number_of(c.arguments[2]) != 1.0F))
+    return {};
   if (kKind == StepKind::kAdd || kKind == StepKind::kSubtract)
     return unary(c, {.a = 1, .b = kKind == StepKind::kAdd ? *number : -*number});
   const float factor = kKind == StepKind::kMultiply ? *number : 1 / *number;
@@ -110,8 +118,8 @@ at::Tensor binary_rule(OpContext& c) {
   const at::Tensor& large = c.tensor(swaps ? 1 : 0);
   const at::Tensor& small = c.tensor(swaps ? 0 : 1);
   const auto operand = broadcast(small.sizes(), large.sizes());
-  if (!operand || !large.is_non_overlapping_and_dense() || (swaps && !has_order_of(small, large)) ||
-      (operand->run < 8 && operand->run < large.numel()))
+  if (!operand || has_both_formats(large) || !large.is_non_overlapping_and_dense() ||
+      (swaps && !has_order_of(small, large)) || (operand->run < 8 && operand->run < large.numel()))
     return c.decline("no kernel takes this broadcast");
   PendingValue::Ptr value = c.pending.read(large);
   PendingValue::Ptr other = c.pending.read(small);

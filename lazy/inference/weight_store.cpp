@@ -151,7 +151,8 @@ std::optional<SmallRows> WeightStore::small(const at::Tensor& weight, int64_t ro
   constexpr size_t kMostForms = 8;
   const int64_t columns = weight.numel() / rows;
   if (const SmallMatrix* matrix = held(weight)) {
-    if (matrix->values.size(1) != columns || weight.storage_offset() % columns != 0)
+    if (matrix->values.size(1) != columns || weight.storage_offset() % columns != 0 ||
+        weight.storage_offset() + weight.numel() > matrix->values.numel())
       return std::nullopt;
     return rows_of(*matrix, weight.storage_offset() / columns, rows);
   }

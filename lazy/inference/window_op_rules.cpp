@@ -1,3 +1,5 @@
+#include <c10/util/strides.h>
+
 #include "blockgraph/lazy/inference/op_rules.h"
 
 namespace blockgraph::detail {
@@ -30,7 +32,12 @@ std::optional<kernels::Windows> windows_of(at::IntArrayRef sizes,
       return std::nullopt;
   }
   const kernels::Windows windows{sizes[0], sizes[1], slides[0], slides[1], slides[2]};
-  return slides[0].kernel * slides[1].kernel < kMost / 256 ? std::optional(windows) : std::nullopt;
+  // The padded rows under one window must not be much larger than a plane.
+  const int64_t rows = slides[1].dilation * (slides[1].kernel - 1) + 1;
+  const int64_t room = std::max(kMost / 64, 4 * windows.input_plane());
+  const bool fits = slides[0].kernel * slides[1].kernel < kMost / 256 &&
+                    rows <= room / (slides[0].input + 2 * slides[0].padding);
+  return fits ? std::optional(windows) : std::nullopt;
 }
 
 at::DimVector sizes_after(const kernels::Windows& windows, int64_t channels, int64_t dims) {
@@ -45,8 +52,9 @@ std::optional<at::MemoryFormat> format_of(const at::Tensor& x, const at::Tensor&
   const bool is_plain = x.suggest_memory_format() == at::MemoryFormat::Contiguous &&
                         weight.suggest_memory_format() == at::MemoryFormat::Contiguous;
   if (x.dim() == 4) return is_plain ? at::MemoryFormat::Contiguous : at::MemoryFormat::ChannelsLast;
-  return is_plain && weight.is_contiguous() ? std::optional(at::MemoryFormat::Contiguous)
-                                            : std::nullopt;
+  return is_plain && weight.strides() == at::IntArrayRef(c10::contiguous_strides(weight.sizes()))
+             ? std::optional(at::MemoryFormat::Contiguous)
+             : std::nullopt;
 }
 
 /// Whether the first three arguments are those of a convolution in so many dimensions.

@@ -88,10 +88,15 @@ inline void run_normalize(const Rows& x, bool centers, float epsilon, Steps step
       is_per_column(0, Step::Kind::kMultiply) && is_per_column(1, Step::Kind::kAdd);
   for_rows(
       x, x.width, steps.subspan(is_affine ? 2 : 0), y, [&](const float* from, float* to) HWY_ATTR {
-        const Vector mean = all(centers ? mean_of(from, x.width) : 0);
+        const auto width = static_cast<float>(x.width);
+        // Summing the differences from one element makes the mean of a constant row exact.
+        const auto from_first = [&](Vector v) HWY_ATTR { return v - all(*from); };
+        const Vector mean = all(centers ? *from + sum_of(from, x.width, from_first) / width : 0);
         const float squares =
             sum_of(from, x.width, [&](Vector v) HWY_ATTR { return (v - mean) * (v - mean); });
-        const Vector scale = all(1 / std::sqrt(squares / static_cast<float>(x.width) + epsilon));
+        // A variance that overflows gives NaN in libtorch too.
+        const Vector scale =
+            all(centers && std::isinf(squares) ? NAN : 1 / std::sqrt(squares / width + epsilon));
         if (!is_affine)
           return map(from, x.width, to, [&](Vector v) HWY_ATTR { return (v - mean) * scale; });
         map(

@@ -15,12 +15,20 @@ inline bool suits_winograd(const Matrix& weights, const Windows& windows) {
   const auto fits = [](const Slide& slide) {
     return slide.kernel == 3 && slide.stride == 1 && slide.dilation == 1 && slide.output() >= 6;
   };
+  // A tap that is zero, as in a masked convolution, would let its input through by rounding. The
+  // first and the last output channel stand for all.
+  const auto has_zero = [&](int64_t row) {
+    const std::span filters(static_cast<const float*>(weights.data) + row * weights.columns,
+                            weights.columns);
+    return std::ranges::count(filters, 0.0F) > 0;
+  };
   // Transforming the filters has to be repaid by some vectors of squares.
   return fits(windows.across) && fits(windows.down) && windows.deep.input == 1 &&
          windows.deep.is_point() && weights.columns == 9 * windows.channels &&
          std::min(weights.rows, windows.channels) >= kLeastChannels &&
          std::max(weights.rows, windows.channels) <= kMostChannels &&
-         windows.batch * windows.output_plane() >= 4 * kTileWidth;
+         windows.batch * windows.output_plane() >= 4 * kTileWidth && !has_zero(0) &&
+         !has_zero(weights.rows - 1);
 }
 
 /// Transforms the filters of `count` output channels into kTerms matrices of [kFilterBlock, pitch].

@@ -300,6 +300,26 @@ TEST_F(RandomLayers, AnOutlierReachesOnlyTheWindowsThatHoldIt) {
   });
 }
 
+TEST_F(RandomLayers, HardCasesStayNearEager) {
+  const torch::NoGradGuard no_grad;
+  const Tensor masked = torch::randn({32, 32, 3, 3});
+  masked.select(2, 2).zero_();
+  const Tensor image = torch::randn({1, 32, 32, 32});
+  image.slice(2, 11).fill_(-1e9);
+  const Tensor q = torch::randn({1, 8, 2, 16}).transpose(1, 2);
+  const Tensor learned = torch::randn({8, 8}).requires_grad_();
+  const Tensor huge = torch::randn({4, 768}) * 1e20;
+  check(
+      [&] {
+        return Tensors{
+            torch::conv2d(image, masked, {}, 1, 1).slice(2, 0, 11),
+            torch::layer_norm(torch::full({4, 768}, 0.7), 768, {}, {}, 1e-12) + 1,
+            torch::layer_norm(huge, 768), torch::scaled_dot_product_attention(q, q, q, learned),
+            torch::conv2d(image, masked.slice(1, 0, 1), {}, 1, 1'000'000, 1'000'000, 32)};
+      },
+      0);
+}
+
 TEST_F(RandomLayers, ProductsAndAttentionByHandStayNearEager) {
   everywhere([&] {
     for (int round = 0; round < 60; ++round) {
