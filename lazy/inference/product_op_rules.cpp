@@ -268,7 +268,7 @@ at::Tensor attention_rule(OpContext& c) {
                        (side_by_side ? heads : 1) * width};
 
   const OpLog::Timer timer(c.pending.computer.log, c.number, "attention");
-  const at::Tensor result = c.pending.add(c.pending.computer.empty(query.sizes()));
+  at::Tensor result = c.pending.add(c.pending.computer.empty(query.sizes()));
   if (!kernels::attend(attention, result.mutable_data_ptr<float>()))
     return c.decline("a result is not finite");
   const auto [sample, head, row] = attention.strides;

@@ -92,6 +92,7 @@ std::optional<std::string_view> why_slower(OpContext& c, const kernels::Windows&
   const bool is_narrow = groups > 1 && c.tensor(1).size(0) / groups <= 16;
   const int64_t least = c.tensor(1).size(1) == 1 ? kLeastOutputs : kLeastOutputs + 2;
   if ((is_narrow && windows.across.stride > 1 && windows.across.output() < least) ||
+      (is_narrow && windows.output_plane() < windows.taps()) ||
       (windows.deep.kernel > 1 && windows.across.output() < kLeastOutputs))
     return kFewInARow;
   return std::nullopt;

@@ -238,6 +238,10 @@ inline void convolve_patches(const Matrix& weights, const Windows& windows, cons
   const int64_t fitting = kSlab / 2 * ceil_div(windows.down.kernel, 2) / depth;
   const Patches patches(windows, std::clamp<int64_t>(fitting, least, 768), depth >= 64);
   const bool joins = patches.joins_images();
+  // A copy of the input is not worth making for few outputs, if the windows are single elements.
+  const bool may_read_in_place = windows.across.is_point() && windows.down.is_point() &&
+                                 windows.deep.is_point() && !joins && outputs <= 64 &&
+                                 depth * plane <= std::numeric_limits<int32_t>::max();
   const Finish finish =
       Finish::take(steps, weights.rows, plane, joins ? 0 : windows.batch * weights.rows * plane);
   const Partition partition(groups * patches.count(), outputs, kTileRows,
@@ -248,7 +252,9 @@ inline void convolve_patches(const Matrix& weights, const Windows& windows, cons
     const Strips strips(windows, patch);
     const int64_t slices = depth / taps;
     const int64_t slab = even_part(slices, kSlab / strips.floats_per_slice());
-    const std::vector<int32_t> offsets = strips.offsets(slab);
+    const bool in_place = may_read_in_place && patch.size() % kLanes == 0;
+    const std::vector<int32_t> offsets =
+        in_place ? even_offsets(slab, plane) : strips.offsets(slab);
     float* packed = scratch(Scratch::kRight, slab * strips.floats_per_slice());
     const int64_t pitch = joins ? pitch_for(patch.size()) : plane;
     const int64_t block = steps.empty() && !joins ? end - begin : kTileRows;
@@ -259,10 +265,13 @@ inline void convolve_patches(const Matrix& weights, const Windows& windows, cons
         (patch.slice * windows.down.output() + patch.row) * windows.across.output() + patch.column;
     for (int64_t slice = 0; slice < slices; slice += slab) {
       const int64_t count = std::min(slab, slices - slice);
-      with_stride(windows.across.stride, [&](auto stride) HWY_ATTR {
-        strips.template pack<decltype(stride)::value>(from, slice, count, packed);
-      });
-      Right right{packed, offsets.data(), count * taps, patch.size()};
+      if (!in_place) {
+        with_stride(windows.across.stride, [&](auto stride) HWY_ATTR {
+          strips.template pack<decltype(stride)::value>(from, slice, count, packed);
+        });
+      }
+      Right right{in_place ? from + slice * plane + start : packed, offsets.data(), count * taps,
+                  patch.size()};
       split_odd(right, end - begin);
       const bool is_last = slice + slab >= slices;
       Wanted wanted = strips.wanted(from, is_last ? 0 : slice + slab, slab, is_last ? 1 : 0,

@@ -43,12 +43,49 @@ inline Left block_of(const Matrix& matrix, int64_t row, int64_t rows, int64_t co
   return {room, pitch, rows};
 }
 
+/// Returns the dot products of `x` with kRows rows of `depth` that follow each other. Each is
+/// spread over kLanes / kRows neighbouring lanes.
+template <int kRows>
+HWY_INLINE Vector dot_consecutive(const float* rows, const float* x, int64_t depth) {
+  if constexpr (kRows > kDotRows) {
+    const Vector first = dot_consecutive<kRows / 2>(rows, x, depth);
+    return fold(first, dot_consecutive<kRows / 2>(rows + kRows / 2 * depth, x, depth));
+  } else {
+    Vector sums[kDotRows] = {all(0), all(0), all(0), all(0)};
+    int64_t k = 0;
+    for (; k + kLanes <= depth; k += kLanes) {
+      HWY_UNROLL(4)
+      for (int r = 0; r < kDotRows; ++r)
+        sums[r] = hn::MulAdd(load(rows + r * depth + k), load(x + k), sums[r]);
+    }
+    if (k < depth) {
+      const Lanes rest(0, depth - k);
+      HWY_UNROLL(4)
+      for (int r = 0; r < kDotRows; ++r)
+        sums[r] =
+            hn::MulAdd(rest.load(rows + r * depth + k, all(0)), rest.load(x + k, all(0)), sums[r]);
+    }
+    return fold(fold(sums[0], sums[1]), fold(sums[2], sums[3]));
+  }
+}
+
 /// Computes outputs `begin` to `end` for too few rows of `x` to fill a vector. Reading the weights
 /// then takes all the time, and memory delivers several distant streams faster than one, so the
 /// rows of weights that are read together lie far apart. It goes `backwards` if the weights that
 /// were read last are likely to be in the cache still.
 inline void dot_outputs(const Matrix& weights, int64_t begin, int64_t end, const float* x,
                         int64_t rows, float* y, bool backwards = false) {
+  // Weights that are likely to be in a cache give a whole vector of outputs at a time.
+  if (rows == 1 && weights.element == Matrix::Element::kFloat &&
+      (weights.rows * weights.columns <= 2 * kSlab || weights.columns <= 8 * kLanes)) {
+    const int64_t vectors = (end - begin) / kLanes;
+    for (int64_t turn = 0; turn < vectors; ++turn) {
+      const int64_t row = begin + (backwards ? vectors - 1 - turn : turn) * kLanes;
+      const float* from = static_cast<const float*>(weights.data) + row * weights.columns;
+      store(dot_consecutive<kLanes>(from, x, weights.columns), y + row);
+    }
+    begin += vectors * kLanes;
+  }
   with_elements(weights, [&]<class Element>(const Element* data) HWY_ATTR {
     const int64_t gap = ceil_div(end - begin, kDotRows);
     for (int64_t turn = 0; turn < gap; ++turn) {

@@ -113,9 +113,9 @@ HWY_INLINE void finish_tile(const Tile& tile, Vector (&sums)[kTileRows][kVectors
     const Vector low = all(finish.limits->a);
     const Vector high = all(finish.limits->b);
     HWY_UNROLL(8)
-    for (int r = 0; r < kTileRows; ++r) {
+    for (auto& row : sums) {
       HWY_UNROLL(3)
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = clamp(sums[r][v], low, high);
+      for (Vector& sum : row) sum = clamp(sum, low, high);
     }
   }
 }
@@ -197,9 +197,9 @@ HWY_NOINLINE void dot_tile(const std::array<const Element*, kDotRows>& from, con
   Vector sums[kDotRows][kInputs];
   Vector inputs[kInputs];
   HWY_UNROLL(4)
-  for (int r = 0; r < kDotRows; ++r) {
+  for (auto& row : sums) {
     HWY_UNROLL(5)
-    for (int i = 0; i < kInputs; ++i) sums[r][i] = hn::Zero(kFloats);
+    for (Vector& sum : row) sum = hn::Zero(kFloats);
   }
   int64_t k = 0;
   for (; k + kLanes <= depth; k += kLanes) {
@@ -282,7 +282,8 @@ class Wanted {
   void prefetch_share() {
     for (int64_t i = 0; i < share_ && rows_ > 0; ++i) {
       prefetch(data_ + place_);
-      if ((place_ += kLine) >= width_) place_ = 0, data_ += stride_, --rows_;
+      place_ += kLine;
+      if (place_ >= width_) place_ = 0, data_ += stride_, --rows_;
     }
   }
 

@@ -10,8 +10,10 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from inference_peers import ROUNDS, once, session_for
+from inference_peers import once, session_for
 from peer_models import Gpt2, resnet50
+
+ROUNDS = 3
 
 
 def measure(name: str, shapes: str, folder: Path) -> None:

@@ -34,7 +34,7 @@ void answer(const Actions& actions) {
     const bench::Action& action = actions.at(name);
     action();
     std::vector<double> times;
-    for (; span > 0; span -= times.back()) times.push_back(bench::milliseconds(action));
+    while (span > 0) span -= times.emplace_back(bench::milliseconds(action));
     std::ranges::sort(times);
     std::cout << (times.empty() ? 0 : times[times.size() / 2]) << '\n' << std::flush;
   }

@@ -30,9 +30,9 @@ from peer_models import SERVED
 import onnxruntime  # isort: skip
 import openvino  # isort: skip
 
-ROUNDS = 3
+ROUNDS = 5
 # The milliseconds for which one side runs in its turn.
-TURN = 150
+TURN = 100
 MINILM = "https://huggingface.co/Xenova/all-MiniLM-L6-v2/resolve/main/onnx/model.onnx"
 PEERS = ("ONNX Runtime", "OpenVINO")
 

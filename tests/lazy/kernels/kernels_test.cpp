@@ -286,6 +286,7 @@ const std::vector<kernels::Windows> kWindows{
     {1, 2, {5, 3, 1, 9, 9}, {4, 3, 1, 9, 9}},
     {2, 2, {9, 3, 1, 1}, {5, 2}, {6, 3, 2, 1}},
     {1, 700, {15}, {16}},
+    {2, 6, {41}, {40}},
 };
 
 TEST_P(Kernels, ConvolutionSumsEachWindowOfItsGroup) {
