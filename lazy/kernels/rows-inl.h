@@ -94,7 +94,7 @@ inline void run_normalize(const Rows& x, bool centers, float epsilon, Steps step
         const Vector mean = all(centers ? *from + sum_of(from, x.width, from_first) / width : 0);
         const float squares =
             sum_of(from, x.width, [&](Vector v) HWY_ATTR { return (v - mean) * (v - mean); });
-        // A variance that overflows gives NaN in libtorch too.
+        // A variance that overflows gives NaN, since zeros would hide it.
         const Vector scale =
             all(centers && std::isinf(squares) ? NAN : 1 / std::sqrt(squares / width + epsilon));
         if (!is_affine)
