@@ -7,6 +7,9 @@
 // Turns calls of ops into pending values.
 namespace blockgraph::detail {
 
+/// The obstacle of an op that gains only where it follows one of these kernels.
+inline constexpr std::string_view kNothingToJoin = "its input comes from libtorch";
+
 struct OpContext {
   using Value = PendingValue::Ptr;
 

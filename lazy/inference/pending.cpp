@@ -45,7 +45,7 @@ class PendingImpl final : public at::TensorImpl {
     if (value.use_count() > 2 || !is_contiguous()) {
       own = owner->computer.empty(value->sizes);
       kernels::copy(value->sizes, value->data(), c10::contiguous_strides(value->sizes),
-                    static_cast<float*>(own->memory.get()), strides());
+                    own->mutable_data(), strides());
     }
     storage_.set_data_ptr_noswap(std::move(own->memory));
     value.reset();
@@ -97,7 +97,7 @@ PendingValue::Ptr PendingTensors::read(const at::Tensor& tensor) {
   if (tensor.is_contiguous()) return PendingValue::borrow(tensor);
   PendingValue::Ptr value = computer.empty(tensor.sizes());
   kernels::copy(tensor.sizes(), tensor.const_data_ptr<float>(), tensor.strides(),
-                static_cast<float*>(value->memory.get()), c10::contiguous_strides(tensor.sizes()));
+                value->mutable_data(), c10::contiguous_strides(tensor.sizes()));
   return value;
 }
 

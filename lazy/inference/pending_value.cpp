@@ -32,7 +32,7 @@ PendingValue::Ptr PendingValue::borrow(const at::Tensor& tensor) {
 }
 
 const float* PendingValue::data() const {
-  return borrowed.defined() ? borrowed.const_data_ptr<float>() : static_cast<float*>(memory.get());
+  return borrowed.defined() ? borrowed.const_data_ptr<float>() : mutable_data();
 }
 
 PendingValue::Ptr ValueComputer::empty(at::IntArrayRef sizes) {

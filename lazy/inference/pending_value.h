@@ -37,6 +37,8 @@ struct PendingValue {
 
   bool is_done() const { return kind == Kind::kDone; }
   const float* data() const;
+  /// Returns the memory that the value owns, which is null for one that borrows.
+  float* mutable_data() const { return static_cast<float*>(memory.get()); }
   const float* input(size_t position) const { return inputs[position]->data(); }
 
   Kind kind;

@@ -131,7 +131,7 @@ at::Tensor attend_by_hand(OpContext& c, const at::Tensor& weights, const at::Ten
        .values = mixed.matrices,
        .width = width,
        .strides = {products.heads * products.rows * width, products.rows * width, width}},
-      static_cast<float*>(result->memory.get()));
+      result->mutable_data());
   return finite ? c.pending.add(result) : at::Tensor();
 }
 

@@ -29,7 +29,7 @@ class RecurrentCall {
     const OpLog::Timer timer(computer.log, c_.number, has_cells_ ? "LSTM" : "GRU");
     for (const at::Tensor& state : states_) {
       const PendingValue::Ptr& last = last_states_.emplace_back(computer.empty(state.sizes()));
-      kernels::apply({}, computed(state)->data(), last->numel, memory_of(*last));
+      kernels::apply({}, computed(state)->data(), last->numel, last->mutable_data());
       c_.more.push_back(c_.pending.add(last));
     }
     for (int64_t layer = 0; layer < layers_; ++layer) x = run_layer(layer, *x);
@@ -39,10 +39,6 @@ class RecurrentCall {
   }
 
  private:
-  static float* memory_of(const PendingValue& value) {
-    return static_cast<float*>(value.memory.get());
-  }
-
   PendingValue::Ptr computed(const at::Tensor& tensor) const {
     PendingValue::Ptr value = c_.pending.read(tensor);
     c_.pending.computer.compute(*value);
@@ -91,7 +87,7 @@ class RecurrentCall {
           return kind < per_direction_ ? own[direction * per_direction_ + kind]->data() : nullptr;
         };
         const int64_t state = (layer * directions_ + direction) * batch_ * width_;
-        float* own_gates = memory_of(*gates) + direction * positions * gates_;
+        float* own_gates = gates->mutable_data() + direction * positions * gates_;
         const kernels::Step bias{kernels::Step::Kind::kAdd, {weight(2), gates_}};
         kernels::linear({weight(0), gates_, x.sizes[2]}, x.data(), positions,
                         {&bias, weight(2) != nullptr ? 1U : 0U}, own_gates);
@@ -103,9 +99,9 @@ class RecurrentCall {
                         .gates = own_gates,
                         .time_stride = batch_first_ ? 1 : batch_,
                         .sample_stride = batch_first_ ? length : 1,
-                        .hidden = memory_of(*last_states_[0]) + state,
-                        .cell = has_cells_ ? memory_of(*last_states_[1]) + state : nullptr},
-                       memory_of(*y) + direction * width_, directions_ * width_);
+                        .hidden = last_states_[0]->mutable_data() + state,
+                        .cell = has_cells_ ? last_states_[1]->mutable_data() + state : nullptr},
+                       y->mutable_data() + direction * width_, directions_ * width_);
       }
     });
     return y;

@@ -8,7 +8,6 @@ namespace {
 /// With shorter rows, most lanes of a vector would be idle.
 constexpr int64_t kLeastWidth = 16;
 constexpr std::string_view kShortRows = "its rows are short";
-constexpr std::string_view kNothingToJoin = "its input comes from libtorch";
 
 /// Returns the norm of each `width` elements of the op's first argument, scaled and shifted by a
 /// `weight` and a `bias` that start at dimension `dim`.

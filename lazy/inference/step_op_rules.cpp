@@ -11,7 +11,7 @@ using StepKind = Step::Kind;
 /// Returns the value of the argument at `position`, if that is pending.
 PendingValue::Ptr pending_argument(OpContext& c, size_t position = 0) {
   const at::Tensor& tensor = c.tensor(position);
-  c.obstacle = "its input comes from libtorch";
+  c.obstacle = kNothingToJoin;
   return OpContext::is_float(tensor) ? c.pending.value_of(tensor) : nullptr;
 }
 
@@ -150,7 +150,7 @@ at::Tensor masked_fill_rule(OpContext& c) {
   if (!operand) return c.decline("no kernel takes this broadcast");
   PendingValue::Ptr flags = c.pending.computer.empty(mask.sizes());
   std::copy_n(mask.expect_contiguous()->const_data_ptr<bool>(), flags->numel,
-              static_cast<float*>(flags->memory.get()));
+              flags->mutable_data());
   value = c.after(std::move(value), {StepKind::kFill, *operand, *number}, std::move(flags));
   return c.emit(value);
 }
@@ -176,7 +176,7 @@ at::Tensor batch_norm_rule(OpContext& c) {
   }
   PendingValue::Ptr constants = c.pending.computer.empty(2 * channels);
   kernels::fold_norm(given, channels, static_cast<float>(c.arguments[7].toDouble()),
-                     static_cast<float*>(constants->memory.get()));
+                     constants->mutable_data());
   const auto operand = kernels::Operand::per_channel(nullptr, channels, plane);
   const PendingValue::Ptr value = c.after(
       c.pending.read(x), {.kind = StepKind::kNormalize, .operand = operand, .shifts = channels},

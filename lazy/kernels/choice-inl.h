@@ -15,7 +15,7 @@ inline void run_convolve(const Matrix& weights, const Windows& windows, const fl
     return convolve_planes(weights, windows, x, steps, y);
   if (suits_winograd(weights, windows) && Winograd(weights, windows, steps).run(x, y)) return;
   // Windows of one element see a plane as one long row.
-  const bool points = across.is_point() && down.is_point() && deep.is_point();
+  const bool points = windows.is_pointwise();
   convolve_patches(weights, points ? Windows{batch, channels, {windows.input_plane()}} : windows, x,
                    steps, y);
 }

@@ -239,8 +239,7 @@ inline void convolve_patches(const Matrix& weights, const Windows& windows, cons
   const Patches patches(windows, std::clamp<int64_t>(fitting, least, 768), depth >= 64);
   const bool joins = patches.joins_images();
   // A copy of the input is not worth making for few outputs, if the windows are single elements.
-  const bool may_read_in_place = windows.across.is_point() && windows.down.is_point() &&
-                                 windows.deep.is_point() && !joins && outputs <= 64 &&
+  const bool may_read_in_place = windows.is_pointwise() && !joins && outputs <= 64 &&
                                  depth * plane <= std::numeric_limits<int32_t>::max();
   const Finish finish =
       Finish::take(steps, weights.rows, plane, joins ? 0 : windows.batch * weights.rows * plane);

@@ -147,6 +147,7 @@ struct Windows {
 
   int64_t input_plane() const { return deep.input * down.input * across.input; }
   int64_t output_plane() const { return deep.output() * down.output() * across.output(); }
+  bool is_pointwise() const { return across.is_point() && down.is_point() && deep.is_point(); }
   int64_t taps() const { return deep.kernel * down.kernel * across.kernel; }
 };
 
