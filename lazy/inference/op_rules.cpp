@@ -57,10 +57,6 @@ OpContext::Value OpContext::after_per_channel(Value input, int64_t dim, kernels:
                                               const at::Tensor& tensor) const {
   if (!tensor.defined()) return input;
   const int64_t channels = tensor.numel();
-  if (channels == 1) {
-    const kernels::Operand everywhere{.run = input->numel, .repeats = true};
-    return after(std::move(input), {kind, everywhere}, pending.read(tensor));
-  }
   const int64_t plane = c10::multiply_integers(at::IntArrayRef(input->sizes).slice(dim)) / channels;
   return after(std::move(input), {kind, kernels::Operand::per_channel(nullptr, channels, plane)},
                pending.read(tensor));

@@ -1,3 +1,8 @@
+#include <ATen/EmptyTensor.h>
+#include <ATen/TensorIterator.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/util/strides.h>
+
 #include <cmath>
 
 #include "blockgraph/lazy/inference/op_rules.h"
@@ -15,25 +20,36 @@ PendingValue::Ptr pending_argument(OpContext& c, size_t position = 0) {
   return OpContext::is_float(tensor) ? c.pending.value_of(tensor) : nullptr;
 }
 
-/// Returns the strides that eager gives an elementwise op whose first operand is this dense one.
-at::DimVector strides_like(const at::Tensor& tensor) {
-  if (tensor.is_contiguous()) return {};
-  if (tensor.is_contiguous(at::MemoryFormat::ChannelsLast))
-    return strides_in(at::MemoryFormat::ChannelsLast, tensor.sizes());
-  return at::DimVector(tensor.strides());
+/// Returns the strides that eager gives the result of an elementwise op, or none for contiguous
+/// ones. They decide the layout of later results, even in dimensions of size 1. An undefined
+/// operand stands for a number.
+at::DimVector strides_after(std::initializer_list<at::Tensor> operands) {
+  const auto is_plain = [](const at::Tensor& each) {
+    return !each.defined() || each.strides() == at::IntArrayRef(c10::contiguous_strides(each.sizes()));
+  };
+  if (std::ranges::all_of(operands, is_plain)) return {};
+  at::TensorIteratorConfig config;
+  config.add_owned_output(at::Tensor());
+  for (const at::Tensor& each : operands) {
+    config.add_owned_input(each.defined() ? at::detail::empty_strided_meta(each.sizes(), each.strides(), at::kFloat)
+                                          : at::detail::empty_meta({}, at::kFloat));
+  }
+  return at::DimVector(config.build().output().strides());
 }
 
-/// Whether dimensions of size 1 make `tensor` both contiguous and channels-last. Eager's arithmetic
-/// may then keep either.
-bool has_both_formats(const at::Tensor& tensor) {
-  return tensor.is_contiguous() && tensor.suggest_memory_format() != at::MemoryFormat::Contiguous;
+at::Tensor emit_step(OpContext& c, const Step& step, at::IntArrayRef strides) {
+  PendingValue::Ptr value = c.after(c.pending.read(c.tensor(0)), step);
+  return c.emit(value, strides);
 }
 
 at::Tensor unary(OpContext& c, const Step& step) {
-  PendingValue::Ptr value = pending_argument(c);
-  if (!value) return {};
-  value = c.after(std::move(value), step);
-  return c.emit(value, strides_like(c.tensor(0)));
+  return pending_argument(c) ? emit_step(c, step, strides_after({c.tensor(0)})) : at::Tensor();
+}
+
+/// Eager's `hardtanh` gives its result the very strides of its input.
+at::Tensor limited(OpContext& c, float low, float high) {
+  if (!pending_argument(c)) return {};
+  return emit_step(c, {.kind = StepKind::kClamp, .a = low, .b = high}, c.tensor(0).strides());
 }
 
 /// Returns the argument if it is a real number that float32 can hold.
@@ -52,13 +68,13 @@ at::Tensor activation_rule(OpContext& c) {
 
 at::Tensor relu_rule(OpContext& c) { return unary(c, {.kind = StepKind::kClamp, .b = INFINITY}); }
 
-at::Tensor relu6_rule(OpContext& c) { return unary(c, {.kind = StepKind::kClamp, .b = 6}); }
+at::Tensor relu6_rule(OpContext& c) { return limited(c, 0, 6); }
 
 at::Tensor hardtanh_rule(OpContext& c) {
   const auto low = number_of(c.arguments[1]);
   const auto high = number_of(c.arguments[2]);
   if (!low || !high || *low > *high) return {};
-  return unary(c, {.kind = StepKind::kClamp, .a = *low, .b = *high});
+  return limited(c, *low, *high);
 }
 
 at::Tensor leaky_relu_rule(OpContext& c) {
@@ -82,26 +98,15 @@ at::Tensor dropout_rule(OpContext& c) {
 template <StepKind kKind>
 at::Tensor scalar_rule(OpContext& c) {
   const auto number = number_of(c.arguments[1]);
-  if (!number || !pending_argument(c) || has_both_formats(c.tensor(0)) ||
+  if (!number || !pending_argument(c) ||
       (c.arguments.size() > 2 && number_of(c.arguments[2]) != 1.0F))
     return {};
+  const at::DimVector strides = strides_after({c.tensor(0), at::Tensor()});
   if (kKind == StepKind::kAdd || kKind == StepKind::kSubtract)
-    return unary(c, {.a = 1, .b = kKind == StepKind::kAdd ? *number : -*number});
+    return emit_step(c, {.a = 1, .b = kKind == StepKind::kAdd ? *number : -*number}, strides);
   const float factor = kKind == StepKind::kMultiply ? *number : 1 / *number;
-  return kKind == StepKind::kMultiply || std::isnormal(factor) ? unary(c, {.a = factor, .b = -0.0F})
-                                                               : at::Tensor();
-}
-
-/// Whether the dimensions along which `small` varies lie in memory in the same order in `large`.
-bool has_order_of(const at::Tensor& small, const at::Tensor& large) {
-  for (int64_t a = -small.dim(); a < 0; ++a) {
-    for (int64_t b = a + 1; b < 0; ++b) {
-      if (small.size(a) > 1 && small.size(b) > 1 &&
-          (small.stride(a) > small.stride(b)) != (large.stride(a) > large.stride(b)))
-        return false;
-    }
-  }
-  return true;
+  if (kKind == StepKind::kDivide && !std::isnormal(factor)) return {};
+  return emit_step(c, {.a = factor, .b = -0.0F}, strides);
 }
 
 /// Arithmetic on two tensors, of which one is pending and one has the sizes of the result.
@@ -118,8 +123,7 @@ at::Tensor binary_rule(OpContext& c) {
   const at::Tensor& large = c.tensor(swaps ? 1 : 0);
   const at::Tensor& small = c.tensor(swaps ? 0 : 1);
   const auto operand = broadcast(small.sizes(), large.sizes());
-  if (!operand || has_both_formats(large) || !large.is_non_overlapping_and_dense() ||
-      (swaps && !has_order_of(small, large)) || (operand->run < 8 && operand->run < large.numel()))
+  if (!operand || (operand->run < 8 && operand->run < large.numel()))
     return c.decline("no kernel takes this broadcast");
   PendingValue::Ptr value = c.pending.read(large);
   PendingValue::Ptr other = c.pending.read(small);
@@ -133,7 +137,7 @@ at::Tensor binary_rule(OpContext& c) {
   } else {
     value = c.after(std::move(value), {kKind, *operand}, std::move(other));
   }
-  return c.emit(value, strides_like(large));
+  return c.emit(value, strides_after({c.tensor(0), c.tensor(1)}));
 }
 
 at::Tensor masked_fill_rule(OpContext& c) {
@@ -149,8 +153,7 @@ at::Tensor masked_fill_rule(OpContext& c) {
   const auto operand = broadcast(mask.sizes(), value->sizes);
   if (!operand) return c.decline("no kernel takes this broadcast");
   PendingValue::Ptr flags = c.pending.computer.empty(mask.sizes());
-  std::copy_n(mask.expect_contiguous()->const_data_ptr<bool>(), flags->numel,
-              flags->mutable_data());
+  at::from_blob(flags->mutable_data(), mask.sizes()).copy_(mask);
   value = c.after(std::move(value), {StepKind::kFill, *operand, *number}, std::move(flags));
   return c.emit(value);
 }
@@ -181,7 +184,7 @@ at::Tensor batch_norm_rule(OpContext& c) {
   const PendingValue::Ptr value = c.after(
       c.pending.read(x), {.kind = StepKind::kNormalize, .operand = operand, .shifts = channels},
       std::move(constants));
-  return c.emit(value, strides_like(x));
+  return c.emit(value, x.is_contiguous() ? at::DimVector() : strides_in(at::MemoryFormat::ChannelsLast, x.sizes()));
 }
 
 }  // namespace

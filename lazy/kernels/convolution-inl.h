@@ -72,6 +72,7 @@ class Patches {
 /// The right matrix for one patch. It has a strip for each input channel, depth and column of the
 /// window, which holds the input's rows shifted for that column. The window's rows then read the
 /// same strip at different offsets, so the input is copied far less often than a window has taps.
+/// Over a single row of the input, the window's columns share one strip in the same way.
 class Strips {
  public:
   Strips(const Windows& windows, const Patch& patch) : windows_(windows), patch_(patch) {
@@ -88,9 +89,13 @@ class Strips {
         for (int64_t r = known; r < patch.rows; ++r) lines_.push_back(top + r * down.stride);
       }
     }
-    for (int64_t tap = 0; tap < across.kernel; ++tap) {
+    const int64_t reach = (across.kernel - 1) * across.dilation;
+    const bool is_one_line = lines_.size() == 1 && patch.images == 1 && across.stride == 1 &&
+                             reach < patch.columns;
+    const int64_t width = patch.columns + (is_one_line ? reach : 0);
+    for (int64_t tap = 0; tap < (is_one_line ? 1 : across.kernel); ++tap) {
       stretches_.emplace_back(patch.column * across.stride + tap * across.dilation - across.padding,
-                              across.stride, patch.columns, across.input);
+                              across.stride, width, across.input);
     }
     for (const int64_t line : lines_) {
       for (int64_t image = 0; image < patch.images; ++image) {
@@ -99,25 +104,26 @@ class Strips {
         sources_.push_back(line >= 0 && line < down.input ? start : -1);
       }
     }
-    length_ = round_up(std::ssize(lines_) * patch.images * patch.columns, kLanes);
+    length_ = round_up(std::ssize(lines_) * patch.images * width, kLanes);
     pitch_ = pitch_for(length_);
-    if (across.stride == 1 && patch.columns == across.input && patch.columns == across.output() &&
+    tap_stride_ = is_one_line ? across.dilation : pitch_;
+    if (!is_one_line && across.stride == 1 && patch.columns == across.input && patch.columns == across.output() &&
         across.padding > 0 && across.padding <= kLanes && across.padding % across.dilation == 0)
       masks_ = row_masks(across, length_);
   }
 
   /// The number of floats for one slice of one input channel.
-  int64_t floats_per_slice() const { return windows_.across.kernel * pitch_; }
+  int64_t floats_per_slice() const { return std::ssize(stretches_) * pitch_; }
 
   std::vector<int32_t> offsets(int64_t slices) const {
-    std::vector<int32_t> all;
-    all.reserve(slices * starts_.size() * stretches_.size());
-    for (int64_t slice = 0; slice < slices; ++slice) {
-      for (const int64_t start : starts_) {
-        for (int64_t tap = 0; tap < windows_.across.kernel; ++tap)
-          all.push_back(static_cast<int32_t>(slice * floats_per_slice() + tap * pitch_ + start));
-      }
+    const int64_t taps = std::ssize(starts_) * windows_.across.kernel;
+    std::vector<int32_t> all(slices * taps);
+    for (auto next = all.begin(); const int64_t start : starts_) {
+      for (int64_t tap = 0; tap < windows_.across.kernel; ++tap)
+        *next++ = static_cast<int32_t>(start + tap * tap_stride_);
     }
+    const auto step = static_cast<int32_t>(floats_per_slice());
+    for (int64_t i = taps; i < slices * taps; ++i) all[i] = all[i - taps] + step;
     return all;
   }
 
@@ -141,7 +147,7 @@ class Strips {
       const auto line_of = [=](int64_t row) {
         return is_inside && sources[row] >= 0 ? from + sources[row] : nullptr;
       };
-      for (int64_t tap = 0; tap < across.kernel; ++tap) {
+      for (int64_t tap = 0; tap < std::ssize(stretches_); ++tap) {
         const Stretch& stretch = stretches_[tap];
         if (masks_.empty() || stretch.start == 0)
           copy_stretches<kStride>(stretch, std::ssize(sources_), line_of, 0, to + tap * pitch_,
@@ -165,7 +171,7 @@ class Strips {
     const int64_t halo = has_rows ? (windows_.down.kernel - 1) * across.input : 0;
     const int64_t plane = windows_.input_plane();
     if (start >= plane) return {};
-    return {x + first * plane + start, count, length + halo, plane, outputs, right};
+    return {x + first * plane + start, count, length + halo, plane, outputs * right.depth * right.columns};
   }
 
  private:
@@ -189,7 +195,7 @@ class Strips {
   std::vector<Stretch> stretches_;
   /// This is empty unless all strips can be made from the middle one.
   std::vector<float> masks_;
-  int64_t length_ = 0, pitch_ = 0;
+  int64_t length_ = 0, pitch_ = 0, tap_stride_ = 0;
 };
 
 /// Turns the columns of `right` that are beyond its whole vectors into odd ones, if that saves time
@@ -256,7 +262,7 @@ inline void convolve_patches(const Matrix& weights, const Windows& windows, cons
         in_place ? even_offsets(slab, plane) : strips.offsets(slab);
     float* packed = scratch(Scratch::kRight, slab * strips.floats_per_slice());
     const int64_t pitch = joins ? pitch_for(patch.size()) : plane;
-    const int64_t block = steps.empty() && !joins ? end - begin : kTileRows;
+    const int64_t block = steps.empty() && !joins ? end - begin : 2 * kLine;
     float* sums = joins ? scratch(Scratch::kResult, (end - begin) * pitch) : nullptr;
     const float* from =
         x + (patch.image * windows.channels + group * inputs) * windows.input_plane();

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <limits>
 #include <span>
 
 // CPU kernels for float32 inference. They read weights where libtorch has them, so no shape needs
@@ -25,12 +26,24 @@ struct Operand {
 
   /// Returns an operand with one number for each channel of a result of [any, channels, plane].
   static Operand per_channel(const float* data, int64_t channels, int64_t plane) {
+    if (channels == 1) return {data, std::numeric_limits<int64_t>::max(), true};
     return plane == 1 ? Operand{data, channels} : Operand{data, plane, true, {Axis{channels, 1}}};
   }
   bool is_per_channel(int64_t channels, int64_t plane) const {
     const Operand like = per_channel(data, channels, plane);
     return run == like.run && repeats == like.repeats && axes[0].size == like.axes[0].size &&
            axes[0].stride == like.axes[0].stride && axes[1].size == 1;
+  }
+  /// Returns which of its elements belongs to element `at` of the result.
+  int64_t offset_of(int64_t at) const {
+    int64_t offset = repeats ? 0 : at % run;
+    at /= run;
+    for (const Axis& axis : axes) {
+      if (axis.size == 1) break;
+      offset += at % axis.size * axis.stride;
+      at /= axis.size;
+    }
+    return offset;
   }
 };
 

@@ -66,6 +66,24 @@ inline void run_multiply(const Products& products, Steps steps, float* y) {
   });
 }
 
+/// Returns how many keys a block of queries has to look at, whose first score is element `at`. If
+/// the last step fills the scores of all later keys, one of those is included.
+inline int64_t keys_needed(Steps steps, int64_t at, int64_t queries, int64_t keys) {
+  if (steps.empty() || steps.back().kind != Step::Kind::kFill) return keys;
+  const Operand& mask = steps.back().operand;
+  if (mask.repeats || mask.run % keys != 0) return keys;
+  int64_t seen = 0;
+  for (int64_t query = queries; query-- > 0;) {
+    const float* flags = mask.data + mask.offset_of(at + query * keys);
+    int64_t end = keys;
+    while (end - kLanes >= seen && hn::AllFalse(kFloats, load(flags + end - kLanes) == all(0)))
+      end -= kLanes;
+    while (end > seen && flags[end - 1] != 0) --end;
+    seen = end;
+  }
+  return std::min(keys, round_up(seen + 1, kLanes));
+}
+
 inline bool run_attend(const Attention& a, float* y) {
   constexpr int64_t kBlock = 16;
   const Products& s = a.scores;
@@ -79,7 +97,7 @@ inline bool run_attend(const Attention& a, float* y) {
     const int64_t value_pitch = pitch_for(a.width);
     float* keys = scratch(Scratch::kRight, s.depth * key_pitch + s.columns * value_pitch);
     float* values = keys + s.depth * key_pitch;
-    float* scores = scratch(Scratch::kResult, kBlock * s.columns);
+    float* scores = scratch(Scratch::kResult, kBlock * key_pitch);
     pack_rows(s.right.at(sample, head), s.right.strides[2], s.right.strides[3], s.depth, s.columns,
               keys, key_pitch);
     pack_rows(a.values.at(sample, head), a.values.strides[2], 1, s.columns, a.width, values,
@@ -90,24 +108,45 @@ inline bool run_attend(const Attention& a, float* y) {
     const std::array<float, kBlock> zeros{};
     const Finish finish{.scales = factors.data(), .shifts = zeros.data()};
     Vector zero_if_finite = all(0);
+    const auto check = [&](const float* data, int64_t rows, int64_t stride) HWY_ATTR {
+      for (int64_t r = 0; r < rows; ++r) {
+        for (int64_t i = 0; i < a.width; i += kLanes) {
+          const Vector some = load(data + r * stride + i, a.width - i);
+          zero_if_finite = hn::Or(zero_if_finite, some - some);
+        }
+      }
+    };
+    // A value that is not finite reaches eager's result even with a weight of zero.
+    check(values, s.columns, value_pitch);
+    // Writes the numerators of the first `seen` keys, and returns whether the last of them is zero.
+    const auto weigh = [&](int64_t row, int64_t height, int64_t seen) HWY_ATTR {
+      multiply_block({s.left.at(sample, head) + row * s.left.strides[2], s.left.strides[2], height},
+                     {keys, key_offsets.data(), s.depth, round_up(seen, kLanes)},
+                     {scores, key_pitch, false, nullptr});
+      bool ends_in_zero = true;
+      for (int64_t r = 0; r < height; ++r) {
+        float* line = scores + r * key_pitch;
+        run_steps(a.steps, (matrix * s.rows + row + r) * s.columns, line, seen, line);
+        if (a.causal) std::fill(line + std::min(seen, row + r + 1), line + seen, -INFINITY);
+      }
+      for (int64_t r = 0; r < height; ++r) {
+        float* line = scores + r * key_pitch;
+        factors[r] = 1 / exponentiate(line, seen, -88, line);
+        ends_in_zero &= line[seen - 1] == 0;
+      }
+      return ends_in_zero;
+    };
     for (int64_t row = begin; row < end; row += kBlock) {
       const int64_t height = std::min(kBlock, end - row);
-      const int64_t seen = a.causal ? std::min(s.columns, row + height) : s.columns;
-      multiply_block({s.left.at(sample, head) + row * s.left.strides[2], s.left.strides[2], height},
-                     {keys, key_offsets.data(), s.depth, seen}, {scores, seen, false, nullptr});
-      run_steps(a.steps, (matrix * s.rows + row) * s.columns, scores, height * seen, scores);
-      for (int64_t r = 0; a.causal && r < height; ++r)
-        std::fill(scores + r * seen + std::min(seen, row + r + 1), scores + (r + 1) * seen,
-                  -INFINITY);
-      for (int64_t r = 0; r < height; ++r)
-        factors[r] = 1 / exponentiate(scores + r * seen, seen, -88, scores + r * seen);
+      int64_t seen = a.causal ? std::min(s.columns, row + height)
+                              : keys_needed(a.steps, (matrix * s.rows + row) * s.columns, height, s.columns);
+      // Keys that are filled with a finite number may count after all.
+      if (!weigh(row, height, seen) && !a.causal && seen < s.columns)
+        weigh(row, height, seen = s.columns);
       float* to = y + sample * a.strides[0] + head * a.strides[1] + row * a.strides[2];
-      multiply_block({scores, seen, height}, {values, value_offsets.data(), seen, a.width},
+      multiply_block({scores, key_pitch, height}, {values, value_offsets.data(), seen, a.width},
                      {to, a.strides[2], false, &finish});
-      for (int64_t r = 0; r < height; ++r) {
-        for (int64_t i = 0; i < a.width; i += kLanes)
-          zero_if_finite += load(to + r * a.strides[2] + i, a.width - i) * all(0);
-      }
+      check(to, height, a.strides[2]);
     }
     if (!hn::AllFalse(kFloats, hn::IsNaN(zero_if_finite))) finite = false;
   });

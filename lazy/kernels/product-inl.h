@@ -9,6 +9,9 @@ namespace blockgraph::detail::kernels::HWY_NAMESPACE {
 inline constexpr int kTileRows = kHasManyRegisters ? 8 : 4;
 inline constexpr int kTileVectors = 3;
 inline constexpr int64_t kTileWidth = kTileVectors * kLanes;
+/// Widths that are powers of two are filled by even tiles, of four to kEvenRows rows.
+inline constexpr int kEvenRows = 6;
+inline constexpr int kEvenVectors = kHasManyRegisters ? 4 : 2;
 /// The most terms that are added up one after another. Longer sums are made of such pieces, since
 /// the rounding error grows with this number.
 inline constexpr int64_t kDepth = 192;
@@ -53,6 +56,34 @@ inline int64_t even_part(int64_t count, int64_t most, int64_t step = 1) {
   return round_up(ceil_div(count, ceil_div(count, std::max<int64_t>(most, 1))), step);
 }
 
+/// Rows of memory that are needed after a product, which prefetches them a few lines at a time.
+class Wanted {
+ public:
+  Wanted() = default;
+  /// The lines are spread over products of so many `multiply_adds`.
+  Wanted(const float* data, int64_t rows, int64_t width, int64_t stride, int64_t multiply_adds)
+      : data_(data), rows_(rows), width_(width), stride_(stride) {
+    const int64_t turns = ceil_div(multiply_adds + 1, kTileRows * kTileWidth * kLine);
+    share_ = std::min(kMostLines, ceil_div(rows * ceil_div(width, kLine), turns));
+  }
+
+  /// A tile calls this once for every kLine terms.
+  HWY_INLINE void prefetch_share() {
+    for (int64_t i = 0; i < share_ && rows_ > 0; ++i) {
+      prefetch(data_ + place_);
+      place_ += kLine;
+      if (place_ >= width_) place_ = 0, data_ += stride_, --rows_;
+    }
+  }
+
+ private:
+  /// More prefetches at once would wait for each other.
+  static constexpr int64_t kMostLines = 12;
+
+  const float* data_ = nullptr;
+  int64_t rows_ = 0, width_ = 0, stride_ = 0, share_ = 0, place_ = 0;
+};
+
 /// One call of `multiply_tile`.
 struct Tile {
   Left left;
@@ -64,48 +95,49 @@ struct Tile {
   int64_t row, column, lanes;
   /// The rows of the left matrix that it prefetches, counted from its own first row.
   int64_t fetch_begin, fetch_end;
+  Wanted* wanted;
 };
 
 /// Adds the tile of results that starts at `from` to the sums.
-template <int kVectors, bool kIsPartial>
+template <int kRows, int kVectors, bool kIsPartial>
 HWY_INLINE void add_tile(const Tile& tile, const float* from, int64_t stride,
-                         Vector (&sums)[kTileRows][kVectors]) {
+                         Vector (&sums)[kRows][kVectors]) {
+  const Lanes last(0, tile.lanes);
   HWY_UNROLL(8)
-  for (int r = 0; r < kTileRows; ++r) {
-    HWY_UNROLL(3)
+  for (int r = 0; r < kRows; ++r) {
+    HWY_UNROLL(4)
     for (int v = 0; v < kVectors; ++v) {
       sums[r][v] += kIsPartial && v == kVectors - 1
-                        ? hn::LoadN(kFloats, from + v * kLanes, tile.lanes)
+                        ? last.load(from + v * kLanes, all(0))
                         : load(from + v * kLanes);
     }
     if (r + 1 < tile.left.rows) from += stride;
   }
 }
 
-template <int kVectors, bool kIsPartial>
-HWY_INLINE void finish_tile(const Tile& tile, Vector (&sums)[kTileRows][kVectors]) {
+template <int kRows, int kVectors, bool kIsPartial>
+HWY_INLINE void finish_tile(const Tile& tile, Vector (&sums)[kRows][kVectors]) {
   const Finish& finish = *tile.result.finish;
-  const int64_t last = tile.left.rows - 1;
+  const auto row_of = [&](int r) { return tile.row + (r < tile.left.rows ? r : 0); };
   if (finish.bias != nullptr) {
     HWY_UNROLL(8)
-    for (int r = 0; r < kTileRows; ++r) {
-      const Vector bias = all(finish.bias[tile.row + std::min<int64_t>(r, last)]);
-      HWY_UNROLL(3)
+    for (int r = 0; r < kRows; ++r) {
+      const Vector bias = all(finish.bias[row_of(r)]);
+      HWY_UNROLL(4)
       for (int v = 0; v < kVectors; ++v) sums[r][v] += bias;
     }
   }
   if (finish.scales != nullptr) {
     HWY_UNROLL(8)
-    for (int r = 0; r < kTileRows; ++r) {
-      const int64_t row = tile.row + std::min<int64_t>(r, last);
-      const Vector scale = all(finish.scales[row]);
-      const Vector shift = all(finish.shifts[row]);
-      HWY_UNROLL(3)
+    for (int r = 0; r < kRows; ++r) {
+      const Vector scale = all(finish.scales[row_of(r)]);
+      const Vector shift = all(finish.shifts[row_of(r)]);
+      HWY_UNROLL(4)
       for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::MulAdd(sums[r][v], scale, shift);
     }
   }
   if (finish.addend != nullptr) {
-    add_tile<kVectors, kIsPartial>(tile,
+    add_tile<kRows, kVectors, kIsPartial>(tile,
                                    finish.addend + tile.row * finish.addend_stride + tile.column,
                                    finish.addend_stride, sums);
   }
@@ -114,55 +146,60 @@ HWY_INLINE void finish_tile(const Tile& tile, Vector (&sums)[kTileRows][kVectors
     const Vector high = all(finish.limits->b);
     HWY_UNROLL(8)
     for (auto& row : sums) {
-      HWY_UNROLL(3)
+      HWY_UNROLL(4)
       for (Vector& sum : row) sum = clamp(sum, low, high);
     }
   }
 }
 
-/// Computes one tile with its sums in registers. Rows that the left matrix lacks repeat its last.
-template <int kVectors, bool kIsPartial>
+/// Computes one tile with its sums in registers. Rows that the left matrix lacks are not stored.
+template <int kRows, int kVectors, bool kIsPartial>
 HWY_NOINLINE void multiply_tile(const Tile& tile) {
-  const float* rows[kTileRows];
-  Vector sums[kTileRows][kVectors];
+  const float* rows[kRows];
+  Vector sums[kRows][kVectors];
   HWY_UNROLL(8)
-  for (int r = 0; r < kTileRows; ++r) {
-    rows[r] = tile.left.data + std::min<int64_t>(r, tile.left.rows - 1) * tile.left.stride;
-    HWY_UNROLL(3)
+  for (int r = 0; r < kRows; ++r) {
+    rows[r] = r == 0 ? tile.left.data : rows[r - 1] + (r < tile.left.rows ? tile.left.stride : 0);
+    HWY_UNROLL(4)
     for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::Zero(kFloats);
   }
   const float* right = tile.right;
   const int32_t* offsets = tile.offsets;
-  for (int64_t k = 0; k < tile.depth;) {
+  const auto depth = static_cast<size_t>(tile.depth);
+  for (size_t k = 0; k < depth;) {
     for (int64_t r = tile.fetch_begin; r < tile.fetch_end; ++r)
       prefetch(rows[0] + r * tile.left.stride + k);
-    for (const int64_t end = std::min(tile.depth, k + kLine); k < end; ++k) {
+    if (tile.wanted != nullptr) tile.wanted->prefetch_share();
+    // With std::min for the end, GCC would keep counters in the registers that the sums need.
+    do {
       const float* line = right + offsets[k];
       Vector x[kVectors];
-      HWY_UNROLL(3)
+      HWY_UNROLL(4)
       for (int v = 0; v < kVectors; ++v) x[v] = load(line + v * kLanes);
       HWY_UNROLL(8)
-      for (int r = 0; r < kTileRows; ++r) {
+      for (int r = 0; r < kRows; ++r) {
         const Vector factor = all(rows[r][k]);
-        HWY_UNROLL(3)
+        HWY_UNROLL(4)
         for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::MulAdd(factor, x[v], sums[r][v]);
       }
-    }
+    } while (++k % kLine != 0 && k < depth);
   }
   float* to = tile.result.data;
   const int64_t stride = tile.result.stride;
   const int64_t height = tile.left.rows;
-  const auto lanes = static_cast<size_t>(tile.lanes);
-  if (tile.result.accumulates) add_tile<kVectors, kIsPartial>(tile, to, stride, sums);
-  if (tile.result.finish != nullptr) finish_tile<kVectors, kIsPartial>(tile, sums);
+  const Lanes last(0, tile.lanes);
+  if (tile.result.accumulates) add_tile<kRows, kVectors, kIsPartial>(tile, to, stride, sums);
+  if (tile.result.finish != nullptr) finish_tile<kRows, kVectors, kIsPartial>(tile, sums);
   HWY_UNROLL(8)
-  for (int r = 0; r < kTileRows; ++r) {
-    HWY_UNROLL(3)
+  for (int r = 0; r < kRows; ++r) {
+    HWY_UNROLL(4)
     for (int v = 0; v < kVectors; ++v) {
-      kIsPartial&& v == kVectors - 1 ? hn::StoreN(sums[r][v], kFloats, to + v * kLanes, lanes)
-                                     : store(sums[r][v], to + v * kLanes);
+      const bool is_partial = kIsPartial && v == kVectors - 1;
+      is_partial ? last.store(sums[r][v], to + v * kLanes)
+                 : store(sums[r][v], to + v * kLanes);
     }
-    if (r + 1 < height) to += stride;
+    if (r + 1 == height) break;
+    to += stride;
   }
 }
 
@@ -246,7 +283,7 @@ HWY_INLINE void dot_rows(const std::array<const Element*, kDotRows>& rows, const
 
 /// Whether `columns` columns take less time as dot products than as one vector.
 inline bool prefers_dots(int64_t columns, int64_t depth) {
-  return columns * (5 * depth / (4 * kLanes) + 14) < depth;
+  return columns * (3 * depth / (2 * kLanes) + 20) < depth;
 }
 
 /// Computes the odd columns for up to kDotRows rows, of which the first is `row`.
@@ -266,67 +303,49 @@ inline void multiply_odd(const Left& left, int64_t row, const Right& right, cons
            });
 }
 
-/// Rows of memory that are needed after a product, which prefetches a few lines with each tile.
-class Wanted {
- public:
-  Wanted() = default;
-  /// The product has `outputs` rows in all.
-  Wanted(const float* data, int64_t rows, int64_t width, int64_t stride, int64_t outputs,
-         const Right& right)
-      : data_(data), rows_(rows), width_(width), stride_(stride) {
-    const int64_t tiles = ceil_div(outputs, kTileRows) * ceil_div(right.depth, kDepth) *
-                          ceil_div(right.columns + 1, kTileWidth);
-    share_ = std::min(kMostLines, ceil_div(rows * ceil_div(width, kLine), tiles));
-  }
-
-  void prefetch_share() {
-    for (int64_t i = 0; i < share_ && rows_ > 0; ++i) {
-      prefetch(data_ + place_);
-      place_ += kLine;
-      if (place_ >= width_) place_ = 0, data_ += stride_, --rows_;
-    }
-  }
-
- private:
-  /// More prefetches at once would wait for each other.
-  static constexpr int64_t kMostLines = 32;
-
-  const float* data_ = nullptr;
-  int64_t rows_ = 0, width_ = 0, stride_ = 0, share_ = 0, place_ = 0;
-};
-
 inline void multiply_block(const Left& left, const Right& right, const Result& result,
                            Wanted* wanted = nullptr) {
-  static constexpr void (*kTiles[2][kTileVectors])(const Tile&) = {
-      {multiply_tile<1, false>, multiply_tile<2, false>, multiply_tile<3, false>},
-      {multiply_tile<1, true>, multiply_tile<2, true>, multiply_tile<3, true>}};
-  const int64_t piece = even_part(right.depth, kDepth, kLine);
+  using Multiply = void (*)(const Tile&);
+  static constexpr Multiply kTiles[2][kTileVectors] = {
+      {multiply_tile<kTileRows, 1, false>, multiply_tile<kTileRows, 2, false>,
+       multiply_tile<kTileRows, 3, false>},
+      {multiply_tile<kTileRows, 1, true>, multiply_tile<kTileRows, 2, true>,
+       multiply_tile<kTileRows, 3, true>}};
+  static constexpr Multiply kEvenTiles[] = {multiply_tile<4, kEvenVectors, false>,
+                                            multiply_tile<5, kEvenVectors, false>,
+                                            multiply_tile<6, kEvenVectors, false>};
+  const bool is_even = right.columns % (kEvenVectors * kLanes) == 0 &&
+                       right.columns % kTileWidth != 0 && right.odd_columns == 0;
+  const int64_t most_rows = is_even ? kEvenRows : kTileRows;
+  const int64_t most_vectors = is_even ? kEvenVectors : kTileVectors;
+  const int64_t piece = right.depth <= kDepth ? kDepth : even_part(right.depth, kDepth, kLine);
   const int64_t vectors = ceil_div(right.columns, kLanes);
-  const int64_t across = std::max<int64_t>(1, ceil_div(vectors, kTileVectors));
   // Each tile prefetches only some of the next rows, which spreads the loads evenly over time.
-  const int64_t share = ceil_div(kTileRows, across);
-  Tile tile{};
-  for (tile.row = 0; tile.row < left.rows; tile.row += kTileRows) {
-    const int64_t height = std::min<int64_t>(kTileRows, left.rows - tile.row);
+  const int64_t share = ceil_div(most_rows * most_vectors, std::max(vectors, most_vectors));
+  Tile tile{.wanted = wanted};
+  for (int64_t height = 0; tile.row < left.rows; tile.row += height) {
+    const int64_t rest = left.rows - tile.row;
+    height = !is_even || rest >= 4 * kEvenRows ? std::min(most_rows, rest)
+                                               : even_part(rest, kEvenRows);
     for (int64_t k = 0; k < right.depth; k += piece) {
       tile.left = {left.data + tile.row * left.stride + k, left.stride, height};
       tile.offsets = right.offsets + k;
       tile.depth = std::min(piece, right.depth - k);
       tile.result = {nullptr, result.stride, result.accumulates || k > 0,
                      k + piece >= right.depth ? result.finish : nullptr};
-      tile.fetch_end = kTileRows;
+      tile.fetch_end = height;
       for (int64_t v = 0; v < vectors;) {
         // A tile of one vector is slow, so four are divided evenly.
-        const int64_t count = vectors - v == 4 ? 2 : std::min<int64_t>(kTileVectors, vectors - v);
+        const int64_t count = !is_even && vectors - v == 4 ? 2 : std::min(most_vectors, vectors - v);
         tile.column = v * kLanes;
         v += count;
         tile.lanes = right.columns - (v - 1) * kLanes;
         tile.right = right.data + tile.column;
         tile.result.data = result.data + tile.row * result.stride + tile.column;
         tile.fetch_begin = tile.fetch_end;
-        tile.fetch_end = std::min(tile.fetch_begin + share, int64_t{2} * kTileRows);
-        if (wanted != nullptr) wanted->prefetch_share();
-        kTiles[tile.lanes < kLanes ? 1 : 0][count - 1](tile);
+        tile.fetch_end = std::min(tile.fetch_begin + share, height + most_rows);
+        (is_even ? kEvenTiles[std::max<int64_t>(height, 4) - 4]
+                 : kTiles[tile.lanes < kLanes ? 1 : 0][count - 1])(tile);
       }
     }
     for (int64_t r = 0; r < height && right.odd_columns > 0; r += kDotRows)

@@ -18,7 +18,7 @@ inline constexpr bool kHasManyRegisters = HWY_ARCH_ARM_A64 != 0 || kLanes == 16;
 HWY_INLINE Vector all(float value) { return hn::Set(kFloats, value); }
 HWY_INLINE Vector load(const float* from) { return hn::LoadU(kFloats, from); }
 HWY_INLINE void store(Vector value, float* to) { hn::StoreU(value, kFloats, to); }
-/// Some neighbouring lanes of a vector, which can be loaded without touching the others' memory.
+/// Some neighbouring lanes of a vector, which can be loaded or stored without touching the others' memory.
 class Lanes {
  public:
   Lanes() = default;
@@ -32,9 +32,15 @@ class Lanes {
     // AVX2 and AVX-512 have instructions for that.
     if constexpr (kLanes >= 8) return hn::MaskedLoadOr(rest, mask_, kFloats, from);
     HWY_ALIGN float lanes[kLanes];
-    store(rest, lanes);
+    hn::Store(rest, kFloats, lanes);
     for (int64_t i = begin_; i < end_; ++i) lanes[i] = from[i];
     return hn::Load(kFloats, lanes);
+  }
+  HWY_INLINE void store(Vector value, float* to) const {
+    if constexpr (kLanes >= 8) return hn::BlendedStore(value, mask_, kFloats, to);
+    HWY_ALIGN float lanes[kLanes];
+    hn::Store(value, kFloats, lanes);
+    for (int64_t i = begin_; i < end_; ++i) to[i] = lanes[i];
   }
 
  private:
