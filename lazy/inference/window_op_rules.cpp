@@ -87,10 +87,20 @@ at::Tensor emit_convolution(OpContext& c, const char* name, Convolve convolve,
 std::optional<std::string_view> why_slower(OpContext& c, const kernels::Windows& windows,
                                            int64_t groups) {
   const at::Tensor& x = c.tensor(0);
-  if (windows.taps() == 1 && !x.is_contiguous() && x.dim() == 4 && !c.pending.value_of(x))
-    return "it is pointwise, on an input with its channels last";
-  const bool is_narrow = groups > 1 && c.tensor(1).size(0) / groups <= 16;
-  const int64_t least = c.tensor(1).size(1) == 1 ? kLeastOutputs : kLeastOutputs + 2;
+  const at::Tensor& weight = c.tensor(1);
+  if (groups == 1 && !c.pending.value_of(x)) {
+    // Winograd's method repays the transpositions, and so does a first layer for those after it.
+    const bool repays = windows.channels <= 4
+                            ? windows.taps() > 1
+                            : windows.taps() == 9 && windows.across.stride == 1 &&
+                                  std::min(weight.size(0), windows.channels) >= 32;
+    if (x.dim() == 4 && !x.is_contiguous() && !repays) return "its input has its channels last";
+    if (windows.is_pointwise() && weight.size(0) <= 64 && windows.output_plane() > 64 &&
+        windows.output_plane() % 16 != 0)
+      return "it is pointwise, with few outputs";
+  }
+  const bool is_narrow = groups > 1 && weight.size(0) / groups <= 16;
+  const int64_t least = weight.size(1) == 1 ? kLeastOutputs : kLeastOutputs + 2;
   if ((is_narrow && windows.across.stride > 1 && windows.across.output() < least) ||
       (is_narrow && windows.output_plane() < windows.taps()) ||
       (windows.deep.kernel > 1 && windows.across.output() < kLeastOutputs))

@@ -35,14 +35,16 @@ inline void run_recur(const Recurrence& recurrence, float* y, int64_t stride) {
   // For more samples than dot products suit, the weights are packed into panels of one tile's
   // width, if there are enough time steps to repay that.
   const bool packs = batch > kDotInputs && recurrence.length >= 4;
-  const int64_t packed = packs ? round_up(weights.rows, kTileWidth) * width : 0;
+  // Even tiles come in several heights, and so suit any other number of samples.
+  const int64_t panel = batch % kTileRows == 0 ? kTileWidth : kEvenVectors * kLanes;
+  const int64_t packed = packs ? round_up(weights.rows, panel) * width : 0;
   float* panels = scratch(Scratch::kOuter, packed + batch * weights.rows);
   float* gates = panels + packed;
-  for (int64_t row = 0; packs && row < weights.rows; row += kTileWidth) {
+  for (int64_t row = 0; packs && row < weights.rows; row += panel) {
     transpose(static_cast<const float*>(weights.data) + row * width, width,
-              std::min(kTileWidth, weights.rows - row), width, panels + row * width, kTileWidth);
+              std::min(panel, weights.rows - row), width, panels + row * width, panel);
   }
-  const std::vector<int32_t> offsets = even_offsets(packs ? width : 0, kTileWidth);
+  const std::vector<int32_t> offsets = even_offsets(packs ? width : 0, panel);
   for (int64_t turn = 0; turn < recurrence.length; ++turn) {
     if (batch <= kDotInputs) {
       const int64_t cycles = weights.rows * width * (batch + 4) / (2 * kLanes);
@@ -51,18 +53,18 @@ inline void run_recur(const Recurrence& recurrence, float* y, int64_t stride) {
         run_steps_on_block(steps, 0, batch, begin, end, weights.rows, gates);
       });
     } else if (packs) {
-      run_ranges(weights.rows, kTileWidth, batch * weights.rows * width / kLanes,
+      run_ranges(weights.rows, panel, batch * weights.rows * width / kLanes,
                  [&](int64_t begin, int64_t end) {
                    // Every other step starts with the panels that the last one has left in the
                    // cache.
-                   const int64_t count = ceil_div(end - begin, kTileWidth);
+                   const int64_t count = ceil_div(end - begin, panel);
                    for (int64_t i = 0; i < count; ++i) {
-                     const int64_t row = begin + (turn % 2 == 1 ? count - 1 - i : i) * kTileWidth;
+                     const int64_t row = begin + (turn % 2 == 1 ? count - 1 - i : i) * panel;
                      const Finish finish = Finish{.addend = recurrence.bias}.from(0, row);
-                     multiply_block({recurrence.hidden, width, batch},
-                                    {panels + row * width, offsets.data(), width,
-                                     std::min(kTileWidth, end - row)},
-                                    {gates + row, weights.rows, false, &finish});
+                     multiply_block(
+                         {recurrence.hidden, width, batch},
+                         {panels + row * width, offsets.data(), width, std::min(panel, end - row)},
+                         {gates + row, weights.rows, false, &finish});
                    }
                  });
     } else {

@@ -18,7 +18,8 @@ inline constexpr bool kHasManyRegisters = HWY_ARCH_ARM_A64 != 0 || kLanes == 16;
 HWY_INLINE Vector all(float value) { return hn::Set(kFloats, value); }
 HWY_INLINE Vector load(const float* from) { return hn::LoadU(kFloats, from); }
 HWY_INLINE void store(Vector value, float* to) { hn::StoreU(value, kFloats, to); }
-/// Some neighbouring lanes of a vector, which can be loaded or stored without touching the others' memory.
+/// Some neighbouring lanes of a vector, which can be loaded or stored without touching the others'
+/// memory.
 class Lanes {
  public:
   Lanes() = default;
@@ -102,16 +103,23 @@ HWY_INLINE Vector hyperbolic_tangent(Vector x) {
   return hn::IfThenElse(square < all(0.09F), hn::MulAdd(x * square, series, x), far);
 }
 
-/// Uses formula 7.1.26 of Abramowitz and Stegun for the error function, which is within 1.5e-7.
+/// Is within 3e-7 of GELU. The binary logarithm of the normal distribution's tail is nearly a
+/// parabola, so a short polynomial fits it. Both polynomials here minimize the largest error.
 HWY_INLINE Vector gelu(Vector x) {
-  const Vector z = hn::Min(hn::Abs(x) * all(0.70710678F), all(7));
-  const Vector t = all(1) / hn::MulAdd(z, all(0.3275911F), all(1));
-  Vector sum = hn::MulAdd(t, all(1.061405429F / 2), all(-1.453152027F / 2));
-  sum = hn::MulAdd(t, sum, all(1.421413741F / 2));
-  sum = hn::MulAdd(t, sum, all(-0.284496736F / 2));
-  sum = hn::MulAdd(t, sum, all(0.254829592F / 2));
-  const Vector tail = hn::IfThenElseZero(z < all(7), sum * t * exponential(hn::Neg(z * z)));
-  return x * hn::IfThenElse(x < all(0), tail, all(1) - tail);
+  constexpr float kRounder = 12582912.0F + 127;
+  const Vector z = hn::Min(hn::Abs(x), all(6));
+  Vector exponent = hn::MulAdd(z, all(2.97907994e-5F), all(-7.31653334e-4F));
+  HWY_UNROLL(5)
+  for (const float term : {7.93145766e-3F, -0.053146903F, -0.458987543F, -1.15112908F, -1.0F})
+    exponent = hn::MulAdd(z, exponent, all(term));
+  const Vector biased = exponent + all(kRounder);
+  const Vector r = exponent - (biased - all(kRounder));
+  Vector power = hn::MulAdd(r, all(1.32647263e-3F), all(9.67151334e-3F));
+  HWY_UNROLL(4)
+  for (const float term : {0.0555073375F, 0.240222421F, 0.693146978F, 1.0F})
+    power = hn::MulAdd(r, power, all(term));
+  // The tail is 1e-9 at the limit of z, so the result is then as good as x or zero.
+  return hn::NegMulAdd(z * power, power_of_two(biased), hn::IfThenElse(x < all(0), x * all(0), x));
 }
 
 /// Adds neighbouring lanes, those of `a` into the lower half and those of `b` into the upper.

@@ -28,7 +28,7 @@ mkdir -p "$out"
 cd "$out"
 printf '#include "%s"\n' "$root"/lazy/kernels/*.cpp >kernels.cpp
 printf '#include "%s"\n' "$root"/scope/platform/*.cpp >platform.cpp
-printf '#include "%s"\n' "$root"/tests/{lazy/kernels/kernels,scope/platform/platform}_test.cpp >tests.cpp
+printf '#include "%s"\n' "$root"/tests/{lazy/kernels/{steps,products,windows},scope/platform/platform}_test.cpp >tests.cpp
 printf '#include <src/%s.cc>\n' gtest-all gtest_main >gtest.cpp
 
 # The wheel has a copy of fmt among its headers, so it is searched last.

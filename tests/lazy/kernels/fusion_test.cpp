@@ -179,6 +179,46 @@ TEST(Fusion, RandomModelsStayNearEager) {
   });
 }
 
+// Strides in dimensions of size 1 decide whether a later convolution has its channels last.
+TEST(Fusion, EachResultHasEagersStridesEvenInDimensionsOfSizeOne) {
+  const torch::NoGradGuard no_grad;
+  const auto fast = bg::optimize_for_inference(bg::wrap(nn::Identity()));
+  for (uint32_t seed = 0; seed < 1500; ++seed) {
+    const auto chain = [&](auto&... /*model*/) {
+      std::mt19937 random(seed);
+      const auto pick = [&](int64_t count) { return static_cast<int64_t>(random() % count); };
+      const auto shuffled = [&](std::vector<int64_t> sizes) {
+        std::vector<int64_t> order{0, 2, 3, 1};
+        if (pick(2) == 0) std::ranges::shuffle(order, random);
+        return pick(3) == 0 ? torch::ones(sizes) : torch::empty_permuted(sizes, order).fill_(1);
+      };
+      const int64_t channels = 1 + 3 * pick(2);
+      Tensor x = shuffled({1 + pick(2), channels, 1 + 8 * pick(2), 1 + 15 * pick(2)});
+      const Tensor each = torch::ones(channels);
+      std::vector<std::vector<int64_t>> strides;
+      for (int step = 0; step < 8; ++step) {
+        std::vector<int64_t> sizes = x.sizes().vec();
+        for (int64_t& size : sizes) size = pick(3) == 0 ? 1 : size;
+        const std::array<std::function<Tensor()>, 10> ops{
+            [&] { return torch::conv2d(x, torch::ones({channels, channels, 3, 3}), each, 1, 1); },
+            [&] { return torch::batch_norm(x, each, each, each, each, false, 0, 1e-5, false); },
+            [&] { return x + shuffled(sizes); },
+            [&] { return shuffled(sizes) * x; },
+            [&] { return x * 2; },
+            [&] { return x.relu(); },
+            [&] { return torch::relu6(x); },
+            [&] { return pick(2) == 0 ? torch::hardswish(x) : torch::gelu(x); },
+            [&] { return x * torch::adaptive_avg_pool2d(x, {1, 1}).sigmoid(); },
+            [&] { return torch::max_pool2d(x, 3, 1, 1); }};
+        x = ops.at(step == 0 ? 0 : pick(ops.size()))();
+        strides.push_back(x.strides().vec());
+      }
+      return strides;
+    };
+    ASSERT_EQ(fast.call_with(chain), chain()) << "seed " << seed;
+  }
+}
+
 TEST(Fusion, ActivationsMatchOverTheWholeRange) {
   nn::Linear identity(nn::LinearOptions(1, 1).bias(false));
   nn::init::ones_(identity->weight);
