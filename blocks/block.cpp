@@ -13,6 +13,7 @@ namespace blockgraph {
 namespace {
 
 using detail::BlockData;
+using detail::BlockHooks;
 using detail::Tree;
 
 const BlockData& data_of(const Block& block) {
@@ -103,7 +104,7 @@ Block Block::operator[](std::string_view path) const {
   if (path.empty()) return *this;
   require_module(*this, fmt::format("block \"{}\"", path));
   const auto found = tree_->by_path.find(detail::join_path(this->path(), path));
-  if (found != tree_->by_path.end()) return {tree_, found->second};
+  if (found != tree_->by_path.end()) return Tree::sibling(*this, found->second);
   const std::string_view nearest = nearest_path(*this, path);
   detail::fail(
       "{} has no block \"{}\". {}", detail::display_path(*scope()), path,
@@ -113,8 +114,8 @@ Block Block::operator[](std::string_view path) const {
 std::vector<Block> Block::children() const {
   require_module(*this, "children");
   std::vector<Block> found;
-  for (int b = index_ + 1; b < data_of(*this).end; b = tree_->blocks[b].end) {
-    if (tree_->blocks[b].type == BlockType::kModule) found.push_back({tree_, b});
+  for (int b = Tree::index_of(*this) + 1; b < data_of(*this).end; b = tree_->blocks[b].end) {
+    if (tree_->blocks[b].type == BlockType::kModule) found.push_back(Tree::sibling(*this, b));
   }
   return found;
 }
@@ -160,7 +161,7 @@ std::string Block::to_string(std::optional<int> depth) const {
     detail::fail("to_string: the depth is {}, and cannot be negative.", *depth);
   const BlockData& top = data_of(*this);
   std::string text;
-  for (int b = index_; b < top.end;) {
+  for (int b = Tree::index_of(*this); b < top.end;) {
     const BlockData& block = tree_->blocks[b];
     const int level = block.depth - top.depth;
     text += fmt::format("{:{}}({}:{}:{})", "", 2 * level, block.scope->path(),
@@ -169,6 +170,10 @@ std::string Block::to_string(std::optional<int> depth) const {
       text += " " + TensorType::of(block.tensor()).to_string();
     if (const std::string config = detail::config_text(*block.identity->config); !config.empty())
       text += ' ' + config;
+    if (block.identity->builder) text += " builder";
+    const BlockHooks& hooks = block.identity->hooks;
+    if (!hooks.before.empty()) text += fmt::format(" forward_pre_hooks={}", hooks.before.size());
+    if (!hooks.after.empty()) text += fmt::format(" forward_hooks={}", hooks.after.size());
     if (block.identity->first != b)
       text += " same as " + tree_->blocks[block.identity->first].scope->path();
     const bool folded = level == depth && block.end > b + 1;

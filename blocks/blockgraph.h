@@ -2,6 +2,7 @@
 
 #include "blockgraph/blocks/deferred.h"
 #include "blockgraph/blocks/draw_backward.h"
+#include "blockgraph/blocks/inspection.h"
 #include "blockgraph/blocks/net.h"
 #include "blockgraph/blocks/optimized.h"
 #include "blockgraph/blocks/weights.h"

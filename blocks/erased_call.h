@@ -25,6 +25,12 @@ struct Outcome {
   std::shared_ptr<const void> arguments;
   /// The outputs that an edit added.
   std::vector<at::Tensor> extras;
+
+  /// Gives the result's tensors to `visit`, and returns whether it can hold no others.
+  bool visit_result(c10::function_ref<void(at::Tensor&)> visit) {
+    for (size_t i = 0; i < names.size() && names[i].starts_with("output"); ++i) visit(tensors[i]);
+    return std::ranges::all_of(constants, &Constant::is_comparable);
+  }
 };
 
 /// The arguments of one call, and the means to make it.

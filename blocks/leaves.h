@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <charconv>
 #include <span>
 
@@ -140,6 +142,40 @@ void visit_tensors(T& value, const auto& visit) {
     if (value.defined()) visit(value);
   } else if constexpr (HasParts<T>) {
     Flatten<T>::visit(value, [&](const auto& /*key*/, auto& part) { visit_tensors(part, visit); });
+  }
+}
+
+/// Gives each tensor among a function's results to a visitor, which may replace it. Returns whether
+/// the results can hold no other tensors.
+using ResultTensors = c10::function_ref<bool(c10::function_ref<void(at::Tensor&)>)>;
+
+/// Does what `ResultTensors` has to for a `result` of any type.
+template <class T>
+bool visit_result(T& result, c10::function_ref<void(at::Tensor&)> visit) {
+  if constexpr (std::same_as<T, at::Tensor>) {
+    if (result.defined()) visit(result);
+    return true;
+  } else if constexpr (HasParts<T>) {
+    bool is_whole = true;
+    Flatten<T>::visit(
+        result, [&](const auto& /*key*/, auto& part) { is_whole &= visit_result(part, visit); });
+    return is_whole;
+  } else {
+    return std::is_scalar_v<T> || std::convertible_to<const T&, std::string_view>;
+  }
+}
+
+/// Returns what `call` does, which `run(body, results)` has to call once through `body`.
+template <class Call, class Run>
+auto call_through(const Call& call, const Run& run) {
+  using Result = decltype(call());
+  if constexpr (std::is_void_v<Result>) {
+    run(call, ResultTensors());
+  } else {
+    std::optional<Result> result;
+    run([&] { result.emplace(call()); },
+        [&](c10::function_ref<void(at::Tensor&)> visit) { return visit_result(*result, visit); });
+    return *std::move(result);
   }
 }
 

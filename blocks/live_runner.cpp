@@ -5,6 +5,7 @@
 #include "blockgraph/blocks/tree.h"
 #include "blockgraph/lazy/live/live_call.h"
 #include "blockgraph/scope/recent.h"
+#include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 
@@ -24,18 +25,20 @@ LiveRunner::LiveRunner(const Block& root) : state_(new State{.root = root}) {}
 LiveRunner::~LiveRunner() = default;
 
 void LiveRunner::run(std::type_index type, std::span<const at::Tensor* const> arguments,
-                     c10::function_ref<void()> body, LiveWatcher* watcher) {
-  // Inside a trace, the function's ops belong to that.
-  if (is_lazy_mode()) return body();
+                     c10::function_ref<void()> body, ResultTensors results, LiveWatcher* watcher) {
   State& state = *state_;
   const Tree& tree = Tree::of(state.root);
+  if (is_lazy_mode()) return run_in_trace(tree, body);
   const Gate::Shared inside(*tree.gate);
   const bool has_builders = tree.builders > 0;
-  // A builder must not be passed over in silence, whereas a flag changes no result.
-  if (has_builders) tree.require_unchanged("forward");
+  auto hooks = tree.hooks();
+  // A builder or a hook must not be passed over in silence, whereas a flag changes no result.
+  if (has_builders || hooks) tree.require_unchanged("forward");
   const auto tensors = [&] { return tree.tensors(); };
   LiveOptions options{tree.modules, tensors, arguments, tree.has_checkpoint_flags(), has_builders};
   options.watcher = watcher;
+  options.hooks = std::move(hooks);
+  options.results = results;
   const auto has_type = [&](const State::Entry& entry) { return entry.type == type; };
   {
     const std::scoped_lock lock(state.mutex);
@@ -49,6 +52,16 @@ void LiveRunner::run(std::type_index type, std::span<const at::Tensor* const> ar
   const std::scoped_lock lock(state.mutex);
   state.entries.erase_if(has_type);
   state.entries.add({type, route});
+}
+
+void run_in_trace(const Tree& tree, c10::function_ref<void()> body) {
+  if (const auto hooks = tree.hooks(); hooks && !HookRunner::applies(hooks.get())) {
+    fail(
+        "forward: a wrapped {} with hooks is called while another model is traced. Register the "
+        "hooks on the blocks of the outer model.",
+        tree.modules.labels.front()->class_name);
+  }
+  body();
 }
 
 size_t LiveRunner::size() const {

@@ -7,6 +7,7 @@
 #include <typeindex>
 
 #include "blockgraph/blocks/block.h"
+#include "blockgraph/blocks/leaves.h"
 
 namespace blockgraph::detail {
 
@@ -24,7 +25,7 @@ class BLOCKGRAPH_API LiveRunner {
   /// `type` stands for the types of the function and its arguments. `arguments` has, for each of
   /// those, the tensor that it is, or null.
   void run(std::type_index type, std::span<const at::Tensor* const> arguments,
-           c10::function_ref<void()> body, LiveWatcher* watcher = nullptr);
+           c10::function_ref<void()> body, ResultTensors results, LiveWatcher* watcher = nullptr);
 
   size_t size() const;
   void set_capacity(size_t capacity);
@@ -33,5 +34,9 @@ class BLOCKGRAPH_API LiveRunner {
   struct State;
   std::unique_ptr<State> state_;
 };
+
+/// Calls `body`, a call of the model of `tree`, as a part of this thread's trace. Throws if that
+/// trace would pass over the model's hooks.
+void run_in_trace(const Tree& tree, c10::function_ref<void()> body);
 
 }  // namespace blockgraph::detail

@@ -1,15 +1,25 @@
 folders += {
   'blocks': [
     'block.cpp',
+    'builders.cpp',
     'deferred.cpp',
     'draw_backward.cpp',
     'erased_call.cpp',
     'gate.cpp',
+    'hooks.cpp',
     'live_runner.cpp',
     'part.cpp',
     'recurrent_weights.cpp',
     'ties.cpp',
     'tree.cpp',
+    'tree_changes.cpp',
+  ],
+  'blocks/inspect': [
+    'non_finite.cpp',
+    'statistics.cpp',
+    'statistics_views.cpp',
+    'step_observer.cpp',
+    'step_profile.cpp',
   ],
   'blocks/weights': [
     'checkpoint.cpp',
@@ -94,6 +104,7 @@ public_headers += [
   'blocks/erased_call.h',
   'blocks/flatten.h',
   'blocks/gathered.h',
+  'blocks/inspection.h',
   'blocks/invocation.h',
   'blocks/leaves.h',
   'blocks/live_runner.h',

@@ -64,16 +64,12 @@ class Net : public Block {
     const auto call = [&] {
       return detail::call_directly(function, *module_, std::forward<Args>(args)...);
     };
-    using Result = decltype(call());
     const std::array<const at::Tensor*, sizeof...(Args)> tensors{detail::if_tensor(args)...};
     const std::type_info& type = typeid(void(std::decay_t<Function>*, std::decay_t<Args> * ...));
-    if constexpr (std::is_void_v<Result>) {
-      runner_->run(type, tensors, call);
-    } else {
-      std::optional<Result> result;
-      runner_->run(type, tensors, [&] { result.emplace(call()); });
-      return *std::move(result);
-    }
+    return detail::call_through(call,
+                                [&](c10::function_ref<void()> body, detail::ResultTensors results) {
+                                  runner_->run(type, tensors, body, results);
+                                });
   }
 
   /// Records forward(args...), and computes only the values that it reads. Tensors may be real or

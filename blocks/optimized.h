@@ -24,9 +24,9 @@ class BLOCKGRAPH_API Server {
   Server& operator=(const Server&) = delete;
   ~Server();
 
-  void run(c10::function_ref<void()> body) const;
+  void run(c10::function_ref<void()> body, ResultTensors results) const;
   /// Runs `body`, of which `graph` is the trace, and times its ops.
-  Profile profile(const Graph& graph, c10::function_ref<void()> body) const;
+  Profile profile(const Graph& graph, c10::function_ref<void()> body, ResultTensors results) const;
   LoadReport load(const std::filesystem::path& source, const LoadOptions& options) const;
 
  private:
@@ -57,13 +57,10 @@ class Optimized {
     const auto call = [&] {
       return detail::call_directly(function, *module_, std::forward<Args>(args)...);
     };
-    if constexpr (std::is_void_v<decltype(call())>) {
-      server_->run(call);
-    } else {
-      std::optional<decltype(call())> result;
-      server_->run([&] { result.emplace(call()); });
-      return *std::move(result);
-    }
+    return detail::call_through(call,
+                                [&](c10::function_ref<void()> body, detail::ResultTensors results) {
+                                  server_->run(body, results);
+                                });
   }
 
   /// Traces forward(args...), and then makes that call once, as any other. Returns which kernel ran
@@ -81,13 +78,11 @@ class Optimized {
     const auto call = [&] {
       return detail::call_directly(function, *module_, std::forward<Args>(args)...);
     };
-    if constexpr (std::is_void_v<decltype(call())>) {
-      return server_->profile(graph, call);
-    } else {
-      // A result that is dropped would never be computed.
-      std::optional<decltype(call())> result;
-      return server_->profile(graph, [&] { result.emplace(call()); });
-    }
+    std::optional<Profile> profile;
+    detail::call_through(call, [&](c10::function_ref<void()> body, detail::ResultTensors results) {
+      profile = server_->profile(graph, body, results);
+    });
+    return *std::move(profile);
   }
 
   /// Loads the whole model, as `load_weights` does. A deferred matrix that is to be stored smaller

@@ -129,6 +129,7 @@ struct Tree::Builder {
     block.depth = parent == kNone ? 0 : tree.blocks[parent].depth + 1;
     block.end = index + 1;
     block.identity = identity;
+    block.id = tree.positions_.emplace_back(index);
     block.scope = std::make_shared<Scope>(outer, label);
     tree.blocks.push_back(std::move(block));
     return label;
@@ -256,7 +257,8 @@ ModelTensors Tree::tensors(int root) const {
 
 ModelView Tree::view(std::string_view operation, int root) const {
   require_unchanged(operation, root);
-  ModelView view{.index = &modules, .tensors = tensors(root)};
+  ModelView view{
+      .index = &modules, .tensors = tensors(root), .hooks = hooks(), .attachments = attachments()};
   if (const auto cause = heap_blindness()) view.blindness = *cause;
   for (int b = root; b < blocks[root].end; ++b) {
     const BlockData& block = blocks[b];

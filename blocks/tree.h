@@ -13,6 +13,9 @@ namespace blockgraph::detail {
 struct Identity {
   std::shared_ptr<BlockConfig> config;
   std::function<at::Tensor(const at::Tensor&)> builder;
+  BlockHooks hooks;
+  /// Whether it is a parameter from `Block::register_parameter`.
+  bool was_added = false;
   /// The first of its blocks.
   int first = 0;
 };
@@ -29,6 +32,8 @@ struct BlockData {
   int end = 0;
   std::shared_ptr<Identity> identity;
   ScopePtr scope;
+  /// The number by which handles know it, which stays the same when blocks are added or removed.
+  int id = 0;
 
   /// What is registered under the name now; undefined if nothing is.
   at::Tensor tensor() const;
@@ -52,8 +57,10 @@ class Tree {
   static Tree& of(const Block& block) { return *block.tree_; }
   static const std::shared_ptr<Tree>& share(const Block& block) { return block.tree_; }
   static Block root_of(std::shared_ptr<Tree> tree) { return {std::move(tree), 0}; }
-  static int index_of(const Block& block) { return block.index_; }
-  static Block sibling(const Block& any, int index) { return {any.tree_, index}; }
+  static int index_of(const Block& block);
+  static Block sibling(const Block& any, int index) {
+    return {any.tree_, any.tree_->blocks[index].id};
+  }
 
   /// Throws, naming the `operation`, if a module or a tensor below block `root` has been
   /// registered, replaced or removed since the model was wrapped.
@@ -64,6 +71,20 @@ class Tree {
   ModelView view(std::string_view operation, int root = 0) const;
   /// Whether any block sets activation checkpointing, to true or to false.
   bool has_checkpoint_flags() const;
+  /// Returns the hooks as they are now, or null if there are none.
+  std::shared_ptr<const HookTable> hooks() const;
+  /// Has `change` alter the hooks of the module of `block`. Calls under way keep the old ones.
+  void change_hooks(int block, c10::function_ref<void(BlockHooks&)> change);
+  /// Returns what `GraphData::attachments` should have.
+  std::map<std::string, std::string> attachments() const;
+
+  /// Throws if a pipeline of the model exists, since that has taken stock of its tensors.
+  void require_no_pipeline(std::string_view operation) const;
+  /// Registers `tensor` with the module of `block`, and gives it a block at each of that one's
+  /// paths.
+  void add_parameter(int block, const std::string& name, const at::Tensor& tensor);
+  /// Undoes `add_parameter` for the parameter of `block`.
+  void remove_parameter(int block);
 
   std::vector<BlockData> blocks;
   std::unordered_map<std::string_view, int> by_path;
@@ -75,10 +96,21 @@ class Tree {
   std::vector<BufferMember> buffer_members;
   /// It is alive while a pipeline has gathered the model.
   std::weak_ptr<void> gathered;
+  /// Each pipeline of the model has a copy of this.
+  std::shared_ptr<const bool> pipelines = std::make_shared<bool>();
 
  private:
   struct Builder;
   void find_buffer_members();
+  /// Works out all positions anew, after `blocks` has gained or lost some.
+  void renumber();
+
+  /// The position of each block by its id, or kNone for one that has been removed.
+  std::vector<int> positions_;
+  mutable std::mutex hooks_mutex_;
+  std::atomic<int> hooked_modules_ = 0;
+  /// This is null if the hooks have changed since it was last asked for.
+  mutable std::shared_ptr<const HookTable> hook_table_;
 
   /// The configs of all blocks lie side by side, since each call of the model looks through them.
   std::shared_ptr<std::vector<BlockConfig>> configs_ = std::make_shared<std::vector<BlockConfig>>();

@@ -64,6 +64,13 @@ struct LoadReport {
 BLOCKGRAPH_API LoadReport load_weights(const Part& part, const std::filesystem::path& source,
                                        const LoadOptions& options = {});
 
+/// What `save_weights` writes for a tensor that has a builder.
+enum class SaveBuilt : uint8_t {
+  kRefuse,  ///< Nothing is written, and the error names the other two choices.
+  kResult,  ///< The builder's result, for a model without builders. Their parameters are left out.
+  kOriginal,  ///< The tensor itself, for a model that will get the same builders.
+};
+
 struct SaveOptions {
   /// If the tensors are larger than this, they go into shards beside `file`, with `file`.index.json
   /// as their index. With 0 they always go into one file.
@@ -77,6 +84,7 @@ struct SaveOptions {
   /// A function that maps each tensor's path to its key and layout in the file, or returns nullopt
   /// to leave the tensor out. `inverse_map_key` makes one from the options for loading.
   KeyMap map_key = nullptr;
+  SaveBuilt built = SaveBuilt::kRefuse;
 };
 
 /// Returns the `map_key` with which `save_weights` undoes `load_weights(part, source, options)`:

@@ -91,6 +91,15 @@ suites = {
       'lazy/pipeline/pipeline_state_test',
     ],
   ],
+  'hooks': [
+    [
+      'lazy/hooks/hooks_test',
+      'lazy/hooks/borders_test',
+      'lazy/hooks/hooks_everywhere_test',
+      'blocks/builders_test',
+      'blocks/inspect/inspection_test',
+    ],
+  ],
   'state': [['lazy/members/ordinary_state_test']],
   'graph': [
     [
@@ -183,7 +192,7 @@ foreach name, units : suites
 endforeach
 
 example_sources = {}
-foreach name : ['demo', 'embed', 'generate', 'inspect', 'llama', 'moe', 'own_pass', 'pictures', 'pretrained', 'train']
+foreach name : ['demo', 'embed', 'generate', 'grad_cam', 'inspect', 'llama', 'lora', 'moe', 'own_pass', 'pictures', 'pretrained', 'train']
   example_sources += {name: files('../examples' / name + '.cpp')}
   compiled += example_sources[name]
 endforeach
@@ -193,6 +202,7 @@ if has_onnx
     compiled += example_sources[name]
   endforeach
 endif
+compiled += files('reference/hooked.cpp')
 subdir('docs')
 
 # A precompiled header belongs to one target and takes half a minute. So one target compiles the tests,
@@ -244,6 +254,12 @@ foreach name, units : suite_units
     )
   endif
 endforeach
+executable(
+  'hooked',
+  objects: objects.extract_objects('reference/hooked.cpp'),
+  dependencies: blockgraph_dep,
+  link_language: 'cpp',
+)
 gpu_benchmarks = executable(
   'gpu_benchmarks',
   'gpu/bench.cpp',
@@ -290,6 +306,7 @@ optimised = static_library(
   'scope/placement/placement_test.cpp',
   'scope/placement/example_placement_test.cpp',
   'scope/placement/generated_placement_test.cpp',
+  'lazy/hooks/borders_test.cpp',
   cpp_args: '-g1',
   dependencies: test_deps,
   override_options: ['optimization=3', 'unity=on'],
@@ -298,7 +315,7 @@ foreach name, strip : {'O3': [], 'no_debug_info': ['-Wl,-S'], 'stripped': ['-s']
   test(
     'placement_' + name,
     executable('placement_' + name, link_whole: optimised, link_args: strip, dependencies: test_deps),
-    args: strip == [] ? [] : ['--gtest_filter=ExamplePlacement.*:GeneratedPlacement.*'],
+    args: strip == [] ? [] : ['--gtest_filter=ExamplePlacement.*:GeneratedPlacement.*:GeneratedBorders.*'],
     env: strip == [] ? {} : {'STRIPPED': '1'},
     protocol: 'gtest',
     timeout: 600,
@@ -316,7 +333,7 @@ test(
 # `./dev bench` builds these, with optimisation, and `./dev lint` checks that they compile.
 benchmarks = {}
 every_benchmark = []
-foreach name : ['bench', 'inference', 'layer_sweep', 'live', 'pictures', 'scale', 'training'] + (has_onnx ? ['export'] : [])
+foreach name : ['bench', 'hooks', 'inference', 'layer_sweep', 'live', 'pictures', 'scale', 'training'] + (has_onnx ? ['export'] : [])
   benchmarks += {
     name: executable(
       name == 'bench' ? 'benchmarks' : name + '_benchmarks',
@@ -329,7 +346,7 @@ foreach name : ['bench', 'inference', 'layer_sweep', 'live', 'pictures', 'scale'
   }
   every_benchmark += benchmarks[name]
 endforeach
-foreach name : ['bench', 'layer_sweep', 'live', 'pictures']
+foreach name : ['bench', 'hooks', 'layer_sweep', 'live', 'pictures']
   benchmark(name, benchmarks[name], timeout: 1200)
 endforeach
 alias_target('all_benchmarks', every_benchmark)

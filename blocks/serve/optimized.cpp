@@ -17,7 +17,7 @@ struct Server::State {
   Block root;
   Engine engine;
 
-  void run(c10::function_ref<void()> body, OpLog* log);
+  void run(c10::function_ref<void()> body, ResultTensors results, KernelLog* log);
 };
 
 Server::Server(const Block& root, const InferenceOptions& options)
@@ -65,33 +65,40 @@ Server::Server(const Block& root, const InferenceOptions& options)
 
 Server::~Server() = default;
 
-void Server::run(c10::function_ref<void()> body) const { state_->run(body, nullptr); }
+void Server::run(c10::function_ref<void()> body, ResultTensors results) const {
+  state_->run(body, results, nullptr);
+}
 
-Profile Server::profile(const Graph& graph, c10::function_ref<void()> body) const {
-  OpLog log;
-  state_->run(body, &log);
+Profile Server::profile(const Graph& graph, c10::function_ref<void()> body,
+                        ResultTensors results) const {
+  KernelLog log;
+  state_->run(body, results, &log);
   std::vector<double> seconds;
   std::vector<std::string> kernels;
-  for (const OpLog::Entry* entry : log.entries_of(GraphAccess::data(graph))) {
+  for (const KernelLog::Entry* entry : log.entries_of(GraphAccess::data(graph))) {
     seconds.push_back(entry != nullptr ? entry->seconds : 0);
     kernels.push_back(entry != nullptr ? entry->kernel : "not run");
   }
   return {graph, std::move(seconds), std::move(kernels)};
 }
 
-void Server::State::run(c10::function_ref<void()> body, OpLog* log) {
+void Server::State::run(c10::function_ref<void()> body, ResultTensors results, KernelLog* log) {
   const at::NoGradGuard no_grad;
-  // Inside a trace, the function's ops belong to that.
-  if (is_lazy_mode()) return body();
   const Tree& tree = Tree::of(root);
+  if (is_lazy_mode()) return run_in_trace(tree, body);
   const Gate::Shared inside(*tree.gate);
   const bool has_builders = tree.builders > 0;
-  if (has_builders) tree.require_unchanged("forward");
+  auto hooks = tree.hooks();
+  if (has_builders || hooks) tree.require_unchanged("forward");
   const auto tensors = [&] { return tree.tensors(); };
   Engine::Call call(engine, log);
-  run_live(
-      {.index = tree.modules, .tensors = tensors, .has_builders = has_builders, .watcher = &call},
-      body);
+  run_live({.index = tree.modules,
+            .tensors = tensors,
+            .has_builders = has_builders,
+            .watcher = &call,
+            .hooks = std::move(hooks),
+            .results = results},
+           body);
   call.finish();
 }
 

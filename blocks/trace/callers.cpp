@@ -32,7 +32,9 @@ class LiveCaller final : public Caller {
     for (size_t begin = 0; const size_t end : leaves.ends)
       tensors.push_back(end == std::exchange(begin, end) + 1 ? &leaves.tensors[end - 1] : nullptr);
     Outcome outcome;
-    live_.run(call.types, tensors, [&] { outcome = call.run(leaves.tensors); });
+    live_.run(
+        call.types, tensors, [&] { outcome = call.run(leaves.tensors); },
+        [&](auto visit) { return outcome.visit_result(visit); });
     return outcome;
   }
 

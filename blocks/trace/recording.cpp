@@ -47,7 +47,7 @@ ModelView LazyCalls::view(const Tree& tree, std::string_view operation) {
     held_in_members_ = std::move(whole.tensors);
   }
   tree.require_unchanged(operation);
-  ModelView view{.index = &tree.modules, .tensors = tree.tensors()};
+  ModelView view{.index = &tree.modules, .tensors = tree.tensors(), .hooks = tree.hooks()};
   for (const BlockData& block : tree.blocks) {
     if (block.type == BlockType::kParameter) view.registered.push_back(block.tensor());
   }

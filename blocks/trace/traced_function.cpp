@@ -2,6 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "blockgraph/blocks/live_runner.h"
 #include "blockgraph/blocks/trace/callers.h"
 #include "blockgraph/blocks/trace/freezing.h"
 #include "blockgraph/lazy/graph/same_graph.h"
@@ -141,7 +142,10 @@ Outcome TracedFunction::call(const Invocation& call) const {
           "traced: an edited graph cannot be called while this thread traces. Edit the outer "
           "trace.");
     // Inside another trace, the function's ops belong to that.
-    if (call.run) return call.run(call.arguments.tensors);
+    if (Outcome outcome; call.run) {
+      run_in_trace(Tree::of(root_), [&] { outcome = call.run(call.arguments.tensors); });
+      return outcome;
+    }
   }
   const std::optional<Invocation> substitute = substitute_for(call, "traced");
   Outcome outcome = caller_->call(substitute ? *substitute : call);
@@ -172,11 +176,16 @@ void TracedFunction::verify(const Invocation& call) const {
       if (now) now->recording().capture.changes.undo();
     });
     const auto tensors = [&] { return tree.tensors(); };
+    Outcome outcome;
+    const auto visit_result = [&](auto visit) { return outcome.visit_result(visit); };
     run_live({.index = tree.modules,
               .tensors = tensors,
               .has_builders = tree.builders > 0,
-              .watcher = &verification},
-             [&] { results = own.run(inputs).tensors; });
+              .watcher = &verification,
+              .hooks = tree.hooks(),
+              .results = visit_result},
+             [&] { outcome = own.run(inputs); });
+    results = std::move(outcome.tensors);
     for (at::Tensor& result : results) result = result.detach().clone();
   }
   verification.check_eager(results);

@@ -225,7 +225,8 @@ class LiveStep {
       // The casts that autocast cached go stale at the next optimizer step.
       const auto clear = c10::make_scope_exit([] { at::autocast::clear_cache(); });
       steps_.runner.run(
-          call.types, arguments, [&] { outcome_ = call.run(batch.inputs); }, &*watch_);
+          call.types, arguments, [&] { outcome_ = call.run(batch.inputs); },
+          [&](auto visit) { return outcome_.visit_result(visit); }, &*watch_);
     }
     state_.buffer_members.note_forward();
     Forward& done = forwards_[number];

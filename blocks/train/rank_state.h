@@ -20,6 +20,7 @@ struct RankState {
   Statements same_tensors();
 
   Block root;
+  std::shared_ptr<const bool> mark = Tree::of(root).pipelines;
   PipelineOptions options;
   /// It is null if all workers are threads of this process.
   std::unique_ptr<Ranks> ranks;

@@ -3,6 +3,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "blockgraph/blocks/builders.h"
 #include "blockgraph/blocks/part_access.h"
 #include "blockgraph/blocks/ties.h"
 #include "blockgraph/blocks/weights/loading.h"
@@ -37,6 +38,30 @@ std::unordered_map<std::string, KeyMapping> keys_to_save(const Part& part,
     if (mapping) keys[block.path()] = std::move(*mapping);
   }
   return keys;
+}
+
+/// Replaces each of the `weights` that has a builder with its result, and drops the parameters that
+/// were registered for those builders.
+void apply_builders(std::vector<std::pair<Block, at::Tensor>>& weights, SaveBuilt choice) {
+  std::vector<Block> built;
+  for (const auto& [block, tensor] : weights) {
+    if (detail::has_builder(block)) built.push_back(block);
+  }
+  if (built.empty()) return;
+  if (choice == SaveBuilt::kRefuse) {
+    detail::fail(
+        "save_weights: {} has a builder, whose effect the file would lack. Pass {{.built = "
+        "bg::SaveBuilt::kResult}} to save what the builder gives, or kOriginal to save the tensor "
+        "itself.",
+        built.front().path());
+  }
+  const detail::Built results = detail::run_builders("save_weights", built);
+  for (size_t next = 0; auto& [block, tensor] : weights) {
+    if (detail::has_builder(block)) tensor = results.tensors[next++];
+  }
+  std::erase_if(weights, [&](const auto& weight) {
+    return results.parameters.contains(weight.second.unsafeGetTensorImpl());
+  });
 }
 
 }  // namespace
@@ -107,7 +132,9 @@ void save_weights(const Part& part, const std::filesystem::path& file, const Sav
   const auto accepts = [&](const Block& block) { return mappings.contains(block.path()); };
   std::unordered_map<std::string, std::string> paths;
   Progress progress;
-  for (const auto& [block, tensor] : detail::weights_to_save(part, accepts)) {
+  auto weights = detail::weights_to_save(part, accepts);
+  if (options.built != SaveBuilt::kOriginal) apply_builders(weights, options.built);
+  for (const auto& [block, tensor] : weights) {
     if (is_lazy(tensor) && !detail::lazy_state(tensor)->absence.empty())
       detail::fail(
           "save_weights: this rank has no data for {}, which {}. Keep the result of "

@@ -156,6 +156,13 @@ Facts facts_of(const GraphData& graph, NodeId id, const Figures& figures) {
   if (site.scope->sharded()) facts.emplace_back("sharded", "yes");
   if (figures.is_timed())
     facts.emplace_back("time", duration_text(figures.costs[index(id)].seconds));
+  if (figures.profile && figures.profile->is_of_step()) {
+    const StepTimes times = figures.profile->times(id);
+    facts.emplace_back("forward", duration_text(times.forward));
+    facts.emplace_back("backward", duration_text(times.backward));
+    if (times.recomputation > 0)
+      facts.emplace_back("recomputation", duration_text(times.recomputation));
+  }
   if (figures.profile && !figures.profile->kernel(id).empty())
     facts.emplace_back("kernel", figures.profile->kernel(id));
   return facts;

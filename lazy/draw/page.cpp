@@ -116,6 +116,11 @@ class PageData {
       if (call) entry["path"] = text(display_path(*group.scope));
       if (call && !picture_.is_closed(g, depth_)) entry["open"] = true;
       if (picture_.is_checkpointed(g)) entry["checkpointed"] = true;
+      if (figures_.profile && figures_.profile->is_of_step()) {
+        StepTimes sum;
+        for (size_t n = group.begin; n < group.end; ++n) sum += figures_.profile->times(NodeId(n));
+        entry["step"] = {sum.forward, sum.backward, sum.recomputation};
+      }
       if (call) entry["config"] = text(config_text(group.scope->config()));
       list.push_back(std::move(entry));
     }

@@ -255,7 +255,7 @@ class Grouper {
 }  // namespace
 
 Picture::Picture(const GraphData& graph, std::span<const int> stages, bool roll, size_t max_items)
-    : group_of_node(graph.nodes.size()) {
+    : group_of_node(graph.nodes.size()), attachments_(graph.attachments) {
   Grouper grouper(graph, stages, *this);
   grouper.add_calls();
   for (size_t call = 0, calls = groups.size(); roll && call < calls; ++call) {
@@ -353,6 +353,8 @@ std::string Picture::kind_text(int group) const {
   if (g.kind > Group::Kind::kRepeats)
     return (g.kind == Group::Kind::kPart ? "part of " : "in ") + display_path(*g.scope);
   std::string name = g.scope->class_name();
+  if (const auto found = attachments_.find(g.scope->path()); found != attachments_.end())
+    name += ", " + found->second;
   const bool was_sharded = g.parent != kNone && groups[g.parent].scope->sharded();
   if (g.scope->sharded() != was_sharded) name += was_sharded ? ", not sharded" : ", sharded";
   const bool was_synced = g.parent != kNone && groups[g.parent].scope->sync_batch_norm();

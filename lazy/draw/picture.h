@@ -75,6 +75,9 @@ struct Picture {
   /// The same for each value. Of the arguments or slices of which each repeat reads its own, the
   /// first stands for all. A weight stands for itself.
   std::vector<ValueId> stand_in_of_value;
+
+ private:
+  std::map<std::string, std::string> attachments_;
 };
 
 /// For each value, its places among the graph's outputs.

@@ -49,18 +49,35 @@ namespace {
 struct TimeSpent {
   double seconds = 0;
   size_t calls = 0;
+  StepTimes parts;
+
+  void add(const StepTimes& more) {
+    seconds += more.total();
+    parts += more;
+  }
 };
 
 void write_longest(std::ostream& stream, std::string_view heading,
-                   const std::map<std::string, TimeSpent>& spent, double total) {
+                   const std::map<std::string, TimeSpent>& spent, const Profile& profile) {
   constexpr size_t kRows = 12;
+  const double total = profile.seconds();
+  const auto parts = [&](auto forward, auto backward, auto recomputation) {
+    return profile.is_of_step()
+               ? fmt::format("{:>9}  {:>9}  {:>10}  ", forward, backward, recomputation)
+               : "";
+  };
   std::vector<std::pair<std::string, TimeSpent>> rows(spent.begin(), spent.end());
   std::ranges::stable_sort(rows, std::greater(),
                            [](const auto& row) { return row.second.seconds; });
-  stream << fmt::format("{:>9}  {:>6}  {:>6}  {}\n", "Time", "Share", "Calls", heading);
+  stream << fmt::format("{:>9}  {:>6}  {}{:>6}  {}\n", "Time", "Share",
+                        parts("Forward", "Backward", "Recomputed"), "Calls", heading);
   for (const auto& [name, time] : std::span(rows).first(std::min(kRows, rows.size()))) {
-    stream << fmt::format("{:>9}  {:>5.1f}%  {:>6}  {}\n", duration_text(time.seconds),
-                          total > 0 ? 100 * time.seconds / total : 0, time.calls, name);
+    stream << fmt::format(
+        "{:>9}  {:>5.1f}%  {}{:>6}  {}\n", duration_text(time.seconds),
+        total > 0 ? 100 * time.seconds / total : 0,
+        parts(duration_text(time.parts.forward), duration_text(time.parts.backward),
+              time.parts.recomputation > 0 ? duration_text(time.parts.recomputation) : ""),
+        time.calls, name);
   }
 }
 
@@ -81,6 +98,23 @@ Profile::Profile(Graph graph, std::vector<double> seconds, std::vector<std::stri
   }
 }
 
+Profile Profile::of_step(Graph graph, std::vector<StepTimes> times) {
+  std::vector<double> seconds;
+  for (const StepTimes& each : times) {
+    if (std::min({each.forward, each.backward, each.recomputation}) < 0)
+      detail::fail("profile: a part of node {} has a negative time.", seconds.size());
+    seconds.push_back(each.total());
+  }
+  Profile profile(std::move(graph), std::move(seconds));
+  profile.parts_ = std::move(times);
+  return profile;
+}
+
+StepTimes Profile::times(NodeId node) const {
+  const size_t position = detail::index(graph_.node(node).id());
+  return parts_.empty() ? StepTimes{seconds_[position]} : parts_[position];
+}
+
 double Profile::seconds(NodeId node) const {
   return seconds_[detail::index(graph_.node(node).id())];
 }
@@ -90,13 +124,15 @@ std::string_view Profile::kernel(NodeId node) const {
   return kernels_.empty() ? std::string_view() : kernels_[position];
 }
 
-double Profile::seconds(std::string_view block) const {
+double Profile::seconds(std::string_view block) const { return times(block).total(); }
+
+StepTimes Profile::times(std::string_view block) const {
   const std::vector<Node> nodes = nodes_in(graph_, block);
   if (nodes.empty() && !block.empty())
     detail::fail("profile: no op ran in a block named {}.", block);
-  double total = 0;
-  for (const Node& node : nodes) total += seconds(node.id());
-  return total;
+  detail::TimeSpent spent;
+  for (const Node& node : nodes) spent.add(times(node.id()));
+  return spent.parts;
 }
 
 std::ostream& operator<<(std::ostream& stream, const Profile& profile) {
@@ -105,7 +141,8 @@ std::ostream& operator<<(std::ostream& stream, const Profile& profile) {
   std::map<std::string, detail::TimeSpent> kernels;
   for (const Node& node : profile.graph().nodes()) {
     const auto add = [&](detail::TimeSpent& spent) {
-      spent = {spent.seconds + profile.seconds(node.id()), spent.calls + 1};
+      spent.add(profile.times(node.id()));
+      ++spent.calls;
     };
     const std::string_view kernel = profile.kernel(node.id());
     add(ops[kernel.empty() ? node.op_name() : fmt::format("{}: {}", node.op_name(), kernel)]);
@@ -119,12 +156,11 @@ std::ostream& operator<<(std::ostream& stream, const Profile& profile) {
     detail::TimeSpent& spent = blocks[detail::display_path(*call.scope)];
     spent.calls +=
         size_t{call.scope->call_number() != detail::kNone && counted.insert(call.scope).second};
-    for (size_t n = call.begin; n < call.end; ++n) spent.seconds += profile.seconds(NodeId(n));
+    for (size_t n = call.begin; n < call.end; ++n) spent.add(profile.times(NodeId(n)));
   }
-  detail::write_longest(stream, "Block", blocks, profile.seconds());
-  detail::write_longest(stream << '\n', "Op", ops, profile.seconds());
-  if (!kernels.empty())
-    detail::write_longest(stream << '\n', "Block and kernel", kernels, profile.seconds());
+  detail::write_longest(stream, "Block", blocks, profile);
+  detail::write_longest(stream << '\n', "Op", ops, profile);
+  if (!kernels.empty()) detail::write_longest(stream << '\n', "Block and kernel", kernels, profile);
   return stream;
 }
 

@@ -1,5 +1,6 @@
 // A profile as a Chrome trace. `otherData.blockgraph_profile` is the format's version. Each op is a
-// slice of the category "op", with its `node` number, `signature` and `seconds` as arguments; the
+// slice of the category "op", with its `node` number, `signature` and `seconds` as arguments. In
+// the profile of a step, its `parts` are the seconds of forward, backward and recomputation. The
 // rest is for viewers.
 
 #include <fstream>
@@ -20,23 +21,39 @@ constexpr int kProfileFormat = 1;
 
 void Profile::save(const std::filesystem::path& file) const {
   const detail::GraphData& graph = detail::GraphAccess::data(graph_);
+  nlohmann::json events =
+      nlohmann::json::array({detail::trace_track(0, is_of_step() ? "step" : "forward")});
+  const std::vector<std::string> signatures = detail::timed_signatures(graph);
+  // Both have an entry for each node, and one for the end. Backward starts with the last node.
   std::vector<double> starts{0};
-  for (const double seconds : seconds_) starts.push_back(starts.back() + seconds);
-  nlohmann::json events = nlohmann::json::array({detail::trace_track(0, "forward")});
+  for (size_t n = 0; n < seconds_.size(); ++n)
+    starts.push_back(starts.back() + times(NodeId(n)).forward);
+  std::vector<double> ends(starts.size(), starts.back());
+  for (size_t n = parts_.size(); n-- > 0;)
+    ends[n] = ends[n + 1] + parts_[n].backward + parts_[n].recomputation;
+  const auto add = [&](std::string_view name, std::string_view category, double start, double end,
+                       nlohmann::json arguments) {
+    events.push_back(detail::trace_slice(name, category, 0, start, end, std::move(arguments)));
+  };
   for (const detail::BlockCall& call : detail::block_calls(graph)) {
-    events.push_back(detail::trace_slice(detail::display_path(*call.scope), "block", 0,
-                                         starts[call.begin], starts[call.end],
-                                         {{"class", call.scope->class_name()}}));
+    const std::string path = detail::display_path(*call.scope);
+    const nlohmann::json arguments{{"class", call.scope->class_name()}};
+    add(path, "block", starts[call.begin], starts[call.end], arguments);
+    if (ends[call.begin] > ends[call.end])
+      add("backward of " + path, "block", ends[call.end], ends[call.begin], arguments);
   }
-  for (size_t n = 0; const std::string& signature : detail::timed_signatures(graph)) {
-    const detail::NodeData& node = graph.nodes[n];
-    events.push_back(detail::trace_slice(detail::short_op(node.name()), "op", 0, starts[n],
-                                         starts[n + 1],
-                                         {{"node", n},
-                                          {"signature", signature},
-                                          {"seconds", seconds_[n]},
-                                          {"block", detail::where(node.site)}}));
-    ++n;
+  for (size_t n = 0; n < signatures.size(); ++n) {
+    const std::string name(detail::short_op(graph.nodes[n].name()));
+    const std::string block = detail::where(graph.nodes[n].site);
+    const auto [forward, backward, recomputation] = times(NodeId(n));
+    nlohmann::json arguments{
+        {"node", n}, {"signature", signatures[n]}, {"seconds", seconds_[n]}, {"block", block}};
+    if (is_of_step()) arguments["parts"] = {forward, backward, recomputation};
+    add(name, "op", starts[n], starts[n + 1], std::move(arguments));
+    const double middle = ends[n + 1] + recomputation;
+    if (recomputation > 0)
+      add(name + " again", "recomputation", ends[n + 1], middle, {{"block", block}});
+    if (backward > 0) add("backward of " + name, "backward", middle, ends[n], {{"block", block}});
   }
   detail::write_file("profile", file,
                      detail::json_text({{"otherData", {{"blockgraph_profile", kProfileFormat}}},
@@ -51,6 +68,7 @@ Profile Profile::load(const Graph& graph, const std::filesystem::path& file) {
   }
   std::vector<std::string> signatures;
   std::vector<double> seconds;
+  std::vector<StepTimes> parts;
   try {
     const nlohmann::json trace = nlohmann::json::parse(stream);
     const int format = trace.at("otherData").at("blockgraph_profile");
@@ -66,13 +84,16 @@ Profile Profile::load(const Graph& graph, const std::filesystem::path& file) {
       if (node != seconds.size()) detail::fail("op {} is missing", seconds.size());
       signatures.push_back(arguments->at("signature"));
       seconds.push_back(arguments->at("seconds"));
+      if (!ops.begin()->second->contains("parts")) continue;
+      const nlohmann::json& three = arguments->at("parts");
+      parts.push_back({three.at(0), three.at(1), three.at(2)});
     }
   } catch (const std::exception& error) {
     detail::fail("profile: {} is not as Profile::save writes it: {}.", file.string(), error.what());
   }
   detail::require_signatures("profile: " + file.string(), detail::GraphAccess::data(graph),
                              signatures);
-  return {graph, std::move(seconds)};
+  return parts.empty() ? Profile(graph, std::move(seconds)) : of_step(graph, std::move(parts));
 }
 
 }  // namespace blockgraph

@@ -1,5 +1,7 @@
 #include "blockgraph/lazy/draw/repeats.h"
 
+#include <c10/util/hash.h>
+
 #include <algorithm>
 #include <charconv>
 #include <map>
@@ -20,6 +22,17 @@ int64_t output_position(const GraphData& graph, ValueId value) {
 
 bool takes_a_list(const NodeData& node) {
   return std::ranges::count(node.arguments, Argument::Kind::kTensorList, &Argument::kind) > 0;
+}
+
+/// Returns a digest of which of the blocks around `innermost` have hooks or builders.
+size_t attachments_around(const GraphData& graph, const Scope& innermost) {
+  size_t digest = 0;
+  for (const Scope* scope = &innermost; scope != nullptr && !graph.attachments.empty();
+       scope = scope->previous().get()) {
+    const auto found = graph.attachments.find(scope->path());
+    digest = c10::get_hash(digest, found != graph.attachments.end() ? found->second : "");
+  }
+  return digest;
 }
 
 }  // namespace
@@ -60,6 +73,7 @@ bool Repeats::looks_alike(size_t a, size_t b, Kind kind, Wiring& wiring) const {
     wiring.push_back(int64_t{s.path() == t.path()});
   }
   return x.op == y.op && x.name() == y.name() && s.class_name() == t.class_name() &&
+         attachments_around(graph_, s) == attachments_around(graph_, t) &&
          s.activation_checkpointing() == t.activation_checkpointing() &&
          s.sharded() == t.sharded() && s.sync_batch_norm() == t.sync_batch_norm() &&
          (x.site.placement == Placement::kGuessed) == (y.site.placement == Placement::kGuessed) &&

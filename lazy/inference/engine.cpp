@@ -44,7 +44,7 @@ void Engine::run(c10::function_ref<void()> body) {
   sink.call.finish();
 }
 
-Engine::Call::Call(Engine& engine, OpLog* log) : engine_(engine), log_(log) {
+Engine::Call::Call(Engine& engine, KernelLog* log) : engine_(engine), log_(log) {
   if (const std::scoped_lock lock(engine.mutex_); !engine.idle_arenas_.empty()) {
     arena_ = std::move(engine.idle_arenas_.back());
     engine.idle_arenas_.pop_back();
@@ -121,7 +121,7 @@ void Engine::Call::on_op(const c10::OperatorHandle& op, Stack& stack, int /*numb
   const RealOps real;
   const size_t number = log_ != nullptr ? log_->entries.size() : 0;
   if (log_ != nullptr) log_->entries.push_back({op});
-  const OpLog::Timer timer(log_, number, "not needed");
+  const KernelLog::Timer timer(log_, number, "not needed");
   const std::optional<std::string_view> obstacle = try_rule(op, stack, number);
   if (!obstacle) return;
   if (log_ != nullptr)

@@ -16,7 +16,7 @@ class Engine {
   class Call final : public LiveWatcher {
    public:
     /// If there is a `log`, each op gets an entry in it.
-    explicit Call(Engine& engine, OpLog* log = nullptr);
+    explicit Call(Engine& engine, KernelLog* log = nullptr);
     Call(const Call&) = delete;
     Call& operator=(const Call&) = delete;
     ~Call() override;
@@ -34,7 +34,7 @@ class Engine {
     Engine& engine_;
     std::shared_ptr<Arena> arena_;
     std::shared_ptr<PendingTensors> pending_;
-    OpLog* log_;
+    KernelLog* log_;
   };
 
   /// Runs `body` as a call that sees all of this thread's ops.

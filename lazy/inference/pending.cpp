@@ -82,7 +82,7 @@ class PendingImpl final : public at::TensorImpl {
   c10::DispatchKeySet* keys_ = &key_set_;
 };
 
-PendingTensors::PendingTensors(std::shared_ptr<Arena> arena, OpLog* log)
+PendingTensors::PendingTensors(std::shared_ptr<Arena> arena, KernelLog* log)
     : computer(std::move(arena), log) {}
 
 PendingTensors::~PendingTensors() = default;

@@ -12,7 +12,7 @@ class PendingImpl;
 /// for a value. Any access to its data, by any thread, makes it an ordinary tensor.
 class PendingTensors : public std::enable_shared_from_this<PendingTensors> {
  public:
-  PendingTensors(std::shared_ptr<Arena> arena, OpLog* log);
+  PendingTensors(std::shared_ptr<Arena> arena, KernelLog* log);
   PendingTensors(const PendingTensors&) = delete;
   PendingTensors& operator=(const PendingTensors&) = delete;
   ~PendingTensors();

@@ -119,7 +119,7 @@ at::DataPtr ValueComputer::evaluate(PendingValue& value, float* y) {
   if (y == nullptr) y = static_cast<float*>((in_place ? base.memory : memory).get());
 
   const PendingValue& first = base.is_done() ? *chain.links.back() : base;
-  const OpLog::Timer timer(log, first.op, first.name);
+  const KernelLog::Timer timer(log, first.op, first.name);
   for (const PendingValue* link : chain.links) timer.include(link->op);
   const auto steps = chain.steps();
   if (joins) join(base, y);

@@ -5,7 +5,7 @@
 #include <functional>
 
 #include "blockgraph/lazy/inference/arena.h"
-#include "blockgraph/lazy/inference/op_log.h"
+#include "blockgraph/lazy/inference/kernel_log.h"
 #include "blockgraph/lazy/kernels/kernels.h"
 
 // A value is computed only when something needs it. By then it is known which results forward has
@@ -67,7 +67,8 @@ struct PendingValue {
 /// Computes the values of one call.
 class ValueComputer {
  public:
-  ValueComputer(std::shared_ptr<Arena> arena, OpLog* log) : log(log), arena_(std::move(arena)) {}
+  ValueComputer(std::shared_ptr<Arena> arena, KernelLog* log)
+      : log(log), arena_(std::move(arena)) {}
 
   /// Returns a value that is done, and whose memory the caller fills.
   PendingValue::Ptr empty(at::IntArrayRef sizes);
@@ -87,7 +88,7 @@ class ValueComputer {
   Chain chain_of(PendingValue& value);
 
   /// This is null unless the call is profiled.
-  OpLog* log;
+  KernelLog* log;
 
  private:
   void copy_borrowed(PendingValue& value);

@@ -118,7 +118,7 @@ at::Tensor attend_by_hand(OpContext& c, const at::Tensor& weights, const at::Ten
   if (scores.kind != PendingValue::Kind::kProducts) return {};
   for (const PendingValue::Ptr& input : scores.inputs) computer.compute(*input);
 
-  const OpLog::Timer timer(computer.log, c.number, "attention");
+  const KernelLog::Timer timer(computer.log, c.number, "attention");
   for (const size_t op : {scores.op, softmax->op}) timer.include(op);
   for (const PendingValue* link : chain.links) timer.include(link->op);
   const auto steps = chain.steps();
@@ -267,7 +267,7 @@ at::Tensor attention_rule(OpContext& c) {
   attention.strides = {heads * queries * width, (side_by_side ? 1 : queries) * width,
                        (side_by_side ? heads : 1) * width};
 
-  const OpLog::Timer timer(c.pending.computer.log, c.number, "attention");
+  const KernelLog::Timer timer(c.pending.computer.log, c.number, "attention");
   at::Tensor result = c.pending.add(c.pending.computer.empty(query.sizes()));
   if (!kernels::attend(attention, result.mutable_data_ptr<float>()))
     return c.decline("a result is not finite");

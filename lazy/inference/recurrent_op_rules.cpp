@@ -26,7 +26,7 @@ class RecurrentCall {
     if (!is_valid()) return {};
     ValueComputer& computer = c_.pending.computer;
     PendingValue::Ptr x = computed(x_);
-    const OpLog::Timer timer(computer.log, c_.number, has_cells_ ? "LSTM" : "GRU");
+    const KernelLog::Timer timer(computer.log, c_.number, has_cells_ ? "LSTM" : "GRU");
     for (const at::Tensor& state : states_) {
       const PendingValue::Ptr& last = last_states_.emplace_back(computer.empty(state.sizes()));
       kernels::apply({}, computed(state)->data(), last->numel, last->mutable_data());

@@ -4,6 +4,7 @@
 
 #include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/graph/block_calls.h"
+#include "blockgraph/lazy/live/block_ranges.h"
 #include "blockgraph/lazy/live/live_checkpointing.h"
 #include "blockgraph/lazy/run/generators.h"
 #include "blockgraph/lazy/run/random_streams.h"
@@ -57,21 +58,27 @@ class LiveCall : public LiveSink {
         placed_(modes_.grad && (options.flagged || root_->activation_checkpointing())),
         watcher_(options.watcher != nullptr || outer_call_ == nullptr ? options.watcher
                                                                       : outer_call_->watcher_),
-        observed_(placed_ || options.observed ||
+        observed_(placed_ || options.observed || is_profiled_ ||
                   (options.watcher != nullptr && options.watcher->wants_sites)),
         route_(placed_ && options.route && options.route->outer == outer_ ? options.route.get()
                                                                           : nullptr),
         kept_(std::make_shared<Observations>(Placer(options.index, entry))) {
     placer_.walks_at_guards = observed_;
-    if (observed_ || options.has_builders) model_ = options.tensors();
-    if (placed_) checkpointing_.emplace(model_, options.arguments);
+    if (observed_ || options.has_builders || options.hooks) model_ = options.tensors();
+    if (placed_) start_checkpointing();
+    if (options.hooks && !HookRunner::applies(options.hooks.get())) {
+      hooks_.emplace(options.index, options.hooks, placer_, owners_in(model_));
+      for (const at::Tensor* argument : options.arguments) {
+        if (argument != nullptr && argument->defined()) hooks_->add_argument(*argument);
+      }
+    }
     if (options.watcher != nullptr && observed_)
       watcher_->sites = [kept = kept_, outer = outer_] { return kept->placer.place(outer); };
     placer_.on_guard = [this](const Scope& scope) {
       if (watcher_ != nullptr) watcher_->on_guard(scope);
       if (checkpointing_ || !modes_.grad || !scope.activation_checkpointing()) return;
       if (model_.empty()) model_ = options_.tensors();
-      checkpointing_.emplace(model_, options_.arguments);
+      start_checkpointing();
       LiveInterception::start();
     };
   }
@@ -81,8 +88,11 @@ class LiveCall : public LiveSink {
   void run(c10::function_ref<void()> body, ThrowSite& thrown) {
     const RootScope scope(&placer_, root_, RootScope::Ops::kReal);
     const LiveInterception interception(*this);
-    if (observed_ || options_.has_builders || watcher_ != nullptr) LiveInterception::start();
+    if (observed_ || options_.has_builders || watcher_ != nullptr || hooks_)
+      LiveInterception::start();
     watch_throws(entry_, thrown, body);
+    failed_op_ = kNone;
+    if (hooks_) hooks_->finish(options_.results);
     const UnseenOps unseen;
     if (checkpointing_) checkpointing_->finish();
   }
@@ -90,6 +100,16 @@ class LiveCall : public LiveSink {
   void on_op(const c10::OperatorHandle& op, Stack& stack,
              c10::function_ref<void()> descend) override {
     failed_op_ = kNone;
+    with_hooks(op, stack, [&] { run_op(op, stack, descend); });
+  }
+
+  /// Calls `run` within the hooks of this call and of those around it.
+  void with_hooks(const c10::OperatorHandle& op, Stack& stack, c10::function_ref<void()> run) {
+    const auto own = [&] { hooks_ ? hooks_->around(op, stack, run) : run(); };
+    outer_call_ != nullptr ? outer_call_->with_hooks(op, stack, own) : own();
+  }
+
+  void run_op(const c10::OperatorHandle& op, Stack& stack, c10::function_ref<void()> descend) {
     if (options_.has_builders || outer_call_ != nullptr) {
       for (c10::IValue& argument : stack)
         replace_tensors(argument, [&](const at::Tensor& tensor) { return stand_in(tensor); });
@@ -100,9 +120,12 @@ class LiveCall : public LiveSink {
       return watcher_->on_op(op, stack, kNone, [&](const c10::OperatorHandle&) { descend(); });
     }
     const UnseenOps unseen;
-    const int number = observed_ ? observe(op, stack) : kNone;
+    // The ops of a hook have the stack of the op that set it off, and stay with the op before that.
+    const bool is_observed = observed_ && !(hooks_ && hooks_->running());
+    const int number = is_observed ? observe(op, stack) : kNone;
+    if (checkpointing_ || is_profiled_) move_to(number);
     const auto run = [&](const c10::OperatorHandle& chosen) {
-      if (checkpointing_) return checkpointing_->run(chosen, stack, site_of(number));
+      if (checkpointing_) return checkpointing_->run(chosen, stack, site_);
       draw_live(chosen, stack, [&] { chosen.callBoxed(stack); });
     };
     try {
@@ -115,7 +138,7 @@ class LiveCall : public LiveSink {
       failed_name_ = op.operator_name().name;
       throw;
     }
-    if (!observed_) return;
+    if (!is_observed) return;
     for_each_tensor(
         stack, [&](const at::Tensor& result) { makers_[result.unsafeGetTensorImpl()] = number; });
   }
@@ -188,11 +211,18 @@ class LiveCall : public LiveSink {
     return number;
   }
 
-  Site site_of(int number) {
-    if (!placed_) return {.scope = current_scope()};
-    if (route_ != nullptr) return route_->ops[number].site;
-    if (!live_placer_) live_placer_.emplace(options_.index, placer_, root_);
-    return live_placer_->place_last();
+  void start_checkpointing() {
+    checkpointing_.emplace(model_, options_.arguments,
+                           watcher_ != nullptr ? watcher_->around_recomputation : nullptr);
+  }
+
+  void move_to(int number) {
+    if (!placed_) site_ = {.scope = current_scope()};
+    if (number == kNone || !(placed_ || is_profiled_)) return;
+    if (route_ == nullptr && !live_placer_) live_placer_.emplace(options_.index, placer_, root_);
+    Site site = route_ != nullptr ? route_->ops[number].site : live_placer_->place_last();
+    if (is_profiled_) ranges_.move_to(site.scope);
+    if (placed_) site_ = std::move(site);
   }
 
   const LiveOptions& options_;
@@ -204,6 +234,7 @@ class LiveCall : public LiveSink {
   /// Whether ops need their blocks as they run. Without flags, only guards can make a region.
   bool placed_;
   LiveWatcher* watcher_;
+  bool is_profiled_ = BlockRanges::are_wanted();
   bool observed_;
   /// The route that this call follows, or null once it has left it.
   const CallRoute* route_;
@@ -212,6 +243,10 @@ class LiveCall : public LiveSink {
   ModelTensors& model_ = kept_->model;
   std::optional<LivePlacer> live_placer_;
   std::optional<LiveCheckpointing> checkpointing_;
+  /// Where the present op counts for checkpointing.
+  Site site_{root_};
+  std::optional<HookRunner> hooks_;
+  BlockRanges ranges_;
   std::vector<uint64_t> marks_;
   std::unordered_map<const at::TensorImpl*, int> makers_;
   std::unordered_map<const at::TensorImpl*, at::Tensor> built_;
@@ -226,7 +261,7 @@ std::shared_ptr<const CallRoute> run_live(const LiveOptions& options,
                                           c10::function_ref<void()> body) {
   // A model with no config of its own is a part of the forward that calls it.
   if (LiveCall::current() != nullptr && !options.flagged && !options.has_builders &&
-      options.watcher == nullptr) {
+      !options.hooks && options.watcher == nullptr) {
     body();
     return options.route;
   }
@@ -237,6 +272,8 @@ std::shared_ptr<const CallRoute> run_live(const LiveOptions& options,
   } catch (const c10::OutOfMemoryError&) {
     throw;  // Callers catch this type in order to retry with less.
   } catch (const std::exception& error) {
+    if (thrown.stack.empty() && options.hooks)
+      std::throw_with_nested(Error("forward: " + message_of(error)));
     std::throw_with_nested(Error(fmt::format(
         "forward: {} failed: {}", call.describe_failure(std::move(thrown)), message_of(error))));
   }

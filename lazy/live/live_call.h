@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "blockgraph/lazy/graph/arguments.h"
+#include "blockgraph/lazy/hooks/hook_runner.h"
 #include "blockgraph/lazy/trace/model_tensors.h"
 
 // Runs a forward for real, and applies the blocks' config as it goes.
@@ -31,6 +32,8 @@ class LiveWatcher {
   /// Whether ops are to be placed. If so, `sites` is set as the call begins, and outlives it.
   bool wants_sites = false;
   Sites sites;
+  /// If it is set, it has to run each recomputation that the call's backward makes.
+  std::function<void(c10::function_ref<void()>)> around_recomputation;
 };
 
 struct LiveOptions {
@@ -46,6 +49,10 @@ struct LiveOptions {
   bool observed = false;
   std::shared_ptr<const CallRoute> route;
   LiveWatcher* watcher = nullptr;
+  /// This is null if no block has a hook.
+  std::shared_ptr<const HookTable> hooks;
+  /// Hooks get the body's results from here, once it has returned.
+  ResultTensors results;
 };
 
 /// Calls `body`, and returns the route for the next call, which may be null. An exception comes out

@@ -11,7 +11,11 @@
 namespace blockgraph::detail {
 
 LiveCheckpointing::LiveCheckpointing(const ModelTensors& model,
-                                     std::span<const at::Tensor* const> arguments) {
+                                     std::span<const at::Tensor* const> arguments,
+                                     CheckpointFrame::Recompute around)
+    : tape_(
+          Tape::Pointers::kWatched,
+          around ? std::move(around) : [](c10::function_ref<void()> work) { work(); }) {
   // By their memory, since ops often get a view, such as a weight's transpose.
   for (const auto& [impl, facts] : model) {
     if (impl->has_storage()) model_by_storage_[impl->storage().unsafeGetStorageImpl()] = &facts;

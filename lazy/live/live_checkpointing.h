@@ -9,8 +9,10 @@ namespace blockgraph::detail {
 /// Feeds a tape with the ops of a forward that runs for real.
 class LiveCheckpointing {
  public:
-  /// `arguments` has, for each of the call's, the tensor that it is, or null.
-  LiveCheckpointing(const ModelTensors& model, std::span<const at::Tensor* const> arguments);
+  /// `arguments` has, for each of the call's, the tensor that it is, or null. `around` may
+  /// be empty.
+  LiveCheckpointing(const ModelTensors& model, std::span<const at::Tensor* const> arguments,
+                    CheckpointFrame::Recompute around);
 
   /// Replaces the arguments on `stack` with the op's results.
   void run(const c10::OperatorHandle& op, Stack& stack, Site site);
@@ -22,7 +24,7 @@ class LiveCheckpointing {
 
   std::unordered_map<const at::StorageImpl*, const ModelTensor*> model_by_storage_;
   std::unordered_map<const at::StorageImpl*, std::string> argument_names_;
-  Tape tape_{Tape::Pointers::kWatched};
+  Tape tape_;
   /// The scope of the previous op.
   ScopePtr scope_;
 };

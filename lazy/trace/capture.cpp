@@ -6,6 +6,7 @@
 #include "blockgraph/lazy/shapes/dispatch.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/tensor/storage.h"
+#include "blockgraph/lazy/trace/hooked_recording.h"
 #include "blockgraph/lazy/trace/outside_state.h"
 #include "blockgraph/lazy/trace/side_effects.h"
 #include "blockgraph/scope/logger.h"
@@ -55,11 +56,11 @@ Failure describe_failure(const std::exception& error, Recorder& recorder, Placer
         without_values);
   }
   if (failure.op == kNone) failure.op = placer.observe(std::move(stack), "throw");
-  placer.op(failure.op).failed = true;
+  if (failure.op >= 0) placer.op(failure.op).failed = true;
   return failure;
 }
 
-void run_call(Recorder& recorder, std::span<const at::Tensor> inputs,
+void run_call(Recorder& recorder, HookedRecording* hooked, std::span<const at::Tensor> inputs,
               std::span<const std::string> names, TracedCall call) {
   GraphData& graph = recorder.graph;
   std::vector<at::Tensor> lazy;
@@ -70,8 +71,10 @@ void run_call(Recorder& recorder, std::span<const at::Tensor> inputs,
     lazy.push_back(proxy);
     graph.inputs.push_back(recorder.bindings.value_of(proxy));
   }
-  const Interception interception(recorder);
-  const std::vector<at::Tensor> results = call(lazy, graph.output_names);
+  const Interception interception(hooked != nullptr ? static_cast<OpSink&>(*hooked) : recorder);
+  if (hooked != nullptr) hooked->begin(lazy);
+  std::vector<at::Tensor> results = call(lazy, graph.output_names);
+  if (hooked != nullptr) hooked->finish(std::span(results).first(graph.output_names.size()));
   recorder.autograd().poll();
   for (const at::Tensor& result : results) graph.outputs.push_back(recorder.read(result));
   for (const at::Tensor& input : lazy) recorder.stand_in(input);
@@ -184,18 +187,23 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
     graph.values.reserve(options.similar->values.size());
   }
   graph.root = std::make_shared<Scope>(model.outer, root);
+  graph.attachments = std::move(model.attachments);
+  std::optional<HookedRecording> hooked;
+  if (model.hooks) hooked.emplace(model, placer, recorder);
   const SeedWatch seed;
   std::optional<Failure> failure;
   ThrowSite thrown;
   try {
     const RootScope lazy(&placer, graph.root, RootScope::Ops::kLazy);
-    watch_throws(entry, thrown, [&] { run_call(recorder, inputs, names, call); });
+    watch_throws(entry, thrown,
+                 [&] { run_call(recorder, hooked ? &*hooked : nullptr, inputs, names, call); });
   } catch (const std::exception& error) {
     failure =
         describe_failure(error, recorder, placer, std::move(thrown.stack), options.without_values);
   } catch (...) {
     failure = {std::current_exception()};
   }
+  if (hooked) hooked->stop();
   const bool has_real_inputs = failure && recorder.has_real_inputs();
   if (options.computes_all) {
     recorder.refuse(
@@ -215,7 +223,11 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
   const std::vector<Site> sites = options.memory != nullptr
                                       ? placer.place(model.outer, options.memory->sites)
                                       : placer.place(model.outer);
-  const auto site_of = [&](int op) { return op == kNone ? Site{graph.root} : sites[op]; };
+  const auto site_of = [&](int op) {
+    return op >= 0       ? sites[op]
+           : op == kNone ? Site{graph.root}
+                         : hooked->site_of(op, sites, graph.root);
+  };
   for (uint32_t n = 0; n < graph.nodes.size(); ++n) {
     NodeData& node = graph.nodes[n];
     node.site = site_of(recorder.op_of(NodeId{n}));
@@ -228,7 +240,7 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
     try {
       std::rethrow_exception(failure->error);
     } catch (const std::exception&) {
-      std::string message = fmt::format("trace: {} {}", where(sites[failure->op]), failure->text);
+      std::string message = fmt::format("trace: {} {}", where(site_of(failure->op)), failure->text);
       if (failure->wants_pointer && has_real_inputs && side_effects.undone)
         std::throw_with_nested(NeedsPointers(std::move(message)));
       std::throw_with_nested(Error(std::move(message)));

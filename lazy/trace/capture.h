@@ -1,5 +1,6 @@
 #pragma once
 
+#include "blockgraph/lazy/hooks/hook_table.h"
 #include "blockgraph/lazy/members/members.h"
 #include "blockgraph/lazy/trace/outside_state.h"
 #include "blockgraph/lazy/trace/recorder.h"
@@ -19,6 +20,10 @@ struct ModelView {
   Members::Modules modules;
   /// Why some of the members cannot be seen, if so.
   std::optional<std::string> blindness;
+  /// This is null if no block has a hook.
+  std::shared_ptr<const HookTable> hooks;
+  /// See `GraphData::attachments`.
+  std::map<std::string, std::string> attachments;
 
   Members members() const { return {modules, registered, /*follows=*/!blindness}; }
 };

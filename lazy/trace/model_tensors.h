@@ -28,4 +28,12 @@ struct ModelTensor {
 };
 using ModelTensors = std::unordered_map<const at::TensorImpl*, ModelTensor>;
 
+/// Returns a function that gives the owners of a tensor of `model`, or null for any other tensor.
+inline auto owners_in(const ModelTensors& model) {
+  return [&model](const at::Tensor& tensor) {
+    const auto found = model.find(tensor.unsafeGetTensorImpl());
+    return found != model.end() ? &found->second.owners : nullptr;
+  };
+}
+
 }  // namespace blockgraph::detail

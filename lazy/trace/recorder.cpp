@@ -194,11 +194,12 @@ void Recorder::add_node(const c10::OperatorHandle& op, const Stack& given, const
     });
   }
   const int number = observe(op.operator_name().name, given);
-  if (placer_ != nullptr) {
+  if (number >= 0) {
     for (const Argument& argument : node.arguments) {
       for (const ValueId id : argument.values) {
         if (id == kNoValue) continue;
-        if (graph[id].producer) placer_->op(number).feeds.push_back(op_of(*graph[id].producer));
+        if (graph[id].producer && op_of(*graph[id].producer) >= kNone)
+          placer_->op(number).feeds.push_back(op_of(*graph[id].producer));
         if (graph[id].role == Role::kInput)
           placer_->op(number).feeds.push_back(-1 - static_cast<int>(id));
       }
@@ -253,7 +254,9 @@ void Recorder::define_results(NodeData& node, Stack& results, const Effects& eff
 
 int Recorder::observe(std::string_view name, const Stack& arguments) {
   if (placer_ == nullptr) return kNone;
-  const int number = placer_->observe(call_stack(), name);
+  CallStack stack = call_stack();
+  if (const int aside = number_aside ? number_aside(stack) : kNone; aside != kNone) return aside;
+  const int number = placer_->observe(std::move(stack), name);
   ObservedOp& op = placer_->op(number);
   for_each_tensor(arguments, [&](const at::Tensor& tensor) {
     const auto known = model_.find(tensor.unsafeGetTensorImpl());

@@ -99,6 +99,9 @@ class Recorder : public OpSink {
   KnownResults* known_results = nullptr;
   /// If it is set, sizes that depend on lacking values are assumed.
   std::optional<AssumedCounts> counts;
+  /// If it is set, it numbers the ops that the placer is not to see, from -2 downwards. For all
+  /// others it returns kNone.
+  std::function<int(const CallStack&)> number_aside;
 
  protected:
   virtual void recorded(NodeId /*node*/, const Effects& /*effects*/) {}

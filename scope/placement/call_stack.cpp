@@ -50,6 +50,34 @@ bool is_library_header(std::string_view file) {
   return std::ranges::any_of(kFolders, [&](auto folder) { return file.find(folder) != file.npos; });
 }
 
+/// Returns the lines of a file, or none if it cannot be read. The caller holds the mutex.
+const std::vector<std::string>& lines_of(std::string_view path) {
+  const auto [file, is_new] = symbols().lines.try_emplace(path);
+  if (is_new) {
+    std::ifstream stream{std::string(path)};
+    for (std::string line; std::getline(stream, line);) file->second.push_back(line);
+  }
+  return file->second;
+}
+
+/// Whether a line has a loop, or is indented below one.
+bool is_in_loop(const SourceLocation& location) {
+  const std::vector<std::string>& lines = lines_of(location.file);
+  size_t least = std::string::npos;
+  for (size_t n = location.line; n > 0 && n <= lines.size() && least > 0; --n) {
+    const std::string_view line = std::string_view(lines[n - 1]).substr(0, lines[n - 1].find("//"));
+    const size_t indent = line.find_first_not_of(" \t\r");
+    if (indent >= least || line[indent] == '#' || line[indent] == '{') continue;
+    least = indent;
+    for (const std::string_view word :
+         {"for (", "for(", "while (", "while(", "do {", "for_each("}) {
+      const size_t at = line.find(word);
+      if (at != line.npos && (at == 0 || line[at - 1] != '_')) return true;
+    }
+  }
+  return false;
+}
+
 std::vector<Frame> resolve(uintptr_t address) {
   const std::string object = binary_at(address);
   if (is_language_runtime(object) || starts_with_any(object, {"libblockgraph.", "libcpptrace."})) {
@@ -70,6 +98,7 @@ std::vector<Frame> resolve(uintptr_t address) {
     if (!frame.opaque) {
       frame.location = {*symbols().files.insert(found.filename).first, found.line.value()};
       frame.library |= is_library_header(found.filename);
+      frame.in_loop = !frame.library && is_in_loop(frame.location);
     }
     frames.push_back(std::move(frame));
   }
@@ -112,13 +141,8 @@ bool runs_in(const CallStack& stack, std::string_view class_name, std::string_vi
 std::string_view source_line(const SourceLocation& location) {
   if (location.line == 0) return {};
   const std::scoped_lock lock(symbols().mutex);
-  const auto [file, is_new] = symbols().lines.try_emplace(location.file);
-  if (is_new) {
-    std::ifstream stream{std::string(location.file)};
-    for (std::string line; std::getline(stream, line);) file->second.push_back(line);
-  }
-  if (location.line > file->second.size()) return {};
-  return file->second[location.line - 1];
+  const std::vector<std::string>& lines = lines_of(location.file);
+  return location.line <= lines.size() ? lines[location.line - 1] : std::string_view();
 }
 
 std::string plain_name(std::string_view name) {

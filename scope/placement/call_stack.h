@@ -22,6 +22,8 @@ struct Frame {
   bool library = false;
   /// User code without debug info, into which other functions may have been inlined unseen.
   bool opaque = false;
+  /// Whether its line lies in a loop of the user's, as far as the source shows.
+  bool in_loop = false;
 };
 
 /// The frames at `address`, the outermost first. Each address is resolved once in a process.

@@ -8,18 +8,37 @@ namespace blockgraph::detail {
 /// Places each op as it comes, where `Placer::place` also looks at the ops after it. So a call that
 /// begins with ops that read no parameter is taken for that of the next block of its class, and put
 /// right at its first parameter. That is good enough to cut checkpointed regions by, since a wrong
-/// cut costs only memory.
+/// cut costs only memory. Where a block `matters`, it looks for more evidence and reports doubts.
 class LivePlacer {
  public:
+  /// A run of a block's method. A block that is only reached through has none.
+  struct Call {
+    int block = 0;
+    /// No other call of this forward has this number.
+    int serial = 0;
+  };
+  /// A block that may be running in place of the one that was chosen, or may not be running at all.
+  struct Doubted {
+    int block = 0;
+    bool includes_parts = true;
+  };
+
   /// `placer` observes the ops, and `root` is the scope of the call.
   LivePlacer(const ModuleIndex& index, Placer& placer, ScopePtr root);
 
   /// The site of the op that `placer` has observed last. Catches up on those before it.
   Site place_last();
+  /// The calls around that op, the outermost first, and what is in doubt about them.
+  std::span<const Call> calls() const { return calls_; }
+  std::span<const Doubted> doubts() const { return doubts_; }
 
   /// For an op with none observed before it: prefers the blocks whose modules have their address
   /// among the sorted `words`.
   void prefer_modules_among(std::span<const uintptr_t> words);
+
+  /// If it is set, it tells the blocks for which a wrong choice would change a result. Each op then
+  /// has to be placed while its stack is still there.
+  std::function<bool(int block)> matters;
 
  private:
   /// One step of the stack that led to the previous op.
@@ -31,7 +50,10 @@ class LivePlacer {
     size_t home = 0;
     /// Whether the block was chosen among several by their order alone.
     bool guessed = false;
+    /// Whether this is the forward of libtorch's Sequential, which calls its children in order.
+    bool is_sequence = false;
 
+    int serial = 0;
     int last_called = kNone;
     /// The calls between this block and the one it called last, such as a ModuleList's.
     std::vector<std::pair<int, ScopePtr>> unseen;
@@ -39,25 +61,41 @@ class LivePlacer {
     /// same stack, and shows by doing that again.
     uint64_t first_path = 0;
     const int* first_owner = nullptr;
+    /// Whether an op of the call has read a tensor of the block, and whether the last one has.
+    bool was_anchored = false, is_anchored = false;
+    /// The line in the block's method that led to the last op.
+    uint32_t line = 0;
   };
+  /// Whether an op continues the call of a level.
+  enum class Sequel : uint8_t { kSameCall, kNewCall, kPerhapsNewCall, kCallBeganEarlier };
 
   Site place(int number);
-  bool goes_on(const Level& level, const ObservedOp& op, size_t depth) const;
+  Sequel sequel(const ObservedOp& op, size_t depth);
+  /// Tells a call's first op, when it comes again, in a loop inside the call from one around it.
+  Sequel sequel_of_first_op(const ObservedOp& op, size_t depth) const;
+  /// The child that the Sequential of the level at `depth` would call next by `method`, or kNone.
+  int next_child(size_t depth, const Step& method) const;
   Level enter(const ObservedOp& op, size_t depth);
   /// The block that a method of the last level calls, or kNone; and whether that is a guess.
   std::pair<int, bool> choose(const ObservedOp& op, const Step& method);
-  /// The scope of `block`, with calls of its ancestors up to the last level's block.
-  ScopePtr unseen_scope(int block);
+  std::pair<int, bool> pick(std::span<const int> blocks);
+  /// Returns the one of `blocks` whose address the stack shows, preferring `expected`, or kNone.
+  int find_on_stack(std::span<const int> blocks, int expected, int previous) const;
+  /// The scope of `block`, with calls of its ancestors up to the last level's block. Those may be
+  /// running unseen if the step is `opaque`.
+  ScopePtr unseen_scope(int block, bool opaque);
 
   const ModuleIndex& index_;
   Placer& placer_;
   Candidates candidates_;
   /// The root's, and then one for each step.
   std::vector<Level> levels_;
+  std::vector<Call> calls_;
+  std::vector<Doubted> doubts_;
   std::map<std::tuple<int, int, const char*>, std::vector<int>> rivals_;
   /// For each block, how many of those before it are preferred.
   std::vector<int> preferred_before_;
-  int placed_ = 0;
+  int placed_ = 0, serials_ = 0;
 };
 
 }  // namespace blockgraph::detail

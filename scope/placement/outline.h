@@ -63,6 +63,9 @@ struct Step {
   std::string_view source;
   /// Whether methods of other blocks may be running unseen before this step.
   bool opaque = false;
+  /// Whether the user's source has a loop around the call, in the previous step's function or
+  /// since.
+  bool in_loop = false;
   /// kGuard: the paths of the module named.
   std::span<const int> blocks;
   /// kRegion: the caller's number for it.

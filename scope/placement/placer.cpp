@@ -108,8 +108,17 @@ int Placer::observe(CallStack stack, std::string_view op_name) {
 
 void Placer::push(Guard guard) {
   if (walks_at_guards) guard.stack = stack();
+  if (twin != nullptr) {
+    twin->guards_.push_back(static_cast<int>(twin->all_guards_.size()));
+    twin->all_guards_.push_back(guard);
+  }
   guards_.push_back(static_cast<int>(all_guards_.size()));
   all_guards_.push_back(std::move(guard));
+}
+
+void Placer::leave() {
+  guards_.pop_back();
+  if (twin != nullptr) twin->guards_.pop_back();
 }
 
 ScopePtr Placer::enter_module(const void* module, const ScopePtr& current) {
@@ -169,6 +178,7 @@ Placer::Path Placer::trace_back(const CallStack& stack, std::string_view op_name
       link.call = c10::hash_combine(link.call, inlined_call ? line : address);
       link.site = c10::hash_combine(link.site, line != 0 ? line : address);
       link.opaque |= frame.opaque;
+      link.in_loop |= frame.in_loop;
       if (link.line == 0) link.line = line;
       if (line == 0 || frame.library) continue;
       path.location = frame.location;
@@ -213,6 +223,16 @@ void Placer::find_steps(Path& path) {
   }
 }
 
+SourceLocation Placer::location_of(const CallStack& stack) {
+  SourceLocation innermost;
+  for (const uintptr_t address : stack) {
+    for (const Frame& frame : frames_at(address)) {
+      if (!frame.library && frame.location.line != 0) innermost = frame.location;
+    }
+  }
+  return innermost;
+}
+
 Site Placer::resolve(int number) {
   Path& path = *paths_[number];
   if (path.steps.empty()) find_steps(path);
@@ -227,20 +247,25 @@ LabelPtr Placer::label_of_region(int region, const Scope& outer) const {
   return guard.label ? guard.label : region_label(outer.path(), guard.name, guard.config);
 }
 
-const std::vector<Site>& Placer::place(const ScopePtr& outer, KnownSites& known) {
-  KnownSites::Key key{.outer = outer};
+uint64_t Placer::digest() const {
+  uint64_t digest = 0;
   for (const Guard& guard : all_guards_) {
-    key.digest =
-        mix_all(mix_all(mix(key.digest, hash_text(guard.name)), guard.stack), guard.blocks);
-    key.digest = mix(key.digest, guard.in_own_method ? 1 : 0);
-    key.guards.emplace_back(guard.config, guard.label);
+    digest = mix_all(mix_all(mix(digest, hash_text(guard.name)), guard.stack), guard.blocks);
+    digest = mix(digest, guard.in_own_method ? 1 : 0);
   }
   for (size_t i = 0; i < ops_.size(); ++i) {
     const ObservedOp& op = ops_[i];
-    key.digest = mix_all(mix(key.digest, PathHash()(*paths_[i]->key)), op.feeds);
-    for (const std::span<const int> owners : op.owners) key.digest = mix_all(key.digest, owners);
-    key.digest = mix(key.digest, (op.reads_foreign ? 1 : 0) + (op.failed ? 2 : 0));
+    if (paths_[i]->hash == 0) paths_[i]->hash = PathHash()(*paths_[i]->key);
+    digest = mix_all(mix(digest, paths_[i]->hash), op.feeds);
+    for (const std::span<const int> owners : op.owners) digest = mix_all(digest, owners);
+    digest = mix(digest, (op.reads_foreign ? 1 : 0) + (op.failed ? 2 : 0));
   }
+  return digest;
+}
+
+const std::vector<Site>& Placer::place(const ScopePtr& outer, KnownSites& known) {
+  KnownSites::Key key{digest(), outer};
+  for (const Guard& guard : all_guards_) key.guards.emplace_back(guard.config, guard.label);
   const auto is_same = [&](const auto& call) { return call.first == key; };
   return known.calls_.find_or_add(is_same, [&] { return std::pair(key, place(outer)); }).second;
 }

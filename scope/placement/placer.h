@@ -58,6 +58,7 @@ class Placer final : public GuardListener {
   /// `entry` is an address in the frame from which the traced function is called.
   Placer(const ModuleIndex& index, const void* entry) : index_(index), entry_(entry) {}
 
+  const void* entry() const { return entry_; }
   CallStack stack() const { return capture_stack(entry_); }
   /// Notes an op and returns its number. The caller fills in all of `op(number)` but the steps.
   int observe(CallStack stack, std::string_view op_name);
@@ -72,8 +73,12 @@ class Placer final : public GuardListener {
   ScopePtr enter_module(const void* module, const ScopePtr& current) override;
   void enter_block(const LabelPtr& block) override;
   void enter_region(std::string_view name, const BlockConfig& config) override;
-  void leave() override { guards_.pop_back(); }
+  void leave() override;
 
+  /// Returns a hash of all that has been observed.
+  uint64_t digest() const;
+  /// Returns the innermost line of the user's on a `stack`.
+  static SourceLocation location_of(const CallStack& stack);
   /// A site for each op so far. The root's scope inherits from `outer`.
   std::vector<Site> place(const ScopePtr& outer);
   /// Does the same, unless `known` has a call with the same observations.
@@ -81,6 +86,8 @@ class Placer final : public GuardListener {
 
   /// Whether guards note their call stack, which only the placing of ops needs.
   bool walks_at_guards = true;
+  /// Another placer of the same call that is to hear of its guards, or null.
+  Placer* twin = nullptr;
 
  private:
   struct Guard {
@@ -100,6 +107,7 @@ class Placer final : public GuardListener {
     const PathKey* key = nullptr;
     std::vector<Step> steps;
     SourceLocation location;
+    uint64_t hash = 0;
   };
 
   void push(Guard guard);

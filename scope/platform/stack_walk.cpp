@@ -70,4 +70,17 @@ struct KnownStack {
   return known_by_depth.emplace(top - here, std::move(stack))->second.calls;
 }
 
+[[gnu::noinline, gnu::no_sanitize_address]] std::vector<uintptr_t> stack_words(const void* entry) {
+  // This saves the callers' registers in the present frame, above the block from alloca.
+  __builtin_unwind_init();
+  std::vector<uintptr_t> words;
+  for (const auto* word =
+           static_cast<const volatile uintptr_t*>(__builtin_alloca(sizeof(uintptr_t)));
+       std::bit_cast<uintptr_t>(word) < std::bit_cast<uintptr_t>(entry); ++word) {
+    const uintptr_t value = *word;
+    words.push_back(value);
+  }
+  return words;
+}
+
 }  // namespace blockgraph::detail

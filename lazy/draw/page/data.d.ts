@@ -48,6 +48,8 @@ interface Group {
   checkpointed?: true;
   /** These two are set for a call. */
   config?: TextId;
+  /** The seconds of forward, backward and recomputation, if the profile is of a step. */
+  step?: [number, number, number];
   path?: TextId;
 }
 

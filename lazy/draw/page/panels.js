@@ -74,7 +74,7 @@ function costRows({ products, bytes }) {
 
 /** @param {number} id @returns {Rows} */
 function groupRows(id) {
-  const { ops: range, config } = groups[id];
+  const { ops: range, config, step } = groups[id];
   const totals = totalsOf({ kind: GROUP, id });
   /** @param {string} role */
   const weights = (role) => {
@@ -97,6 +97,9 @@ function groupRows(id) {
         ? `${timeText(totals.seconds)} (${((100 * totals.seconds) / whole).toFixed(1)}%)`
         : "",
     ],
+    ["forward", step ? timeText(step[0]) : ""],
+    ["backward", step ? timeText(step[1]) : ""],
+    ["recomputation", step?.[2] ? timeText(step[2]) : ""],
   ];
 }
 

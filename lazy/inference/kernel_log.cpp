@@ -1,4 +1,4 @@
-#include "blockgraph/lazy/inference/op_log.h"
+#include "blockgraph/lazy/inference/kernel_log.h"
 
 #include <fmt/format.h>
 
@@ -6,7 +6,7 @@
 
 namespace blockgraph::detail {
 
-OpLog::Timer::Timer(OpLog* log, size_t op, std::string_view kernel)
+KernelLog::Timer::Timer(KernelLog* log, size_t op, std::string_view kernel)
     : log_(log), op_(op), kernel_(kernel) {
   if (log == nullptr) return;
   log->entries[op].kernel = kernel;
@@ -14,7 +14,7 @@ OpLog::Timer::Timer(OpLog* log, size_t op, std::string_view kernel)
   start_ = std::chrono::steady_clock::now();
 }
 
-OpLog::Timer::~Timer() {
+KernelLog::Timer::~Timer() {
   if (log_ == nullptr) return;
   const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start_;
   const double own = std::max(0.0, time.count() - (log_->counted_ - counted_));
@@ -22,14 +22,14 @@ OpLog::Timer::~Timer() {
   log_->counted_ += own;
 }
 
-void OpLog::Timer::include(size_t op) const {
+void KernelLog::Timer::include(size_t op) const {
   if (log_ != nullptr && op != op_)
     log_->entries[op].kernel = fmt::format("fused into {}", kernel_);
 }
 
 // A graph has a few nodes that are no calls of ops, and lacks a few calls, such as those that make
 // a literal. So each node takes the next call of its op, if that is near.
-std::vector<const OpLog::Entry*> OpLog::entries_of(const GraphData& graph) const {
+std::vector<const KernelLog::Entry*> KernelLog::entries_of(const GraphData& graph) const {
   constexpr std::ptrdiff_t kMostSkipped = 16;
   std::vector<const Entry*> found;
   auto next = entries.begin();

@@ -9,7 +9,7 @@
 namespace blockgraph::detail {
 
 /// What ran for each op of one call of an engine, and for how long.
-class OpLog {
+class KernelLog {
  public:
   struct Entry {
     c10::OperatorHandle op;
@@ -21,7 +21,7 @@ class OpLog {
   /// log.
   class Timer {
    public:
-    Timer(OpLog* log, size_t op, std::string_view kernel);
+    Timer(KernelLog* log, size_t op, std::string_view kernel);
     Timer(const Timer&) = delete;
     Timer& operator=(const Timer&) = delete;
     ~Timer();
@@ -30,7 +30,7 @@ class OpLog {
     void include(size_t op) const;
 
    private:
-    OpLog* log_;
+    KernelLog* log_;
     size_t op_;
     std::string_view kernel_;
     double counted_ = 0;
