@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "blockgraph/blocks/tree.h"
+#include "blockgraph/lazy/hooks/hook_runner.h"
 #include "blockgraph/lazy/live/live_call.h"
 #include "blockgraph/scope/recent.h"
 #include "blockgraph/scope/text.h"

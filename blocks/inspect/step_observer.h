@@ -1,5 +1,7 @@
 #pragma once
 
+#include <torch/csrc/autograd/graph_task.h>
+
 #include "blockgraph/blocks/inspection.h"
 #include "blockgraph/lazy/live/live_call.h"
 #include "blockgraph/lazy/live/op_log.h"

@@ -96,16 +96,17 @@ void Borders::refuse(int block, const Site& site) const {
   const std::string path = display_path(label.path, label.class_name);
   const bool has_line = site.location.line != 0;
   const bool is_users = index_.outline.blocks[block].kind == Outline::Kind::kUser;
-  fail("{} has a hook, and it is a guess whether the op {} lies in a call of that block. {}{}",
-       path, has_line ? "at " + short_location(site.location) : "in " + display_path(*site.scope),
-       !has_line ? "Compile the model with -g1, or settle it: "
-       : source_line(site.location).empty()
-           ? fmt::format("Put back the source file {}, or settle it: ", site.location.file)
-           : "To settle it, ",
-       is_users ? fmt::format("start the forward of {} with `bg::ScopeGuard guard(*this);`.",
-                              label.class_name)
-                : "give its call, and those of its siblings of that class, each a block of code "
-                  "that starts with `bg::ScopeGuard guard(*module);`.");
+  throw HookError(fmt::format(
+      "{} has a hook, and it is a guess whether the op {} lies in a call of that block. {}{}", path,
+      has_line ? "at " + short_location(site.location) : "in " + display_path(*site.scope),
+      !has_line ? "Compile the model with -g1, or settle it: "
+      : source_line(site.location).empty()
+          ? fmt::format("Put back the source file {}, or settle it: ", site.location.file)
+          : "To settle it, ",
+      is_users ? fmt::format("start the forward of {} with `bg::ScopeGuard guard(*this);`.",
+                             label.class_name)
+               : "give its call, and those of its siblings of that class, each a block of code "
+                 "that starts with `bg::ScopeGuard guard(*module);`."));
 }
 
 }  // namespace blockgraph::detail

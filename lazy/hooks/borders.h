@@ -2,9 +2,16 @@
 
 #include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/hooks/hook_table.h"
+#include "blockgraph/scope/error.h"
 #include "blockgraph/scope/placement/live_placer.h"
 
 namespace blockgraph::detail {
+
+/// An error whose message names a hook's block, and not the op at which the hook was due.
+class HookError : public Error {
+ public:
+  using Error::Error;
+};
 
 /// Says in which calls of blocks each op of one forward runs, and throws where that is a guess for
 /// a block with hooks. A hook has to act before the ops to come are known, so its borders are

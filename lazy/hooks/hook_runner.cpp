@@ -18,7 +18,8 @@ thread_local const HookRunner* innermost_hook_runner = nullptr;
 bool share_memory(const at::Tensor& a, const at::Tensor& b) {
   const at::Storage& storage = a.unsafeGetTensorImpl()->unsafe_storage();
   return a.is_same(b) ||
-         (storage && storage.is_alias_of(b.unsafeGetTensorImpl()->unsafe_storage()));
+         (storage && storage.unsafeGetStorageImpl() ==
+                         b.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
 }
 
 }  // namespace
@@ -132,17 +133,17 @@ at::Tensor HookRunner::run_hooks(Call& call, bool is_before, at::Tensor value) {
     } catch (const c10::OutOfMemoryError&) {
       throw;
     } catch (const std::exception& error) {
-      std::throw_with_nested(Error(
+      std::throw_with_nested(HookError(
           fmt::format("the forward {} of {} threw: {}", kind, name_of(call), message_of(error))));
     }
     if (!result.defined() || result.is_same(value)) continue;
     if (result.sizes() != value.sizes() || result.dtype() != value.dtype() ||
         result.device() != value.device()) {
-      fail(
+      throw HookError(fmt::format(
           "the forward {} of {} returned {} for {}. Forward goes on to ask its own tensor for "
           "those, so a hook has to keep the sizes, the dtype and the device.",
           kind, name_of(call), TensorType::of(result).to_string(),
-          TensorType::of(value).to_string());
+          TensorType::of(value).to_string()));
     }
     // Forward may take a view because its own tensor is contiguous.
     value = value.layout() == at::kStrided && value.is_contiguous() ? result.contiguous() : result;
@@ -316,7 +317,7 @@ void HookRunner::release() {
   });
 }
 
-void HookRunner::finish(ResultTensors results) {
+void HookRunner::finish(c10::function_ref<bool(c10::function_ref<void(at::Tensor&)>)> results) {
   is_busy_ = true;
   move_to({});
   borders_.confirm();
@@ -324,11 +325,11 @@ void HookRunner::finish(ResultTensors results) {
   // An output that only C++ code has can be looked at, but not replaced.
   const auto look = [&](const Call& call, const at::Tensor& tensor) {
     if (!tensor.defined() || leave(tensor, entry_of(tensor)).is_same(tensor)) return;
-    fail(
-        "the forward hook of {} replaces an output that no op reads, which would have no effect. "
-        "Return that tensor from the function, with blockgraph::Flatten specialised for a struct "
-        "that holds it.",
-        name_of(call));
+    throw HookError(
+        fmt::format("the forward hook of {} replaces an output that no op reads, which would have "
+                    "no effect. Return that tensor from the function, with blockgraph::Flatten "
+                    "specialised for a struct that holds it.",
+                    name_of(call)));
   };
   for (const CallPtr& call : waiting_) {
     for (const Entry* entry : call->made) {

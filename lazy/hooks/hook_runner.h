@@ -6,10 +6,6 @@
 
 namespace blockgraph::detail {
 
-/// Gives each tensor among a function's results to a visitor, which may replace it. Returns whether
-/// the results can hold no other tensors.
-using ResultTensors = c10::function_ref<bool(c10::function_ref<void(at::Tensor&)>)>;
-
 /// Runs the hooks of one forward, live or lazy.
 ///
 /// C++ shows neither the arguments of a call nor its result, but the ops do. An input of a call is
@@ -43,8 +39,9 @@ class HookRunner {
   /// Runs the hooks that are due, puts their results on the `stack`, and has `run` run the op. The
   /// ops of those hooks come here too, and set off no hooks.
   void around(const c10::OperatorHandle& op, Stack& stack, c10::function_ref<void()> run);
-  /// Runs the hooks on the function's results, and confirms all borders.
-  void finish(ResultTensors results);
+  /// Runs the hooks on the function's results, as `LiveOptions::results` gives them, and confirms
+  /// all borders.
+  void finish(c10::function_ref<bool(c10::function_ref<void(at::Tensor&)>)> results);
 
   const std::optional<Running>& running() const { return running_; }
 

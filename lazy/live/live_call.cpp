@@ -4,6 +4,7 @@
 
 #include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/graph/block_calls.h"
+#include "blockgraph/lazy/hooks/hook_runner.h"
 #include "blockgraph/lazy/live/block_ranges.h"
 #include "blockgraph/lazy/live/live_checkpointing.h"
 #include "blockgraph/lazy/run/generators.h"
@@ -271,9 +272,9 @@ std::shared_ptr<const CallRoute> run_live(const LiveOptions& options,
     call.run(body, thrown);
   } catch (const c10::OutOfMemoryError&) {
     throw;  // Callers catch this type in order to retry with less.
+  } catch (const HookError& error) {
+    std::throw_with_nested(Error("forward: " + message_of(error)));
   } catch (const std::exception& error) {
-    if (thrown.stack.empty() && options.hooks)
-      std::throw_with_nested(Error("forward: " + message_of(error)));
     std::throw_with_nested(Error(fmt::format(
         "forward: {} failed: {}", call.describe_failure(std::move(thrown)), message_of(error))));
   }

@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "blockgraph/lazy/graph/arguments.h"
-#include "blockgraph/lazy/hooks/hook_runner.h"
+#include "blockgraph/lazy/hooks/hook_table.h"
 #include "blockgraph/lazy/trace/model_tensors.h"
 
 // Runs a forward for real, and applies the blocks' config as it goes.
@@ -51,8 +51,9 @@ struct LiveOptions {
   LiveWatcher* watcher = nullptr;
   /// This is null if no block has a hook.
   std::shared_ptr<const HookTable> hooks;
-  /// Hooks get the body's results from here, once it has returned.
-  ResultTensors results;
+  /// Once the body has returned, this gives each tensor of its result to a visitor, and returns
+  /// whether the result can hold no others.
+  c10::function_ref<bool(c10::function_ref<void(at::Tensor&)>)> results;
 };
 
 /// Calls `body`, and returns the route for the next call, which may be null. An exception comes out

@@ -78,6 +78,23 @@ bool is_in_loop(const SourceLocation& location) {
   return false;
 }
 
+/// Returns the first line of the statement that a line belongs to, or 0 if the file is missing.
+uint32_t statement_of(const SourceLocation& location) {
+  const std::vector<std::string>& lines = lines_of(location.file);
+  uint32_t first = location.line <= lines.size() ? location.line : 0;
+  for (; first > 1; --first) {
+    const std::string_view above =
+        std::string_view(lines[first - 2]).substr(0, lines[first - 2].find("//"));
+    const size_t last = above.find_last_not_of(" \t\r");
+    if (last == above.npos) continue;
+    // A brace after a parenthesis or a word opens a block, and any other one a list.
+    const bool opens_block =
+        above[last] == '{' && last > 0 && (above[last - 1] == ' ' || above[last - 1] == ')');
+    if (above[last] == ';' || above[last] == '}' || opens_block) break;
+  }
+  return first;
+}
+
 std::vector<Frame> resolve(uintptr_t address) {
   const std::string object = binary_at(address);
   if (is_language_runtime(object) || starts_with_any(object, {"libblockgraph.", "libcpptrace."})) {
@@ -99,6 +116,7 @@ std::vector<Frame> resolve(uintptr_t address) {
       frame.location = {*symbols().files.insert(found.filename).first, found.line.value()};
       frame.library |= is_library_header(found.filename);
       frame.in_loop = !frame.library && is_in_loop(frame.location);
+      frame.statement = frame.library ? 0 : statement_of(frame.location);
     }
     frames.push_back(std::move(frame));
   }

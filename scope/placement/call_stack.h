@@ -24,6 +24,8 @@ struct Frame {
   bool opaque = false;
   /// Whether its line lies in a loop of the user's, as far as the source shows.
   bool in_loop = false;
+  /// The first line of the user's statement that its line belongs to, or 0 without the source.
+  uint32_t statement = 0;
 };
 
 /// The frames at `address`, the outermost first. Each address is resolved once in a process.

@@ -57,33 +57,28 @@ Site LivePlacer::place(int number) {
   Site site = placer_.resolve(number);
   const ObservedOp& op = placer_.op(number);
   doubts_.clear();
+  on_stack_.reset();
   size_t depth = 0;
-  Sequel last_sequel = Sequel::kSameCall;
-  while (depth + 1 < std::min(levels_.size(), op.steps.size()) &&
-         (last_sequel = sequel(op, depth)) == Sequel::kSameCall)
-    ++depth;
+  while (depth + 1 < std::min(levels_.size(), op.steps.size()) && goes_on(op, depth)) ++depth;
   // A Sequential that has no child left for this op has ended, and a loop has begun another.
   while (depth + 1 < op.steps.size() && levels_[depth].is_sequence && !op.steps[depth].opaque &&
          op.steps[depth].kind == Step::Kind::kMethod &&
          next_child(depth, op.steps[depth]) == kNone &&
-         levels_[levels_[depth].home].last_called != kNone)
+         levels_[levels_[depth].home].last_called != kNone) {
+    const int ended = levels_[depth].block;
     depth = levels_[depth].home - 1;
-  const size_t first_new = depth + 1;
-  const int ended = first_new < levels_.size() ? levels_[first_new].block : kNone;
-  levels_.resize(first_new);
-  for (; depth + 1 < op.steps.size(); ++depth) levels_.push_back(enter(op, depth));
-  if (last_sequel == Sequel::kCallBeganEarlier ||
-      (last_sequel == Sequel::kPerhapsNewCall &&
-       index_.outline.blocks[ended].module ==
-           index_.outline.blocks[levels_[first_new].block].module)) {
-    doubts_.push_back({ended, false});
-    doubts_.push_back({levels_[first_new].block, false});
+    if (!op.steps[depth].in_loop && !levels_[depth].is_sequence) doubts_.push_back({ended});
   }
+  levels_.resize(depth + 1);
+  for (; depth + 1 < op.steps.size(); ++depth) levels_.push_back(enter(op, depth));
 
   calls_.clear();
   for (size_t d = 1; d < levels_.size(); ++d) {
     Level& level = levels_[d];
     level.line = op.steps[d].line;
+    level.statement = op.steps[d].statement;
+    level.last_call = op.steps[d].call;
+    if (level.first_call == 0) level.first_call = level.last_call;
     level.is_anchored = !op.owners.empty();
     level.was_anchored |= level.is_anchored;
     if (level.home == d) calls_.push_back({level.block, level.serial});
@@ -109,44 +104,87 @@ Site LivePlacer::place(int number) {
   return site;
 }
 
-LivePlacer::Sequel LivePlacer::sequel(const ObservedOp& op, size_t depth) {
+bool LivePlacer::goes_on(const ObservedOp& op, size_t depth) {
   const Level& level = levels_[depth + 1];
   const Step& step = op.steps[depth];
-  if (level.call != step.call) return Sequel::kNewCall;
-  if (step.kind != Step::Kind::kMethod || level.home != depth + 1) return Sequel::kSameCall;
+  if (level.call != step.call) return false;
+  if (step.kind != Step::Kind::kMethod || level.home != depth + 1) return true;
   const auto is_inside = [&](std::span<const int> owners) {
     return owners.size() == 1 && index_.outline.contains(level.block, owners.front());
   };
-  if (level.block != 0 && !std::ranges::all_of(op.owners, is_inside)) {
-    const std::vector<int> holders = candidates_.holding(levels_[depth].block, step, op);
-    if (!holders.empty() && !std::ranges::binary_search(holders, level.block)) {
-      // The other block's call starts here only if control has just gone back up.
-      const uint32_t line = op.steps[depth + 1].line;
-      const bool starts_here = level.is_anchored || line < level.line || line == 0 ||
-                               path_below(op, depth) == level.first_path;
-      const bool was_mistaken =
-          !level.was_anchored && index_.outline.blocks[level.block].has_tensors;
-      return starts_here && !was_mistaken ? Sequel::kNewCall : Sequel::kCallBeganEarlier;
-    }
-  }
-  if (first_owner_of(op) != level.first_owner || path_below(op, depth) != level.first_path)
-    return Sequel::kSameCall;
-  return sequel_of_first_op(op, depth);
+  if (level.block == 0 || std::ranges::all_of(op.owners, is_inside))
+    return goes_on_in_loop(op, depth);
+  const std::vector<int> holders = candidates_.holding(levels_[depth].block, step, op);
+  if (holders.empty() || std::ranges::binary_search(holders, level.block))
+    return goes_on_in_loop(op, depth);
+  // Unless control has just gone back up, the other block's call began some ops ago.
+  const uint32_t line = op.steps[depth + 1].line;
+  const bool starts_here = level.is_anchored || line < level.line || line == 0 ||
+                           path_below(op, depth) == level.first_path;
+  if (!starts_here || (!level.was_anchored && index_.outline.blocks[level.block].has_tensors))
+    doubts_.insert(doubts_.end(), {{level.block}, {holders.front()}});
+  return false;
 }
 
-LivePlacer::Sequel LivePlacer::sequel_of_first_op(const ObservedOp& op, size_t depth) const {
-  for (size_t inner = depth + 1; inner < std::min(levels_.size(), op.steps.size() - 1); ++inner) {
-    if (levels_[inner].is_sequence && next_child(inner, op.steps[inner]) != kNone &&
-        op.owners.empty())
-      return Sequel::kSameCall;
-  }
+bool LivePlacer::goes_on_in_loop(const ObservedOp& op, size_t depth) {
+  const Level& level = levels_[depth + 1];
+  const Step& step = op.steps[depth];
+  const Step& inner = op.steps[depth + 1];
+  const auto& blocks = index_.outline.blocks;
+  const bool is_first_again =
+      first_owner_of(op) == level.first_owner && path_below(op, depth) == level.first_path;
+  const bool went_back =
+      inner.statement != 0 && (inner.statement < level.statement ||
+                               (inner.call == level.first_call && inner.call != level.last_call));
   const bool loops_inside = std::ranges::any_of(op.steps.subspan(depth + 1), &Step::in_loop);
-  const bool loops_around = levels_[depth].is_sequence ? next_child(depth, op.steps[depth]) != kNone
-                                                       : op.steps[depth].in_loop;
-  if (loops_inside) return loops_around ? Sequel::kPerhapsNewCall : Sequel::kSameCall;
-  const Outline::Kind kind = index_.outline.blocks[levels_[depth + 1].block].kind;
-  const bool is_leaf = kind == Outline::Kind::kCompiled || kind == Outline::Kind::kHeaderLeaf;
-  return loops_around || is_leaf ? Sequel::kNewCall : Sequel::kPerhapsNewCall;
+  if (!is_first_again && !went_back && !loops_inside && !level.is_sequence) return true;
+  const int next = levels_[depth].is_sequence ? next_child(depth, step) : kNone;
+  const bool loops_around = next != kNone || step.in_loop;
+  if (went_back && !inner.in_loop && loops_around) return false;
+  for (size_t d = depth + 1; is_first_again && d < std::min(levels_.size(), op.steps.size() - 1);
+       ++d) {
+    if (levels_[d].is_sequence && next_child(d, op.steps[d]) != kNone && op.owners.empty())
+      return true;
+  }
+  if (is_first_again && !loops_inside) {
+    // Without the source, a loop could be on either side.
+    const bool is_leaf = blocks[level.block].kind == Outline::Kind::kCompiled ||
+                         blocks[level.block].kind == Outline::Kind::kHeaderLeaf;
+    if (!loops_around && !is_leaf && (!op.owners.empty() || rivals_for(depth, step).size() < 2))
+      doubts_.push_back({level.block, false});
+    return false;
+  }
+  if (!loops_around) return true;
+  if (!matters) return !is_first_again;
+
+  // Only the address of the module that is running tells the two loops apart.
+  const std::array pair{level.block, next};
+  const std::span<const int> rivals =
+      next != kNone ? std::span<const int>(pair) : rivals_for(depth, step);
+  const auto is_same = [&](int block) {
+    return blocks[block].module == blocks[level.block].module;
+  };
+  const bool may_repeat = next == kNone || is_same(next);
+  if (op.owners.empty() && !std::ranges::all_of(rivals, is_same) &&
+      std::ranges::any_of(rivals, matters)) {
+    const int running = find_on_stack(rivals, level.block);
+    if (running != kNone && !is_same(running)) return false;
+    for (size_t i = 0; running == kNone && is_first_again && i < rivals.size(); ++i)
+      doubts_.push_back({rivals[i]});
+  }
+  if (is_first_again && may_repeat) doubts_.push_back({level.block, next != kNone});
+  return true;
+}
+
+const std::vector<int>& LivePlacer::rivals_for(size_t depth, const Step& method) {
+  const int caller = levels_[depth].block;
+  const auto [entry, is_new] = rivals_.try_emplace({caller, method.class_id, method.source.data()});
+  std::vector<int>& rivals = entry->second;
+  if (!is_new) return rivals;
+  rivals = candidates_.spelled_out(caller, method);
+  if (rivals.empty() && !candidates_.is_temporary(method))
+    rivals = candidates_.below(caller, method, /*deep=*/method.opaque);
+  return rivals;
 }
 
 int LivePlacer::next_child(size_t depth, const Step& method) const {
@@ -192,24 +230,27 @@ LivePlacer::Level LivePlacer::enter(const ObservedOp& op, size_t depth) {
   return level;
 }
 
-int LivePlacer::find_on_stack(std::span<const int> blocks, int expected, int previous) const {
-  std::map<int, int> votes;
-  for (const uintptr_t word : stack_words(placer_.entry())) {
-    const auto found = index_.paths.find(std::bit_cast<const void*>(word));
-    if (found == index_.paths.end()) continue;
-    for (const int path : found->second) {
-      const auto after = std::ranges::upper_bound(blocks, path);
-      if (after != blocks.begin() && index_.outline.contains(*(after - 1), path))
-        ++votes[*(after - 1)];
+int LivePlacer::find_on_stack(std::span<const int> blocks, int previous) {
+  if (!on_stack_) {
+    const CallStack& stack = placer_.stack_of(placer_.op_count() - 1);
+    const auto dispatcher = std::ranges::find_if(
+        stack, [](uintptr_t call) { return enters_dispatcher(frames_at(call).front()); });
+    on_stack_.emplace();
+    for (const uintptr_t word :
+         stack_words(placer_.entry(), dispatcher != stack.begin() ? *(dispatcher - 1) : 0)) {
+      const auto found = index_.paths.find(std::bit_cast<const void*>(word));
+      if (found != index_.paths.end())
+        on_stack_->insert(on_stack_->end(), found->second.begin(), found->second.end());
     }
   }
-  // The block that has just returned leaves its address behind.
-  if (votes.size() > 1) votes.erase(previous);
-  if (votes.size() != 1) return kNone;
-  const int block = votes.begin()->first;
-  return block == expected || (block != previous && index_.outline.blocks[block].has_tensors)
-             ? block
-             : kNone;
+  const auto& all = index_.outline.blocks;
+  std::map<int, int> by_module;
+  for (const int block : *on_stack_) {
+    if (std::ranges::binary_search(blocks, block)) by_module.try_emplace(all[block].module, block);
+  }
+  // The block that has just returned may have left its address behind.
+  if (by_module.size() > 1 && previous != kNone) by_module.erase(all[previous].module);
+  return by_module.size() == 1 ? by_module.begin()->second : kNone;
 }
 
 std::pair<int, bool> LivePlacer::pick(std::span<const int> blocks) {
@@ -226,8 +267,11 @@ std::pair<int, bool> LivePlacer::pick(std::span<const int> blocks) {
   };
   if (!matters || std::ranges::none_of(blocks, is_other) || std::ranges::none_of(blocks, matters))
     return {expected, blocks.size() > 1};
-  if (const int running = find_on_stack(blocks, expected, previous); running != kNone)
-    return {running, false};
+  // A method that reads no member need not keep its own address, and then only a stale one shows.
+  const int running = find_on_stack(blocks, previous);
+  if (running != kNone &&
+      (!is_other(running) || (running != previous && index_.outline.blocks[running].has_tensors)))
+    return {is_other(running) ? running : expected, false};
   for (const int block : blocks) doubts_.push_back({block});
   return {expected, true};
 }
@@ -251,13 +295,7 @@ std::pair<int, bool> LivePlacer::choose(const ObservedOp& op, const Step& method
       return {next, false};
   }
   if (holders.size() == 1) return {holders.front(), false};
-  const auto [entry, is_new] = rivals_.try_emplace({caller, method.class_id, method.source.data()});
-  std::vector<int>& rivals = entry->second;
-  if (is_new) {
-    rivals = candidates_.spelled_out(caller, method);
-    if (rivals.empty() && !candidates_.is_temporary(method))
-      rivals = candidates_.below(caller, method, /*deep=*/method.opaque);
-  }
+  const std::vector<int>& rivals = rivals_for(levels_.size() - 1, method);
   if (holders.empty()) return pick(rivals);
   std::vector<int> both;
   std::ranges::set_intersection(holders, rivals, std::back_inserter(both));

@@ -63,24 +63,28 @@ class LivePlacer {
     const int* first_owner = nullptr;
     /// Whether an op of the call has read a tensor of the block, and whether the last one has.
     bool was_anchored = false, is_anchored = false;
-    /// The line in the block's method that led to the last op.
-    uint32_t line = 0;
+    /// The line and the statement in the block's method that led to the last op.
+    uint32_t line = 0, statement = 0;
+    /// The first and the last call that the method has made.
+    uint64_t first_call = 0, last_call = 0;
   };
-  /// Whether an op continues the call of a level.
-  enum class Sequel : uint8_t { kSameCall, kNewCall, kPerhapsNewCall, kCallBeganEarlier };
 
   Site place(int number);
-  Sequel sequel(const ObservedOp& op, size_t depth);
-  /// Tells a call's first op, when it comes again, in a loop inside the call from one around it.
-  Sequel sequel_of_first_op(const ObservedOp& op, size_t depth) const;
+  /// Whether `op` continues the call that its step at `depth` has led to so far.
+  bool goes_on(const ObservedOp& op, size_t depth);
+  /// Does the same for an op whose tensors do not rule that call out. A loop around the call gives
+  /// the next one the same stack.
+  bool goes_on_in_loop(const ObservedOp& op, size_t depth);
+  /// The blocks that the level at `depth` could call by `method`, whatever they read.
+  const std::vector<int>& rivals_for(size_t depth, const Step& method);
   /// The child that the Sequential of the level at `depth` would call next by `method`, or kNone.
   int next_child(size_t depth, const Step& method) const;
   Level enter(const ObservedOp& op, size_t depth);
   /// The block that a method of the last level calls, or kNone; and whether that is a guess.
   std::pair<int, bool> choose(const ObservedOp& op, const Step& method);
   std::pair<int, bool> pick(std::span<const int> blocks);
-  /// Returns the one of `blocks` whose address the stack shows, preferring `expected`, or kNone.
-  int find_on_stack(std::span<const int> blocks, int expected, int previous) const;
+  /// Returns the one of `blocks` whose module has its address on the stack, or kNone.
+  int find_on_stack(std::span<const int> blocks, int previous);
   /// The scope of `block`, with calls of its ancestors up to the last level's block. Those may be
   /// running unseen if the step is `opaque`.
   ScopePtr unseen_scope(int block, bool opaque);
@@ -95,6 +99,8 @@ class LivePlacer {
   std::map<std::tuple<int, int, const char*>, std::vector<int>> rivals_;
   /// For each block, how many of those before it are preferred.
   std::vector<int> preferred_before_;
+  /// The blocks whose addresses are on the present op's stack, once those have been asked for.
+  std::optional<std::vector<int>> on_stack_;
   int placed_ = 0, serials_ = 0;
 };
 

@@ -66,6 +66,8 @@ struct Step {
   /// Whether the user's source has a loop around the call, in the previous step's function or
   /// since.
   bool in_loop = false;
+  /// The first line of the statement that has `line`, or 0 without the user's source.
+  uint32_t statement = 0;
   /// kGuard: the paths of the module named.
   std::span<const int> blocks;
   /// kRegion: the caller's number for it.

@@ -179,7 +179,7 @@ Placer::Path Placer::trace_back(const CallStack& stack, std::string_view op_name
       link.site = c10::hash_combine(link.site, line != 0 ? line : address);
       link.opaque |= frame.opaque;
       link.in_loop |= frame.in_loop;
-      if (link.line == 0) link.line = line;
+      if (link.line == 0) std::tie(link.line, link.statement) = std::tie(line, frame.statement);
       if (line == 0 || frame.library) continue;
       path.location = frame.location;
       link.source = source_line(frame.location);

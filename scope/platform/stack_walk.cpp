@@ -6,6 +6,8 @@
 #include <bit>
 #include <unordered_map>
 
+#include "blockgraph/scope/platform/registers.h"
+
 namespace blockgraph::detail {
 namespace {
 
@@ -70,13 +72,19 @@ struct KnownStack {
   return known_by_depth.emplace(top - here, std::move(stack))->second.calls;
 }
 
-[[gnu::noinline, gnu::no_sanitize_address]] std::vector<uintptr_t> stack_words(const void* entry) {
-  // This saves the callers' registers in the present frame, above the block from alloca.
-  __builtin_unwind_init();
+[[gnu::no_sanitize_address]] std::vector<uintptr_t> stack_words(const void* entry, uintptr_t call) {
   std::vector<uintptr_t> words;
-  for (const auto* word =
-           static_cast<const volatile uintptr_t*>(__builtin_alloca(sizeof(uintptr_t)));
-       std::bit_cast<uintptr_t>(word) < std::bit_cast<uintptr_t>(entry); ++word) {
+  const auto* word = static_cast<const uintptr_t*>(entry);
+  auto visit = [&](_Unwind_Context* frame) {
+    if (_Unwind_GetIP(frame) != call + 1) return _URC_NO_REASON;
+    for (const int number : kPreservedRegisters) words.push_back(_Unwind_GetGR(frame, number));
+    word = std::bit_cast<const uintptr_t*>(_Unwind_GetCFA(frame));
+    return _URC_END_OF_STACK;
+  };
+  _Unwind_Backtrace([](_Unwind_Context* frame,
+                       void* data) { return (*static_cast<decltype(visit)*>(data))(frame); },
+                    &visit);
+  for (; word < entry; ++word) {
     const uintptr_t value = *word;
     words.push_back(value);
   }

@@ -12,6 +12,7 @@
 #include <typeinfo>
 #include <utility>
 
+#include "blockgraph/scope/platform/registers.h"
 #include "blockgraph/scope/platform/system.h"
 
 namespace blockgraph::detail {
@@ -33,29 +34,19 @@ struct ThrowWatch {
 thread_local const ThrowWatch* current_throw_watch = nullptr;
 
 /// The frames of the unwinder are mostly unset, and hold what earlier calls left on the stack. So
-/// this moves `start` past them, and adds to `words` the registers that they had saved. On another
-/// processor it does nothing.
-void skip_unwinder([[maybe_unused]] const uintptr_t*& start,
-                   [[maybe_unused]] std::vector<uintptr_t>& words) {
-#if defined(__x86_64__) || defined(__aarch64__)
-  // These are DWARF's numbers for the registers that a call preserves.
-#ifdef __x86_64__
-  static constexpr int kPreserved[] = {3, 6, 12, 13, 14, 15};
-#else
-  static constexpr int kPreserved[] = {19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29};
-#endif
+/// this moves `start` past them, and adds to `words` the registers that they had saved.
+void skip_unwinder(const uintptr_t*& start, std::vector<uintptr_t>& words) {
   auto visit = [&, is_past = false](_Unwind_Context* frame) mutable {
     const bool raises =
         _Unwind_GetRegionStart(frame) == std::bit_cast<uintptr_t>(&_Unwind_RaiseException);
     if (!std::exchange(is_past, raises)) return _URC_NO_REASON;
-    for (const int number : kPreserved) words.push_back(_Unwind_GetGR(frame, number));
+    for (const int number : kPreservedRegisters) words.push_back(_Unwind_GetGR(frame, number));
     start = std::bit_cast<const uintptr_t*>(_Unwind_GetCFA(frame));
     return _URC_END_OF_STACK;
   };
   _Unwind_Backtrace([](_Unwind_Context* frame,
                        void* data) { return (*static_cast<decltype(visit)*>(data))(frame); },
                     &visit);
-#endif
 }
 
 [[gnu::no_sanitize("address")]] void note_throw(const ThrowWatch& watch) {

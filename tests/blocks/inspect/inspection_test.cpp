@@ -97,7 +97,8 @@ TEST(StepProfile, HasForwardBackwardAndRecomputationByBlock) {
                    profile.times("h.1").backward);
   bg::draw(profile.graph(), folder / "step.html", {.profile = profile});
   EXPECT_THAT(text_of(folder / "step.html"), HasSubstr("\"step\":["));
-  EXPECT_TRUE(support::refuses([&] { bg::Program(profile.graph())({x}); }, {"cannot run itself"}));
+  EXPECT_TRUE(
+      support::refuses([&] { bg::Program(profile.graph())({x, x}); }, {"cannot run itself"}));
 }
 
 TEST(StepProfile, LibtorchsProfilerShowsARangeForEachBlock) {
