@@ -95,6 +95,15 @@ uint32_t statement_of(const SourceLocation& location) {
   return first;
 }
 
+/// Whether a source file has been saved since the code at `address` was linked. Its lines may then
+/// have moved.
+bool is_newer_than_code(const std::filesystem::path& source, uintptr_t address) {
+  const std::string binary =
+      cpptrace::raw_trace{{address}}.resolve_object_trace().frames.at(0).object_path;
+  std::error_code ignored;
+  return last_write_time(source, ignored) > std::filesystem::last_write_time(binary, ignored);
+}
+
 std::vector<Frame> resolve(uintptr_t address) {
   const std::string object = binary_at(address);
   if (is_language_runtime(object) || starts_with_any(object, {"libblockgraph.", "libcpptrace."})) {
@@ -115,8 +124,10 @@ std::vector<Frame> resolve(uintptr_t address) {
     if (!frame.opaque) {
       frame.location = {*symbols().files.insert(found.filename).first, found.line.value()};
       frame.library |= is_library_header(found.filename);
-      frame.in_loop = !frame.library && is_in_loop(frame.location);
-      frame.statement = frame.library ? 0 : statement_of(frame.location);
+      if (!frame.library && !is_newer_than_code(found.filename, address)) {
+        frame.in_loop = is_in_loop(frame.location);
+        frame.statement = statement_of(frame.location);
+      }
     }
     frames.push_back(std::move(frame));
   }

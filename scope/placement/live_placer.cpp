@@ -15,6 +15,11 @@ uint64_t path_below(const ObservedOp& op, size_t depth) {
   return path;
 }
 
+/// Whether the block is one of libtorch's layers, as opposed to a container or a user's class.
+bool is_layer(const Outline::Block& block) {
+  return block.kind == Outline::Kind::kCompiled || block.kind == Outline::Kind::kHeaderLeaf;
+}
+
 const int* first_owner_of(const ObservedOp& op) {
   return op.owners.empty() ? nullptr : op.owners.front().data();
 }
@@ -148,10 +153,9 @@ bool LivePlacer::goes_on_in_loop(const ObservedOp& op, size_t depth) {
   }
   if (is_first_again && !loops_inside) {
     // Without the source, a loop could be on either side.
-    const bool is_leaf = blocks[level.block].kind == Outline::Kind::kCompiled ||
-                         blocks[level.block].kind == Outline::Kind::kHeaderLeaf;
-    if (!loops_around && !is_leaf && (!op.owners.empty() || rivals_for(depth, step).size() < 2))
-      doubts_.push_back({level.block, false});
+    if (!loops_around && !is_layer(blocks[level.block]) &&
+        (!op.owners.empty() || rivals_for(depth, step).size() < 2))
+      doubts_.push_back({level.block});
     return false;
   }
   if (!loops_around) return true;
@@ -222,6 +226,12 @@ LivePlacer::Level LivePlacer::enter(const ObservedOp& op, size_t depth) {
              !(step.kind == Step::Kind::kGuard || candidates_.matches(0, step))) {
     return level;
   }
+  // Without debug info, only the tensors of one of libtorch's layers show where its call lies.
+  const auto lacks_lines = [](const Step& each) { return each.opaque && each.line == 0; };
+  const Outline::Block& entered = index_.outline.blocks[level.block];
+  if (step.kind == Step::Kind::kMethod && !(is_layer(entered) && entered.has_tensors) &&
+      (lacks_lines(step) || lacks_lines(op.steps[depth + 1])))
+    doubts_.push_back({level.block, false});
   // The function that was called may do more than call the root, so that has a call of its own too.
   level.home = depth + 1;
   level.serial = ++serials_;

@@ -62,7 +62,10 @@ class Lora {
     }
   }
 
-  void hooked() { net_(tokens_).mean().backward(); }
+  void hooked() {
+    const Tensor loss = net_(tokens_).mean();
+    loss.backward();
+  }
 
   /// Has the code of the example's GPT-2, with the adapters written into it.
   void edited() {
@@ -105,10 +108,9 @@ void lora() {
 
 }  // namespace hooks_benchmark
 
-int main(int argc, char** /*argv*/) try {
+int main() try {
   torch::set_num_threads(1);
   hooks_benchmark::tiny();
-  if (argc > 1) return 0;
   hooks_benchmark::looking();
   hooks_benchmark::lora();
 } catch (const std::exception& error) {

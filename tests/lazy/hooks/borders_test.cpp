@@ -63,7 +63,7 @@ bool starts_with(const Tensors& all, const Tensors& some) {
 
 TEST(GeneratedBorders, AHookGetsTheRightTensorsOrTheCallIsRefused) {
   const char* more = std::getenv("PLACEMENT_SEEDS");
-  int tried = 0, refused = 0, refused_late = 0;
+  int tried = 0, refused = 0;
   for (unsigned seed = 0; seed < (more != nullptr ? std::stoul(more) : 300); ++seed) {
     torch::manual_seed(seed);
     const nn::Sequential model =
@@ -95,19 +95,15 @@ TEST(GeneratedBorders, AHookGetsTheRightTensorsOrTheCallIsRefused) {
       } catch (const bg::Error& error) {
         ++refused;
         EXPECT_THAT(error.what(), testing::HasSubstr("bg::ScopeGuard"));
-        if (!starts_with(oracle.inputs, inputs) || !starts_with(oracle.outputs, outputs)) {
-          ++refused_late;
-          if (std::getenv("LATE"))
-            std::cout << "LATE " << seed << " " << block.path() << " " << error.what() << "\n"
-                      << net;
-        }
+        EXPECT_TRUE(starts_with(oracle.inputs, inputs) && starts_with(oracle.outputs, outputs))
+            << "seed " << seed << ", " << block.path() << '\n'
+            << net;
       }
       before.remove();
       after.remove();
     }
   }
-  std::cout << refused << " of " << tried << " hooked blocks refused, " << refused_late
-            << " after a hook had got a wrong tensor\n";
+  std::cout << refused << " of " << tried << " hooked blocks refused\n";
   EXPECT_LT(refused, tried * (std::getenv("STRIPPED") != nullptr ? 0.95 : 0.6));
 }
 
