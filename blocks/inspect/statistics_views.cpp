@@ -26,12 +26,13 @@ std::array<std::string, 4> figures_of(const std::optional<TensorStatistics>& ten
 /// Returns a cell with a bar that fills a `share` of it.
 std::string bar_cell(double share, std::string_view colour) {
   constexpr int kWidth = 90;
+  constexpr int kGap = 4;
   const long width = std::isfinite(share) ? std::lround(std::clamp(share, 0.0, 1.0) * kWidth) : 0;
-  if (width == 0) return fmt::format(R"(<TD WIDTH="{}"></TD>)", kWidth);
+  if (width < 2) return fmt::format(R"(<TD WIDTH="{}"></TD>)", kWidth + kGap);
   return fmt::format(
-      R"(<TD WIDTH="{}"><TABLE ALIGN="LEFT" FIXEDSIZE="TRUE" WIDTH="{}" HEIGHT="9" BORDER="0" )"
-      R"(CELLSPACING="0" CELLPADDING="0" BGCOLOR="{}"><TR><TD></TD></TR></TABLE></TD>)",
-      kWidth, width, colour);
+      R"(<TD><TABLE BORDER="0" CELLSPACING="0" CELLPADDING="0"><TR>)"
+      R"(<TD WIDTH="{}" BGCOLOR="{}"></TD><TD WIDTH="{}"></TD></TR></TABLE></TD>)",
+      width, colour, kWidth + kGap - width);
 }
 
 /// Places deviations on a logarithmic scale, from a decade below the smallest to the largest.
