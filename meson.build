@@ -170,7 +170,8 @@ meson.override_dependency(
 if has_onnx
   subdir('blocks/onnx')
 endif
-alias_target('libraries', library, has_onnx ? onnx_library : [])
+subdir('blocks/cli')
+alias_target('libraries', library, has_onnx ? onnx_library : [], command)
 
 install_headers('blocks/blockgraph.h', version_header, subdir: 'blockgraph')
 install_headers(public_headers, subdir: 'blockgraph', preserve_path: true)

@@ -1,9 +1,12 @@
 #pragma once
 
+#include "blockgraph/blocks/compare.h"
 #include "blockgraph/blocks/deferred.h"
 #include "blockgraph/blocks/draw_backward.h"
+#include "blockgraph/blocks/exported.h"
 #include "blockgraph/blocks/net.h"
 #include "blockgraph/blocks/optimized.h"
+#include "blockgraph/blocks/scripted.h"
 #include "blockgraph/blocks/weights.h"
 #include "blockgraph/lazy/draw/draw.h"
 #include "blockgraph/lazy/graph/queries.h"

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <set>
 
+#include "blockgraph/blocks/imported.h"
 #include "blockgraph/lazy/tensor/storage.h"
 
 namespace blockgraph::detail {
@@ -34,7 +35,8 @@ void Ties::follow_assignments(const Tree& tree) {
 
   for (int b = 0; b < std::ssize(live_); ++b) {
     const BlockData& block = tree.blocks[b];
-    if (block.type == BlockType::kModule) continue;
+    // A module from Python keeps no tensor in a member, so whatever looks like one is a stale word.
+    if (block.type == BlockType::kModule || block.module->as<ImportedModule>() != nullptr) continue;
     // The members of a shared module are known under its first path.
     const Outline::Block& module = tree.modules.outline.blocks[block.outline];
     const int owner = tree.blocks[module.module].outline;

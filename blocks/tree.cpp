@@ -4,6 +4,7 @@
 #include <bit>
 #include <map>
 
+#include "blockgraph/blocks/imported.h"
 #include "blockgraph/lazy/tensor/registries.h"
 #include "blockgraph/scope/platform/heap.h"
 #include "blockgraph/scope/text.h"
@@ -143,13 +144,15 @@ struct Tree::Builder {
     std::vector<Outline::Block>& outline = tree.modules.outline.blocks;
     const int self = static_cast<int>(tree.blocks.size());
     const int place = static_cast<int>(outline.size());
+    const bool is_imported = module->as<ImportedModule>() != nullptr;
     tree.modules.labels.push_back(add({name, BlockType::kModule, module, place}, parent,
-                                      module.get(), short_class(names.front())));
+                                      module.get(),
+                                      is_imported ? module->name() : short_class(names.front())));
     tree.modules.paths[module.get()].push_back(place);
     outline.push_back({.name = name,
                        .parent = parent == kNone ? kNone : tree.blocks[parent].outline,
                        .module = tree.blocks[self].identity->first,
-                       .kind = kind_of(names)});
+                       .kind = is_imported ? Kind::kCompiled : kind_of(names)});
     for (const std::string& class_name : names) {
       const auto [id, first] = class_ids.try_emplace(class_name, class_ids.size());
       if (first) tree.modules.outline.classes.push_back(class_name);

@@ -1,6 +1,7 @@
 folders += {
   'scope': [
     'config.cpp',
+    'foreign_line.cpp',
     'log.cpp',
     'scope.cpp',
     'text.cpp',

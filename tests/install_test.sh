@@ -29,6 +29,11 @@ sed -E 's/^.* for //; s/^blockgraph::(detail::)?//; s/[^[:alnum:]_].*//' exports
     grep -rqw "$name" "$prefix/include" || { echo "No installed header has $name." && exit 1; }
   done
 
+if [[ -f $build/blocks/cli/blockgraph ]]; then
+  echo "== the command"
+  "$prefix/bin/blockgraph" summary "$checkout/tests/blocks/exported/files/language.pt2" | grep LayerNorm
+fi
+
 project pkg-config
 read -ra flags < <(pkg-config --cflags --libs blockgraph)
 "${cxx[@]}" -g1 main.cpp "${flags[@]}" -o main

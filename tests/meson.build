@@ -91,6 +91,15 @@ suites = {
       'lazy/pipeline/pipeline_state_test',
     ],
   ],
+  'exported': [
+    [
+      'blocks/exported/exported_test',
+      'blocks/exported/refusals_test',
+      'blocks/exported/tools_test',
+      'blocks/exported/scripted_test',
+      'blocks/exported/compare_test',
+    ],
+  ],
   'state': [['lazy/members/ordinary_state_test']],
   'graph': [
     [
@@ -156,6 +165,7 @@ if has_onnx
         'lazy/onnx/hard_values',
         'lazy/onnx/onnx_rules_test',
         'lazy/onnx/onnx_manual_test',
+        'blocks/exported/onnx_test',
       ],
     ],
   }
@@ -303,11 +313,20 @@ foreach name, strip : {'O3': [], 'no_debug_info': ['-Wl,-S'], 'stripped': ['-s']
   )
 endforeach
 
+if cli11.found()
+  test(
+    'command',
+    find_program('blocks/exported/command_test.sh'),
+    args: [command, has_onnx ? 'onnx' : 'no-onnx'],
+    timeout: 300,
+  )
+endif
+
 test(
   'install',
   find_program('install_test.sh'),
   args: [meson.project_source_root(), meson.project_build_root()],
-  depends: library,
+  depends: [library, command],
   timeout: 600,
 )
 
@@ -331,3 +350,13 @@ foreach name : ['bench', 'layer_sweep', 'live', 'pictures']
   benchmark(name, benchmarks[name], timeout: 1200)
 endforeach
 alias_target('all_benchmarks', every_benchmark)
+
+# `./dev pretrained` and `./dev bench` run this on files that Python has exported.
+if has_onnx
+  executable(
+    'architectures',
+    'reference/architectures.cpp',
+    build_by_default: false,
+    dependencies: [blockgraph_onnx_dep, json],
+  )
+endif

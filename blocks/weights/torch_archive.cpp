@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "blockgraph/blocks/weights/exported_weights.h"
 #include "blockgraph/blocks/weights/legacy_formats.h"
 #include "blockgraph/blocks/weights/safetensors_files.h"
 #include "blockgraph/blocks/weights/script_classes.h"
@@ -29,8 +30,18 @@ TorchArchive::TorchArchive(std::shared_ptr<const File> file, TorchFormat format)
   std::ranges::stable_sort(found_.tensors, {}, &StoredTensor::offset);
 }
 
+void TorchArchive::open_exported() {
+  const std::filesystem::path& path = file_->path();
+  for (auto& [key, tensor] : exported_tensors(*zip_, exported_program_name(*zip_, path), path)) {
+    const PickledTensor& view = found_.views[key] = std::move(tensor.view);
+    found_.tensors.push_back({key, view.dtype, view.sizes, path, view.storage.offset, view.bytes,
+                              view.obstacle, /*holder_length=*/0, /*is_aside=*/tensor.is_constant});
+  }
+}
+
 void TorchArchive::open_zip() {
   const ZipRecords& zip = zip_.emplace(file_);
+  if (is_exported_archive(zip)) return open_exported();
   if (zip.find("byteorder")) {
     const std::string order = zip.text("byteorder", Pickle::kMaxBytes, "the byte order");
     is_big_endian_ = order == "big";

@@ -8,8 +8,8 @@
 
 namespace blockgraph::detail {
 
-/// A file that torch.save or torch.jit.save writes in Python, or torch::save in C++. The key of a
-/// tensor is its path through the dicts, lists and modules around it, joined by dots.
+/// A file that torch.save, torch.jit.save or torch.export.save writes in Python, or torch::save in
+/// C++. A tensor's key is its path through the dicts, lists and modules around it, joined by dots.
 class TorchArchive {
  public:
   /// Reads the file's pickle, and no tensor's data.
@@ -28,6 +28,7 @@ class TorchArchive {
 
  private:
   void open_zip();
+  void open_exported();
   /// Returns the bytes from the tensor's first element to its last, in memory of their own.
   at::Tensor read_span(const PickledTensor& view, const std::string& key) const;
 

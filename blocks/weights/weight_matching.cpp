@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "blockgraph/blocks/imported.h"
 #include "blockgraph/blocks/part_access.h"
 #include "blockgraph/blocks/ties.h"
 #include "blockgraph/blocks/weights/key_faults.h"
@@ -280,7 +281,7 @@ class Matcher {
     for (const auto& [first, load] : wanted_) {
       if (load || explained.contains(first)) continue;
       const BlockData& block = tree_.blocks[first];
-      if (predates_counter(block)) {
+      if (predates_counter(block) || !is_persistent(block)) {
         result_.kept.push_back(block.tensor());
       } else {
         result_.report.missing.push_back(block.scope->path());
@@ -350,6 +351,11 @@ class Matcher {
 };
 
 }  // namespace
+
+bool is_persistent(const BlockData& block) {
+  const auto* imported = block.module->as<ImportedModule>();
+  return imported == nullptr || imported->is_persistent(block.name);
+}
 
 Matching match_weights(const Part& part, const Checkpoint& checkpoint, const LoadOptions& options,
                        const std::filesystem::path& source) {

@@ -36,12 +36,17 @@ struct Matching {
   /// The registered tensors that an assignment has replaced, and that nothing reads.
   std::vector<at::Tensor> replaced;
   /// The counters of batch norms that a file from before PyTorch 0.4.1 lacks. They keep the value
-  /// that the constructor gave them, as they do in Python.
+  /// that the constructor gave them, as they do in Python, and so do buffers that are not
+  /// persistent.
   std::vector<at::Tensor> kept;
   /// What the keys in the state dict have before the part that `map_key` sees, such as "module.".
   std::string key_start;
   LoadReport report;
 };
+
+struct BlockData;
+/// Whether a state dict has this parameter or buffer. Only a model from Python has any other.
+bool is_persistent(const BlockData& block);
 
 /// Pairs the checkpoint's keys with the tensors of `part`. If they do not fit as `options` ask,
 /// this throws, and names `source`, all faults and what would mend them.

@@ -28,6 +28,7 @@ std::unordered_map<std::string, KeyMapping> keys_to_save(const Part& part,
   for (const Block& block : part.tensors()) {
     if (options.filter && !options.filter(block)) continue;
     const int index = detail::Tree::index_of(block);
+    if (!detail::is_persistent(tree.blocks[index])) continue;
     auto mapping = options.map_key ? options.map_key(block.path()) : KeyMapping{block.path()};
     for (auto [other, end] = tied.equal_range(ties.first(index)); !mapping && other != end;
          ++other) {

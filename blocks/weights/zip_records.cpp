@@ -95,6 +95,12 @@ void ZipRecords::read_checksums() {
   }
 }
 
+std::vector<std::string> ZipRecords::names() const {
+  std::vector<std::string> found;
+  for (const auto& [name, checksum] : checksums_) found.push_back(name);
+  return found;
+}
+
 std::optional<ZipRecords::Extent> ZipRecords::find(const std::string& record) const {
   // No data deflates by more than this, so a larger size must not lead to an allocation.
   constexpr size_t kBestRatio = 1032;

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <unordered_map>
+#include <vector>
 
 namespace caffe2::serialize {
 class PyTorchStreamReader;
@@ -30,6 +31,8 @@ class ZipRecords {
   ZipRecords& operator=(const ZipRecords&) = delete;
   ~ZipRecords();
 
+  /// Returns the names of all records, in no order.
+  std::vector<std::string> names() const;
   /// Returns nothing if the record is absent, or if what the archive says of it cannot be true.
   std::optional<Extent> find(const std::string& record) const;
   /// Unpacks a record of that many `bytes` into `data`. If it is damaged, this throws an error that

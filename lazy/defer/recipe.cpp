@@ -3,6 +3,7 @@
 #include <list>
 #include <map>
 
+#include "blockgraph/lazy/defer/conversion.h"
 #include "blockgraph/lazy/graph/slice.h"
 #include "blockgraph/lazy/run/generators.h"
 #include "blockgraph/lazy/run/plan.h"
@@ -52,8 +53,9 @@ void compute(const Recipe& recipe, std::span<const std::pair<uint32_t, Fill*>> f
     generators.emplace_back(generator);
   std::vector<ValueId> values;
   for (const auto& [storage, fill] : fills) values.push_back(recipe.storages.at(storage).value);
-  const auto results =
-      run_construction(recipe.graph, recipe.draws, slice(recipe.graph, values), values);
+  const auto results = recipe.read ? std::vector{recipe.read()}
+                                   : run_construction(recipe.graph, recipe.draws,
+                                                      slice(recipe.graph, values), values);
   for (size_t i = 0; i < results.size(); ++i) {
     Fill& fill = *fills[i].second;
     at::Tensor whole = as_bytes(results[i].storage());
@@ -136,6 +138,19 @@ at::Tensor values_of_deferred(const at::Tensor& lazy) {
   Fill fill;
   compute(*state.recipe, std::array{std::pair(state.recipe_storage, &fill)}, std::nullopt);
   return over_fill(lazy, fill);
+}
+
+at::Tensor defer_reading(const TensorType& type, std::function<at::Tensor()> read) {
+  at::Tensor lazy = make_lazy(type.sizes, type.strides, type.dtype, type.device);
+  LazyState& state = *lazy_state(lazy);
+  state.session = 0;
+  state.recipe = std::make_shared<Recipe>();
+  state.recipe->graph.values.push_back({.type = type});
+  state.recipe->storages[0] = {ValueId{0}, {WeakTensor(lazy.getIntrusivePtr())}};
+  state.recipe->read = std::move(read);
+  poison(lazy.storage(), kDeferred);
+  let_convert(lazy);
+  return lazy;
 }
 
 void withhold(const at::Tensor& tensor, std::string_view name) {

@@ -34,6 +34,8 @@ class Recipe {
   std::unordered_map<uint32_t, Entry> storages;
   /// The module that the construction returned; only ever compared.
   const void* root = nullptr;
+  /// If this is set, it gives the one tensor of the recipe, in place of the graph's nodes.
+  std::function<at::Tensor()> read;
 };
 
 /// Runs `nodes` of a construction with each random one at its place in the stream, and leaves the
@@ -53,6 +55,9 @@ void fill_deferred(std::span<const at::Tensor> tensors, const void* whole,
 
 /// Returns the values that a deferred tensor would get, and leaves it deferred.
 at::Tensor values_of_deferred(const at::Tensor& lazy);
+
+/// Returns a deferred tensor of this type, whose values `read` gives when they are asked for.
+at::Tensor defer_reading(const TensorType& type, std::function<at::Tensor()> read);
 
 /// Makes a real tensor deferred, with its present values as the recipe, since a call that has half
 /// happened was to give it others. `name` is for the message that it throws when it is used.

@@ -8,7 +8,7 @@ source:
 
 build:
   script:
-    - meson setup build --prefix "$PREFIX" -Dlibtorch="$PREFIX" -Dcmake_prefix_path="$PREFIX" -Donnx=enabled
+    - meson setup build --prefix "$PREFIX" -Dlibtorch="$PREFIX" -Dcmake_prefix_path="$PREFIX" -Donnx=enabled -Dcli=enabled
     - meson compile -C build -j "$CPU_COUNT"
     - meson install -C build --no-rebuild
 
@@ -29,6 +29,7 @@ requirements:
     - libpng 1.6.*
     - libhwy 1.4.*
     - zlib 1.3.*
+    - cli11 2.7.*
     - libonnx 1.22.*
     - libprotobuf
     - libabseil

@@ -11,6 +11,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "blockgraph/scope/foreign_line.h"
 #include "blockgraph/scope/platform/binaries.h"
 
 namespace blockgraph::detail {
@@ -51,6 +52,7 @@ bool is_library_header(std::string_view file) {
 }
 
 std::vector<Frame> resolve(uintptr_t address) {
+  if (foreign_line_at(address) != nullptr) return {Frame{.library = true}};
   const std::string object = binary_at(address);
   if (is_language_runtime(object) || starts_with_any(object, {"libblockgraph.", "libcpptrace."})) {
     return {Frame{.library = true}};

@@ -7,6 +7,7 @@
 #include <range/v3/range/conversion.hpp>
 #include <range/v3/view/transform.hpp>
 
+#include "blockgraph/scope/foreign_line.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/placement/attribution.h"
 #include "blockgraph/scope/text.h"
@@ -115,7 +116,7 @@ void Placer::push(Guard guard) {
 ScopePtr Placer::enter_module(const void* module, const ScopePtr& current) {
   const auto found = index_.paths.find(module);
   if (found == index_.paths.end()) return nullptr;
-  push({.blocks = found->second, .in_own_method = true});
+  push({.blocks = found->second, .in_own_method = foreign_line() == nullptr});
   const int block = std::ranges::max(found->second, {}, [&](int b) {
     return index_.labels[b]->path.starts_with(current->path());
   });
@@ -174,6 +175,11 @@ Placer::Path Placer::trace_back(const CallStack& stack, std::string_view op_name
       path.location = frame.location;
       link.source = source_line(frame.location);
     }
+  }
+  // An interpreter names each of its blocks with a guard, so none can be running unseen.
+  if (const SourceLocation* line = stack.empty() ? nullptr : foreign_line_at(stack.back())) {
+    path.location = *line;
+    link.opaque = false;
   }
   finish_step(path.steps, link, Step::Kind::kOp, hash_text(op_name));
   return path;

@@ -6,6 +6,8 @@
 #include <bit>
 #include <unordered_map>
 
+#include "blockgraph/scope/foreign_line.h"
+
 namespace blockgraph::detail {
 namespace {
 
@@ -46,6 +48,11 @@ struct KnownStack {
   return std::move(walk.stack);
 }
 
+CallStack with_foreign_line(CallStack calls) {
+  if (const SourceLocation* line = foreign_line()) calls.push_back(address_of_foreign_line(line));
+  return calls;
+}
+
 }  // namespace
 
 // Unwinding interprets each frame's tables, which costs as much as the rest of tracing an op. But a
@@ -62,12 +69,13 @@ struct KnownStack {
     const auto is_there = [&](uintptr_t depth, uintptr_t call) {
       return holds_return_to(top - depth, call);
     };
-    if (std::ranges::equal(known.depths, known.calls, is_there)) return known.calls;
+    if (std::ranges::equal(known.depths, known.calls, is_there))
+      return with_foreign_line(known.calls);
   }
   KnownStack stack = unwind(top, here);
-  if (stack.depths.empty()) return std::move(stack.calls);
+  if (stack.depths.empty()) return with_foreign_line(std::move(stack.calls));
   if (known_by_depth.size() == kMaxKnown) known_by_depth.clear();
-  return known_by_depth.emplace(top - here, std::move(stack))->second.calls;
+  return with_foreign_line(known_by_depth.emplace(top - here, std::move(stack))->second.calls);
 }
 
 }  // namespace blockgraph::detail

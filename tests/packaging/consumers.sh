@@ -12,6 +12,8 @@ uses_the_package() {
 }
 
 from_package() {
+  blockgraph summary "$checkout/tests/blocks/exported/files/language.pt2" | grep LayerNorm
+
   project package-cmake
   snippet docs/installing.md cmake >CMakeLists.txt
   add_export_to_cmake
