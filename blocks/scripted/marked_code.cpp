@@ -160,9 +160,19 @@ class SizeFlow {
   std::unordered_set<const jit::Value*> sizes_;
 };
 
+/// An IValue tells a list of optional tensors by the address of its type, and TorchScript makes
+/// types of its own. Whoever watches ops would then not see the indices of `index`.
+void use_known_list_type(jit::Node& node) {
+  const c10::TypePtr known = c10::ListType::create(c10::getTypePtr<std::optional<at::Tensor>>());
+  for (jit::Value* output : node.outputs()) {
+    if (*output->type() == *known) output->setType(known);
+  }
+}
+
 void mark_lines(jit::Graph& graph, std::vector<const SourceLocation*>& lines) {
   SizeFlow flow;
   for (jit::Node* node : nodes_within(*graph.block())) {
+    use_known_list_type(*node);
     const c10::Symbol kind = node->kind();
     if (kind == jit::prim::fork) mark_lines(*node->g(jit::attr::Subgraph), lines);
     if (kind == jit::prim::Constant || kind == jit::prim::GetAttr ||

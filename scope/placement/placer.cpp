@@ -75,6 +75,7 @@ bool is_called_without_object(const Frame& method, std::string_view line) {
 }
 
 bool lacks_debug_info(const CallStack& stack) {
+  if (!stack.empty() && foreign_line_at(stack.back()) != nullptr) return false;
   return std::ranges::any_of(stack, [](uintptr_t at) { return frames_at(at).back().opaque; });
 }
 

@@ -2,6 +2,7 @@
 
 #include <blockgraph/blockgraph.h>
 #include <blockgraph/onnx.h>
+#include <torch/csrc/jit/serialization/import.h>
 #include <torch/torch.h>
 
 #include "models/gpt2.h"

@@ -21,6 +21,7 @@ expect() {
 expect 0 '^blockgraph [0-9]+\.[0-9]+' --version
 expect 0 'summary' --help
 expect 0 'LayerNorm' summary "$files/language.pt2"
+if grep -- -g1 printed; then exit 1; fi
 expect 0 '"float32\[3, 7, 16\]"' summary --json --input 3x7 "$files/language.pt2"
 expect 0 '"class": "Nested"' summary --json "$files/nested.pt2"
 expect 0 'BatchNorm2d' summary "$files/scripted.pt" --input 2x3x6x6

@@ -62,6 +62,14 @@ TEST(Scripted, TheModeOfATracedModuleIsFixed) {
   EXPECT_TRUE(refuses([&] { model->train(); }, {"traced or frozen in eval mode", "aten::dropout"}));
 }
 
+TEST(Scripted, AGraphSeesTheIndicesOfAnIndex) {
+  torch::jit::Module script("Picking");
+  script.define("def forward(self, x):\n  return x[:, x.argmax(1)]\n");
+  const auto net = bg::wrap(script);
+  const Tensor x = torch::eye(3), other = x.flip(0) * 2;
+  EXPECT_TRUE(same_bits(frozen(net.trace(x))(other), net(other)[0]));
+}
+
 TEST(Scripted, ATraceLeavesItsAttributesAlone) {
   torch::jit::Module script("Counting");
   script.register_buffer("total", torch::zeros(2));
