@@ -18,6 +18,7 @@ dependencies:
   - libpng=1.6
   - libhwy=1.4
   - zlib=1.3
+  - libdeflate=1.25
   - cli11=2.7
   - gtest=1.18
   - jemalloc=5.3

@@ -34,6 +34,12 @@ helpers = [
   dependency('libhwy', version: '>=1.2', include_type: 'system'),
 ]
 
+# Its checksums are several times as fast as zlib's, which halves the time to load PyTorch's files.
+libdeflate = dependency('libdeflate', include_type: 'system', required: false)
+if libdeflate.found()
+  helpers += libdeflate
+endif
+
 onnx = dependency(
   'ONNX',
   version: '>=1.19',  # Its checker has to know opset 24.
@@ -118,6 +124,9 @@ joins = {
   'blocks/trace': 'blocks',
 }
 units = {'lazy/draw': '#include "@0@"\n'.format(page_files)}
+if libdeflate.found()
+  units += {'blocks/weights': '#define BLOCKGRAPH_HAS_LIBDEFLATE\n'}
+endif
 foreach folder, names : folders
   unit = joins.get(folder, folder)
   includes = units.get(unit, '')

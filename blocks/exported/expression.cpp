@@ -155,7 +155,8 @@ class Expression::Parser {
 
   /// Reads a path from the arguments, such as "L['batch'].mask.size()[0]".
   void read_source() {
-    const char* begin = take_prefix(1).data();
+    const std::string_view whole = rest_;
+    rest_.remove_prefix(1);
     while (rest_.starts_with('[') || rest_.starts_with('.')) {
       if (rest_.starts_with('[')) {
         take_through(']');
@@ -164,7 +165,7 @@ class Expression::Parser {
       take_word();
       if (rest_.starts_with("()")) rest_.remove_prefix(2);
     }
-    add_variable({begin, rest_.data()});
+    add_variable(whole.substr(0, whole.size() - rest_.size()));
   }
 
   void read_number() {

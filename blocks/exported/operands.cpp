@@ -204,7 +204,7 @@ bool Operands::convert(Operand& operand, const c10::TypePtr& type) const {
     return false;
   operand.element = element->kind() == SymIntType ? c10::IntType::get() : element;
   // An IValue tells a list of optional tensors by the address of this very type.
-  if (const c10::TypePtr known = c10::getTypePtr<std::optional<at::Tensor>>(); *element == *known)
+  if (const c10::TypePtr& known = c10::getTypePtr<std::optional<at::Tensor>>(); *element == *known)
     operand.element = known;
   // A list of tensors is made for each call, since whoever watches ops may replace its items.
   const auto is_plain = [](const Operand& item) {

@@ -43,7 +43,7 @@ void Signature::read_names(const nlohmann::json& module) {
     size_t position = 0;
     if (path[0].name == "0") {
       std::from_chars(name.data(), name.data() + name.size(), position);
-      name = position < names.size() ? names[position] : "args_" + name;
+      name = position < names.size() ? names[position] : fmt::format("args_{}", name);
     } else {
       const size_t listed = std::ranges::find(names, name) - names.begin();
       position = named.try_emplace(name, listed < names.size() ? listed : arguments_).first->second;

@@ -9,7 +9,8 @@ namespace {
 
 using nlohmann::json;
 
-constexpr size_t kMaxSpecDepth = 64, kMaxSpecBytes = 10'000'000;
+constexpr size_t kMaxSpecDepth = 64, kMaxSpecBytes = 10'000'000, kMaxLeaves = 100'000;
+constexpr size_t kMaxNameBytes = 1000;
 
 /// Returns the names of a container's parts, or an empty list if it has only positions.
 json part_names(const json& node, const json& named_tuples) {
@@ -28,6 +29,8 @@ json part_names(const json& node, const json& named_tuples) {
 
 void add_leaves(const json& node, const json& named_tuples, TreePath& path,
                 std::vector<TreePath>& leaves) {
+  if (leaves.size() == kMaxLeaves)
+    fail("it has more than {} inputs or results.", with_commas(kMaxLeaves));
   if (node.at("type").is_null()) return leaves.push_back(path);
   if (path.size() == kMaxSpecDepth)
     fail("its arguments or results are nested more than {} deep.", kMaxSpecDepth);
@@ -47,7 +50,10 @@ void add_leaves(const json& node, const json& named_tuples, TreePath& path,
       const std::string key = name != nullptr && name->is_number() ? name->dump() : position;
       path.push_back({key, fmt::format("[{}]", key), position});
     }
-    if (path.back().name.size() > 1000) fail("an argument or a result has too long a name.");
+    size_t letters = 0;
+    for (const TreeKey& key : path) letters += key.name.size();
+    if (letters > kMaxNameBytes)
+      fail("the name of an input or a result has more than {} bytes.", kMaxNameBytes);
     add_leaves(part, named_tuples, path, leaves);
     path.pop_back();
   }

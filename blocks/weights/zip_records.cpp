@@ -4,6 +4,9 @@
 
 #include <caffe2/serialize/inline_container.h>
 #include <zlib.h>
+#ifdef BLOCKGRAPH_HAS_LIBDEFLATE
+#include <libdeflate.h>
+#endif
 
 #include <algorithm>
 #include <cstring>
@@ -34,6 +37,14 @@ class FileReader : public caffe2::serialize::ReadAdapterInterface {
   refuse(file.path(),
          fmt::format("this zip archive is cut short, or is none that torch.save wrote: {:.200}",
                      cause));
+}
+
+uint32_t checksum_of(const void* data, int64_t bytes) {
+#ifdef BLOCKGRAPH_HAS_LIBDEFLATE
+  return libdeflate_crc32(0, data, bytes);
+#else
+  return crc32_z(0, static_cast<const Bytef*>(data), bytes);
+#endif
 }
 
 /// `header` has to reach past the field.
@@ -128,7 +139,7 @@ void ZipRecords::read(const std::string& record, void* data, int64_t bytes,
   }
   // PyTorch writes 0 where it has been told to compute no checksums.
   const uint32_t expected = checksums_.at(record);
-  if (expected == 0 || crc32_z(0, static_cast<const Bytef*>(data), bytes) == expected) return;
+  if (expected == 0 || checksum_of(data, bytes) == expected) return;
   refuse(
       file_->path(),
       fmt::format("{} is damaged: it does not match its checksum. Copy or download the file again.",

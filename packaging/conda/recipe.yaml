@@ -29,6 +29,7 @@ requirements:
     - libpng 1.6.*
     - libhwy 1.4.*
     - zlib 1.3.*
+    - libdeflate 1.25.*
     - cli11 2.7.*
     - libonnx 1.22.*
     - libprotobuf

@@ -127,8 +127,9 @@ json measure(const std::string& file, double duration) {
   const Tensors inputs = model->sample_inputs();
   const torch::NoGradGuard no_grad;
   std::vector<double> calls;
-  for (double spent = 0; spent < duration || calls.size() < 5; spent += calls.back())
-    calls.push_back(seconds_of([&] { model->forward(inputs); }));
+  double spent = 0;
+  while (spent < duration || calls.size() < 5)
+    spent += calls.emplace_back(seconds_of([&] { model->forward(inputs); }));
   std::ranges::sort(calls);
   return {{"load", loading}, {"peak", peak}, {"call", calls[calls.size() / 2]}};
 }

@@ -18,13 +18,42 @@ from torch.export import Dim
 
 Example = tuple[torch.nn.Module, dict[str, torch.Tensor]]
 
-TORCHVISION = """resnet18 resnext50_32x4d squeezenet1_1 shufflenet_v2_x0_5 mobilenet_v2
-    mobilenet_v3_small mnasnet0_5 efficientnet_b0 regnet_x_400mf regnet_y_400mf googlenet""".split()
+TORCHVISION = [
+    "resnet18",
+    "resnext50_32x4d",
+    "squeezenet1_1",
+    "shufflenet_v2_x0_5",
+    "mobilenet_v2",
+    "mobilenet_v3_small",
+    "mnasnet0_5",
+    "efficientnet_b0",
+    "regnet_x_400mf",
+    "regnet_y_400mf",
+    "googlenet",
+]
 # These take any size of image.
-TIMM = """test_byobnet test_convnext test_efficientnet_gn test_efficientnet_evos test_nfnet
-    test_resnet test_mambaout convnextv2_atto ghostnet_050 lcnet_035 mobilenetv4_conv_small_035
-    mobileone_s0 repghostnet_050 starnet_s050 dla46x_c edgenext_xx_small efficientvit_b0
-    mobilevit_xxs pvt_v2_b0 fasternet_t0""".split()
+TIMM = [
+    "test_byobnet",
+    "test_convnext",
+    "test_efficientnet_gn",
+    "test_efficientnet_evos",
+    "test_nfnet",
+    "test_resnet",
+    "test_mambaout",
+    "convnextv2_atto",
+    "ghostnet_050",
+    "lcnet_035",
+    "mobilenetv4_conv_small_035",
+    "mobileone_s0",
+    "repghostnet_050",
+    "starnet_s050",
+    "dla46x_c",
+    "edgenext_xx_small",
+    "efficientvit_b0",
+    "mobilevit_xxs",
+    "pvt_v2_b0",
+    "fasternet_t0",
+]
 TINY = {"img_size": 64, "depth": 2}
 TIMM_SIZED: dict[str, dict[str, Any]] = {
     "vit_tiny_patch16_224": TINY,
@@ -37,8 +66,32 @@ TIMM_SIZED: dict[str, dict[str, Any]] = {
     "gmlp_ti16_224": {"img_size": 64},
     "swinv2_tiny_window8_256": {"img_size": 64, "depths": (2, 2), "num_heads": (3, 6)},
 }
-TEXT = """bert roberta distilbert albert electra deberta-v2 mpnet modernbert gpt2 gpt_neox gptj opt
-    bloom llama mistral qwen2 qwen3 gemma gemma2 phi olmo2 starcoder2 falcon mixtral""".split()
+TEXT = [
+    "bert",
+    "roberta",
+    "distilbert",
+    "albert",
+    "electra",
+    "deberta-v2",
+    "mpnet",
+    "modernbert",
+    "gpt2",
+    "gpt_neox",
+    "gptj",
+    "opt",
+    "bloom",
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "gemma",
+    "gemma2",
+    "phi",
+    "olmo2",
+    "starcoder2",
+    "falcon",
+    "mixtral",
+]
 TEXT_TO_TEXT = ["t5", "bart"]
 SMALL = {
     **dict.fromkeys(
@@ -59,7 +112,7 @@ SMALL = {
 }
 
 
-class FirstOutput(torch.nn.Module):
+class FirstOutput(torch.nn.Module):  # type: ignore[misc]
     """Gives a plain tensor, so that the file loads in a Python without transformers."""
 
     def __init__(self, model: torch.nn.Module) -> None:
