@@ -30,7 +30,7 @@ helpers = [
   dependency('cpptrace', version: '>=0.8.2', modules: 'cpptrace::cpptrace', include_type: 'system'),
   dependency('nlohmann_json', version: '>=3.9.1', include_type: 'system'),
   dependency('libpng', version: '>=1.6', include_type: 'system'),
-  dependency('zlib', include_type: 'system'),
+  dependency('libdeflate', include_type: 'system'),
   dependency('libhwy', version: '>=1.2', include_type: 'system'),
 ]
 
@@ -170,7 +170,8 @@ meson.override_dependency(
 if has_onnx
   subdir('blocks/onnx')
 endif
-alias_target('libraries', library, has_onnx ? onnx_library : [])
+subdir('blocks/cli')
+alias_target('libraries', library, has_onnx ? onnx_library : [], command)
 
 install_headers('blocks/blockgraph.h', version_header, subdir: 'blockgraph')
 install_headers(public_headers, subdir: 'blockgraph', preserve_path: true)

@@ -3,7 +3,7 @@
 #include "blockgraph/blocks/weights/zip_records.h"
 
 #include <caffe2/serialize/inline_container.h>
-#include <zlib.h>
+#include <libdeflate.h>
 
 #include <algorithm>
 #include <cstring>
@@ -95,6 +95,12 @@ void ZipRecords::read_checksums() {
   }
 }
 
+std::vector<std::string> ZipRecords::names() const {
+  std::vector<std::string> found;
+  for (const auto& [name, checksum] : checksums_) found.push_back(name);
+  return found;
+}
+
 std::optional<ZipRecords::Extent> ZipRecords::find(const std::string& record) const {
   // No data deflates by more than this, so a larger size must not lead to an allocation.
   constexpr size_t kBestRatio = 1032;
@@ -122,7 +128,7 @@ void ZipRecords::read(const std::string& record, void* data, int64_t bytes,
   }
   // PyTorch writes 0 where it has been told to compute no checksums.
   const uint32_t expected = checksums_.at(record);
-  if (expected == 0 || crc32_z(0, static_cast<const Bytef*>(data), bytes) == expected) return;
+  if (expected == 0 || libdeflate_crc32(0, data, bytes) == expected) return;
   refuse(
       file_->path(),
       fmt::format("{} is damaged: it does not match its checksum. Copy or download the file again.",

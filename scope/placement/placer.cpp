@@ -7,6 +7,7 @@
 #include <range/v3/range/conversion.hpp>
 #include <range/v3/view/transform.hpp>
 
+#include "blockgraph/scope/foreign_line.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/placement/attribution.h"
 #include "blockgraph/scope/text.h"
@@ -74,6 +75,7 @@ bool is_called_without_object(const Frame& method, std::string_view line) {
 }
 
 bool lacks_debug_info(const CallStack& stack) {
+  if (!stack.empty() && foreign_line_at(stack.back()) != nullptr) return false;
   return std::ranges::any_of(stack, [](uintptr_t at) { return frames_at(at).back().opaque; });
 }
 
@@ -124,7 +126,7 @@ void Placer::leave() {
 ScopePtr Placer::enter_module(const void* module, const ScopePtr& current) {
   const auto found = index_.paths.find(module);
   if (found == index_.paths.end()) return nullptr;
-  push({.blocks = found->second, .in_own_method = true});
+  push({.blocks = found->second, .in_own_method = foreign_line() == nullptr});
   const int block = std::ranges::max(found->second, {}, [&](int b) {
     return index_.labels[b]->path.starts_with(current->path());
   });
@@ -184,6 +186,11 @@ Placer::Path Placer::trace_back(const CallStack& stack, std::string_view op_name
       path.location = frame.location;
       link.source = source_line(frame.location);
     }
+  }
+  // An interpreter names each of its blocks with a guard, so none can be running unseen.
+  if (const SourceLocation* line = stack.empty() ? nullptr : foreign_line_at(stack.back())) {
+    path.location = *line;
+    link.opaque = false;
   }
   finish_step(path.steps, link, Step::Kind::kOp, hash_text(op_name));
   return path;
