@@ -58,15 +58,27 @@ void Block::bake_builders() const {
   using detail::Tree;
   constexpr std::string_view kOperation = "bake_builders";
   const detail::Gate::Alone alone(*tree_->gate, kOperation);
+  const int top = Tree::index_of(*this);
   std::vector<Block> baked;
+  std::vector<Block> others;
   std::unordered_set<const detail::Identity*> seen;
-  for (int b = Tree::index_of(*this), end = tree_->blocks[b].end; b < end; ++b) {
-    const detail::Identity* identity = tree_->blocks[b].identity.get();
-    if (identity->builder && seen.insert(identity).second) baked.push_back(Tree::sibling(*this, b));
-  }
+  const auto collect = [&](int begin, int end, std::vector<Block>& found) {
+    for (int b = begin; b < end; ++b) {
+      const detail::Identity* identity = tree_->blocks[b].identity.get();
+      if (identity->builder && seen.insert(identity).second)
+        found.push_back(Tree::sibling(*this, b));
+    }
+  };
+  collect(top, tree_->blocks[top].end, baked);
+  collect(0, tree_->blocks[0].end, others);
   if (baked.empty()) return;
   tree_->require_no_pipeline(kOperation);
-  const detail::Built built = detail::run_builders(kOperation, baked);
+  detail::Built built = detail::run_builders(kOperation, baked);
+  if (!others.empty() && !built.parameters.empty()) {
+    const detail::Built rest = detail::run_builders(kOperation, others);
+    std::erase_if(built.parameters,
+                  [&](const auto* each) { return rest.parameters.contains(each); });
+  }
   const at::NoGradGuard no_grad;
   for (size_t i = 0; i < baked.size(); ++i) {
     baked[i].origin().tensor.copy_(built.tensors[i]);

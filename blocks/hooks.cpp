@@ -67,6 +67,13 @@ HookHandle Block::add_hook(ForwardHook hook, bool is_before) const {
         "{}: {} runs no op, so its calls cannot be seen. Hook the block before or after it.",
         operation, name);
   }
+  if (own.parent != detail::kNone && outline.classes[outline.blocks[own.parent].classes.front()] ==
+                                         "torch::nn::MultiheadAttentionImpl") {
+    detail::fail(
+        "{}: attention reads the weights of {} and never calls it. Hook the attention, or give the "
+        "weight a builder.",
+        operation, name);
+  }
 
   // The tree owns the hook, which therefore must not own the tree.
   const std::weak_ptr<Tree> tree = tree_;

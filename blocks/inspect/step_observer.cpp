@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "blockgraph/blocks/tree.h"
+#include "blockgraph/lazy/hooks/hook_runner.h"
 #include "blockgraph/lazy/tensor/dispatch_keys.h"
 #include "blockgraph/scope/text.h"
 
@@ -61,6 +62,7 @@ void StepObserver::on_op(const c10::OperatorHandle& op, Stack& stack, int number
   NodeData node = log_->begin(op, stack, effects, inputs);
   around_op(index(log_->next_node()), op, stack, [&] { run(op); });
   log_->end(std::move(node), stack);
+  if (LabelPtr region = HookRunner::running_region()) regions_[numbers_.size()] = std::move(region);
   numbers_.push_back(number);
   sequence_ends_.push_back(at::sequence_number::peek());
 }
@@ -69,10 +71,16 @@ void StepObserver::describe_graph(const Block& root) {
   const std::vector<Site> all = sites();
   graph_.root = all.empty() ? root.scope() : all.front().scope;
   while (&graph_.root->config() != &root.config()) graph_.root = graph_.root->previous();
-  // A custom op and the ops of a hook have no number, and take the block of the op before them.
+  // A custom op has no number, and takes the block of the op before it.
   for (Site last{graph_.root}; size_t n : std::views::iota(size_t{0}, graph_.nodes.size())) {
     last = numbers_[n] != kNone ? all[numbers_[n]] : Site{last.scope};
     graph_.nodes[n].site = last;
+    const auto region = regions_.find(n);
+    if (region == regions_.end()) continue;
+    ScopePtr around = last.scope;
+    while (around != graph_.root && !region->second->path.starts_with(around->path() + '.'))
+      around = around->previous();
+    graph_.nodes[n].site = {std::make_shared<Scope>(around, region->second, kNone)};
   }
   const ModelTensors model = Tree::of(root).tensors();
   for (ValueData& value : graph_.values) {

@@ -39,6 +39,8 @@ class StepObserver : public LiveWatcher {
   /// For each node, the placer's number for it, and autograd's next sequence number after it.
   std::vector<int> numbers_;
   std::vector<uint64_t> sequence_ends_;
+  /// The regions of the nodes that hooks have made.
+  std::map<size_t, LabelPtr> regions_;
   uint64_t first_sequence_ = at::sequence_number::peek();
   int graph_task_ = torch::autograd::get_current_graph_task_id();
   bool is_in_op_ = false;

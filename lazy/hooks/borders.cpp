@@ -94,8 +94,15 @@ void Borders::confirm() {
 void Borders::refuse(int block, const Site& site) const {
   const BlockLabel& label = *index_.labels[block];
   const std::string path = display_path(label.path, label.class_name);
+  const Outline::Block& own = index_.outline.blocks[block];
+  if (own.parent != kNone && index_.outline.blocks[own.parent].kind == Outline::Kind::kCompiled) {
+    throw HookError(
+        fmt::format("{} has a hook, and it is a guess where libtorch's {} calls it. Hook the block "
+                    "before or after it.",
+                    path, label.parent->class_name));
+  }
   const bool has_line = site.location.line != 0;
-  const bool is_users = index_.outline.blocks[block].kind == Outline::Kind::kUser;
+  const bool is_users = own.kind == Outline::Kind::kUser;
   throw HookError(fmt::format(
       "{} has a hook, and it is a guess whether the op {} lies in a call of that block. {}{}", path,
       has_line ? "at " + short_location(site.location) : "in " + display_path(*site.scope),

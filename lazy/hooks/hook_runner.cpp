@@ -7,6 +7,7 @@
 #include <bit>
 
 #include "blockgraph/lazy/graph/effects.h"
+#include "blockgraph/lazy/tensor/history.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
@@ -22,6 +23,12 @@ bool share_memory(const at::Tensor& a, const at::Tensor& b) {
                          b.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
 }
 
+bool is_member_of(const HookTable& table, int block, const at::Tensor& tensor) {
+  const auto word = std::bit_cast<uintptr_t>(tensor.unsafeGetTensorImpl());
+  return std::ranges::any_of(table.members[block],
+                             [&](auto words) { return std::ranges::count(words, word) > 0; });
+}
+
 }  // namespace
 
 /// One call of a block that has hooks.
@@ -31,6 +38,8 @@ struct HookRunner::Call {
   int serial = 0;
   size_t depth = 0;
   CallPtr parent;
+  /// Whether the op before the call had grad.
+  bool follows_grad = false;
   Modes modes = Modes::current();
   bool is_open = true, has_lost_inputs = false;
   /// The inputs as forward holds them, and as its ops get them.
@@ -61,6 +70,11 @@ bool HookRunner::applies(const HookTable* table) {
     if (each->table_.get() == table) return true;
   }
   return false;
+}
+
+LabelPtr HookRunner::running_region() {
+  const HookRunner* runner = innermost_hook_runner;
+  return runner != nullptr && runner->running_ ? runner->running_->region(runner->index_) : nullptr;
 }
 
 std::string HookRunner::name_of(const Call& call) const {
@@ -99,16 +113,14 @@ void HookRunner::move_to(std::span<const LivePlacer::Call> calls) {
     if (table_->hooks[block].empty()) continue;
     open_.push_back(std::make_shared<Call>(
         block, call_counts_[index_.outline.blocks[block].module]++, host_.op_count(),
-        calls[depth].serial, depth, open_.empty() ? nullptr : open_.back()));
+        calls[depth].serial, depth, open_.empty() ? nullptr : open_.back(), had_grad_));
   }
   if (!open_.empty()) open_.back()->modes.grad |= c10::GradMode::is_enabled();
 }
 
 bool HookRunner::is_member(const at::Tensor& tensor, size_t depth) const {
-  const auto word = std::bit_cast<uintptr_t>(tensor.unsafeGetTensorImpl());
   return std::ranges::any_of(calls_.subspan(depth), [&](const LivePlacer::Call& call) {
-    return std::ranges::any_of(table_->members[call.block],
-                               [&](auto words) { return std::ranges::count(words, word) > 0; });
+    return is_member_of(*table_, call.block, tensor);
   });
 }
 
@@ -116,9 +128,11 @@ at::Tensor HookRunner::run_hooks(Call& call, bool is_before, at::Tensor value) {
   const BlockHooks& all = table_->hooks[call.block];
   const auto& hooks = is_before ? all.before : all.after;
   if (hooks.empty()) return value;
-  // The ops of a custom Function run without grad, although what goes in and out has a history.
+  // A hook has its caller's mode. A block may turn grad off for itself, as a custom Function does,
+  // so the ops on both sides of the call count too.
   Modes modes = is_before ? Modes::current() : call.modes;
-  modes.grad |= has_grad_ && !modes.inference && value.requires_grad();
+  const bool is_amid_grad = call.follows_grad && (is_before || c10::GradMode::is_enabled());
+  modes.grad |= has_grad_ && !modes.inference && (value.requires_grad() || is_amid_grad);
   std::optional<ModesGuard> in_modes;
   if (modes != Modes::current()) in_modes.emplace(modes);
   running_ = {call.block, is_before, call.first_op};
@@ -155,9 +169,6 @@ at::Tensor HookRunner::leave(const at::Tensor& tensor, Entry& entry) {
   at::Tensor value = entry.replacement.defined() ? entry.replacement : tensor;
   while (entry.home && !entry.home->is_open) {
     Call& call = *entry.home;
-    // What a block keeps in a member for its own next call is state, and no output.
-    const auto again = std::ranges::find(calls_, call.block, &LivePlacer::Call::block);
-    if (again != calls_.end() && is_member(tensor, again - calls_.begin())) break;
     value = run_hooks(call, /*is_before=*/false, std::move(value));
     call.last.reset();
     entry.home = CallPtr(call.parent);
@@ -168,18 +179,32 @@ at::Tensor HookRunner::leave(const at::Tensor& tensor, Entry& entry) {
   return value;
 }
 
+bool HookRunner::is_state(const at::Tensor& tensor, const Entry& entry) const {
+  for (const Call* call = entry.maker.get(); call != nullptr && !call->is_open;
+       call = call->parent.get()) {
+    const auto again = std::ranges::find(calls_, call->block, &LivePlacer::Call::block);
+    if (again != calls_.end() && is_member(tensor, again - calls_.begin())) return true;
+  }
+  return false;
+}
+
 at::Tensor HookRunner::read(const at::Tensor& tensor) {
-  if (owners_of_(tensor) != nullptr) return tensor;
+  const std::vector<int>* owners = owners_of_(tensor);
+  const auto holds = [&](const CallPtr& call) {
+    return owners != nullptr && std::ranges::any_of(*owners, [&](int owner) {
+             return index_.outline.contains(call->block, owner);
+           });
+  };
+  if (owners != nullptr && std::ranges::all_of(open_, holds)) return tensor;
   Entry& entry = entry_of(tensor);
-  at::Tensor value = leave(tensor, entry);
   entry.was_read = true;
+  if (is_state(tensor, entry)) return tensor;
+  at::Tensor value = leave(tensor, entry);
   const Call* home = entry.home.get();
-  const bool may_be_state =
-      home != nullptr ? !home->is_open : entry.op == kNone && !entry.is_argument;
-  while (home != nullptr && !home->is_open) home = home->parent.get();
+  const bool may_be_state = entry.op == kNone && !entry.is_argument;
   for (const CallPtr& call : open_) {
     if (call->last.is_same(tensor)) call->last.reset();
-    if (home != nullptr && call->depth <= home->depth) continue;
+    if ((home != nullptr && call->depth <= home->depth) || holds(call)) continue;
     const auto known = std::ranges::find(call->given, &entry);
     if (known != call->given.end()) {
       value = call->inputs[known - call->given.begin()];
@@ -208,21 +233,29 @@ void HookRunner::before_write(const at::Tensor& written) {
   }
 }
 
-// These two take the history of forward's own tensor, and pass by the hook's result.
+// A Function takes the history of forward's own tensor, and may run its modules again in backward.
 void HookRunner::require_seen_by_autograd(const at::Tensor& tensor, const at::Tensor& value) const {
-  if (!has_grad_ || !(tensor.requires_grad() || value.requires_grad())) return;
-  const CallStack& stack = borders_.last_stack();
-  if (!c10::GradMode::is_enabled() &&
-      (borders_.lacks_debug_info() || runs_in(stack, "torch::autograd::Function", "apply"))) {
-    fail(
-        "a hook has replaced a tensor that may go straight into a custom autograd Function, whose "
-        "gradient would pass by the hook. Give that Function `x.alias()` in place of `x`.");
-  }
-  if (tensor.numel() == 1 && (runs_in(stack, "torch::autograd", "backward") ||
-                              runs_in(stack, "torch::autograd", "grad"))) {
-    fail(
-        "a hook has replaced the tensor whose backward the function calls. Return that tensor, and "
-        "call backward on the result.");
+  if (!has_grad_ || c10::GradMode::is_enabled()) return;
+  const bool may_hide =
+      borders_.lacks_debug_info() && (tensor.requires_grad() || value.requires_grad());
+  if (!may_hide && !runs_in(borders_.last_stack(), "torch::autograd::Function", "apply")) return;
+  fail(
+      "a hook has replaced a tensor that a custom autograd Function may read, whose gradient would "
+      "pass the hook by. Hook a block outside that Function, and give it `x.alias()` in place of "
+      "`x`.");
+}
+
+void HookRunner::require_replacements_in_backward() const {
+  const auto* nodes = torch::autograd::get_current_graph_task_nodes_in_graph();
+  for (const Entry* entry : replaced_) {
+    const at::Tensor tensor(entry->tensor.lock());
+    if (!tensor.defined() || !entry->replacement.defined() || nodes == nullptr) continue;
+    if (nodes->contains(history_of(tensor).get()) &&
+        !nodes->contains(history_of(entry->replacement).get())) {
+      throw HookError(
+          "a hook has replaced a tensor from which forward takes a gradient, and that would pass "
+          "the hook by. Take the gradient of `y.alias()` in place of `y`.");
+    }
   }
 }
 
@@ -233,7 +266,7 @@ void HookRunner::note_result(const at::Tensor& result, const at::Tensor& replace
   entry.replacement = replacement;
   entry.op = borders_.last_op();
   entry.was_read = false;
-  entry.home = open_.empty() ? nullptr : open_.back();
+  entry.maker = entry.home = open_.empty() ? nullptr : open_.back();
   if (!entry.home) return;
   entry.home->made.push_back(&entry);
   entry.home->last = result;
@@ -241,7 +274,11 @@ void HookRunner::note_result(const at::Tensor& result, const at::Tensor& replace
 
 void HookRunner::around(const c10::OperatorHandle& op, Stack& stack,
                         c10::function_ref<void()> run) {
-  if (is_busy_ || torch::autograd::get_current_graph_task_id() != graph_task_) return run();
+  if (is_busy_) return run();
+  if (const int task = torch::autograd::get_current_graph_task_id(); task != graph_task_) {
+    if (std::exchange(checked_task_, task) != task) require_replacements_in_backward();
+    return run();
+  }
   is_busy_ = true;
   const auto rest = c10::make_scope_exit([&] { is_busy_ = false; });
   ObservedOp& observed = borders_.observe(op);
@@ -293,6 +330,10 @@ void HookRunner::around(const c10::OperatorHandle& op, Stack& stack,
       return tensor;
     });
   }
+  // libtorch hands forward a copy of a factory's result unless nothing else holds that.
+  if (home != nullptr && op.schema().argumentIndexWithName("pin_memory"))
+    open_.back()->last.reset();
+  had_grad_ = c10::GradMode::is_enabled();
   given.clear();
   release();
 }
@@ -335,7 +376,8 @@ void HookRunner::finish(c10::function_ref<bool(c10::function_ref<void(at::Tensor
     for (const Entry* entry : call->made) {
       if (!sees_all && !entry->was_read) look(*call, at::Tensor(entry->tensor.lock()));
     }
-    if (call->outputs == 0) look(*call, at::Tensor(call->last));
+    if (call->outputs == 0 && !is_member_of(*table_, call->block, call->last))
+      look(*call, at::Tensor(call->last));
   }
 }
 

@@ -23,6 +23,11 @@ class HookRunner {
     bool is_before = false;
     /// The number that the host's placer has for the first op of the call.
     int first_op = 0;
+
+    LabelPtr region(const ModuleIndex& index) const {
+      return region_label(index.labels[block]->path,
+                          is_before ? "forward_pre_hook" : "forward_hook", {});
+    }
   };
 
   HookRunner(const ModuleIndex& index, std::shared_ptr<const HookTable> table, Placer& host,
@@ -33,6 +38,8 @@ class HookRunner {
 
   /// Whether a forward on this thread is applying the hooks of `table` already.
   static bool applies(const HookTable* table);
+  /// Returns the region for the ops of the hook that this thread is running, or null.
+  static LabelPtr running_region();
 
   /// Says that `tensor` is an argument of the function, even if a member holds it too.
   void add_argument(const at::Tensor& tensor) { entry_of(tensor).is_argument = true; }
@@ -57,6 +64,8 @@ class HookRunner {
     at::Tensor replacement;
     /// The innermost call with hooks that the tensor has not yet left, or null.
     CallPtr home;
+    /// The one that it was made in.
+    CallPtr maker;
     int op = kNone;
     bool is_argument = false, was_read = false;
   };
@@ -66,6 +75,8 @@ class HookRunner {
   void move_to(std::span<const LivePlacer::Call> calls);
   /// Whether a running module, from the call at `depth` inwards, has `tensor` as a member.
   bool is_member(const at::Tensor& tensor, size_t depth) const;
+  /// Whether a block that is running has made `tensor` in an earlier call, and kept it in a member.
+  bool is_state(const at::Tensor& tensor, const Entry& entry) const;
   /// Returns `tensor` after the forward hooks of the calls that it has left.
   at::Tensor leave(const at::Tensor& tensor, Entry& entry);
   /// Returns what an op in the open calls gets for `tensor`.
@@ -73,6 +84,8 @@ class HookRunner {
   at::Tensor run_hooks(Call& call, bool is_before, at::Tensor value);
   void before_write(const at::Tensor& written);
   void require_seen_by_autograd(const at::Tensor& tensor, const at::Tensor& value) const;
+  /// Is called for the first op of a backward that forward itself runs.
+  void require_replacements_in_backward() const;
   void note_result(const at::Tensor& result, const at::Tensor& replacement = {});
   /// Lets go of the tensors that no hook and no op can ask for any more.
   void release();
@@ -85,7 +98,9 @@ class HookRunner {
   const HookRunner* outer_;
   Borders borders_;
   bool has_grad_ = c10::GradMode::is_enabled();
-  int graph_task_ = torch::autograd::get_current_graph_task_id();
+  /// Whether the previous op had grad.
+  bool had_grad_ = has_grad_;
+  int graph_task_ = torch::autograd::get_current_graph_task_id(), checked_task_ = graph_task_;
 
   std::unordered_map<const at::TensorImpl*, Entry> entries_;
   /// The calls around the present op, and those of them that have hooks, the outermost first.

@@ -42,9 +42,7 @@ Site HookedRecording::site_of(int op, std::span<const Site> sites, const ScopePt
   if (!call) call = hook.block == 0 ? root : std::make_shared<Scope>(root, label);
   ScopePtr& region = regions_[{call.get(), hook.is_before}];
   if (!region) {
-    region = std::make_shared<Scope>(
-        call, region_label(call->path(), hook.is_before ? "forward_pre_hook" : "forward_hook", {}),
-        call->call_number());
+    region = std::make_shared<Scope>(call, hook.region(index_), call->call_number());
   }
   return {.scope = region, .location = location, .placement = Placement::kExact};
 }

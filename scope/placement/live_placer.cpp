@@ -9,9 +9,9 @@
 namespace blockgraph::detail {
 namespace {
 
-uint64_t path_below(const ObservedOp& op, size_t depth) {
+uint64_t path_below(const ObservedOp& op, size_t depth, uint64_t Step::* link = &Step::site) {
   uint64_t path = 0;
-  for (const Step& step : op.steps.subspan(depth + 1)) path = c10::hash_combine(path, step.site);
+  for (const Step& step : op.steps.subspan(depth + 1)) path = c10::hash_combine(path, step.*link);
   return path;
 }
 
@@ -141,8 +141,18 @@ bool LivePlacer::goes_on_in_loop(const ObservedOp& op, size_t depth) {
   const bool went_back =
       inner.statement != 0 && (inner.statement < level.statement ||
                                (inner.call == level.first_call && inner.call != level.last_call));
-  const bool loops_inside = std::ranges::any_of(op.steps.subspan(depth + 1), &Step::in_loop);
+  // A line that has the first op twice looks like a loop inside the call.
+  const bool is_copy = is_first_again && !went_back &&
+                       path_below(op, depth, &Step::call) != level.first_instructions;
+  const bool loops_inside =
+      is_copy || std::ranges::any_of(op.steps.subspan(depth + 1), &Step::in_loop);
   if (!is_first_again && !went_back && !loops_inside && !level.is_sequence) return true;
+  for (size_t d = depth + 1; d + 1 < std::min(levels_.size(), op.steps.size()); ++d) {
+    // A guard that is still in force shows that no call around it has ended.
+    if (op.steps[d].kind != Step::Kind::kMethod && op.steps[d].call == levels_[d + 1].call)
+      return true;
+  }
+  if (is_copy && inner.statement == 0 && !level.is_sequence) doubts_.push_back({level.block});
   const int next = levels_[depth].is_sequence ? next_child(depth, step) : kNone;
   const bool loops_around = next != kNone || step.in_loop;
   if (went_back && !inner.in_loop && loops_around) return false;
@@ -236,6 +246,7 @@ LivePlacer::Level LivePlacer::enter(const ObservedOp& op, size_t depth) {
   level.home = depth + 1;
   level.serial = ++serials_;
   level.first_path = path_below(op, depth);
+  level.first_instructions = path_below(op, depth, &Step::call);
   level.first_owner = first_owner_of(op);
   return level;
 }

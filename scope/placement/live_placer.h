@@ -60,6 +60,8 @@ class LivePlacer {
     /// How the call's first op was reached and whose tensor it read. A loop's next call has the
     /// same stack, and shows by doing that again.
     uint64_t first_path = 0;
+    /// The same by instructions, which differ for two ops on one line and in an unrolled loop.
+    uint64_t first_instructions = 0;
     const int* first_owner = nullptr;
     /// Whether an op of the call has read a tensor of the block, and whether the last one has.
     bool was_anchored = false, is_anchored = false;

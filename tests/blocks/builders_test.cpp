@@ -62,6 +62,15 @@ TEST_F(Builders, BakingLeavesAPlainModelThatComputesTheSame) {
   EXPECT_TRUE(refuses([&] { down.path(); }, {"has removed"}));
 }
 
+TEST_F(Builders, BakingAPartKeepsTheParametersThatOtherBuildersRead) {
+  net_["2.weight"].set_lazy_origin_builder(
+      [up = up_](const Tensor& weight) { return weight + up.t(); });
+  const Tensor expected = net_(x_);
+  net_["0"].bake_builders();
+  EXPECT_TRUE(same_bits(net_(x_), expected));
+  EXPECT_THAT(model_[0]->named_parameters().keys(), testing::ElementsAre("weight", "bias", "up"));
+}
+
 TEST_F(Builders, BakingThatFailsChangesNothing) {
   net_["2.bias"].set_lazy_origin_builder([](const Tensor& bias) { return bias.sum(); });
   const std::vector<Tensor> before = support::state_of(*model_);

@@ -33,6 +33,9 @@ TEST(NonFinite, IsFoundWhereItIsMadeInForwardOrBackward) {
   EXPECT_THAT(find(0),
               testing::MatchesRegex("The backward of aten::sqrt in 1 .* makes an infinity."));
   EXPECT_THAT(find(NAN), testing::MatchesRegex("aten::tanh in 0 .*is given a NaN.*"));
+  net["1"].register_forward_pre_hook(
+      [](const bg::HookCall&, const Tensor& x) { return (-x).log(); });
+  EXPECT_EQ(find(2), "aten::log in 1.forward_pre_hook makes a NaN.");
 }
 
 TEST(NonFinite, AMaskCountsOnlyOnceItGivesANan) {

@@ -171,6 +171,9 @@ TEST(HookRegistration, IsRefusedWhereNoCallCouldBeSeen) {
   const auto net = bg::wrap(models::Gpt2(support::small_gpt()));
   EXPECT_TRUE(refuses([&] { net["h"].register_forward_hook(times(1)); }, {"h has no forward"}));
   EXPECT_TRUE(refuses([&] { net["wte.weight"].register_forward_hook(times(1)); }, {"builder"}));
+  EXPECT_TRUE(refuses(
+      [&] { bg::wrap(nn::MultiheadAttention(4, 2))["out_proj"].register_forward_hook(times(1)); },
+      {"never calls it"}));
   EXPECT_TRUE(refuses([&] { net["wte"].register_forward_pre_hook(nullptr); }, {"is empty"}));
   EXPECT_TRUE(
       refuses([&] { bg::wrap(nn::Identity()).register_forward_hook(times(1)); }, {"runs no op"}));
@@ -211,6 +214,91 @@ TEST(HookCalls, CountCallsAndTensorsAndLeaveMembersAlone) {
       torch::ones(2), torch::ones(2));
   EXPECT_THAT(seen, testing::ElementsAre("in000", "in011", "out002", "in100", "out012", "in111",
                                          "out102", "out112"));
+}
+
+/// A block whose forward is one of several bodies, and a parent that calls it once or in a loop.
+struct Varied : nn::Module {
+  enum class Body : uint8_t { kTwice, kCube, kFactory, kFrozen, kRecurrent };
+  Tensor forward(const Tensor& x) {
+    if (body == Body::kTwice) return fc(fc(x));
+    if (body == Body::kCube) return fc(x * x * x);
+    if (body == Body::kFactory)
+      return fc(torch::arange(2) + torch::tensor({1.0F, 2.0F}) + torch::zeros_like(x) + x);
+    if (body == Body::kRecurrent) return state = fc(x) + state;
+    const torch::NoGradGuard frozen;
+    return fc(x);
+  }
+  Body body = Body::kTwice;
+  Tensor state = torch::zeros(2);
+  nn::Linear fc = register_module("fc", nn::Linear(2, 2));
+};
+
+struct Caller : nn::Module {
+  Tensor forward(const Tensor& x) { return inner->forward(x) + 1; }
+  Tensor summed(const Tensor& x) {
+    Tensor sum = x;
+    for (int i = 0; i < 3; ++i) sum = sum + inner->forward(x);
+    return sum;
+  }
+  std::shared_ptr<Varied> inner = register_module("inner", std::make_shared<Varied>());
+  Tensor query = register_parameter("query", torch::randn(2));
+};
+
+TEST(HookCalls, HaveOneInputAndOneOutputWhateverTheBlockBeginsWith) {
+  using enum Varied::Body;
+  const Tensor x = torch::randn(2);
+  for (const Varied::Body body : {kTwice, kCube, kFactory}) {
+    const auto model = std::make_shared<Caller>();
+    model->inner->body = body;
+    const auto net = bg::wrap(model);
+    net["inner"].register_forward_pre_hook(
+        [](const bg::HookCall&, const Tensor& input) { return input + 1; });
+    net["inner"].register_forward_hook(
+        [](const bg::HookCall& call, const Tensor& y) { return y * call.inputs()[0]; });
+    const auto expected = [&](const Tensor& input) {
+      return model->inner->forward(input + 1) * (input + 1) + 1;
+    };
+    EXPECT_TRUE(same_bits(net(x), expected(x))) << static_cast<int>(body);
+    EXPECT_TRUE(same_bits(support::replayed(net, x), expected(x))) << static_cast<int>(body);
+    EXPECT_TRUE(same_bits(net.call_with([](Caller& m) { return m.forward(m.query); }),
+                          expected(model->query)));
+    if (body != kFactory) {
+      EXPECT_TRUE(refuses([&] { net.call_with(&Caller::summed, x); }, {"inner has a hook"}));
+    }
+  }
+}
+
+TEST(HookCalls, AReplacementDoesNotFlowBackIntoTheBlocksOwnState) {
+  const auto model = std::make_shared<Caller>();
+  model->inner->body = Varied::Body::kRecurrent;
+  const auto net = bg::wrap(model);
+  net["inner"].register_forward_hook(times(2));
+  const Tensor x = torch::randn(2);
+  EXPECT_TRUE(
+      torch::allclose(net.call_with(&Caller::summed, x), x + 12 * model->inner->fc(x), 1e-5, 1e-5));
+}
+
+TEST(HookCalls, AnAdapterOnABlockThatTurnsGradOffIsTrained) {
+  const auto model = std::make_shared<Caller>();
+  model->inner->body = Varied::Body::kFrozen;
+  const auto net = bg::wrap(model);
+  const Tensor shift = net["inner"].register_parameter("shift", torch::zeros(2));
+  net["inner"].register_forward_hook(
+      [&](const bg::HookCall&, const Tensor& y) { return y + shift; });
+  net(torch::ones(2)).sum().backward();
+  EXPECT_TRUE(same_bits(shift.grad(), torch::ones(2)));
+}
+
+TEST_F(Hooks, AGradientThatForwardTakesGoesThroughTheReplacementOrIsRefused) {
+  net_["fc"].register_forward_hook(times(2));
+  const auto slope = [](Parts& m, const Tensor& x, bool aliased) {
+    const Tensor u = aliased ? m.fc(x).alias() : m.fc(x);
+    return torch::autograd::grad({u}, {x}, {torch::ones_like(u)})[0];
+  };
+  x_.requires_grad_();
+  EXPECT_TRUE(
+      refuses([&] { net_.call_with(slope, x_, false); }, {"takes a gradient", "y.alias()"}));
+  EXPECT_TRUE(same_bits(net_.call_with(slope, x_, true), 2 * slope(*model_, x_, false)));
 }
 
 TEST(HookCalls, FollowTheRoutingOfAMixtureOfExperts) {

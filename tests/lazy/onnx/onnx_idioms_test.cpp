@@ -464,4 +464,17 @@ TEST(OnnxIdioms, KnownHardValuesAreRight) {
       -torch::arange(1.0, 5.0).view({1, 1, 2, 2}), tensor(0.0)));
 }
 
+TEST(OnnxIdioms, AFileHasWhatHooksCompute) {
+  const auto model =
+      support::seeded<Model>([](Model& m, const Tensor& x) { return m.layer(x).tanh(); });
+  const auto net = bg::wrap(model);
+  const Tensor adapter = net["layer"].register_parameter("adapter", torch::randn({4, 4}));
+  net["layer"].register_forward_hook([&](const bg::HookCall& call, const Tensor& y) {
+    return y + call.inputs()[0].matmul(adapter);
+  });
+  const Tensor x = torch::randn({2, 7, 4});
+  EXPECT_TRUE(close_to({(model->layer(x) + x.matmul(adapter)).tanh()},
+                       OnnxFile(net.trace(named_input()))({x})));
+}
+
 }  // namespace onnx_idioms_test
