@@ -163,9 +163,14 @@ class SizeFlow {
 /// An IValue tells a list of optional tensors by the address of its type, and TorchScript makes
 /// types of its own. Whoever watches ops would then not see the indices of `index`.
 void use_known_list_type(jit::Node& node) {
-  const c10::TypePtr known = c10::ListType::create(c10::getTypePtr<std::optional<at::Tensor>>());
+  const c10::TypePtr& element = c10::getTypePtr<std::optional<at::Tensor>>();
   for (jit::Value* output : node.outputs()) {
-    if (*output->type() == *known) output->setType(known);
+    const auto list = output->type()->cast<c10::ListType>();
+    if (!list || *list->getElementType() != *element) continue;
+    // Under UBSan, the inline `setType` needs a symbol that libtorch hides.
+    jit::Node* model = node.owningGraph()->createList(element, {});
+    output->copyMetadata(model->output());
+    model->destroy();
   }
 }
 
