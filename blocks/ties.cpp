@@ -25,13 +25,16 @@ Ties::Ties(const Tree& tree) : first_(tree.blocks.size()), live_(tree.blocks.siz
 // A module that no longer holds a tensor which it registered, and holds one like it which another
 // block registered, has had that assigned to the member.
 void Ties::follow_assignments(const Tree& tree) {
-  const ModelView view = tree.view("weights");
+  ModelView view = tree.view("weights");
   const bool blind = view.blindness.has_value();
   std::map<int, std::set<const at::TensorImpl*>> held;
+  std::map<const at::TensorImpl*, size_t> words;
   view.members().for_each_member([&](const at::Tensor& tensor, int owner) {
-    if (view.tensors.contains(tensor.unsafeGetTensorImpl()))
-      held[owner].insert(tensor.unsafeGetTensorImpl());
+    if (view.tensors.contains(tensor.unsafeGetTensorImpl()) &&
+        held[owner].insert(tensor.unsafeGetTensorImpl()).second)
+      ++words[tensor.unsafeGetTensorImpl()];
   });
+  view.registered.clear();
 
   for (int b = 0; b < std::ssize(live_); ++b) {
     const BlockData& block = tree.blocks[b];
@@ -49,6 +52,8 @@ void Ties::follow_assignments(const Tree& tree) {
     // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): only a sole match counts.
     for (const at::TensorImpl* member : members) {
       const ModelTensor& facts = view.tensors.at(member);
+      // A true member holds a reference, beside the registry's. A stale word holds none.
+      if (facts.tensor.use_count() <= words.at(member)) continue;
       if (std::ranges::count(facts.owners, owner) == 0 && member->sizes() == own.sizes() &&
           member->dtype() == own.dtype())
         others.push_back(tree.by_path.at(facts.name));

@@ -88,6 +88,18 @@ HookRunner::Entry& HookRunner::entry_of(const at::Tensor& tensor) {
       .first->second;
 }
 
+HookRunner::Entry& HookRunner::entry_of_read(const at::Tensor& tensor) {
+  Entry& entry = entry_of(tensor);
+  if (entry.op != kNone || entry.is_argument) return entry;
+  const auto origin =
+      origins_.find(tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+  if (origin == origins_.end() || !origin->second.second->maker) return entry;
+  entry.op = origin->second.second->op;
+  entry.maker = entry.home = origin->second.second->maker;
+  entry.home->made.push_back(&entry);
+  return entry;
+}
+
 void HookRunner::move_to(std::span<const LivePlacer::Call> calls) {
   calls_ = calls;
   const auto goes_on = [&](const Call& call) {
@@ -196,7 +208,7 @@ at::Tensor HookRunner::read(const at::Tensor& tensor) {
            });
   };
   if (owners != nullptr && std::ranges::all_of(open_, holds)) return tensor;
-  Entry& entry = entry_of(tensor);
+  Entry& entry = entry_of_read(tensor);
   entry.was_read = true;
   if (is_state(tensor, entry)) return tensor;
   at::Tensor value = leave(tensor, entry);
@@ -250,8 +262,16 @@ void HookRunner::require_replacements_in_backward() const {
   for (const Entry* entry : replaced_) {
     const at::Tensor tensor(entry->tensor.lock());
     if (!tensor.defined() || !entry->replacement.defined() || nodes == nullptr) continue;
-    if (nodes->contains(history_of(tensor).get()) &&
-        !nodes->contains(history_of(entry->replacement).get())) {
+    // The root is not among the nodes, and it or a node right behind it runs the first op.
+    const AutogradNode own = history_of(tensor);
+    const auto is_running = [](const auto& node) {
+      return node == torch::autograd::get_current_node();
+    };
+    const bool is_in_graph = own && (nodes->contains(own.get()) || is_running(own) ||
+                                     std::ranges::any_of(own->next_edges(), is_running,
+                                                         &torch::autograd::Edge::function));
+    const AutogradNode other = history_of(entry->replacement);
+    if (is_in_graph && !nodes->contains(other.get())) {
       throw HookError(
           "a hook has replaced a tensor from which forward takes a gradient, and that would pass "
           "the hook by. Take the gradient of `y.alias()` in place of `y`.");
@@ -314,6 +334,11 @@ void HookRunner::around(const c10::OperatorHandle& op, Stack& stack,
           given, [&](const auto& each) { return each.second.is_same(tensor); });
       if (source == given.end() || owners_of_(source->first) != nullptr) {
         note_result(tensor);
+        const at::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+        const auto is_viewed = [&](const auto& each) { return share_memory(each.second, tensor); };
+        if (home != nullptr && storage && std::ranges::none_of(given, is_viewed))
+          origins_.try_emplace(storage.unsafeGetStorageImpl(), storage.getWeakStorageImpl(),
+                               &entry_of(tensor));
       } else if (!op.schema().is_mutable()) {
         // Forward may go on to use both, so an argument that comes back needs an identity of its
         // own.
@@ -330,9 +355,6 @@ void HookRunner::around(const c10::OperatorHandle& op, Stack& stack,
       return tensor;
     });
   }
-  // libtorch hands forward a copy of a factory's result unless nothing else holds that.
-  if (home != nullptr && op.schema().argumentIndexWithName("pin_memory"))
-    open_.back()->last.reset();
   had_grad_ = c10::GradMode::is_enabled();
   given.clear();
   release();

@@ -71,6 +71,8 @@ class HookRunner {
   };
 
   Entry& entry_of(const at::Tensor& tensor);
+  /// Does the same for a tensor that may be a copy of an op's result, as a factory's often is.
+  Entry& entry_of_read(const at::Tensor& tensor);
   /// Opens and closes calls, so that the open ones are those with hooks among `calls`.
   void move_to(std::span<const LivePlacer::Call> calls);
   /// Whether a running module, from the call at `depth` inwards, has `tensor` as a member.
@@ -103,6 +105,10 @@ class HookRunner {
   int graph_task_ = torch::autograd::get_current_graph_task_id(), checked_task_ = graph_task_;
 
   std::unordered_map<const at::TensorImpl*, Entry> entries_;
+  /// The first result over each storage that an op in a call with hooks has made.
+  std::unordered_map<const at::StorageImpl*,
+                     std::pair<c10::weak_intrusive_ptr<at::StorageImpl>, const Entry*>>
+      origins_;
   /// The calls around the present op, and those of them that have hooks, the outermost first.
   std::span<const LivePlacer::Call> calls_;
   std::vector<CallPtr> open_;

@@ -181,7 +181,7 @@ bool LivePlacer::goes_on_in_loop(const ObservedOp& op, size_t depth) {
   const bool may_repeat = next == kNone || is_same(next);
   if (op.owners.empty() && !std::ranges::all_of(rivals, is_same) &&
       std::ranges::any_of(rivals, matters)) {
-    const int running = find_on_stack(rivals, level.block);
+    const int running = find_on_stack(rivals, /*previous=*/kNone);
     if (running != kNone && !is_same(running)) return false;
     for (size_t i = 0; running == kNone && is_first_again && i < rivals.size(); ++i)
       doubts_.push_back({rivals[i]});

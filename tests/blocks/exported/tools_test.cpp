@@ -52,10 +52,11 @@ TEST(ExportedTools, EveryBlockTakesHooks) {
   EXPECT_TRUE(
       same_bits(outputs["stem"], torch::conv2d(x, weights["stem.weight"], weights["stem.bias"])));
 
-  net["layers"].register_forward_hook(
+  const auto other = bg::wrap(model);
+  other["layers"].register_forward_hook(
       [](const bg::HookCall&, const Tensor& output) { return output * 0; });
-  EXPECT_TRUE(same_bits(net(x)[0][0], weights["head.bias"]));
-  EXPECT_TRUE(same_bits(frozen(net.trace(x))(x)[0], weights["head.bias"]));
+  EXPECT_TRUE(same_bits(other(x)[0][0], weights["head.bias"]));
+  EXPECT_TRUE(same_bits(frozen(other.trace(x))(x)[0], weights["head.bias"]));
 }
 
 TEST(ExportedTools, ALiveCallRunsEachOpInItsBlock) {
