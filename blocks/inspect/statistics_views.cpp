@@ -29,10 +29,9 @@ std::string bar_cell(double share, std::string_view colour) {
   constexpr int kGap = 4;
   const long width = std::isfinite(share) ? std::lround(std::clamp(share, 0.0, 1.0) * kWidth) : 0;
   if (width < 2) return fmt::format(R"(<TD WIDTH="{}"></TD>)", kWidth + kGap);
-  return fmt::format(
-      R"(<TD><TABLE BORDER="0" CELLSPACING="0" CELLPADDING="0"><TR>)"
-      R"(<TD WIDTH="{}" BGCOLOR="{}"></TD><TD WIDTH="{}"></TD></TR></TABLE></TD>)",
-      width, colour, kWidth + kGap - width);
+  return fmt::format(R"(<TD><TABLE BORDER="0" CELLSPACING="0" CELLPADDING="0"><TR>)"
+                     R"(<TD WIDTH="{}" BGCOLOR="{}"></TD><TD WIDTH="{}"></TD></TR></TABLE></TD>)",
+                     width, colour, kWidth + kGap - width);
 }
 
 /// Places deviations on a logarithmic scale, from a decade below the smallest to the largest.

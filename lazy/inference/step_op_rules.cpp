@@ -25,14 +25,16 @@ PendingValue::Ptr pending_argument(OpContext& c, size_t position = 0) {
 /// operand stands for a number.
 at::DimVector strides_after(std::initializer_list<at::Tensor> operands) {
   const auto is_plain = [](const at::Tensor& each) {
-    return !each.defined() || each.strides() == at::IntArrayRef(c10::contiguous_strides(each.sizes()));
+    return !each.defined() ||
+           each.strides() == at::IntArrayRef(c10::contiguous_strides(each.sizes()));
   };
   if (std::ranges::all_of(operands, is_plain)) return {};
   at::TensorIteratorConfig config;
   config.add_owned_output(at::Tensor());
   for (const at::Tensor& each : operands) {
-    config.add_owned_input(each.defined() ? at::detail::empty_strided_meta(each.sizes(), each.strides(), at::kFloat)
-                                          : at::detail::empty_meta({}, at::kFloat));
+    config.add_owned_input(
+        each.defined() ? at::detail::empty_strided_meta(each.sizes(), each.strides(), at::kFloat)
+                       : at::detail::empty_meta({}, at::kFloat));
   }
   return at::DimVector(config.build().output().strides());
 }
@@ -184,7 +186,8 @@ at::Tensor batch_norm_rule(OpContext& c) {
   const PendingValue::Ptr value = c.after(
       c.pending.read(x), {.kind = StepKind::kNormalize, .operand = operand, .shifts = channels},
       std::move(constants));
-  return c.emit(value, x.is_contiguous() ? at::DimVector() : strides_in(at::MemoryFormat::ChannelsLast, x.sizes()));
+  return c.emit(value, x.is_contiguous() ? at::DimVector()
+                                         : strides_in(at::MemoryFormat::ChannelsLast, x.sizes()));
 }
 
 }  // namespace

@@ -90,8 +90,8 @@ class Strips {
       }
     }
     const int64_t reach = (across.kernel - 1) * across.dilation;
-    const bool is_one_line = lines_.size() == 1 && patch.images == 1 && across.stride == 1 &&
-                             reach < patch.columns;
+    const bool is_one_line =
+        lines_.size() == 1 && patch.images == 1 && across.stride == 1 && reach < patch.columns;
     const int64_t width = patch.columns + (is_one_line ? reach : 0);
     for (int64_t tap = 0; tap < (is_one_line ? 1 : across.kernel); ++tap) {
       stretches_.emplace_back(patch.column * across.stride + tap * across.dilation - across.padding,
@@ -107,8 +107,9 @@ class Strips {
     length_ = round_up(std::ssize(lines_) * patch.images * width, kLanes);
     pitch_ = pitch_for(length_);
     tap_stride_ = is_one_line ? across.dilation : pitch_;
-    if (!is_one_line && across.stride == 1 && patch.columns == across.input && patch.columns == across.output() &&
-        across.padding > 0 && across.padding <= kLanes && across.padding % across.dilation == 0)
+    if (!is_one_line && across.stride == 1 && patch.columns == across.input &&
+        patch.columns == across.output() && across.padding > 0 && across.padding <= kLanes &&
+        across.padding % across.dilation == 0)
       masks_ = row_masks(across, length_);
   }
 
@@ -171,7 +172,8 @@ class Strips {
     const int64_t halo = has_rows ? (windows_.down.kernel - 1) * across.input : 0;
     const int64_t plane = windows_.input_plane();
     if (start >= plane) return {};
-    return {x + first * plane + start, count, length + halo, plane, outputs * right.depth * right.columns};
+    return {x + first * plane + start, count, length + halo, plane,
+            outputs * right.depth * right.columns};
   }
 
  private:

@@ -151,7 +151,8 @@ inline void linear_transposed(const Matrix& weights, const float* x, int64_t row
           const Finish own = finish.from(row);
           float* block = sums + (row - top) * pitch;
           float* to = y + first * weights.rows + row;
-          Wanted wanted(to, is_last ? count : 0, height, weights.rows, height * count * right.depth);
+          Wanted wanted(to, is_last ? count : 0, height, weights.rows,
+                        height * count * right.depth);
           multiply_block(block_of(weights, row, height, k, right.depth), right,
                          {block, pitch, k > 0, is_last ? &own : nullptr}, &wanted);
           if (!is_last) continue;

@@ -138,8 +138,9 @@ inline bool run_attend(const Attention& a, float* y) {
     };
     for (int64_t row = begin; row < end; row += kBlock) {
       const int64_t height = std::min(kBlock, end - row);
-      int64_t seen = a.causal ? std::min(s.columns, row + height)
-                              : keys_needed(a.steps, (matrix * s.rows + row) * s.columns, height, s.columns);
+      int64_t seen =
+          a.causal ? std::min(s.columns, row + height)
+                   : keys_needed(a.steps, (matrix * s.rows + row) * s.columns, height, s.columns);
       // Keys that are filled with a finite number may count after all.
       if (!weigh(row, height, seen) && !a.causal && seen < s.columns)
         weigh(row, height, seen = s.columns);

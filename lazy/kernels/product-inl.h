@@ -107,9 +107,8 @@ HWY_INLINE void add_tile(const Tile& tile, const float* from, int64_t stride,
   for (int r = 0; r < kRows; ++r) {
     HWY_UNROLL(4)
     for (int v = 0; v < kVectors; ++v) {
-      sums[r][v] += kIsPartial && v == kVectors - 1
-                        ? last.load(from + v * kLanes, all(0))
-                        : load(from + v * kLanes);
+      sums[r][v] += kIsPartial && v == kVectors - 1 ? last.load(from + v * kLanes, all(0))
+                                                    : load(from + v * kLanes);
     }
     if (r + 1 < tile.left.rows) from += stride;
   }
@@ -137,9 +136,9 @@ HWY_INLINE void finish_tile(const Tile& tile, Vector (&sums)[kRows][kVectors]) {
     }
   }
   if (finish.addend != nullptr) {
-    add_tile<kRows, kVectors, kIsPartial>(tile,
-                                   finish.addend + tile.row * finish.addend_stride + tile.column,
-                                   finish.addend_stride, sums);
+    add_tile<kRows, kVectors, kIsPartial>(
+        tile, finish.addend + tile.row * finish.addend_stride + tile.column, finish.addend_stride,
+        sums);
   }
   if (finish.limits != nullptr) {
     const Vector low = all(finish.limits->a);
@@ -195,8 +194,7 @@ HWY_NOINLINE void multiply_tile(const Tile& tile) {
     HWY_UNROLL(4)
     for (int v = 0; v < kVectors; ++v) {
       const bool is_partial = kIsPartial && v == kVectors - 1;
-      is_partial ? last.store(sums[r][v], to + v * kLanes)
-                 : store(sums[r][v], to + v * kLanes);
+      is_partial ? last.store(sums[r][v], to + v * kLanes) : store(sums[r][v], to + v * kLanes);
     }
     if (r + 1 == height) break;
     to += stride;
@@ -325,8 +323,8 @@ inline void multiply_block(const Left& left, const Right& right, const Result& r
   Tile tile{.wanted = wanted};
   for (int64_t height = 0; tile.row < left.rows; tile.row += height) {
     const int64_t rest = left.rows - tile.row;
-    height = !is_even || rest >= 4 * kEvenRows ? std::min(most_rows, rest)
-                                               : even_part(rest, kEvenRows);
+    height =
+        !is_even || rest >= 4 * kEvenRows ? std::min(most_rows, rest) : even_part(rest, kEvenRows);
     for (int64_t k = 0; k < right.depth; k += piece) {
       tile.left = {left.data + tile.row * left.stride + k, left.stride, height};
       tile.offsets = right.offsets + k;
@@ -336,7 +334,8 @@ inline void multiply_block(const Left& left, const Right& right, const Result& r
       tile.fetch_end = height;
       for (int64_t v = 0; v < vectors;) {
         // A tile of one vector is slow, so four are divided evenly.
-        const int64_t count = !is_even && vectors - v == 4 ? 2 : std::min(most_vectors, vectors - v);
+        const int64_t count =
+            !is_even && vectors - v == 4 ? 2 : std::min(most_vectors, vectors - v);
         tile.column = v * kLanes;
         v += count;
         tile.lanes = right.columns - (v - 1) * kLanes;

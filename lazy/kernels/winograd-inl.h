@@ -159,8 +159,10 @@ struct Pixels {
 
   /// Returns about these positions of `count` planes of `data` from the `first` on, or those of a
   /// patch that comes so many `later`.
-  Wanted wanted(const float* data, int64_t first, int64_t count, int64_t later, int64_t work) const {
-    return {data + first * plane + start + later * runs * length, count, runs * length, plane, work};
+  Wanted wanted(const float* data, int64_t first, int64_t count, int64_t later,
+                int64_t work) const {
+    return {data + first * plane + start + later * runs * length, count, runs * length, plane,
+            work};
   }
 
   int64_t plane;
@@ -199,8 +201,9 @@ class Winograd {
           transform_panels(i, panels_ + i * kTerms * kPanelFloats);
       });
     }
-    const Partition partition(patches_.count(), weights_.rows, kPanel,
-                              4 * windows_.batch * windows_.output_plane() * weights_.rows * windows_.channels);
+    const Partition partition(
+        patches_.count(), weights_.rows, kPanel,
+        4 * windows_.batch * windows_.output_plane() * weights_.rows * windows_.channels);
     partition.run([&](int64_t chunk, int64_t begin, int64_t end) {
       if (is_sound_) run_patch(patches_[chunk], begin, end, x, y);
     });
@@ -225,7 +228,8 @@ class Winograd {
 
   /// Returns what the set after this one needs: its panels, or the filters to make them from.
   Wanted wanted_after(int64_t set, const float* panels, int64_t work) const {
-    if (panels_ != nullptr) return {panels + kPanelFloats, kTerms, kPanelFloats, kPanelFloats, work};
+    if (panels_ != nullptr)
+      return {panels + kPanelFloats, kTerms, kPanelFloats, kPanelFloats, work};
     const Left next = filters_of(set + 1);
     return {next.data, next.rows, 9 * kPanel, next.stride, work};
   }
@@ -246,7 +250,8 @@ class Winograd {
       const int64_t outputs = std::min(kPanel, end - first);
       for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
         const int64_t set = first / kPanel * chunks_ + chunk;
-        const float* panels = panels_ != nullptr
+        const float* panels =
+            panels_ != nullptr
                 ? panels_ + set * kTerms * kPanelFloats
                 : transform_panels(set, scratch(Scratch::kLeft, kTerms * kPanelFloats));
         const int64_t work = kTerms * patch.size() * outputs * channels_of(set);
@@ -254,8 +259,10 @@ class Winograd {
         for (int64_t term = 0; term < kTerms; ++term) {
           // Few panels stay in the cache. The next patch's input and this one's output do not.
           if (panels_ != nullptr && sets_ <= 2 && term % (kTerms / 2) == 0) {
-            wanted = term == 0 ? read.wanted(x, patch.image * windows_.channels + chunk * kPanel, channels_of(set), 1, work / 2)
-                               : written.wanted(y, patch.image * weights_.rows + first, outputs, 0, work / 2);
+            wanted = term == 0 ? read.wanted(x, patch.image * windows_.channels + chunk * kPanel,
+                                             channels_of(set), 1, work / 2)
+                               : written.wanted(y, patch.image * weights_.rows + first, outputs, 0,
+                                                work / 2);
           }
           multiply_block({inputs + term * inputs_stride + chunk * kPanel, pitch_, patch.size()},
                          {panels + term * kPanelFloats, offsets.data(), channels_of(set),
@@ -276,13 +283,16 @@ class Winograd {
     store(all(0), pixels);
     for (int64_t image = 0; image < patch.images; ++image) {
       for (int64_t c = 0; c < windows_.channels; c += kLanes) {
-        const float* from = x + ((patch.image + image) * windows_.channels + c) * plane + read.start;
+        const float* from =
+            x + ((patch.image + image) * windows_.channels + c) * plane + read.start;
         for (int64_t run = 0; run < read.runs; ++run) {
-          transpose(from + run * windows_.across.input, plane, std::min(kLanes, windows_.channels - c),
-                    read.length, pixels + (1 + run * read.length) * kLanes, kLanes);
+          transpose(from + run * windows_.across.input, plane,
+                    std::min(kLanes, windows_.channels - c), read.length,
+                    pixels + (1 + run * read.length) * kLanes, kLanes);
         }
         for (int64_t i = 0; i < squares; ++i)
-          transform_input(pixels, &read.offsets[16 * i], inputs + (image * squares + i) * pitch_ + c, stride);
+          transform_input(pixels, &read.offsets[16 * i],
+                          inputs + (image * squares + i) * pitch_ + c, stride);
       }
     }
   }
