@@ -4,6 +4,7 @@
 #include "blockgraph/blocks/deferred.h"
 #include "blockgraph/blocks/draw_backward.h"
 #include "blockgraph/blocks/exported.h"
+#include "blockgraph/blocks/fused_step.h"
 #include "blockgraph/blocks/inspection.h"
 #include "blockgraph/blocks/net.h"
 #include "blockgraph/blocks/optimized.h"

@@ -15,16 +15,37 @@ void Tree::change_hooks(int block, c10::function_ref<void(BlockHooks&)> change) 
   hook_table_.reset();
 }
 
+std::vector<std::optional<at::ScalarType>> Tree::mixed_precisions() const {
+  const auto of_root = configs_->front().precision();
+  std::vector<std::optional<at::ScalarType>> all;
+  const auto differs = [&](const BlockConfig& config) {
+    return config.precision() && config.precision() != of_root;
+  };
+  if (std::ranges::none_of(*configs_, differs)) return all;
+  for (const LabelPtr& label : modules.labels) {
+    const int parent = modules.outline.blocks[all.size()].parent;
+    all.push_back(label->config->precision() || parent == kNone ? label->config->precision()
+                                                                : all[parent]);
+  }
+  if (std::ranges::count(all, of_root) == std::ssize(all)) all.clear();
+  return all;
+}
+
 std::shared_ptr<const HookTable> Tree::hooks() const {
-  if (hooked_modules_ == 0) return nullptr;
+  auto precisions = mixed_precisions();
+  if (hooked_modules_ == 0 && precisions.empty()) return nullptr;
   const std::scoped_lock lock(hooks_mutex_);
-  if (hook_table_) return hook_table_;
+  if (hook_table_ && hook_table_->precisions == precisions) return hook_table_;
   auto table = std::make_shared<HookTable>();
-  table->hooked_before = {0};
+  table->precisions = precisions;
+  table->acting_before = {0};
   for (const BlockData& block : blocks) {
     if (block.type != BlockType::kModule) continue;
     const BlockHooks& hooks = table->hooks.emplace_back(block.identity->hooks);
-    table->hooked_before.push_back(table->hooked_before.back() + int{!hooks.empty()});
+    const int parent = modules.outline.blocks[block.outline].parent;
+    const bool changes =
+        !precisions.empty() && parent != kNone && precisions[parent] != precisions[block.outline];
+    table->acting_before.push_back(table->acting_before.back() + int{changes || !hooks.empty()});
     const bool is_users = modules.outline.blocks[block.outline].kind == Outline::Kind::kUser;
     table->members.push_back(is_users ? own_words(block.module) : std::vector<std::span<Word>>());
     table->blocks.try_emplace(block.identity->config.get(), block.outline);
@@ -34,13 +55,16 @@ std::shared_ptr<const HookTable> Tree::hooks() const {
 
 std::map<std::string, std::string> Tree::attachments() const {
   std::map<std::string, std::string> all;
-  if (hooked_modules_ == 0 && builders == 0) return all;
+  const auto add = [&](const Scope& scope, std::string_view word) {
+    std::string& text = all[scope.path()];
+    if (!text.ends_with(word)) text += fmt::format("{}{}", text.empty() ? "" : ", ", word);
+  };
   const std::scoped_lock lock(hooks_mutex_);
   for (const BlockData& block : blocks) {
-    if (!block.identity->hooks.empty()) all[block.scope->path()] = "hooked";
-    if (!block.identity->builder) continue;
-    std::string& text = all[block.scope->previous()->path()];
-    text = text.starts_with("hooked") ? "hooked, parametrized" : "parametrized";
+    if (const auto precision = block.identity->config->precision())
+      add(*block.scope, precision_name(*precision));
+    if (!block.identity->hooks.empty()) add(*block.scope, "hooked");
+    if (block.identity->builder) add(*block.scope->previous(), "parametrized");
   }
   return all;
 }

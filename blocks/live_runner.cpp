@@ -37,6 +37,7 @@ void LiveRunner::run(std::type_index type, std::span<const at::Tensor* const> ar
   if (has_builders || hooks) tree.require_unchanged("forward");
   const auto tensors = [&] { return tree.tensors(); };
   LiveOptions options{tree.modules, tensors, arguments, tree.has_checkpoint_flags(), has_builders};
+  options.mixes_kernels = tree.mixes_kernels();
   options.watcher = watcher;
   options.hooks = std::move(hooks);
   options.results = results;
@@ -56,12 +57,16 @@ void LiveRunner::run(std::type_index type, std::span<const at::Tensor* const> ar
 }
 
 void run_in_trace(const Tree& tree, c10::function_ref<void()> body) {
-  if (const auto hooks = tree.hooks(); hooks && !HookRunner::applies(hooks.get())) {
+  const auto hooks = tree.hooks();
+  if (hooks && HookRunner::applies(hooks.get())) return body();
+  if (hooks) {
     fail(
-        "forward: a wrapped {} with hooks is called while another model is traced. Register the "
-        "hooks on the blocks of the outer model.",
-        tree.modules.labels.front()->class_name);
+        "forward: a wrapped {} with {} is called while another model is traced. Put those on the "
+        "blocks of the outer model.",
+        tree.modules.labels.front()->class_name,
+        hooks->mixes_precisions() ? "several precisions" : "hooks");
   }
+  const Precisions precisions(tree.modules, nullptr);
   body();
 }
 

@@ -62,6 +62,7 @@ folders += {
   ],
   'blocks/plan': [
     'planning.cpp',
+    'precision_planning.cpp',
     'stage_planning.cpp',
     'summary.cpp',
     'summary_table.cpp',
@@ -98,6 +99,7 @@ folders += {
   ],
   'blocks/train': [
     'buffer_members.cpp',
+    'fused_step.cpp',
     'gather.cpp',
     'gradient_norm.cpp',
     'holdings.cpp',
@@ -136,6 +138,7 @@ public_headers += [
   'blocks/erased_call.h',
   'blocks/exported.h',
   'blocks/flatten.h',
+  'blocks/fused_step.h',
   'blocks/gathered.h',
   'blocks/imported.h',
   'blocks/inspection.h',
@@ -149,6 +152,7 @@ public_headers += [
   'blocks/pipeline.h',
   'blocks/pipeline_runner.h',
   'blocks/planning.h',
+  'blocks/precision.h',
   'blocks/scripted.h',
   'blocks/summary.h',
   'blocks/traced.h',

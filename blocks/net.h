@@ -4,7 +4,9 @@
 
 #include "blockgraph/blocks/live_runner.h"
 #include "blockgraph/blocks/pipeline.h"
+#include "blockgraph/blocks/precision.h"
 #include "blockgraph/blocks/traced.h"
+#include "blockgraph/scope/error.h"
 
 namespace blockgraph {
 
@@ -106,6 +108,19 @@ class Net : public Block {
   template <class Function>
   Pipeline<Module, Function> pipeline(Function function, PipelineOptions options = {}) const {
     return {*this, module_, std::move(function), std::move(options)};
+  }
+
+  /// Sets the precision of all blocks to `dtype`, but for those that have to stay in float32 so
+  /// that forward(args...) is within `max_error` of its float32 result. It runs forward without
+  /// gradients, about once for each layer. If it throws, the precisions are as they were.
+  template <class... Args>
+  PrecisionReport precision_to_fit(at::ScalarType dtype, double max_error,
+                                   const Args&... args) const {
+    if (dtype == at::kChar)
+      throw Error(
+          "precision_to_fit: only an optimized net computes in int8. Call this on "
+          "optimize_for_inference(net).");
+    return detail::fit_precision_of(*this, *this, dtype, max_error, args...);
   }
 
   /// Returns the number of kinds of call for which the blocks of the ops are remembered. A kind is

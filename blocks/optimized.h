@@ -25,6 +25,8 @@ class BLOCKGRAPH_API Server {
   ~Server();
 
   void run(c10::function_ref<void()> body, ResultTensors results) const;
+  /// Returns what `record` traces, with the blocks' precisions as a served call has them.
+  static Graph trace(c10::function_ref<Graph()> record);
   /// Runs `body`, of which `graph` is the trace, and times its ops.
   Profile profile(const Graph& graph, c10::function_ref<void()> body, ResultTensors results) const;
   LoadReport load(const std::filesystem::path& source, const LoadOptions& options) const;
@@ -74,7 +76,8 @@ class Optimized {
   template <class Function, class... Args>
   Profile profile_with(Function function, Args&&... args) const {
     const at::NoGradGuard no_grad;
-    const Graph graph = net_.trace_with(function, args...).graph();
+    const Graph graph = detail::Server::trace(
+        [&]() -> Graph { return net_.trace_with(function, args...).graph(); });
     const auto call = [&] {
       return detail::call_directly(function, *module_, std::forward<Args>(args)...);
     };
@@ -83,6 +86,13 @@ class Optimized {
       profile = server_->profile(graph, body, results);
     });
     return *std::move(profile);
+  }
+
+  /// Does what `Net::precision_to_fit` does, and measures the errors of this optimized model.
+  template <class... Args>
+  PrecisionReport precision_to_fit(at::ScalarType dtype, double max_error,
+                                   const Args&... args) const {
+    return detail::fit_precision_of(net_, *this, dtype, max_error, args...);
   }
 
   /// Loads the whole model, as `load_weights` does. A deferred matrix that is to be stored smaller

@@ -74,8 +74,12 @@ class Pipeline {
   double clip_grad_norm(double max_norm, const std::vector<at::Tensor>& subset) const {
     return runner_->clip_grad_norm(max_norm, &subset);
   }
-  /// Whether no gradient on any rank has an infinity or a NaN. Every rank has to call this.
+  /// Whether no gradient on any rank has an infinity or a NaN, and the last step has not dropped
+  /// its gradients for one. Every rank has to call this.
   bool has_finite_gradients() const { return runner_->has_finite_gradients(); }
+  /// Returns the factor by which the next step scales its loss in backward, if a block has the
+  /// precision float16. The gradients that a step leaves are never scaled.
+  double loss_scale() const { return runner_->loss_scale(); }
 
   /// Makes the model whole on every rank, for as long as the result lives, so that it can be
   /// called, traced, served, exported or saved. Training goes on after that. With a `filter`, only

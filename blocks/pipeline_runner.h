@@ -82,6 +82,7 @@ class BLOCKGRAPH_API PipelineRunner {
   std::map<std::string, at::Tensor> metrics() const;
   double clip_grad_norm(double max_norm, const std::vector<at::Tensor>* subset);
   bool has_finite_gradients();
+  double loss_scale() const;
   Gathered gather(const std::function<bool(const Block&)>& filter);
   void save(const std::filesystem::path& folder, const TrainingState& state,
             const SavedValues& values);

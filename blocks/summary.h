@@ -38,6 +38,8 @@ struct SummaryRow : Totals {
   /// The stages of the block's ops, in ascending order. It is empty if no stage is set.
   std::vector<int> stages;
   int64_t checkpointed_ops = 0;
+  /// The precision that the block sets or inherits.
+  std::optional<at::ScalarType> precision;
 };
 
 struct Summary : Totals {

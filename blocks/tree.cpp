@@ -279,6 +279,12 @@ ModelView Tree::view(std::string_view operation, int root) const {
   return view;
 }
 
+bool Tree::mixes_kernels() const {
+  return std::ranges::any_of(*configs_, [&](const BlockConfig& config) {
+    return config.fast_kernels() && config.fast_kernels() != configs_->front().fast_kernels();
+  });
+}
+
 bool Tree::has_checkpoint_flags() const {
   return std::ranges::any_of(*configs_, [](const BlockConfig& config) {
     return config.activation_checkpointing().has_value();

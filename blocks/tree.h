@@ -71,7 +71,9 @@ class Tree {
   ModelView view(std::string_view operation, int root = 0) const;
   /// Whether any block sets activation checkpointing, to true or to false.
   bool has_checkpoint_flags() const;
-  /// Returns the hooks as they are now, or null if there are none.
+  /// Whether any block sets `fast_kernels` otherwise than the root does.
+  bool mixes_kernels() const;
+  /// Returns the hooks and precisions as they are now, or null if none needs a block's borders.
   std::shared_ptr<const HookTable> hooks() const;
   /// Has `change` alter the hooks of the module of `block`. Calls under way keep the old ones.
   void change_hooks(int block, c10::function_ref<void(BlockHooks&)> change);
@@ -102,6 +104,8 @@ class Tree {
  private:
   struct Builder;
   void find_buffer_members();
+  /// Returns what `HookTable::precisions` should have.
+  std::vector<std::optional<at::ScalarType>> mixed_precisions() const;
   /// Works out all positions anew, after `blocks` has gained or lost some.
   void renumber();
 

@@ -32,6 +32,7 @@ folders += {
   ],
   'lazy/tensor': [
     'dispatch_keys.cpp',
+    'fast_kernels.cpp',
     'history.cpp',
     'lazy_tensor.cpp',
     'pointer_watch.cpp',
@@ -105,6 +106,7 @@ folders += {
   'lazy/hooks': [
     'borders.cpp',
     'hook_runner.cpp',
+    'precisions.cpp',
   ],
   'lazy/live': [
     'block_ranges.cpp',
@@ -131,6 +133,7 @@ folders += {
     'executor.cpp',
     'link.cpp',
     'loss_count.cpp',
+    'loss_scale.cpp',
     'message.cpp',
     'sample_flow.cpp',
     'sample_ops.cpp',
@@ -166,6 +169,17 @@ folders += {
   'lazy/kernels': [
     'kernels.cpp',
     'tasks.cpp',
+  ],
+  'lazy/fast': [
+    'activation_overrides.cpp',
+    'attention_overrides.cpp',
+    'fused_node.cpp',
+    'loss_overrides.cpp',
+    'norm_overrides.cpp',
+    'operands.cpp',
+    'product_overrides.cpp',
+    'recurrent_overrides.cpp',
+    'window_overrides.cpp',
   ],
   'lazy/inference': [
     'arena.cpp',

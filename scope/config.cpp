@@ -12,4 +12,15 @@ BlockConfig& BlockConfig::stage_id(std::optional<int> id) {
   return *this;
 }
 
+BlockConfig& BlockConfig::precision(std::optional<c10::ScalarType> dtype) {
+  if (dtype && detail::precision_name(*dtype).empty()) {
+    detail::fail(
+        "precision: a block cannot compute in {}. Take torch::kFloat32, kBFloat16, kFloat16 or "
+        "kInt8.",
+        c10::toString(*dtype));
+  }
+  precision_ = dtype;
+  return *this;
+}
+
 }  // namespace blockgraph

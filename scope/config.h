@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/core/ScalarType.h>
+
 #include <optional>
 
 #include "blockgraph/scope/api.h"
@@ -41,6 +43,21 @@ class BLOCKGRAPH_API BlockConfig {
     return *this;
   }
 
+  std::optional<bool> fast_kernels() const { return fast_kernels_; }
+  /// Sets whether the block's ops run on blockgraph's CPU kernels, in forward and in backward.
+  /// Results then equal eager's up to rounding. An explicit false cancels an inherited true, and
+  /// `std::nullopt` unsets the flag.
+  BlockConfig& fast_kernels(std::optional<bool> on) {
+    fast_kernels_ = on;
+    return *this;
+  }
+
+  std::optional<c10::ScalarType> precision() const { return precision_; }
+  /// Sets the dtype in which the block computes. torch::kBFloat16 and torch::kFloat16 turn autocast
+  /// on for it, torch::kFloat32 cancels that, and torch::kInt8 is for `optimize_for_inference`.
+  /// `std::nullopt` unsets the precision. Throws for any other dtype.
+  BlockConfig& precision(std::optional<c10::ScalarType> dtype);
+
   bool operator==(const BlockConfig&) const = default;
 
  private:
@@ -48,6 +65,8 @@ class BLOCKGRAPH_API BlockConfig {
   std::optional<bool> activation_checkpointing_;
   std::optional<bool> sharded_;
   std::optional<bool> sync_batch_norm_;
+  std::optional<bool> fast_kernels_;
+  std::optional<c10::ScalarType> precision_;
 };
 
 }  // namespace blockgraph

@@ -33,6 +33,14 @@ bool Scope::sync_batch_norm() const {
   return nearest<bool>(this, &BlockConfig::sync_batch_norm).value_or(false);
 }
 
+bool Scope::fast_kernels() const {
+  return nearest<bool>(this, &BlockConfig::fast_kernels).value_or(false);
+}
+
+std::optional<c10::ScalarType> Scope::precision() const {
+  return nearest<c10::ScalarType>(this, &BlockConfig::precision);
+}
+
 detail::LabelPtr detail::region_label(std::string_view parent_path, std::string_view name,
                                       const BlockConfig& config) {
   return std::make_shared<BlockLabel>(join_path(parent_path, name), "region",
@@ -62,8 +70,10 @@ void ScopeGuard::enter_region(std::string_view name, const BlockConfig& config) 
   if (name.empty() || name.find('.') != std::string_view::npos) {
     detail::fail("ScopeGuard: the region name \"{}\" is empty or has a dot.", name);
   }
-  if (config.sync_batch_norm())
-    detail::fail("ScopeGuard: the region {} sets sync_batch_norm. Set that on a block.", name);
+  if (config.sync_batch_norm() || config.precision()) {
+    detail::fail("ScopeGuard: the region {} sets {}. Set that on a block.", name,
+                 config.precision() ? "precision" : "sync_batch_norm");
+  }
   if (current_listener == nullptr) return;
   current_listener->enter_region(name, config);
   enter(std::make_shared<Scope>(current, detail::region_label(current->path(), name, config)));

@@ -76,6 +76,10 @@ class BLOCKGRAPH_API Scope {
   bool sharded() const;
   /// Returns the `sync_batch_norm` flag of the nearest scope that sets it, or false if none does.
   bool sync_batch_norm() const;
+  /// Returns the `fast_kernels` flag of the nearest scope that sets it, or false if none does.
+  bool fast_kernels() const;
+  /// Returns the precision of the nearest scope that sets one.
+  std::optional<c10::ScalarType> precision() const;
 
  private:
   friend class ScopeGuard;

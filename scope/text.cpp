@@ -40,6 +40,14 @@ std::string call_title(const Scope& scope) {
   return fmt::format("{} ({}{} call)", display_path(scope), call, kEndings[ending]);
 }
 
+std::string_view precision_name(c10::ScalarType dtype) {
+  return dtype == c10::kFloat      ? "float32"
+         : dtype == c10::kBFloat16 ? "bfloat16"
+         : dtype == c10::kHalf     ? "float16"
+         : dtype == c10::kChar     ? "int8"
+                                   : "";
+}
+
 std::string config_text(const BlockConfig& config) {
   std::vector<std::string> settings;
   if (const auto stage = config.stage_id()) settings.push_back(fmt::format("stage_id={}", *stage));
@@ -48,6 +56,10 @@ std::string config_text(const BlockConfig& config) {
   if (const auto on = config.sharded()) settings.push_back(fmt::format("sharded={}", *on));
   if (const auto on = config.sync_batch_norm())
     settings.push_back(fmt::format("sync_batch_norm={}", *on));
+  if (const auto on = config.fast_kernels())
+    settings.push_back(fmt::format("fast_kernels={}", *on));
+  if (const auto dtype = config.precision())
+    settings.push_back(fmt::format("precision={}", precision_name(*dtype)));
   return fmt::to_string(fmt::join(settings, " "));
 }
 

@@ -27,6 +27,8 @@ std::string display_path(std::string_view path, std::string_view class_name);
 std::string display_path(const Scope& scope);
 /// That, and after the first call such as " (2nd call)": an ordinal, since `call_number` is from 0.
 std::string call_title(const Scope& scope);
+/// Returns a name such as "bfloat16", or nothing for a dtype that is no block's precision.
+std::string_view precision_name(c10::ScalarType dtype);
 /// "stage_id=1 activation_checkpointing=true", of what is set.
 std::string config_text(const BlockConfig& config);
 /// "gpt.cpp:88", or nothing where the line is unknown.

@@ -352,7 +352,7 @@ test(
 # `./dev bench` builds these, with optimisation, and `./dev lint` checks that they compile.
 benchmarks = {}
 every_benchmark = []
-foreach name : ['bench', 'hooks', 'inference', 'layer_sweep', 'live', 'pictures', 'scale', 'training'] + (has_onnx ? ['export'] : [])
+foreach name : ['bench', 'hooks', 'inference', 'layer_sweep', 'live', 'pictures', 'scale', 'steps', 'training'] + (has_onnx ? ['export'] : [])
   benchmarks += {
     name: executable(
       name == 'bench' ? 'benchmarks' : name + '_benchmarks',

@@ -51,6 +51,7 @@ class Tally {
     for (const Scope* scope : chain) {
       SummaryRow& row = rows[scope->path()];
       row.class_name = scope->class_name();
+      row.precision = scope->precision();
       row.calls = std::max(row.calls, scope->call_number() + 1);
       row.multiply_adds += multiply_adds;
       row.activation_bytes += bytes;

@@ -40,7 +40,7 @@ struct Column {
 };
 
 using Row = const SummaryRow&;
-constexpr std::array<Column, 12> kColumns{{
+constexpr std::array<Column, 13> kColumns{{
     {"Block", false,
      [](Row r) {
        return fmt::format("{:{}}{}", "", 2 * r.depth, detail::display_path(r.path, r.class_name));
@@ -54,6 +54,8 @@ constexpr std::array<Column, 12> kColumns{{
     {"Unused", true, [](Row r) { return unless_zero(r.unused, with_commas); }},
     {"Mult-adds", true, [](Row r) { return unless_zero(r.multiply_adds, detail::with_prefix); }},
     {"Activations", true, [](Row r) { return unless_zero(r.activation_bytes, detail::byte_size); }},
+    {"Precision", false,
+     [](Row r) { return std::string(r.precision ? detail::precision_name(*r.precision) : ""); }},
     {"Stage", true, stages},
     {"Checkpoint", false,
      [](Row r) -> std::string {

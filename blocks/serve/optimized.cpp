@@ -6,6 +6,7 @@
 #include "blockgraph/blocks/tree.h"
 #include "blockgraph/blocks/weights/loading.h"
 #include "blockgraph/lazy/defer/recipe.h"
+#include "blockgraph/lazy/hooks/precisions.h"
 #include "blockgraph/lazy/inference/engine.h"
 #include "blockgraph/lazy/live/live_call.h"
 #include "blockgraph/scope/logger.h"
@@ -41,10 +42,11 @@ Server::Server(const Block& root, const InferenceOptions& options)
   int64_t in_matrices = 0;
   for (int b = 0; b < std::ssize(tree.blocks); ++b) {
     const BlockData& block = tree.blocks[b];
-    if (block.type != BlockType::kParameter || exact.contains(ties.first(b))) continue;
-    const at::Tensor tensor = block.tensor();
-    if (options.weights == at::kFloat || !tensor.defined()) continue;
-    state_->engine.weights.add(tensor, options.weights);
+    const at::Tensor tensor = block.type == BlockType::kParameter ? block.tensor() : at::Tensor();
+    if (!tensor.defined()) continue;
+    const at::ScalarType dtype = exact.contains(ties.first(b)) ? at::kFloat : options.weights;
+    state_->engine.weights.add(tensor, dtype);
+    if (dtype == at::kFloat) continue;
     const bool is_recurrent = block.scope->path().find("weight_ih_l") != std::string::npos ||
                               block.scope->path().find("weight_hh_l") != std::string::npos;
     elements += tensor.numel();
@@ -69,6 +71,11 @@ void Server::run(c10::function_ref<void()> body, ResultTensors results) const {
   state_->run(body, results, nullptr);
 }
 
+Graph Server::trace(c10::function_ref<Graph()> record) {
+  const Precisions::Serving serving;
+  return record();
+}
+
 Profile Server::profile(const Graph& graph, c10::function_ref<void()> body,
                         ResultTensors results) const {
   KernelLog log;
@@ -86,6 +93,7 @@ void Server::State::run(c10::function_ref<void()> body, ResultTensors results, K
   const at::NoGradGuard no_grad;
   const Tree& tree = Tree::of(root);
   if (is_lazy_mode()) return run_in_trace(tree, body);
+  const Precisions::Serving serving;
   const Gate::Shared inside(*tree.gate);
   const bool has_builders = tree.builders > 0;
   auto hooks = tree.hooks();

@@ -8,6 +8,7 @@
 #include "blockgraph/lazy/graph/same_graph.h"
 #include "blockgraph/lazy/live/live_call.h"
 #include "blockgraph/lazy/live/verify.h"
+#include "blockgraph/lazy/tensor/fast_kernels.h"
 #include "blockgraph/scope/logger.h"
 #include "blockgraph/scope/text.h"
 
@@ -160,6 +161,7 @@ void TracedFunction::verify(const Invocation& call) const {
   const Tree& tree = Tree::of(root_);
   const Gate::Alone alone(*tree.gate, "verify");
   const ModesGuard modes(recording.data().modes);
+  const FastKernels::Ban exact;
   const Runner traced(recording.capture.graph);
   const std::vector<at::Tensor> inputs = traced.for_rehearsal(own.arguments.tensors);
   Verification verification(traced, inputs);

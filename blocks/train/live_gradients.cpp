@@ -100,7 +100,7 @@ bool LiveGradients::commits_through_autograd() const {
   return std::ranges::any_of(of_known_, runs_code) || std::ranges::any_of(of_found_, runs_code);
 }
 
-void LiveGradients::commit(Gradients others, double factor) {
+Gradients LiveGradients::release(Gradients others) {
   for (Gradients* gradients : {&of_known_, &of_found_}) {
     for (auto& [tensor, gradient] : std::exchange(*gradients, {})) {
       if (holds_back_ || !tensor.is_leaf()) {
@@ -113,7 +113,7 @@ void LiveGradients::commit(Gradients others, double factor) {
       }
     }
   }
-  add_gradients(std::move(others), factor);
+  return others;
 }
 
 void LiveGradients::roll_back() const {

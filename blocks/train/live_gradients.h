@@ -11,8 +11,8 @@ namespace blockgraph::detail {
 class LiveGradients {
  public:
   /// Set `holds_back` if the gradients are still to be scaled or summed over replicas after the
-  /// last backward. Hooks then wait for `commit`. Otherwise they run in each backward, and
-  /// gradients are added in eager's order.
+  /// last backward. Hooks then wait for the end of the step. Otherwise they run in each backward,
+  /// and gradients are added in eager's order.
   LiveGradients(std::vector<at::Tensor> trained, bool holds_back);
 
   /// Notes the present gradients, so that `after_forward` can tell whether forward changed them.
@@ -33,10 +33,11 @@ class LiveGradients {
   /// Sums the gradients of the tensors from outside over the replicas.
   void sum_found(Group& replicas);
 
-  /// Whether `commit` runs hooks, or the backward of an earlier computation.
+  /// Whether adding the gradients runs hooks, or the backward of an earlier computation.
   bool commits_through_autograd() const;
-  /// Adds the step's gradients to the model, and `others` to their tensors, each times `factor`.
-  void commit(Gradients others, double factor);
+  /// Gives the model the gradients that were not held back, and returns the rest after the
+  /// `others`.
+  Gradients release(Gradients others);
   /// Gives the model's tensors the gradients that they had before the step.
   void roll_back() const;
 

@@ -26,7 +26,9 @@ class LiveStep {
     agree_on_step();
     if (call_.kind == Kind::kPrepare) return {};
     watch_.emplace(state_.norms, device_, split_->is_split());
-    if (trains_) gradients_.emplace(trained_tensors(), call_.returns_loss || state_.replicas);
+    if (trains_)
+      gradients_.emplace(trained_tensors(),
+                         call_.returns_loss || state_.replicas || state_.loss_scale.is_on);
     const auto note_stages = c10::make_scope_exit(
         [&] { steps_.guards_set_stages |= ranks_ == nullptr && watch_->has_seen_stages(); });
     try {
@@ -289,7 +291,7 @@ class LiveStep {
     if (loss.requires_grad() && (loss_count_ || batch.weight > 0)) {
       try {
         run_backward({torch::autograd::impl::gradient_edge(loss)},
-                     {seed_of(loss, batch.weight, loss_count_)});
+                     {seed_of(loss, batch.weight, loss_count_, state_.loss_scale.applied())});
       } catch (const c10::OutOfMemoryError&) {
         throw;  // Callers catch this type in order to retry with less.
       } catch (const std::exception& error) {
@@ -426,7 +428,7 @@ class LiveStep {
           "with the same tensor ops in every micro-batch, or use one micro-batch.",
           count.item<double>(), *loss_count_);
     }
-    gradients_->commit(std::move(of_arguments_), factor);
+    state_.loss_scale.commit(gradients_->release(std::move(of_arguments_)), factor, ranks_);
     for (const at::Tensor& leaf : found_) state_.holdings->add_unregistered({leaf});
   }
 

@@ -57,6 +57,10 @@ namespace {
 
 using Kind = PipelineCall::Kind;
 
+/// The names under which the loss scale lies among a checkpoint's values.
+constexpr const char* kScaleName = "blockgraph/loss_scale";
+constexpr const char* kGoodStepsName = "blockgraph/steps_since_overflow";
+
 const Holdings& known_holdings(const RankState& state) {
   if (state.holdings) return *state.holdings;
   fail(
@@ -123,6 +127,11 @@ Outcome PipelineRunner::run(const PipelineCall& call) {
   }
   const at::AutoGradMode grad(call.kind != Kind::kForward && at::GradMode::is_enabled());
   if (state.replicas) state.norms = SyncedNorms(Tree::of(state.root));
+  state.loss_scale.is_on =
+      call.kind == Kind::kStep &&
+      std::ranges::any_of(Tree::of(state.root).blocks, [](const BlockData& block) {
+        return block.identity->config->precision() == at::kHalf;
+      });
   state.buffer_members.begin_call();
   auto undo = c10::make_scope_exit([&] { state.buffer_members.roll_back(); });
   auto [outcome, timeline] =
@@ -178,7 +187,13 @@ double PipelineRunner::clip_grad_norm(double max_norm, const std::vector<at::Ten
 
 bool PipelineRunner::has_finite_gradients() {
   const auto lock = state_->enter();
-  return are_gradients_finite(any_holdings(state_->rank), state_->rank.ranks.get());
+  return are_gradients_finite(any_holdings(state_->rank), state_->rank.ranks.get()) &&
+         !state_->rank.loss_scale.has_overflowed;
+}
+
+double PipelineRunner::loss_scale() const {
+  const std::scoped_lock lock(state_->mutex);
+  return state_->rank.loss_scale.scale;
 }
 
 Gathered PipelineRunner::gather(const std::function<bool(const Block&)>& filter) {
@@ -194,15 +209,28 @@ void PipelineRunner::save(const std::filesystem::path& folder, const TrainingSta
                           const SavedValues& values) {
   const auto lock = state_->enter();
   state_->rank.buffer_members.register_assigned();
+  SavedValues all = values;
+  if (const LossScale& loss = state_->rank.loss_scale;
+      loss.scale != LossScale::kFirst || loss.good_steps != 0) {
+    all[kScaleName] = loss.scale;
+    all[kGoodStepsName] = loss.good_steps;
+  }
   save_training(any_holdings(state_->rank), state_->rank.buffer_members, state_->rank.ranks.get(),
-                folder, state, values);
+                folder, state, all);
 }
 
 SavedValues PipelineRunner::load(const std::filesystem::path& folder, const TrainingState& state) {
   const auto lock = state_->enter();
   state_->rank.buffer_members.prepare_to_load();
-  return load_training(any_holdings(state_->rank), state_->rank.buffer_members,
-                       state_->rank.ranks.get(), folder, state);
+  SavedValues values = load_training(any_holdings(state_->rank), state_->rank.buffer_members,
+                                     state_->rank.ranks.get(), folder, state);
+  LossScale& loss = state_->rank.loss_scale = {};
+  if (const auto saved = values.extract(kScaleName);
+      saved && saved.mapped().isDouble() && saved.mapped().toDouble() >= 1)
+    loss.scale = std::min(saved.mapped().toDouble(), LossScale::kLargest);
+  if (const auto saved = values.extract(kGoodStepsName); saved && saved.mapped().isInt())
+    loss.good_steps = saved.mapped().toInt();
+  return values;
 }
 
 }  // namespace blockgraph::detail

@@ -62,10 +62,10 @@ bool RankState::runs_in_step() const {
 Statement RankState::same_options(const PipelineCall& call, bool has_stages) const {
   return {c10::get_hash(options.schedule, options.micro_batches.value_or(0), options.timeline,
                         options.replicas, runs_in_step(), norms.digest(), call.returns_loss,
-                        has_stages),
+                        has_stages, loss_scale.is_on),
           Statement::Among::kAll,
           "the stages, the schedule, the number of micro-batches, the replicas, the sharding, the "
-          "norms or the timeline"};
+          "norms, the precision or the timeline"};
 }
 
 Statements RankState::same_tensors() {

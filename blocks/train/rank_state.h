@@ -31,6 +31,7 @@ struct RankState {
   SyncedNorms norms;
   BufferMembers buffer_members{Tree::of(root)};
   SplitChecks checks;
+  LossScale loss_scale;
   /// What this process holds, once a call has shown that.
   std::optional<Holdings> holdings;
   /// The plan with stages from which `holdings` were taken, if they were.

@@ -4,6 +4,7 @@
 
 #include <unordered_set>
 
+#include "blockgraph/blocks/tree.h"
 #include "blockgraph/lazy/defer/recipe.h"
 #include "blockgraph/lazy/shapes/dispatch.h"
 #include "blockgraph/lazy/tensor/dispatch_keys.h"
@@ -25,14 +26,34 @@ bool can_shard(const std::vector<at::Tensor>& tied) {
              tied, [&](const at::Tensor& other) { return Extent(other) == Extent(first); });
 }
 
-void shard(const std::vector<at::Tensor>& tied, ShardLayout layout) {
+/// Returns the dtype in which a parameter is gathered, if autocast rounds it to that anyway.
+std::optional<at::ScalarType> smaller_dtype(const Block& parameter) {
+  const std::optional<at::ScalarType> precision = parameter.scope()->precision();
+  if (precision != at::kBFloat16 && precision != at::kHalf) return std::nullopt;
+  const Tree& tree = Tree::of(parameter);
+  const Identity* identity = tree.blocks[Tree::index_of(parameter)].identity.get();
+  const std::string& layer = parameter.prev_scope()->class_name();
+  const auto is_elsewhere = [&](const BlockData& other) {
+    return other.identity.get() == identity && (other.scope->precision() != precision ||
+                                                other.scope->previous()->class_name() != layer);
+  };
+  const bool is_matrix = parameter.name() == "weight" && (layer == "Linear" || layer == "Conv1d" ||
+                                                          layer == "Conv2d" || layer == "Conv3d");
+  return is_matrix && !identity->builder && parameter.origin().tensor.scalar_type() == at::kFloat &&
+                 std::ranges::none_of(tree.blocks, is_elsewhere)
+             ? precision
+             : std::nullopt;
+}
+
+void shard(const std::vector<at::Tensor>& tied, Shards described) {
+  const ShardLayout layout = described.layout;
   const at::Tensor whole = tied.front().variable_data();
   at::DimVector sizes(whole.sizes());
   sizes[0] = layout.own_rows(whole.size(0));
   const at::Tensor rows = make_lazy(sizes, whole.strides(), whole.scalar_type(), whole.device());
   poison(rows.storage(), kDeferred);
   const at::Tensor lazy = is_lazy(whole) ? whole : lazy_like(whole, whole.device());
-  const auto shards = std::make_shared<Shards>(Shards{layout});
+  const auto shards = std::make_shared<Shards>(std::move(described));
   for (const at::Tensor& parameter : tied) {
     shards->leaves[parameter.unsafeGetTensorImpl()] = {
         rows.variable_data().set_requires_grad(parameter.requires_grad()),
@@ -60,6 +81,7 @@ uint64_t Sharding::plan(const Part& part) {
   struct Group {
     std::vector<at::Tensor> tied;
     std::string path;
+    std::optional<at::ScalarType> travels_as;
     bool wanted = false;
   };
   std::vector<Group> groups;
@@ -76,12 +98,13 @@ uint64_t Sharding::plan(const Part& part) {
     if (!has_lazy_form(tensor) || tensor.dim() == 0 || tensor.numel() == 0) continue;
     const auto [entry, is_new] = by_storage.try_emplace(storage_of(tensor), groups.size());
     if (is_new) groups.push_back({.path = block.path()});
+    groups[entry->second].travels_as = is_new ? smaller_dtype(block) : std::nullopt;
     groups[entry->second].tied.push_back(tensor);
     groups[entry->second].wanted |= layout_.replicas > 1 && block.scope()->sharded();
   }
   uint64_t digest = 0;
-  for (auto& [tied, path, wanted] : groups) {
-    const Shards* shards = shards_of(tied.front());
+  for (auto& [tied, path, travels_as, wanted] : groups) {
+    Shards* shards = shards_of(tied.front());
     if (shards != nullptr && (!wanted || shards->layout != layout_)) {
       fail(
           "pipeline: {} is sharded over {} replicas, and cannot be made whole or sharded "
@@ -104,9 +127,13 @@ uint64_t Sharding::plan(const Part& part) {
       continue;
     }
     digest = c10::get_hash(digest, path, tied.front().sizes(), is_lazy(held_part_of(tied.front())),
-                           shards == nullptr);
-    shards != nullptr ? void(sharded.insert(sharded.end(), tied.begin(), tied.end()))
-                      : pending_.push_back(std::move(tied));
+                           shards == nullptr, travels_as.value_or(at::kFloat));
+    if (shards == nullptr) {
+      pending_.emplace_back(std::move(tied), travels_as);
+      continue;
+    }
+    shards->travels_as = travels_as;
+    sharded.insert(sharded.end(), tied.begin(), tied.end());
   }
   sharded_ = std::move(sharded);
   return digest;
@@ -117,12 +144,12 @@ void Sharding::apply(Group& replicas) {
   const at::NoGradGuard no_grad;
   const c10::InferenceMode for_training(false);
   std::vector<at::Tensor> real;
-  for (const std::vector<at::Tensor>& tied : pending_) {
+  for (const auto& [tied, travels_as] : pending_) {
     if (!is_lazy(tied.front())) real.push_back(tied.front());
   }
   replicas.broadcast(real);
-  for (const std::vector<at::Tensor>& tied : std::exchange(pending_, {})) {
-    shard(tied, layout_);
+  for (const auto& [tied, travels_as] : std::exchange(pending_, {})) {
+    shard(tied, {layout_, travels_as});
     sharded_.insert(sharded_.end(), tied.begin(), tied.end());
   }
   mark_gradients();

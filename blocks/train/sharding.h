@@ -33,7 +33,7 @@ class Sharding {
   ShardLayout layout_;
   std::vector<at::Tensor> sharded_;
   /// The parameters that `apply` is to shard, with those that share memory in one entry.
-  std::vector<std::vector<at::Tensor>> pending_;
+  std::vector<std::pair<std::vector<at::Tensor>, std::optional<at::ScalarType>>> pending_;
   bool has_warned_ = false;
 };
 

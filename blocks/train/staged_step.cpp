@@ -39,6 +39,7 @@ class StagedStep {
               .devices = state_.options.devices,
               .timeout = state_.options.timeout,
               .link = steps.link.get(),
+              .loss_scale = &state_.loss_scale,
               .after_moving = [&root = state_.root] { flatten_recurrent_weights(root); }} {}
 
   StepOutcome run() {

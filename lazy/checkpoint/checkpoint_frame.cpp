@@ -14,6 +14,7 @@
 #include "blockgraph/lazy/run/plan.h"
 #include "blockgraph/lazy/run/random_streams.h"
 #include "blockgraph/lazy/tensor/dispatch_keys.h"
+#include "blockgraph/lazy/tensor/fast_kernels.h"
 #include "blockgraph/lazy/tensor/history.h"
 #include "blockgraph/lazy/tensor/storage.h"
 #include "blockgraph/scope/text.h"
@@ -100,6 +101,7 @@ class CheckpointFrame::Recomputation {
         modes.emplace(wanted);
         in_force = &wanted;
       }
+      const FastKernels kernels(entry.op->has_fast_kernels);
       run_op(*entry.op, entry.slots);
     }
   }

@@ -49,6 +49,7 @@ struct TapedOp {
   std::shared_ptr<const NodeData> node;
   /// The op's position among all ops on the tape.
   size_t number = 0;
+  bool has_fast_kernels = false;
   std::vector<Operand> operands;
   /// The layout of each output that has new memory; undefined for the others.
   std::vector<at::Tensor> results;

@@ -7,6 +7,7 @@
 
 #include "blockgraph/lazy/checkpoint/saved_tensors.h"
 #include "blockgraph/lazy/run/random_streams.h"
+#include "blockgraph/lazy/tensor/fast_kernels.h"
 #include "blockgraph/lazy/tensor/history.h"
 #include "blockgraph/lazy/tensor/lazy_tensor.h"
 #include "blockgraph/lazy/tensor/pointer_watch.h"
@@ -119,6 +120,7 @@ void Tape::run(const std::shared_ptr<const NodeData>& node, std::span<const at::
     op = std::make_shared<TapedOp>();
     op->node = node;
     op->number = ops_;
+    op->has_fast_kernels = FastKernels::are_on();
     op->operands.resize(inputs.size());
   }
   ++ops_;

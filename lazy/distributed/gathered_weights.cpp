@@ -20,9 +20,13 @@ GatheredWeights::Memory::Memory(GatheredWeights& owner, size_t position,
     : storage(parameter.storage()),
       shard(held_part_of(parameter)),
       part_bytes(shards_of(parameter)->layout.first_row(parameter.size(0), 1) *
-                 static_cast<int64_t>(parameter.nbytes()) / parameter.size(0)),
+                 (parameter.numel() / parameter.size(0)) *
+                 static_cast<int64_t>(c10::elementSize(
+                     shards_of(parameter)->travels_as.value_or(parameter.scalar_type())))),
       owner_(owner),
-      position_(position) {}
+      position_(position) {
+  rounded_to = shards_of(parameter)->travels_as;
+}
 
 void GatheredWeights::Memory::hold(at::Tensor whole) {
   whole_ = std::move(whole);
@@ -90,7 +94,10 @@ void GatheredWeights::start_gather(size_t unit) {
       at::empty({group_.size(), row_bytes}, memories_[members[0]].shard.options().dtype(at::kByte));
   const at::Tensor own = rows[group_.rank()];
   for (int64_t offset = 0; const size_t member : members) {
-    const at::Tensor bytes = as_vector(memories_[member].shard).view(at::kByte);
+    const at::Tensor& shard = memories_[member].shard;
+    const at::Tensor bytes = as_vector(shard)
+                                 .to(memories_[member].rounded_to.value_or(shard.scalar_type()))
+                                 .view(at::kByte);
     own.narrow(0, offset, bytes.numel()).copy_(bytes);
     offset += memories_[member].part_bytes;
   }
@@ -104,7 +111,9 @@ void GatheredWeights::finish_gather(bool wanted) {
   if (!wanted) return;
   for (int64_t offset = 0; const size_t member : units_.members[unit]) {
     Memory& memory = memories_[member];
-    memory.hold(rows.narrow(1, offset, memory.part_bytes).contiguous());
+    const at::Tensor bytes = rows.narrow(1, offset, memory.part_bytes).contiguous();
+    memory.hold(memory.rounded_to ? bytes.view(*memory.rounded_to).to(memory.shard.scalar_type())
+                                  : bytes);
     offset += memory.part_bytes;
   }
 }

@@ -38,7 +38,8 @@ class GatheredWeights {
 
     at::Storage storage;
     at::Tensor shard;
-    /// The size of a replica's rows, where those are not cut short by the parameter's end.
+    /// The size of a replica's rows as they travel, where those are not cut short by the
+    /// parameter's end.
     int64_t part_bytes;
     /// What the storage has between steps, which makes it lazy.
     at::DataPtr resting;

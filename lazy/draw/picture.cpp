@@ -360,6 +360,9 @@ std::string Picture::kind_text(int group) const {
   const bool was_synced = g.parent != kNone && groups[g.parent].scope->sync_batch_norm();
   if (g.scope->sync_batch_norm() != was_synced)
     name += was_synced ? ", norms not synced" : ", synced norms";
+  const bool was_fast = g.parent != kNone && groups[g.parent].scope->fast_kernels();
+  if (g.scope->fast_kernels() != was_fast)
+    name += was_fast ? ", no fast kernels" : ", fast kernels";
   if (is_checkpointed(group)) return name + ", checkpointed";
   return g.scope->config().activation_checkpointing() ? name + ", not checkpointed" : name;
 }

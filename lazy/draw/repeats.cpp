@@ -75,7 +75,8 @@ bool Repeats::looks_alike(size_t a, size_t b, Kind kind, Wiring& wiring) const {
   return x.op == y.op && x.name() == y.name() && s.class_name() == t.class_name() &&
          attachments_around(graph_, s) == attachments_around(graph_, t) &&
          s.activation_checkpointing() == t.activation_checkpointing() &&
-         s.sharded() == t.sharded() && s.sync_batch_norm() == t.sync_batch_norm() &&
+         s.fast_kernels() == t.fast_kernels() && s.sharded() == t.sharded() &&
+         s.sync_batch_norm() == t.sync_batch_norm() &&
          (x.site.placement == Placement::kGuessed) == (y.site.placement == Placement::kGuessed) &&
          (stages_.empty() || stages_[a] == stages_[b]) &&
          std::ranges::equal(x.inputs, y.inputs, same_type) &&

@@ -164,7 +164,8 @@ struct GraphData {
   std::vector<std::pair<size_t, int>> stage_floors;
   /// Sentences about its named dimensions, to be shown wherever their expressions are.
   std::vector<std::string> notes;
-  /// For pictures: "hooked" or "parametrized", by the paths of the blocks that were when traced.
+  /// For pictures: "hooked", "parametrized" or a precision, by the paths of the blocks that had it
+  /// when traced.
   std::map<std::string, std::string> attachments;
   /// The traces that its nodes come from. Edits and extractions hand them on.
   std::vector<std::shared_ptr<const GraphOrigin>> origins;

@@ -197,7 +197,7 @@ inline constexpr auto kOpFacts = std::to_array<FactRow>({
      "silu_ tanh tanh_ tensordot zeros _pack_padded_sequence _pad_packed_sequence expand expand_as "
      "broadcast_to logical_not bitwise_not item _local_scalar_dense adaptive_avg_pool1d "
      "adaptive_avg_pool2d avg_pool1d avg_pool2d group_norm hardsigmoid hardsigmoid_ masked_fill_ "
-     "max_pool1d rms_norm softmax"},
+     "max_pool1d rms_norm softmax _fused_adam_ _fused_adamw_ _fused_adagrad_ _fused_sgd_"},
 });
 
 /// Calls `visit` with each name of `row`.

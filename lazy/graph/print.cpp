@@ -74,7 +74,9 @@ std::string modes_text(const Modes& modes, const Modes& around) {
   if (modes.inference != around.inference)
     text += modes.inference ? ", in inference mode" : ", outside inference mode";
   for (size_t i = 0; i < modes.autocast.size(); ++i) {
-    if (modes.autocast[i] == around.autocast[i]) continue;
+    const bool is_said =
+        i > 0 && modes.autocast[i] == modes.autocast[0] && modes.autocast[0] != around.autocast[0];
+    if (modes.autocast[i] == around.autocast[i] || is_said) continue;
     text += modes.autocast[i] == at::ScalarType::Undefined
                 ? ", without autocast"
                 : fmt::format(", autocast to {}", dtype_name(modes.autocast[i]));

@@ -28,7 +28,14 @@ std::span<const LivePlacer::Call> Borders::place() {
   for (const auto& [block, includes_parts] : live_.doubts()) {
     for (int b = block; b < (includes_parts ? index_.outline.blocks[block].end : block + 1); ++b) {
       if (!table_.hooks[b].empty()) refuse(b, last_);
+      if (table_.mixes_precisions() && table_.precisions[b] != precision())
+        refuse_precision(b, last_);
     }
+    // Such a block may not be running at all.
+    if (const int parent = index_.outline.blocks[block].parent;
+        table_.mixes_precisions() && !includes_parts && parent != kNone &&
+        table_.precisions[parent] != precision())
+      refuse_precision(block, last_);
   }
   scopes_.push_back(last_.scope);
   digest_ = c10::hash_combine(digest_, std::hash<const void*>()(&last_.scope->config()));
@@ -72,6 +79,33 @@ int Borders::find_doubted(const Site& site) const {
   return kNone;
 }
 
+int Borders::block_of(const Scope& innermost) const {
+  for (const Scope* scope = &innermost; scope != nullptr; scope = scope->previous().get()) {
+    const auto found = table_.blocks.find(&scope->config());
+    if (found != table_.blocks.end()) return found->second;
+  }
+  return 0;
+}
+
+void Borders::confirm_precision(const Scope& chosen, const Site& site) const {
+  const Outline& outline = index_.outline;
+  const std::optional<at::ScalarType> applied = chosen.precision();
+  if (const int block = block_of(*site.scope); site.scope->precision() != applied)
+    refuse_precision(outline.contains(block, block_of(chosen)) ? block_of(chosen) : block, site);
+  for (size_t i = 0; site.candidates && i < site.candidates->size(); ++i) {
+    const BlockLabel& candidate = *(*site.candidates)[i];
+    const int top = table_.blocks.at(candidate.config.get());
+    // The op may lie in any part of another candidate that would leave no sign of having run.
+    const int end =
+        site.scope->path().starts_with(candidate.path) ? top + 1 : outline.blocks[top].end;
+    for (int block = top; block < end; ++block) {
+      if (table_.precisions[block] != applied &&
+          (block == top || !outline.blocks[block].has_tensors))
+        refuse_precision(block, site);
+    }
+  }
+}
+
 void Borders::confirm() {
   constexpr size_t kMostDigests = 4096;
   const uint64_t digest = c10::hash_combine(digest_, placer_.digest());
@@ -85,26 +119,30 @@ void Borders::confirm() {
     if (!differing.empty()) refuse(differing.front(), sites[op]);
     const int doubted = sites[op].candidates ? find_doubted(sites[op]) : kNone;
     if (doubted != kNone) refuse(doubted, sites[op]);
+    if (table_.mixes_precisions()) confirm_precision(*scopes_[op], sites[op]);
   }
   const std::scoped_lock lock(table_.mutex);
   if (table_.confirmed.size() == kMostDigests) table_.confirmed.clear();
   table_.confirmed.insert(digest);
 }
 
-void Borders::refuse(int block, const Site& site) const {
+void Borders::refuse_precision(int block, const Site& site) const {
+  refuse(block, site, kOtherPrecision, "Give it the precision of its parent");
+}
+
+void Borders::refuse(int block, const Site& site, std::string_view what,
+                     std::string_view otherwise) const {
   const BlockLabel& label = *index_.labels[block];
   const std::string path = display_path(label.path, label.class_name);
   const Outline::Block& own = index_.outline.blocks[block];
   if (own.parent != kNone && index_.outline.blocks[own.parent].kind == Outline::Kind::kCompiled) {
-    throw HookError(
-        fmt::format("{} has a hook, and it is a guess where libtorch's {} calls it. Hook the block "
-                    "before or after it.",
-                    path, label.parent->class_name));
+    throw HookError(fmt::format("{} {}, and it is a guess where libtorch's {} calls it. {}.", path,
+                                what, label.parent->class_name, otherwise));
   }
   const bool has_line = site.location.line != 0;
   const bool is_users = own.kind == Outline::Kind::kUser;
   throw HookError(fmt::format(
-      "{} has a hook, and it is a guess whether the op {} lies in a call of that block. {}{}", path,
+      "{} {}, and it is a guess whether the op {} lies in a call of that block. {}{}", path, what,
       has_line ? "at " + short_location(site.location) : "in " + display_path(*site.scope),
       !has_line ? "Compile the model with -g1, or settle it: "
       : source_line(site.location).empty()

@@ -14,10 +14,13 @@ class HookError : public Error {
 };
 
 /// Says in which calls of blocks each op of one forward runs, and throws where that is a guess for
-/// a block with hooks. A hook has to act before the ops to come are known, so its borders are
-/// checked twice: as each op comes, and with hindsight at the end.
+/// a block with hooks or between two precisions. A hook has to act before the ops to come are
+/// known, so its borders are checked twice: as each op comes, and with hindsight at the end.
 class Borders {
  public:
+  /// What a refusal says of a block whose precision makes its borders matter.
+  static constexpr std::string_view kOtherPrecision = "has another precision than a neighbour";
+
   /// Hears of guards through `host`, which places the same forward for other purposes.
   Borders(const ModuleIndex& index, const HookTable& table, Placer& host);
   Borders(const Borders&) = delete;
@@ -31,6 +34,8 @@ class Borders {
   int last_op() const { return placer_.op_count() - 1; }
   const CallStack& last_stack() const { return placer_.stack_of(last_op()); }
   bool lacks_debug_info() const { return last_.opaque; }
+  /// Returns the precision of the block in which the last op was placed.
+  std::optional<at::ScalarType> precision() const { return last_.scope->precision(); }
   void confirm();
 
  private:
@@ -38,7 +43,15 @@ class Borders {
   std::vector<int> hooked_around(const Scope* scope) const;
   /// Returns a block with hooks that an op with this guessed `site` may or may not be in, or kNone.
   int find_doubted(const Site& site) const;
-  [[noreturn]] void refuse(int block, const Site& site) const;
+  int block_of(const Scope& innermost) const;
+  /// Throws unless an op that was placed in the scope `chosen` has that one's precision at this
+  /// `site`.
+  void confirm_precision(const Scope& chosen, const Site& site) const;
+  /// The block is `what` the message says, and `otherwise` is the remedy where no guard can be
+  /// added.
+  [[noreturn]] void refuse(int block, const Site& site, std::string_view what = "has a hook",
+                           std::string_view otherwise = "Hook the block before or after it") const;
+  [[noreturn]] void refuse_precision(int block, const Site& site) const;
 
   const ModuleIndex& index_;
   const HookTable& table_;

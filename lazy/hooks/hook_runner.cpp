@@ -53,11 +53,12 @@ struct HookRunner::Call {
 };
 
 HookRunner::HookRunner(const ModuleIndex& index, std::shared_ptr<const HookTable> table,
-                       Placer& host, OwnersOf owners_of)
+                       Placer& host, OwnersOf owners_of, Precisions& precisions)
     : index_(index),
       table_(std::move(table)),
       host_(host),
       owners_of_(std::move(owners_of)),
+      precisions_(precisions),
       outer_(innermost_hook_runner),
       borders_(index, *table_, host) {
   innermost_hook_runner = this;
@@ -163,6 +164,9 @@ at::Tensor HookRunner::run_hooks(Call& call, bool is_before, at::Tensor value) {
           fmt::format("the forward {} of {} threw: {}", kind, name_of(call), message_of(error))));
     }
     if (!result.defined() || result.is_same(value)) continue;
+    if (table_->mixes_precisions() && result.is_floating_point() && value.is_floating_point() &&
+        result.dtype() != value.dtype())
+      result = result.to(value.scalar_type());
     if (result.sizes() != value.sizes() || result.dtype() != value.dtype() ||
         result.device() != value.device()) {
       throw HookError(fmt::format(
@@ -292,9 +296,17 @@ void HookRunner::note_result(const at::Tensor& result, const at::Tensor& replace
   entry.home->last = result;
 }
 
+void HookRunner::run_op(const c10::OperatorHandle& op, Stack& stack,
+                        c10::function_ref<void()> run) {
+  if (!table_->mixes_precisions() || std::exchange(is_in_op_, true)) return run();
+  const auto leave = c10::make_scope_exit([&] { is_in_op_ = false; });
+  precisions_.around(op, stack,
+                     running_ ? table_->precisions[running_->block] : borders_.precision(), run);
+}
+
 void HookRunner::around(const c10::OperatorHandle& op, Stack& stack,
                         c10::function_ref<void()> run) {
-  if (is_busy_) return run();
+  if (is_busy_) return running_ ? run_op(op, stack, run) : run();
   if (const int task = torch::autograd::get_current_graph_task_id(); task != graph_task_) {
     if (std::exchange(checked_task_, task) != task) require_replacements_in_backward();
     return run();
@@ -325,7 +337,7 @@ void HookRunner::around(const c10::OperatorHandle& op, Stack& stack,
   Effects effects;
   if (op.schema().is_mutable()) note_effects(op, stack, effects);
   for (const at::Tensor& written : effects.written) before_write(written);
-  run();
+  run_op(op, stack, run);
 
   const Call* home = open_.empty() ? nullptr : open_.back().get();
   for (c10::IValue& result : stack) {

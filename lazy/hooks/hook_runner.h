@@ -3,10 +3,11 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "blockgraph/lazy/hooks/borders.h"
+#include "blockgraph/lazy/hooks/precisions.h"
 
 namespace blockgraph::detail {
 
-/// Runs the hooks of one forward, live or lazy.
+/// Runs the hooks of one forward, live or lazy, and each op in the precision of its block.
 ///
 /// C++ shows neither the arguments of a call nor its result, but the ops do. An input of a call is
 /// a tensor from outside that an op inside reads, and an output is one from inside that is read
@@ -31,7 +32,7 @@ class HookRunner {
   };
 
   HookRunner(const ModuleIndex& index, std::shared_ptr<const HookTable> table, Placer& host,
-             OwnersOf owners_of);
+             OwnersOf owners_of, Precisions& precisions);
   HookRunner(const HookRunner&) = delete;
   HookRunner& operator=(const HookRunner&) = delete;
   ~HookRunner();
@@ -73,6 +74,8 @@ class HookRunner {
   Entry& entry_of(const at::Tensor& tensor);
   /// Does the same for a tensor that may be a copy of an op's result, as a factory's often is.
   Entry& entry_of_read(const at::Tensor& tensor);
+  /// Has `run` run an op of forward's or of a hook's in its precision.
+  void run_op(const c10::OperatorHandle& op, Stack& stack, c10::function_ref<void()> run);
   /// Opens and closes calls, so that the open ones are those with hooks among `calls`.
   void move_to(std::span<const LivePlacer::Call> calls);
   /// Whether a running module, from the call at `depth` inwards, has `tensor` as a member.
@@ -97,6 +100,7 @@ class HookRunner {
   std::shared_ptr<const HookTable> table_;
   Placer& host_;
   OwnersOf owners_of_;
+  Precisions& precisions_;
   const HookRunner* outer_;
   Borders borders_;
   bool has_grad_ = c10::GradMode::is_enabled();
@@ -118,7 +122,7 @@ class HookRunner {
   size_t ops_since_release_ = 0;
   /// The number of calls so far of each module.
   std::unordered_map<int, int> call_counts_;
-  bool is_busy_ = false;
+  bool is_busy_ = false, is_in_op_ = false;
   std::optional<Running> running_;
 };
 

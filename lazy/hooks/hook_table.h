@@ -29,16 +29,20 @@ struct BlockHooks {
   bool empty() const { return before.empty() && after.empty(); }
 };
 
-/// The hooks of a model at one moment. Its vectors are parallel to the outline's blocks.
+/// What acts at the borders of a model's blocks at one moment: their hooks, and their precisions.
+/// Its vectors are parallel to the outline's blocks.
 struct HookTable {
-  /// Whether `block` or a block below it has hooks.
+  /// Whether `block` or a block below it has hooks, or another precision than its parent.
   bool has_any_in(const Outline& outline, int block) const {
-    return hooked_before[outline.blocks[block].end] > hooked_before[block];
+    return acting_before[outline.blocks[block].end] > acting_before[block];
   }
+  bool mixes_precisions() const { return !precisions.empty(); }
 
   std::vector<BlockHooks> hooks;
-  /// For each block and for the end, how many earlier blocks have hooks.
-  std::vector<int> hooked_before;
+  /// For each block and for the end, how many earlier blocks have hooks or such a precision.
+  std::vector<int> acting_before;
+  /// Each block's own or inherited precision. It is empty if all have the root's.
+  std::vector<std::optional<at::ScalarType>> precisions;
   /// The memory of each module's own members.
   std::vector<std::vector<std::span<uintptr_t>>> members;
   /// The first block of each module, by the config that its paths share.

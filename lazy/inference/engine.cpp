@@ -2,11 +2,13 @@
 
 #include <ATen/autocast_mode.h>
 
+#include "blockgraph/lazy/hooks/precisions.h"
 #include "blockgraph/lazy/inference/op_rules.h"
 #include "blockgraph/lazy/shapes/dispatch.h"
 #include "blockgraph/lazy/tensor/dispatch_keys.h"
 #include "blockgraph/lazy/tensor/storage.h"
 #include "blockgraph/scope/logger.h"
+#include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 namespace {
@@ -24,9 +26,21 @@ bool only_views(const c10::OperatorHandle& op) {
 
 }  // namespace
 
-void Engine::note(const std::string& reason) {
+at::ScalarType Engine::usable(at::ScalarType precision) {
+  using Element = kernels::Matrix::Element;
+  if (precision != at::kBFloat16 && precision != at::kChar) return at::kFloat;
+  if (kernels::can_multiply(precision == at::kChar ? Element::kQuads : Element::kPairs))
+    return precision;
+  note(fmt::format(
+           "the kernels have no {} instructions for this processor, so they compute in float32.",
+           precision_name(precision)),
+       LogLevel::kWarnings);
+  return at::kFloat;
+}
+
+void Engine::note(const std::string& reason, LogLevel level) {
   const std::scoped_lock lock(mutex_);
-  if (noted_.insert(reason).second) log(LogLevel::kPhases, "optimize_for_inference: {}", reason);
+  if (noted_.insert(reason).second) log(level, "optimize_for_inference: {}", reason);
 }
 
 void Engine::run(c10::function_ref<void()> body) {
@@ -107,7 +121,8 @@ std::optional<std::string_view> Engine::Call::try_rule(const c10::OperatorHandle
   if (op.schema().is_mutable() && !c10::InferenceMode::is_enabled() &&
       stack[0].toTensor().defined() && stack[0].toTensor().is_inference())
     return "it writes to an inference tensor";
-  OpContext context{*pending_, engine_.weights, op, stack, number};
+  OpContext context{*pending_, engine_.weights, op,
+                    stack,     number,          engine_.usable(Precisions::current())};
   const std::scoped_lock lock(pending_->mutex);
   at::Tensor result = rule(context);
   if (!result.defined()) return context.obstacle;

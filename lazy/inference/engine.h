@@ -5,6 +5,7 @@
 #include "blockgraph/lazy/inference/pending.h"
 #include "blockgraph/lazy/inference/weight_store.h"
 #include "blockgraph/lazy/live/live_call.h"
+#include "blockgraph/scope/log.h"
 
 namespace blockgraph::detail {
 
@@ -44,7 +45,9 @@ class Engine {
 
  private:
   /// Logs each `reason` once.
-  void note(const std::string& reason);
+  void note(const std::string& reason, LogLevel level = LogLevel::kPhases);
+  /// Returns `precision` if the kernels can compute in it here, and otherwise float32.
+  at::ScalarType usable(at::ScalarType precision);
 
   std::mutex mutex_;
   std::vector<std::shared_ptr<Arena>> idle_arenas_;

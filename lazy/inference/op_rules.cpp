@@ -12,13 +12,8 @@ const at::Tensor& OpContext::tensor(size_t position) const {
 }
 
 bool OpContext::is_float(const at::Tensor& tensor) {
-  constexpr c10::DispatchKeySet kOrdinary({c10::DispatchKey::CPU, c10::DispatchKey::AutogradCPU,
-                                           c10::DispatchKey::ADInplaceOrView,
-                                           c10::DispatchKey::AutocastCPU, kUpperKey});
-  const at::TensorImpl* impl = tensor.unsafeGetTensorImpl();
-  return tensor.defined() && kOrdinary.isSupersetOf(tensor.key_set()) &&
-         tensor.scalar_type() == at::kFloat && tensor.numel() > 0 &&
-         (impl->autograd_meta() == nullptr || !tensor._fw_grad(0).defined());
+  return is_plain_float(tensor) && (tensor.unsafeGetTensorImpl()->autograd_meta() == nullptr ||
+                                    !tensor._fw_grad(0).defined());
 }
 
 bool OpContext::can_read(const at::Tensor& tensor) {
@@ -86,28 +81,6 @@ OpRule rule_for(const c10::OperatorHandle& op) {
   }();
   const auto found = rules->find(&op.schema());
   return found != rules->end() ? found->second : nullptr;
-}
-
-std::optional<kernels::Operand> broadcast(at::IntArrayRef own, at::IntArrayRef sizes) {
-  if (!at::is_expandable_to(own, sizes)) return std::nullopt;
-  // Neighbouring dimensions are merged if both are broadcast or neither is. The innermost is first.
-  c10::SmallVector<kernels::Operand::Axis, 6> axes;
-  int64_t stride = 1;
-  for (size_t back = 1; back <= sizes.size(); ++back) {
-    const int64_t size = sizes[sizes.size() - back];
-    if (size == 1) continue;
-    const bool repeats = back > own.size() || own[own.size() - back] == 1;
-    if (axes.empty() || (axes.back().stride == 0) != repeats)
-      axes.push_back({1, repeats ? 0 : stride});
-    axes.back().size *= size;
-    if (!repeats) stride *= size;
-  }
-  if (axes.empty()) return kernels::Operand();
-  if (axes.size() > 1 && axes.back().stride == 0) axes.pop_back();
-  kernels::Operand operand{.run = axes[0].size, .repeats = axes[0].stride == 0};
-  if (axes.size() > 1 + operand.axes.size()) return std::nullopt;
-  std::copy(axes.begin() + 1, axes.end(), operand.axes.begin());
-  return operand;
 }
 
 at::DimVector strides_in(at::MemoryFormat format, at::IntArrayRef sizes) {

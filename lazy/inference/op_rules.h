@@ -1,5 +1,6 @@
 #pragma once
 
+#include "blockgraph/lazy/fast/operands.h"
 #include "blockgraph/lazy/graph/arguments.h"
 #include "blockgraph/lazy/inference/pending.h"
 #include "blockgraph/lazy/inference/weight_store.h"
@@ -10,6 +11,9 @@ namespace blockgraph::detail {
 /// The obstacle of an op that gains only where it follows one of these kernels.
 inline constexpr std::string_view kNothingToJoin = "its input comes from libtorch";
 
+/// The most terms that a sum in a smaller precision may have, so that integers cannot overflow.
+inline constexpr int64_t kMostTerms = 65536;
+
 struct OpContext {
   using Value = PendingValue::Ptr;
 
@@ -19,6 +23,9 @@ struct OpContext {
   const Stack& arguments;
   /// The op's position in the call's log.
   size_t number = 0;
+  /// What products and convolutions compute in. It is float32 where the processor has no
+  /// instructions for the block's precision.
+  at::ScalarType precision = at::kFloat;
   /// Why the op is left to libtorch, as a clause.
   std::string_view obstacle = "no kernel takes these arguments";
   /// The op's results after the first.
@@ -72,9 +79,6 @@ std::span<const NamedRule> recurrent_rules();
 /// The elementwise ops that can follow any of those in one kernel.
 std::span<const NamedRule> step_rules();
 
-/// Returns how a contiguous tensor of the sizes `own` is broadcast to `sizes`, if a kernel can do
-/// that. The result has no data yet.
-std::optional<kernels::Operand> broadcast(at::IntArrayRef own, at::IntArrayRef sizes);
 /// Returns the strides of a tensor in this `format`, or none if that is the contiguous one.
 at::DimVector strides_in(at::MemoryFormat format, at::IntArrayRef sizes);
 

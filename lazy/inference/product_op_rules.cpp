@@ -10,13 +10,6 @@
 namespace blockgraph::detail {
 namespace {
 
-/// MKL is tuned for Intel's processors alone. There it is ahead once packing both matrices pays.
-bool is_for_blas(int64_t rows, int64_t depth, int64_t columns) {
-  constexpr int64_t kLarge = 800;
-  return 3 * rows >= 2 * kLarge && std::min(depth, columns) >= kLarge && at::hasMKL() &&
-         kernels::is_intel();
-}
-
 /// Returns x * transpose(weight) + bias, for a `weight` whose outputs are in dimension `out` and
 /// lie in its rows.
 at::Tensor emit_linear(OpContext& c, const at::Tensor& x, const at::Tensor& weight, int64_t out,
@@ -28,15 +21,25 @@ at::Tensor emit_linear(OpContext& c, const at::Tensor& x, const at::Tensor& weig
   sizes.back() = outputs;
   const PendingValue::Ptr computed = c.pending.value_of(weight);
   const bool is_dense = !computed && weight.stride(1 - out) == 1 && weight.stride(out) == depth;
-  std::optional<SmallRows> small = is_dense ? c.weights.small(weight, outputs) : std::nullopt;
+  std::optional<SmallRows> small =
+      is_dense ? c.weights.small(weight, outputs, c.precision) : std::nullopt;
   if (!small && !c.can_read(weight)) return {};
   if (!small && is_for_blas(x.numel() / depth, depth, outputs))
     return c.decline("its BLAS is faster on such large matrices");
   PendingValue::Inputs inputs{c.pending.read(x)};
   if (!small) inputs.push_back(is_dense ? PendingValue::borrow(weight) : c.pending.read(weight));
-  const char* name = !small                            ? "linear"
-                     : small->matrix.scales != nullptr ? "linear, int8"
-                                                       : "linear, bfloat16";
+  // With few rows, all the time goes to reading the weights, and the arithmetic can stay in
+  // float32.
+  constexpr int64_t kLeastRows = 4;
+  const bool is_int8 = small && small->matrix.scales != nullptr;
+  if (small && small->owner.values.scalar_type() == c.precision && depth % 4 == 0 &&
+      depth <= kMostTerms && x.numel() / depth >= kLeastRows)
+    small->to_words();
+  const char* name = !small ? "linear"
+                     : small->matrix.has_words()
+                         ? (is_int8 ? "linear in int8" : "linear in bfloat16")
+                     : is_int8 ? "linear, int8"
+                               : "linear, bfloat16";
   auto kernel = [small = std::move(small), outputs, depth](const PendingValue& value,
                                                            kernels::Steps steps, float* y) {
     kernels::linear(small ? small->matrix : kernels::Matrix{value.input(1), outputs, depth},
@@ -55,17 +58,7 @@ at::Tensor linear_rule(OpContext& c) {
   return emit_linear(c, c.tensor(0), weight, 0, c.tensor(2));
 }
 
-/// Returns the matrices of a tensor of up to four dimensions. Those of size 1 are broadcast.
-kernels::Matrices matrices_of(const float* data, at::IntArrayRef sizes, at::IntArrayRef strides) {
-  kernels::Matrices matrices{data};
-  for (size_t back = 1; back <= sizes.size(); ++back) {
-    const bool is_broadcast = back > 2 && sizes[sizes.size() - back] == 1;
-    matrices.strides[4 - back] = is_broadcast ? 0 : strides[sizes.size() - back];
-  }
-  return matrices;
-}
-
-kernels::Matrices matrices_of(const PendingValue& value) {
+kernels::Matrices matrices_in(const PendingValue& value) {
   return matrices_of(value.data(), value.sizes, c10::contiguous_strides(value.sizes));
 }
 
@@ -80,7 +73,7 @@ struct Strided {
     }
     value = c.pending.read(tensor);
     c.pending.computer.compute(*value);
-    matrices = matrices_of(*value);
+    matrices = matrices_in(*value);
   }
 
   PendingValue::Ptr value;
@@ -97,8 +90,8 @@ kernels::Products products_for(at::IntArrayRef sizes, int64_t depth) {
 
 kernels::Products products_of(const PendingValue& value) {
   kernels::Products products = products_for(value.sizes, value.inputs[0]->sizes.back());
-  products.left = matrices_of(*value.inputs[0]);
-  products.right = matrices_of(*value.inputs[1]);
+  products.left = matrices_in(*value.inputs[0]);
+  products.right = matrices_in(*value.inputs[1]);
   return products;
 }
 

@@ -16,37 +16,6 @@ int64_t for_dimension(const c10::IValue& list, size_t dim, size_t dims) {
   return items.size() == 1 || items.size() == dims ? items[dim % items.size()].toInt() : -1;
 }
 
-/// Returns the windows over an input of these `sizes`, if they are valid. `slide` gives the window
-/// of each dimension after the channels.
-std::optional<kernels::Windows> windows_of(at::IntArrayRef sizes,
-                                           c10::function_ref<kernels::Slide(size_t)> slide) {
-  // The kernels count the elements of some padded rows in 32 bits.
-  constexpr int64_t kMost = int64_t{1} << 24;
-  std::array<kernels::Slide, 3> slides;
-  for (size_t dim = 0; dim + 2 < sizes.size(); ++dim) {
-    kernels::Slide& own = slides.at(sizes.size() - 3 - dim) = slide(dim);
-    own.input = sizes[dim + 2];
-    if (std::min({own.input, own.kernel, own.stride, own.padding + 1, own.dilation}) < 1 ||
-        std::max({own.input, own.kernel, own.stride, own.padding, own.dilation}) > kMost ||
-        own.input + 2 * own.padding <= own.dilation * (own.kernel - 1))
-      return std::nullopt;
-  }
-  const kernels::Windows windows{sizes[0], sizes[1], slides[0], slides[1], slides[2]};
-  // The padded rows under one window must not be much larger than a plane.
-  const int64_t rows = slides[1].dilation * (slides[1].kernel - 1) + 1;
-  const int64_t room = std::max(kMost / 64, 4 * windows.input_plane());
-  const bool fits = slides[0].kernel * slides[1].kernel < kMost / 256 &&
-                    rows <= room / (slides[0].input + 2 * slides[0].padding);
-  return fits ? std::optional(windows) : std::nullopt;
-}
-
-at::DimVector sizes_after(const kernels::Windows& windows, int64_t channels, int64_t dims) {
-  at::DimVector sizes{windows.batch, channels, windows.deep.output(), windows.down.output(),
-                      windows.across.output()};
-  sizes.erase(sizes.begin() + 2, sizes.end() - dims);
-  return sizes;
-}
-
 /// Returns the format of a convolution's result in eager, if that is certain.
 std::optional<at::MemoryFormat> format_of(const at::Tensor& x, const at::Tensor& weight) {
   const bool is_plain = x.suggest_memory_format() == at::MemoryFormat::Contiguous &&
@@ -68,16 +37,19 @@ using Convolve = void (*)(const kernels::Matrix&, const kernels::Windows&, const
                           kernels::Steps, float*);
 
 at::Tensor emit_convolution(OpContext& c, const char* name, Convolve convolve,
-                            const kernels::Windows& windows, at::IntArrayRef sizes) {
+                            const kernels::Windows& windows, at::IntArrayRef sizes,
+                            std::optional<SmallRows> small = {}) {
   const auto format = format_of(c.tensor(0), c.tensor(1));
   if (!format) return c.decline("its tensors have their channels last");
+  const int64_t rows = c.tensor(1).size(0);
+  const int64_t columns = c.tensor(1).numel() / rows;
   const auto kernel = [=](const PendingValue& value, kernels::Steps steps, float* y) {
-    const PendingValue& weight = *value.inputs[1];
-    convolve({weight.data(), weight.sizes[0], weight.numel / weight.sizes[0]}, windows,
+    convolve(small ? small->matrix : kernels::Matrix{value.input(1), rows, columns}, windows,
              value.input(0), steps, y);
   };
-  PendingValue::Ptr value =
-      c.make(name, sizes, {c.pending.read(c.tensor(0)), c.pending.read(c.tensor(1))}, kernel);
+  PendingValue::Inputs inputs{c.pending.read(c.tensor(0))};
+  if (!small) inputs.push_back(c.pending.read(c.tensor(1)));
+  PendingValue::Ptr value = c.make(name, sizes, std::move(inputs), kernel);
   value = c.after_per_channel(std::move(value), 1, kernels::Step::Kind::kAdd, c.tensor(2));
   return c.emit(value, strides_in(*format, sizes));
 }
@@ -132,6 +104,16 @@ at::Tensor convolution_rule(OpContext& c) {
   if (!windows || groups * weight.size(1) != windows->channels || weight.size(0) % groups != 0)
     return {};
   const bool is_depthwise = groups > 1 && weight.size(1) == 1;
+  if (c.precision != at::kFloat && groups == 1 && weight.is_contiguous() &&
+      !c.pending.value_of(weight) && weight.numel() / weight.size(0) <= kMostTerms) {
+    if (std::optional<SmallRows> small = c.weights.small(weight, weight.size(0), c.precision)) {
+      small->to_words();
+      return emit_convolution(
+          c, c.precision == at::kChar ? "convolution in int8" : "convolution in bfloat16",
+          kernels::convolve, *windows, sizes_after(*windows, weight.size(0), kDims),
+          std::move(small));
+    }
+  }
   if (const auto why = why_slower(c, *windows, groups)) return c.decline(*why);
   return emit_convolution(c, is_depthwise ? "depthwise convolution" : "convolution",
                           kernels::convolve, *windows,

@@ -232,8 +232,9 @@ inline void scatter_images(const Patch& patch, const float* sums, int64_t pitch,
   }
 }
 
+/// If the weights have words, then so has `x`, which `words` describes.
 inline void convolve_patches(const Matrix& weights, const Windows& windows, const float* x,
-                             Steps steps, float* y) {
+                             Steps steps, float* y, const PackedImages& words = {}) {
   const int64_t depth = weights.columns;
   const int64_t inputs = depth / windows.taps();
   const int64_t groups = windows.channels / inputs;
@@ -270,6 +271,10 @@ inline void convolve_patches(const Matrix& weights, const Windows& windows, cons
         x + (patch.image * windows.channels + group * inputs) * windows.input_plane();
     const int64_t start =
         (patch.slice * windows.down.output() + patch.row) * windows.across.output() + patch.column;
+    std::vector<float> scales(weights.sums != nullptr ? round_up(patch.size(), kLanes) : 0);
+    for (int64_t i = 0; !scales.empty() && i < patch.rows * patch.images; ++i)
+      std::fill_n(&scales[i * patch.columns], patch.columns,
+                  words.scales[patch.image + i % patch.images]);
     for (int64_t slice = 0; slice < slices; slice += slab) {
       const int64_t count = std::min(slab, slices - slice);
       if (!in_place) {
@@ -279,7 +284,9 @@ inline void convolve_patches(const Matrix& weights, const Windows& windows, cons
       }
       Right right{in_place ? from + slice * plane + start : packed, offsets.data(), count * taps,
                   patch.size()};
-      split_odd(right, end - begin);
+      right.scales = scales.data();
+      right.is_signed = words.is_signed;
+      if (!weights.has_words()) split_odd(right, end - begin);
       const bool is_last = slice + slab >= slices;
       Wanted wanted = strips.wanted(from, is_last ? 0 : slice + slab, slab, is_last ? 1 : 0,
                                     end - begin, right);
@@ -297,52 +304,6 @@ inline void convolve_patches(const Matrix& weights, const Windows& windows, cons
         } else {
           run_steps_on_block(steps, at / plane, height, start, start + patch.size(), plane, y);
         }
-      }
-    }
-  });
-}
-
-/// Multiplies each input by all taps first, and then adds those terms to their places.
-inline void run_convolve_transposed(const Matrix& weights, const Windows& windows, const float* x,
-                                    Steps steps, float* y) {
-  const auto& [batch, channels, across, down, deep] = windows;
-  const int64_t inputs = windows.output_plane();
-  const int64_t plane = windows.input_plane();
-  const int64_t taps = windows.taps();
-  const int64_t width = across.output();
-  const int64_t height = down.output();
-  // A block of channels has its terms in the L2 cache, or is at least some tiles high.
-  const int64_t block = std::max(ceil_div(64, taps), kSlab / 2 / (taps * inputs));
-  const Partition partition(batch, channels, 1, batch * inputs * weights.rows * weights.columns);
-  partition.run([&](int64_t image, int64_t begin, int64_t end) HWY_ATTR {
-    std::vector<Stretch> stretches;
-    for (int64_t tap = 0; tap < across.kernel; ++tap)
-      stretches.emplace_back(tap * across.dilation - across.padding, across.stride, width,
-                             across.input);
-    float* rows = scratch(Scratch::kOuter, block * taps * (weights.rows + inputs));
-    float* terms = rows + block * taps * weights.rows;
-    for (int64_t first = begin; first < end; first += block) {
-      const int64_t count = std::min(block, end - first);
-      transpose(static_cast<const float*>(weights.data) + first * taps, weights.columns,
-                weights.rows, count * taps, rows, weights.rows);
-      convolve_patches({rows, count * taps, weights.rows}, {1, weights.rows, {inputs}},
-                       x + image * weights.rows * inputs, {}, terms);
-      for (int64_t channel = 0; channel < count; ++channel) {
-        const int64_t at = (image * channels + first + channel) * plane;
-        std::fill_n(y + at, plane, 0.0F);
-        for (int64_t i = 0; i < height * taps; ++i) {
-          const int64_t row = i / taps;
-          const int64_t tap = i % taps;
-          const int64_t line =
-              row * down.stride + tap / across.kernel * down.dilation - down.padding;
-          if (line < 0 || line >= down.input) continue;
-          const auto [start, stride, used, length, inside, outside] =
-              stretches[tap % across.kernel];
-          const float* from = terms + (channel * taps + tap) * inputs + row * width;
-          float* to = y + at + line * across.input + start;
-          for (int64_t j = inside; j < outside; ++j) to[j * stride] += from[j];
-        }
-        run_steps(steps, at, y + at, plane, y + at);
       }
     }
   });

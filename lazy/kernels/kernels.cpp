@@ -7,10 +7,12 @@
 #include <atomic>
 #include <bit>
 #include <cmath>
+#include <numeric>
 #include <ranges>
 #include <vector>
 
 #include "blockgraph/lazy/kernels/tasks.h"
+#include "blockgraph/lazy/kernels/training.h"
 
 // The kernels keep vectors in arrays, which rules out SVE and RVV, whose vectors have no size at
 // compile time. The other disabled instruction sets would give the same code as an enabled one.
@@ -26,6 +28,7 @@
 #include "blockgraph/lazy/kernels/vectors-inl.h"
 #include "blockgraph/lazy/kernels/steps-inl.h"
 #include "blockgraph/lazy/kernels/layout-inl.h"
+#include "blockgraph/lazy/kernels/words-inl.h"
 #include "blockgraph/lazy/kernels/product-inl.h"
 #include "blockgraph/lazy/kernels/linear-inl.h"
 #include "blockgraph/lazy/kernels/rows-inl.h"
@@ -34,7 +37,11 @@
 #include "blockgraph/lazy/kernels/planes-inl.h"
 #include "blockgraph/lazy/kernels/winograd-inl.h"
 #include "blockgraph/lazy/kernels/choice-inl.h"
+#include "blockgraph/lazy/kernels/transposed-inl.h"
 #include "blockgraph/lazy/kernels/recurrence-inl.h"
+#include "blockgraph/lazy/kernels/filter_gradient-inl.h"
+#include "blockgraph/lazy/kernels/norm_gradients-inl.h"
+#include "blockgraph/lazy/kernels/attention_gradient-inl.h"
 // clang-format on
 
 #if HWY_ONCE
@@ -89,8 +96,8 @@ void pool(Pooling pooling, const Windows& windows, const float* x, Steps steps, 
 }
 
 HWY_EXPORT(run_normalize);
-void normalize(const Rows& x, bool centers, float epsilon, Steps steps, float* y) {
-  HWY_DYNAMIC_DISPATCH(run_normalize)(x, centers, epsilon, steps, y);
+void normalize(const Rows& x, bool centers, float epsilon, Steps steps, float* y, float* moments) {
+  HWY_DYNAMIC_DISPATCH(run_normalize)(x, centers, epsilon, steps, y, moments);
 }
 
 HWY_EXPORT(run_softmax);
@@ -106,6 +113,61 @@ void average(const Rows& x, Steps steps, float* y) {
 HWY_EXPORT(run_recur);
 void recur(const Recurrence& recurrence, float* y, int64_t stride) {
   HWY_DYNAMIC_DISPATCH(run_recur)(recurrence, y, stride);
+}
+
+HWY_EXPORT(run_can_multiply);
+bool can_multiply(Matrix::Element words) { return HWY_DYNAMIC_DISPATCH(run_can_multiply)(words); }
+
+HWY_EXPORT(run_activation_gradient);
+void activation_gradient(Step::Kind kind, const float* x, const float* dy, int64_t count,
+                         float* dx) {
+  HWY_DYNAMIC_DISPATCH(run_activation_gradient)(kind, x, dy, count, dx);
+}
+
+HWY_EXPORT(run_filter_gradient);
+void filter_gradient(const Windows& windows, int64_t outputs, int64_t groups, const float* x,
+                     const float* dy, float* dw) {
+  HWY_DYNAMIC_DISPATCH(run_filter_gradient)(windows, outputs, groups, x, dy, dw);
+}
+
+HWY_EXPORT(run_pool_with_positions);
+bool pool_with_positions(const Windows& windows, const float* x, float* y, int64_t* positions) {
+  return HWY_DYNAMIC_DISPATCH(run_pool_with_positions)(windows, x, y, positions);
+}
+
+HWY_EXPORT(run_batch_norm);
+void batch_norm(const Norm& norm, const float* bias, float epsilon, float* means, float* variances,
+                float* y) {
+  HWY_DYNAMIC_DISPATCH(run_batch_norm)(norm, bias, epsilon, means, variances, y);
+}
+
+HWY_EXPORT(run_batch_norm_gradient);
+void batch_norm_gradient(const Norm& norm, const float* dy, const NormGradients& gradients) {
+  HWY_DYNAMIC_DISPATCH(run_batch_norm_gradient)(norm, dy, gradients);
+}
+
+HWY_EXPORT(run_layer_norm_gradient);
+void layer_norm_gradient(const Norm& norm, const float* dy, const NormGradients& gradients) {
+  HWY_DYNAMIC_DISPATCH(run_layer_norm_gradient)(norm, dy, gradients);
+}
+
+HWY_EXPORT(run_log_sums);
+void log_sums(const Rows& x, float* sums) { HWY_DYNAMIC_DISPATCH(run_log_sums)(x, sums); }
+
+HWY_EXPORT(run_log_sums_gradient);
+void log_sums_gradient(const Rows& x, const float* sums, float uniform, const float* dy,
+                       float* dx) {
+  HWY_DYNAMIC_DISPATCH(run_log_sums_gradient)(x, sums, uniform, dy, dx);
+}
+
+HWY_EXPORT(run_attention_gradient);
+void attention_gradient(const Attention& attention, const AttentionGradients& gradients) {
+  HWY_DYNAMIC_DISPATCH(run_attention_gradient)(attention, gradients);
+}
+
+HWY_EXPORT(run_recurrence_gradient);
+void recurrence_gradient(const Recurrence& recurrence, const RecurrenceGradients& gradients) {
+  HWY_DYNAMIC_DISPATCH(run_recurrence_gradient)(recurrence, gradients);
 }
 
 }  // namespace blockgraph::detail::kernels

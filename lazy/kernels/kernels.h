@@ -5,7 +5,7 @@
 #include <limits>
 #include <span>
 
-// CPU kernels for float32 inference. They read weights where libtorch has them, so no shape needs
+// CPU kernels for float32 tensors. They read weights where libtorch has them, so no shape needs
 // preparation and no copy of a weight outlives a kernel. Memory is contiguous unless strides are
 // given. Highway picks the instructions at run time, and libtorch's threads share the work.
 namespace blockgraph::detail::kernels {
@@ -94,14 +94,26 @@ void copy(std::span<const int64_t> sizes, const float* x, std::span<const int64_
 
 /// A row-major matrix of weights, with a row for each output channel.
 struct Matrix {
-  enum class Element : uint8_t { kFloat, kBFloat16, kInt8 };
+  /// The first three are multiplied as floats. The last two are words of 32 bits, which hold two
+  /// bfloat16 or four int8 from neighbouring input channels. For those, the activations are rounded
+  /// to the same type, and `columns` counts words.
+  enum class Element : uint8_t { kFloat, kBFloat16, kInt8, kPairs, kQuads };
 
   const void* data = nullptr;
   int64_t rows = 0, columns = 0;
   Element element = Element::kFloat;
-  /// For kInt8, the factor by which each row's integers are multiplied.
+  /// For integers, the factor by which those of each row are multiplied, and for kQuads their sum.
   const float* scales = nullptr;
+  const int32_t* sums = nullptr;
+
+  /// Returns how many input channels one element covers.
+  static constexpr int64_t channels_in(Element element) {
+    return element == Element::kQuads ? 4 : element == Element::kPairs ? 2 : 1;
+  }
+  bool has_words() const { return channels_in(element) > 1; }
 };
+/// Whether this processor has instructions that multiply such words. If not, no kernel takes them.
+bool can_multiply(Matrix::Element words);
 
 /// Computes y = x * transpose(weights) for `rows` rows of `x`.
 void linear(const Matrix& weights, const float* x, int64_t rows, Steps steps, float* y);
@@ -118,8 +130,8 @@ struct Matrices {
   }
 };
 
-/// A product of [rows, depth] and [depth, columns] for each head of each sample. The last stride of
-/// `left` must be 1, and so must one of the last two of `right`.
+/// A product of [rows, depth] and [depth, columns] for each head of each sample. Of the last two
+/// strides of each side, one must be 1. For attention, that is the last of `left`.
 struct Products {
   int64_t samples = 1, heads = 1, rows = 0, depth = 0, columns = 0;
   Matrices left, right;
@@ -138,6 +150,9 @@ struct Attention {
   int64_t width = 0;
   /// The result's strides for a sample, a head and a query.
   std::array<int64_t, 3> strides{};
+  /// If it is set, it gets the logarithm of each softmax's denominator, as [samples, queries,
+  /// heads].
+  float* log_sums = nullptr;
 };
 /// Returns false if a result is not finite, as for a query whose keys are all masked. The scores of
 /// a few queries are in memory at a time.
@@ -146,11 +161,13 @@ bool attend(const Attention& attention, float* y);
 /// A window that slides over one dimension.
 struct Slide {
   int64_t input = 1, kernel = 1, stride = 1, padding = 0, dilation = 1;
+  /// How much longer the padding is at the end than at the start. Either may be negative.
+  int64_t extra = 0;
 
   int64_t output() const {
-    return (input + 2 * padding - dilation * (kernel - 1) - 1) / stride + 1;
+    return (input + 2 * padding + extra - dilation * (kernel - 1) - 1) / stride + 1;
   }
-  bool is_point() const { return kernel == 1 && stride == 1 && padding == 0; }
+  bool is_point() const { return kernel == 1 && stride == 1 && padding == 0 && extra == 0; }
 };
 
 /// An input of [batch, channels, depth, height, width] and the window over it.
@@ -164,12 +181,13 @@ struct Windows {
   int64_t taps() const { return deep.kernel * down.kernel * across.kernel; }
 };
 
-/// Computes a convolution. The weights are floats, with a row of [channels of a group, taps] for
-/// each output channel.
+/// Computes a convolution. The weights have a row of [channels of a group, taps] for each output
+/// channel. They are floats or, without groups, words, whose last may have zeros for some channels.
 void convolve(const Matrix& weights, const Windows& windows, const float* x, Steps steps, float* y);
-/// Computes a transposed convolution without groups or depth. `windows` lie over its result `y`,
-/// which has their channels, and `x` has an element for each window. The weights are floats, with a
-/// row of [channels, taps] for each channel of `x`.
+/// Computes a transposed convolution, which is also the gradient of a convolution's input.
+/// `windows` lie over its result `y`, which has their channels, and `x` has an element for each
+/// window. The weights are floats, with a row of [channels of a group, taps] for each channel of
+/// `x`.
 void convolve_transposed(const Matrix& weights, const Windows& windows, const float* x, Steps steps,
                          float* y);
 
@@ -183,8 +201,9 @@ struct Rows {
   int64_t count = 0, width = 0;
 };
 /// Subtracts each row's mean if it `centers`, and divides by the root of its mean square plus
-/// `epsilon`.
-void normalize(const Rows& x, bool centers, float epsilon, Steps steps, float* y);
+/// `epsilon`. Unless `moments` is null, it gets all rows' means, and then their inverse roots.
+void normalize(const Rows& x, bool centers, float epsilon, Steps steps, float* y,
+               float* moments = nullptr);
 void softmax(const Rows& x, Steps steps, float* y);
 void average(const Rows& x, Steps steps, float* y);
 
@@ -201,6 +220,9 @@ struct Recurrence {
   int64_t time_stride = 0, sample_stride = 0;
   /// The states of [batch, width], which are updated in place. A GRU has no `cell`.
   float *hidden = nullptr, *cell = nullptr;
+  /// If they are set, they get the hidden state's share of the gates and the cell, as [length,
+  /// batch, any].
+  float *kept_gates = nullptr, *kept_cells = nullptr;
 };
 /// Writes the hidden state of each position to `y`, whose rows are `stride` apart.
 void recur(const Recurrence& recurrence, float* y, int64_t stride);

@@ -3,7 +3,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace blockgraph::detail::kernels::HWY_NAMESPACE {
 
-/// Calls `visit` with the matrix's data as a pointer of its true type.
+/// Calls `visit` with the matrix's data as a pointer of its true type. It must not have words.
 template <class Visit>
 HWY_INLINE void with_elements(const Matrix& matrix, const Visit& visit) {
   switch (matrix.element) {
@@ -11,7 +11,7 @@ HWY_INLINE void with_elements(const Matrix& matrix, const Visit& visit) {
       return visit(static_cast<const float*>(matrix.data));
     case Matrix::Element::kBFloat16:
       return visit(static_cast<const hwy::bfloat16_t*>(matrix.data));
-    case Matrix::Element::kInt8:
+    default:
       return visit(static_cast<const int8_t*>(matrix.data));
   }
 }
@@ -20,12 +20,22 @@ inline float scale_of(const Matrix& matrix, int64_t row) {
   return matrix.scales != nullptr ? matrix.scales[row] : 1;
 }
 
-/// Returns a block of the weights as floats. Those of another type are converted and scaled.
+/// Returns a block of the weights as floats or words. Any others are converted and scaled.
 inline Left block_of(const Matrix& matrix, int64_t row, int64_t rows, int64_t column,
                      int64_t columns) {
   const int64_t first = row * matrix.columns + column;
-  if (matrix.element == Matrix::Element::kFloat)
-    return {static_cast<const float*>(matrix.data) + first, matrix.columns, rows};
+  if (matrix.element == Matrix::Element::kFloat || matrix.has_words()) {
+    const Form form = !matrix.has_words()                         ? Form::kRows
+                      : matrix.element == Matrix::Element::kPairs ? Form::kPairs
+                                                                  : Form::kQuads;
+    return Left{static_cast<const float*>(matrix.data),
+                matrix.columns,
+                matrix.rows,
+                form,
+                matrix.scales,
+                matrix.sums}
+        .part(row, rows, column);
+  }
   const int64_t pitch = pitch_for(columns);
   float* room = scratch(Scratch::kLeft, rows * pitch);
   with_elements(matrix, [&](const auto* data) HWY_ATTR {
@@ -113,6 +123,20 @@ inline void run_steps_on_block(Steps steps, int64_t row, int64_t rows, int64_t b
   }
 }
 
+/// Packs `count` rows of `x` into the columns of a right matrix of words, and writes their scales.
+inline void pack_columns(const Matrix& weights, const float* x, int64_t count, float* to,
+                         int64_t pitch, float* scales) {
+  const int64_t words = weights.columns;
+  const auto pack = weights.element == Matrix::Element::kPairs ? pack_row<2> : pack_row<4>;
+  float* rows = scratch(Scratch::kLeft, kLanes * words);
+  for (int64_t first = 0; first < count; first += kLanes) {
+    const int64_t height = std::min(kLanes, count - first);
+    for (int64_t r = 0; r < height; ++r, x += words * Matrix::channels_in(weights.element))
+      scales[first + r] = pack(x, words, rows + r * words);
+    transpose(rows, words, height, words, to + first, pitch);
+  }
+}
+
 /// Computes the transposed result, with a lane for each row of `x`. So only activations are
 /// rearranged, however large the weights are.
 inline void linear_transposed(const Matrix& weights, const float* x, int64_t rows, Steps steps,
@@ -127,14 +151,18 @@ inline void linear_transposed(const Matrix& weights, const float* x, int64_t row
   partition.run([&](int64_t chunk, int64_t begin, int64_t end) HWY_ATTR {
     const int64_t first = chunk * width;
     const int64_t count = std::min(width, rows - first);
-    const int64_t odd = prefers_dots(count % kLanes, depth) ? count % kLanes : 0;
+    const int64_t odd =
+        !weights.has_words() && prefers_dots(count % kLanes, depth) ? count % kLanes : 0;
     const int64_t pitch = pitch_for(count);
     const int64_t slab = even_part(depth, kSlab / pitch, kLine);
     // The sums of a band of outputs wait while the next slab of activations takes the cache.
     const int64_t band = slab < depth ? round_up(kSlab / 2 / pitch, kBlock) : kBlock;
-    float* packed = scratch(Scratch::kRight, depth * pitch);
+    float* packed = scratch(Scratch::kRight, (depth + 1) * pitch);
+    float* scales = packed + depth * pitch;
     float* sums = scratch(Scratch::kResult, band * pitch);
-    transpose(x + first * depth, depth, count - odd, depth, packed, pitch);
+    const float* own_x = x + first * depth * Matrix::channels_in(weights.element);
+    weights.has_words() ? pack_columns(weights, own_x, count, packed, pitch, scales)
+                        : transpose(own_x, depth, count - odd, depth, packed, pitch);
     const std::vector<int32_t> offsets = even_offsets(slab, pitch);
     for (int64_t top = begin; top < end; top += band) {
       for (int64_t k = 0; k < depth; k += slab) {
@@ -142,9 +170,10 @@ inline void linear_transposed(const Matrix& weights, const float* x, int64_t row
                           offsets.data(),
                           std::min(slab, depth - k),
                           round_up(count - odd, kLanes),
-                          x + (first + count - odd) * depth + k,
+                          own_x + (count - odd) * depth + k,
                           depth,
-                          odd};
+                          odd,
+                          scales};
         const bool is_last = k + slab >= depth;
         for (int64_t row = top; row < std::min(top + band, end); row += kBlock) {
           const int64_t height = std::min(kBlock, end - row);
@@ -170,6 +199,7 @@ inline void run_multiply(const Products& products, Steps steps, float* y);
 inline void run_linear(const Matrix& weights, const float* x, int64_t rows, Steps steps, float* y) {
   const int64_t depth = weights.columns;
   const int64_t outputs = weights.rows;
+  if (weights.has_words()) return linear_transposed(weights, x, rows, steps, y);
   // With one output, the input and the weights can change places.
   if (outputs == 1 && rows > 1 && weights.element == Matrix::Element::kFloat)
     return run_linear({x, rows, depth}, static_cast<const float*>(weights.data), 1, steps, y);

@@ -19,6 +19,7 @@ inline void run_multiply(const Products& products, Steps steps, float* y) {
   const int64_t columns = products.columns;
   const int64_t row_stride = products.right.strides[2];
   const int64_t column_stride = products.right.strides[3];
+  const bool by_columns = products.left.strides[3] != 1;
   Finish finish;
   if (!steps.empty() && steps[0].kind == Step::Kind::kAdd &&
       steps[0].operand.is_per_channel(columns, 1))
@@ -33,13 +34,14 @@ inline void run_multiply(const Products& products, Steps steps, float* y) {
     const int64_t matrix = chunk / chunks;
     const int64_t first = chunk % chunks * width;
     const int64_t wide = std::min(width, columns - first);
-    const int64_t odd = row_stride == 1 && prefers_dots(wide % kLanes, depth) ? wide % kLanes : 0;
+    const int64_t odd =
+        !by_columns && row_stride == 1 && prefers_dots(wide % kLanes, depth) ? wide % kLanes : 0;
     const float* left = products.left.at(matrix / products.heads, matrix % products.heads);
     const float* from =
         products.right.at(matrix / products.heads, matrix % products.heads) + first * column_stride;
     const int64_t pitch = pitch_for(wide);
     const int64_t slab = even_part(depth, kSlab / pitch);
-    const int64_t block = round_up(ceil_div(2 * kPiece, wide), kTileRows);
+    const int64_t block = by_columns ? 48 : round_up(ceil_div(2 * kPiece, wide), 24);
     float* packed = scratch(Scratch::kRight, slab * pitch);
     const std::vector<int32_t> offsets = even_offsets(slab, pitch);
     const Finish own = finish.from(0, first);
@@ -57,9 +59,16 @@ inline void run_multiply(const Products& products, Steps steps, float* y) {
       for (int64_t row = begin; row < end; row += block) {
         const int64_t height = std::min(block, end - row);
         const int64_t line = matrix * rows + row;
-        multiply_block(
-            {left + row * products.left.strides[2] + k, products.left.strides[2], height}, right,
-            {y + line * columns + first, columns, k > 0, is_last ? &own : nullptr});
+        Left some{left + row * products.left.strides[2] + k * products.left.strides[3],
+                  products.left.strides[2], height};
+        if (by_columns) {
+          float* columns_of_left = scratch(Scratch::kLeft, slab * block);
+          pack_rows(some.data, products.left.strides[3], 1, right.depth, height, columns_of_left,
+                    block);
+          some = {columns_of_left, block, height, Form::kColumns};
+        }
+        multiply_block(some, right,
+                       {y + line * columns + first, columns, k > 0, is_last ? &own : nullptr});
         if (is_last) run_steps_on_block(steps, line, height, first, first + wide, columns, y);
       }
     }
@@ -131,7 +140,11 @@ inline bool run_attend(const Attention& a, float* y) {
       }
       for (int64_t r = 0; r < height; ++r) {
         float* line = scores + r * key_pitch;
-        factors[r] = 1 / exponentiate(line, seen, -88, line);
+        const float largest = largest_of(line, seen);
+        factors[r] = 1 / exponentiate(line, seen, largest, -88, line);
+        if (a.log_sums != nullptr)
+          a.log_sums[(sample * s.rows + row + r) * s.heads + head] =
+              largest - std::log(std::ldexp(factors[r], kSoftmaxShift));
         ends_in_zero &= line[seen - 1] == 0;
       }
       return ends_in_zero;

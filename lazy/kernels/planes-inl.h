@@ -228,7 +228,7 @@ inline void convolve_planes(const Matrix& weights, const Windows& windows, const
     return weights.rows == windows.channels &&
            std::ranges::all_of(std::array{windows.across, windows.down}, [&](const Slide& slide) {
              return slide.kernel == size && slide.stride == 1 && slide.dilation == 1 &&
-                    slide.padding == size / 2;
+                    slide.padding == size / 2 && slide.extra == 0;
            });
   };
   if (keeps_size(3)) return convolve_same_planes<3>(weights, windows, x, steps, y);
@@ -243,6 +243,61 @@ inline void run_pool(Pooling pooling, const Windows& windows, const float* x, St
   const std::vector<float> filter(windows.taps(), 1 / static_cast<float>(windows.taps()));
   const auto reduce = pooling == Pooling::kMax ? reduce_planes<true> : reduce_planes<false>;
   reduce(windows, x, filter.data(), 0, windows.channels, steps, y);
+}
+
+inline bool run_pool_with_positions(const Windows& windows, const float* x, float* y,
+                                    int64_t* positions) {
+  const auto& [batch, channels, across, down, deep] = windows;
+  const PaddedBand band(windows);
+  const int64_t width = across.output();
+  const int64_t height = down.output();
+  std::vector<int32_t> shifts(windows.taps());
+  for (int64_t tap = 0; tap < windows.taps(); ++tap)
+    shifts[tap] = static_cast<int32_t>(tap / across.kernel * down.dilation * across.input +
+                                       tap % across.kernel * across.dilation);
+  std::atomic<bool> found = true;
+  run_ranges(
+      batch * channels, 1, batch * channels * height * width * 2,
+      [&](int64_t begin, int64_t end) HWY_ATTR {
+        float* padded = scratch(Scratch::kRight, band.floats());
+        const auto starts =
+            hn::Iota(kIntegers, 0) * hn::Set(kIntegers, static_cast<int32_t>(across.stride));
+        for (int64_t line = begin * height; line < end * height; ++line) {
+          const int64_t row = line % height;
+          if (row % band.rows == 0) {
+            with_stride(across.stride, [&](auto step) HWY_ATTR {
+              band.template fill<decltype(step)::value>(x + line / height * windows.input_plane(),
+                                                        row, std::min(band.rows, height - row),
+                                                        -INFINITY, padded);
+            });
+          }
+          const PaddedBand::Slot* slot = &band.slots[row % band.rows * ceil_div(width, kLanes)];
+          for (int64_t i = 0; i < width; i += kLanes, ++slot) {
+            Vector most = all(-INFINITY);
+            auto chosen = hn::Zero(kIntegers);
+            for (size_t tap = 0; tap < shifts.size(); ++tap) {
+              const Vector next = load(padded + slot->from + band.taps[tap]);
+              const auto wins = hn::Or(next > most, hn::IsNaN(next));
+              most = hn::IfThenElse(wins, next, most);
+              chosen = hn::IfThenElse(hn::RebindMask(kIntegers, wins),
+                                      hn::Set(kIntegers, shifts[tap]), chosen);
+            }
+            const int64_t lanes = std::min(kLanes, width - i);
+            if (!hn::AllFalse(kFloats, hn::And(hn::FirstN(kFloats, lanes), most == all(-INFINITY))))
+              found = false;
+            store(most, y + line * width + i, lanes);
+            const hn::RepartitionToWide<decltype(kIntegers)> longs;
+            const auto corner = hn::Set(longs, (row * down.stride - down.padding) * across.input +
+                                                   i * across.stride - across.padding);
+            int64_t* to = positions + line * width + i;
+            hn::StoreN(hn::PromoteLowerTo(longs, chosen + starts) + corner, longs, to, lanes);
+            if (lanes > kLanes / 2)
+              hn::StoreN(hn::PromoteUpperTo(longs, chosen + starts) + corner, longs,
+                         to + kLanes / 2, lanes - kLanes / 2);
+          }
+        }
+      });
+  return found;
 }
 
 }  // namespace blockgraph::detail::kernels::HWY_NAMESPACE

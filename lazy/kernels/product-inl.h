@@ -22,6 +22,17 @@ inline constexpr int64_t kSlab = (kLanes == 16 ? 128 : 64) << 10;
 struct Left {
   const float* data;
   int64_t stride, rows;
+  Form form = Form::kRows;
+  /// For Form::kQuads, each row's scale and the sum of its integers.
+  const float* scales = nullptr;
+  const int32_t* sums = nullptr;
+
+  /// Returns `height` rows from `row` on, without their first `k` terms.
+  Left part(int64_t row, int64_t height, int64_t k) const {
+    const int64_t first = form == Form::kColumns ? k * stride + row : row * stride + k;
+    const int64_t skipped = form == Form::kQuads ? row : 0;
+    return {data + first, stride, height, form, scales + skipped, sums + skipped};
+  }
 };
 
 /// The right matrix. Its row k starts at `data + offsets[k]`, so rows may overlap, as those of a
@@ -33,6 +44,9 @@ struct Right {
   /// Some more columns, which are too few for a vector. Each of them lies in a row of its own here.
   const float* odd = nullptr;
   int64_t odd_stride = 0, odd_columns = 0;
+  /// For Form::kQuads, each column's scale, and whether the integers have signs.
+  const float* scales = nullptr;
+  bool is_signed = true;
 };
 
 struct Result {
@@ -96,6 +110,7 @@ struct Tile {
   /// The rows of the left matrix that it prefetches, counted from its own first row.
   int64_t fetch_begin, fetch_end;
   Wanted* wanted;
+  const Right* whole;
 };
 
 /// Adds the tile of results that starts at `from` to the sums.
@@ -151,9 +166,27 @@ HWY_INLINE void finish_tile(const Tile& tile, Vector (&sums)[kRows][kVectors]) {
   }
 }
 
+/// Turns the integer sums of a tile into floats. The instruction takes its right side without a
+/// sign, so 128 was added to signed activations, which the first piece of each sum takes off again.
+template <int kRows, int kVectors>
+HWY_INLINE void scale_tile(const Tile& tile, Vector (&sums)[kRows][kVectors]) {
+  const int32_t shift = tile.whole->is_signed && !tile.result.accumulates ? 128 : 0;
+  HWY_UNROLL(8)
+  for (int r = 0; r < kRows; ++r) {
+    const int row = r < tile.left.rows ? r : 0;
+    const auto surplus = hn::Set(kIntegers, shift * tile.left.sums[row]);
+    HWY_UNROLL(4)
+    for (int v = 0; v < kVectors; ++v) {
+      sums[r][v] = hn::ConvertTo(kFloats, hn::BitCast(kIntegers, sums[r][v]) - surplus) *
+                   all(tile.left.scales[row]) * load(tile.whole->scales + tile.column + v * kLanes);
+    }
+  }
+}
+
 /// Computes one tile with its sums in registers. Rows that the left matrix lacks are not stored.
-template <int kRows, int kVectors, bool kIsPartial>
+template <Form kForm, int kRows, int kVectors, bool kIsPartial>
 HWY_NOINLINE void multiply_tile(const Tile& tile) {
+  constexpr bool kByColumns = kForm == Form::kColumns;
   const float* rows[kRows];
   Vector sums[kRows][kVectors];
   HWY_UNROLL(8)
@@ -165,8 +198,10 @@ HWY_NOINLINE void multiply_tile(const Tile& tile) {
   const float* right = tile.right;
   const int32_t* offsets = tile.offsets;
   const auto depth = static_cast<size_t>(tile.depth);
+  const Vector signs = hn::BitCast(
+      kFloats, hn::Set(kWords, kForm == Form::kQuads && tile.whole->is_signed ? 0x80808080 : 0));
   for (size_t k = 0; k < depth;) {
-    for (int64_t r = tile.fetch_begin; r < tile.fetch_end; ++r)
+    for (int64_t r = tile.fetch_begin; !kByColumns && r < tile.fetch_end; ++r)
       prefetch(rows[0] + r * tile.left.stride + k);
     if (tile.wanted != nullptr) tile.wanted->prefetch_share();
     // With std::min for the end, GCC would keep counters in the registers that the sums need.
@@ -174,15 +209,20 @@ HWY_NOINLINE void multiply_tile(const Tile& tile) {
       const float* line = right + offsets[k];
       Vector x[kVectors];
       HWY_UNROLL(4)
-      for (int v = 0; v < kVectors; ++v) x[v] = load(line + v * kLanes);
+      for (int v = 0; v < kVectors; ++v)
+        x[v] = kForm == Form::kQuads ? hn::Xor(load(line + v * kLanes), signs)
+                                     : load(line + v * kLanes);
       HWY_UNROLL(8)
       for (int r = 0; r < kRows; ++r) {
-        const Vector factor = all(rows[r][k]);
+        const Vector factor = all(kByColumns ? rows[0][r] : rows[r][k]);
         HWY_UNROLL(4)
-        for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::MulAdd(factor, x[v], sums[r][v]);
+        for (int v = 0; v < kVectors; ++v)
+          sums[r][v] = multiply_add<kForm>(factor, x[v], sums[r][v]);
       }
+      if (kByColumns) rows[0] += tile.left.stride;
     } while (++k % kLine != 0 && k < depth);
   }
+  if constexpr (kForm == Form::kQuads) scale_tile(tile, sums);
   float* to = tile.result.data;
   const int64_t stride = tile.result.stride;
   const int64_t height = tile.left.rows;
@@ -301,17 +341,33 @@ inline void multiply_odd(const Left& left, int64_t row, const Right& right, cons
            });
 }
 
+/// The tiles for one form. The plain ones are by whether they are partial, and by their vectors.
+/// The even ones are by their rows.
+struct Tiles {
+  using Multiply = void (*)(const Tile&);
+  Multiply plain[2][kTileVectors], even[3];
+};
+template <Form kForm>
+inline constexpr Tiles kTilesFor{
+    {{multiply_tile<kForm, kTileRows, 1, false>, multiply_tile<kForm, kTileRows, 2, false>,
+      multiply_tile<kForm, kTileRows, 3, false>},
+     {multiply_tile<kForm, kTileRows, 1, true>, multiply_tile<kForm, kTileRows, 2, true>,
+      multiply_tile<kForm, kTileRows, 3, true>}},
+    {multiply_tile<kForm, 4, kEvenVectors, false>, multiply_tile<kForm, 5, kEvenVectors, false>,
+     multiply_tile<kForm, 6, kEvenVectors, false>}};
+
+inline const Tiles& tiles_for(Form form) {
+  if constexpr (kHasWords) {
+    if (form == Form::kPairs) return kTilesFor<Form::kPairs>;
+    if (form == Form::kQuads) return kTilesFor<Form::kQuads>;
+  }
+  return form == Form::kRows ? kTilesFor<Form::kRows> : kTilesFor<Form::kColumns>;
+}
+
+/// There may be odd columns only for Form::kRows.
 inline void multiply_block(const Left& left, const Right& right, const Result& result,
                            Wanted* wanted = nullptr) {
-  using Multiply = void (*)(const Tile&);
-  static constexpr Multiply kTiles[2][kTileVectors] = {
-      {multiply_tile<kTileRows, 1, false>, multiply_tile<kTileRows, 2, false>,
-       multiply_tile<kTileRows, 3, false>},
-      {multiply_tile<kTileRows, 1, true>, multiply_tile<kTileRows, 2, true>,
-       multiply_tile<kTileRows, 3, true>}};
-  static constexpr Multiply kEvenTiles[] = {multiply_tile<4, kEvenVectors, false>,
-                                            multiply_tile<5, kEvenVectors, false>,
-                                            multiply_tile<6, kEvenVectors, false>};
+  const Tiles& tiles = tiles_for(left.form);
   const bool is_even = right.columns % (kEvenVectors * kLanes) == 0 &&
                        right.columns % kTileWidth != 0 && right.odd_columns == 0;
   const int64_t most_rows = is_even ? kEvenRows : kTileRows;
@@ -320,13 +376,13 @@ inline void multiply_block(const Left& left, const Right& right, const Result& r
   const int64_t vectors = ceil_div(right.columns, kLanes);
   // Each tile prefetches only some of the next rows, which spreads the loads evenly over time.
   const int64_t share = ceil_div(most_rows * most_vectors, std::max(vectors, most_vectors));
-  Tile tile{.wanted = wanted};
+  Tile tile{.wanted = wanted, .whole = &right};
   for (int64_t height = 0; tile.row < left.rows; tile.row += height) {
     const int64_t rest = left.rows - tile.row;
     height =
         !is_even || rest >= 4 * kEvenRows ? std::min(most_rows, rest) : even_part(rest, kEvenRows);
     for (int64_t k = 0; k < right.depth; k += piece) {
-      tile.left = {left.data + tile.row * left.stride + k, left.stride, height};
+      tile.left = left.part(tile.row, height, k);
       tile.offsets = right.offsets + k;
       tile.depth = std::min(piece, right.depth - k);
       tile.result = {nullptr, result.stride, result.accumulates || k > 0,
@@ -343,8 +399,8 @@ inline void multiply_block(const Left& left, const Right& right, const Result& r
         tile.result.data = result.data + tile.row * result.stride + tile.column;
         tile.fetch_begin = tile.fetch_end;
         tile.fetch_end = std::min(tile.fetch_begin + share, height + most_rows);
-        (is_even ? kEvenTiles[std::max<int64_t>(height, 4) - 4]
-                 : kTiles[tile.lanes < kLanes ? 1 : 0][count - 1])(tile);
+        (is_even ? tiles.even[std::max<int64_t>(height, 4) - 4]
+                 : tiles.plain[tile.lanes < kLanes ? 1 : 0][count - 1])(tile);
       }
     }
     for (int64_t r = 0; r < height && right.odd_columns > 0; r += kDotRows)

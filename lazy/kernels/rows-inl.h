@@ -30,9 +30,7 @@ HWY_INLINE float mean_of(const float* x, int64_t count) {
 /// The factor by which `exponentiate` scales its results, so that none is a denormal number.
 inline constexpr int kSoftmaxShift = 32;
 
-/// Writes the numerators of a row's softmax to `y`, times 2^kSoftmaxShift, and returns their sum.
-/// Those below e^least are zero. A NaN or a positive infinity in the row makes the sum NaN.
-HWY_INLINE float exponentiate(const float* x, int64_t count, float least, float* y) {
+HWY_INLINE float largest_of(const float* x, int64_t count) {
   const Vector lowest = all(-INFINITY);
   Vector most = lowest;
   int64_t i = 0;
@@ -40,11 +38,23 @@ HWY_INLINE float exponentiate(const float* x, int64_t count, float least, float*
     most = hn::Max(most, hn::Max(load(x + i), load(x + i + kLanes)));
   for (; i < count; i += kLanes)
     most = hn::Max(most, hn::LoadNOr(lowest, kFloats, x + i, count - i));
-  most = hn::MaxOfLanes(kFloats, most);
+  return hn::ReduceMax(kFloats, most);
+}
+
+/// Computes e^x * 2^kShift for an `x` that is not much above zero. Below `least`, that is zero.
+template <int kShift = 0>
+HWY_INLINE Vector exponential_above(Vector x, float least) {
+  const auto is_tiny = x < all(least);
+  return hn::IfThenZeroElse(is_tiny, exponential<kShift>(hn::IfThenZeroElse(is_tiny, x)));
+}
+
+/// Writes the numerators of a row's softmax to `y`, times 2^kSoftmaxShift, and returns their sum.
+/// Those below e^least are zero. A NaN or a positive infinity in the row makes the sum NaN.
+HWY_INLINE float exponentiate(const float* x, int64_t count, float largest, float least, float* y) {
+  const Vector lowest = all(-INFINITY);
+  int64_t i = 0;
   const auto numerator = [&](Vector v) HWY_ATTR {
-    const auto is_tiny = v - most < all(least);
-    return hn::IfThenZeroElse(is_tiny,
-                              exponential<kSoftmaxShift>(hn::IfThenZeroElse(is_tiny, v - most)));
+    return exponential_above<kSoftmaxShift>(v - all(largest), least);
   };
   float total = 0;
   for (int64_t first = 0; first < count; first += kPiece) {
@@ -79,7 +89,8 @@ HWY_INLINE void for_rows(const Rows& x, int64_t width, Steps steps, float* y, co
   });
 }
 
-inline void run_normalize(const Rows& x, bool centers, float epsilon, Steps steps, float* y) {
+inline void run_normalize(const Rows& x, bool centers, float epsilon, Steps steps, float* y,
+                          float* moments) {
   const auto is_per_column = [&](size_t i, Step::Kind kind) {
     return i < steps.size() && steps[i].kind == kind && steps[i].operand.is_per_channel(x.width, 1);
   };
@@ -97,6 +108,10 @@ inline void run_normalize(const Rows& x, bool centers, float epsilon, Steps step
         // A variance that overflows gives NaN, since zeros would hide it.
         const Vector scale =
             all(centers && std::isinf(squares) ? NAN : 1 / std::sqrt(squares / width + epsilon));
+        if (moments != nullptr) {
+          moments[(to - y) / x.width] = hn::GetLane(mean);
+          moments[x.count + (to - y) / x.width] = hn::GetLane(scale);
+        }
         if (!is_affine)
           return map(from, x.width, to, [&](Vector v) HWY_ATTR { return (v - mean) * scale; });
         map(
@@ -110,7 +125,7 @@ inline void run_normalize(const Rows& x, bool centers, float epsilon, Steps step
 inline void run_softmax(const Rows& x, Steps steps, float* y) {
   for_rows(x, x.width, steps, y, [&](const float* from, float* to) HWY_ATTR {
     // Below this limit, the smallest denormal number is too large.
-    const Vector factor = all(1 / exponentiate(from, x.width, -104, to));
+    const Vector factor = all(1 / exponentiate(from, x.width, largest_of(from, x.width), -104, to));
     map(to, x.width, to, [&](Vector v) HWY_ATTR { return v * factor; });
   });
 }

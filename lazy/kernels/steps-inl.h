@@ -67,9 +67,7 @@ inline void run_step(const Step& step, int64_t at, const float* x, int64_t count
       return each([](Vector v) HWY_ATTR { return gelu(v); });
     case Kind::kGeluTanh:
       return each([](Vector v) HWY_ATTR {
-        constexpr float kTwiceBeta = 1.5957691216F;
-        return times_sigmoid(v,
-                             v * hn::MulAdd(v * v, all(0.044715F * kTwiceBeta), all(kTwiceBeta)));
+        return times_sigmoid(v, v * hn::MulAdd(v * v, all(kGeluCubic), all(kGeluLinear)));
       });
     case Kind::kSilu:
       return each([](Vector v) HWY_ATTR { return times_sigmoid(v, v); });
@@ -102,6 +100,43 @@ inline void run_steps(Steps steps, int64_t at, const float* x, int64_t count, fl
 inline void run_apply(Steps steps, const float* x, int64_t count, float* y) {
   run_ranges(count, kPiece, count * std::ssize(steps) / 2, [&](int64_t begin, int64_t end) {
     run_steps(steps, begin, x + begin, end - begin, y + begin);
+  });
+}
+
+inline void run_activation_gradient(Step::Kind kind, const float* x, const float* dy, int64_t count,
+                                    float* dx) {
+  using Kind = Step::Kind;
+  const auto times = [&](const auto& slope) HWY_ATTR {
+    run_ranges(count, kPiece, count, [&](int64_t begin, int64_t end) HWY_ATTR {
+      map(
+          x + begin, end - begin, dx + begin,
+          [&](Vector v, Vector d) HWY_ATTR { return d * slope(v); }, dy + begin);
+    });
+  };
+  // This is the slope of x * sigmoid(of), where `rate` is x times the slope of `of`.
+  const auto gated = [](Vector of, Vector rate) HWY_ATTR {
+    const Vector gate = sigmoid(of);
+    return gate * hn::MulAdd(all(1) - gate, rate, all(1));
+  };
+  if (kind == Kind::kSigmoid) return times([](Vector y) HWY_ATTR { return y * (all(1) - y); });
+  if (kind == Kind::kTanh)
+    return times([](Vector y) HWY_ATTR { return hn::NegMulAdd(y, y, all(1)); });
+  if (kind == Kind::kSilu) return times([&](Vector v) HWY_ATTR { return gated(v, v); });
+  // GELU's slope is constant beyond these limits, but that of an infinity is NaN in libtorch.
+  const auto limited = [](Vector v, float limit)
+                           HWY_ATTR { return clamp(v, all(-limit), all(limit)) + (v - v); };
+  if (kind == Kind::kGeluTanh) {
+    return times([&](Vector given) HWY_ATTR {
+      const Vector v = limited(given, 10);
+      return gated(v * hn::MulAdd(v * v, all(kGeluCubic), all(kGeluLinear)),
+                   v * hn::MulAdd(v * v, all(3 * kGeluCubic), all(kGeluLinear)));
+    });
+  }
+  times([&](Vector given) HWY_ATTR {
+    const Vector v = limited(given, 6);
+    const Vector tail = normal_tail(hn::Abs(v));
+    const Vector density = exponential(v * v * all(-0.5F)) * all(0.39894228F);
+    return hn::MulAdd(v, density, hn::IfThenElse(v < all(0), tail, all(1) - tail));
   });
 }
 

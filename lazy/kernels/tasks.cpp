@@ -10,15 +10,12 @@
 #include <exception>
 
 namespace blockgraph::detail::kernels {
-namespace {
 
 int64_t threads_for(int64_t cycles) {
   constexpr int64_t kLeastPerThread = 8000;
   if (cycles < 2 * kLeastPerThread || at::in_parallel_region()) return 1;
   return std::min<int64_t>(cycles / kLeastPerThread, at::get_num_threads());
 }
-
-}  // namespace
 
 // This calls torch_parallel_for because at::parallel_for is inline, and would run on one thread
 // unless this library were built for the same OpenMP as libtorch.
@@ -74,7 +71,7 @@ float* scratch(Scratch buffer, int64_t floats) {
     hwy::AlignedFreeUniquePtr<float[]> memory;
     int64_t capacity = 0;
   };
-  thread_local std::array<Buffer, 4> buffers;
+  thread_local std::array<Buffer, 5> buffers;
   auto& [memory, capacity] = buffers.at(static_cast<size_t>(buffer));
   if (floats <= capacity) return memory.get();
   capacity = 0;

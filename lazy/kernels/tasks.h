@@ -9,6 +9,9 @@ namespace blockgraph::detail::kernels {
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
+/// Returns how many threads `run_ranges` takes for work of so many `cycles`.
+int64_t threads_for(int64_t cycles);
+
 /// Divides 0 to `count` at multiples of `step`, and calls `task` for each range in parallel.
 /// `cycles` is a rough estimate of the whole work, which decides how many of libtorch's threads are
 /// worth waking. Each thread gets the same range on every call, and so finds its data in its own
@@ -30,8 +33,9 @@ struct Partition {
 /// Whether the processor is one of Intel's.
 bool is_intel();
 
-/// A thread's buffers: three for the matrices of a product, and one for a kernel around that.
-enum class Scratch : uint8_t { kLeft, kRight, kResult, kOuter };
+/// A thread's buffers: three for the matrices of a product, one for a kernel around that, and one
+/// for a kernel that calls whole convolutions.
+enum class Scratch : uint8_t { kLeft, kRight, kResult, kOuter, kOutermost };
 /// Returns room for `floats` floats and some vectors more, aligned for vectors. It belongs to this
 /// thread, and is valid until the thread asks for the same buffer again.
 float* scratch(Scratch buffer, int64_t floats);

@@ -103,11 +103,11 @@ HWY_INLINE Vector hyperbolic_tangent(Vector x) {
   return hn::IfThenElse(square < all(0.09F), hn::MulAdd(x * square, series, x), far);
 }
 
-/// Is within 3e-7 of GELU. The binary logarithm of the normal distribution's tail is nearly a
-/// parabola, so a short polynomial fits it. Both polynomials here minimize the largest error.
-HWY_INLINE Vector gelu(Vector x) {
+/// Returns the tail of the normal distribution beyond a `z` from 0 to 6. Its binary logarithm is
+/// nearly a parabola, so a short polynomial fits it. Both polynomials here minimize GELU's largest
+/// error.
+HWY_INLINE Vector normal_tail(Vector z) {
   constexpr float kRounder = 12582912.0F + 127;
-  const Vector z = hn::Min(hn::Abs(x), all(6));
   Vector exponent = hn::MulAdd(z, all(2.97907994e-5F), all(-7.31653334e-4F));
   HWY_UNROLL(5)
   for (const float term : {7.93145766e-3F, -0.053146903F, -0.458987543F, -1.15112908F, -1.0F})
@@ -118,9 +118,19 @@ HWY_INLINE Vector gelu(Vector x) {
   HWY_UNROLL(4)
   for (const float term : {0.0555073375F, 0.240222421F, 0.693146978F, 1.0F})
     power = hn::MulAdd(r, power, all(term));
-  // The tail is 1e-9 at the limit of z, so the result is then as good as x or zero.
-  return hn::NegMulAdd(z * power, power_of_two(biased), hn::IfThenElse(x < all(0), x * all(0), x));
+  return power * power_of_two(biased);
 }
+
+/// Is within 3e-7 of GELU. The tail is 1e-9 at the limit of z, so the result is then as good as x
+/// or zero.
+HWY_INLINE Vector gelu(Vector x) {
+  const Vector z = hn::Min(hn::Abs(x), all(6));
+  return hn::NegMulAdd(z, normal_tail(z), hn::IfThenElse(x < all(0), x * all(0), x));
+}
+
+/// GELU's approximation by tanh is x * sigmoid(x * (kGeluLinear + kGeluCubic * x^2)).
+inline constexpr float kGeluLinear = 1.5957691216F;
+inline constexpr float kGeluCubic = 0.044715F * kGeluLinear;
 
 /// Adds neighbouring lanes, those of `a` into the lower half and those of `b` into the upper.
 HWY_INLINE Vector fold(Vector a, Vector b) {

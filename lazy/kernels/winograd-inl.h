@@ -172,16 +172,48 @@ struct Pixels {
   std::vector<int32_t> offsets;
 };
 
+/// Some channels of a batch of images, which have `channels` planes with rows of this `width`.
+struct SomeChannels {
+  const float* data;
+  int64_t channels, width, first, count;
+};
+
+/// Copies a patch to `pixels`, a vector of channels at a time. Then it calls `visit` with the
+/// offsets of each square, its number in the patch, and the first channel counted from `x.first`.
+template <class Visit>
+HWY_INLINE void for_each_square(const Patch& patch, const Pixels& read, const SomeChannels& x,
+                                float* pixels, const Visit& visit) {
+  const int64_t squares = patch.rows * patch.columns;
+  const int64_t size = std::ssize(read.offsets) / squares;
+  store(all(0), pixels);
+  for (int64_t image = 0; image < patch.images; ++image) {
+    for (int64_t c = 0; c < x.count; c += kLanes) {
+      const float* from =
+          x.data + ((patch.image + image) * x.channels + x.first + c) * read.plane + read.start;
+      for (int64_t run = 0; run < read.runs; ++run) {
+        transpose(from + run * x.width, read.plane, std::min(kLanes, x.count - c), read.length,
+                  pixels + (1 + run * read.length) * kLanes, kLanes);
+      }
+      for (int64_t i = 0; i < squares; ++i) visit(&read.offsets[size * i], image * squares + i, c);
+    }
+  }
+}
+
+/// Returns windows of one element for each square of 2x2 outputs.
+inline Windows squares_of(const Windows& windows) {
+  return {windows.batch,
+          windows.channels,
+          {ceil_div(windows.across.output(), 2)},
+          {ceil_div(windows.down.output(), 2)}};
+}
+
 /// One convolution. Its patches count squares, and not single outputs.
 class Winograd {
  public:
   Winograd(const Matrix& weights, const Windows& windows, Steps steps)
       : weights_(weights),
         windows_(windows),
-        squares_{windows.batch,
-                 windows.channels,
-                 {ceil_div(windows.across.output(), 2)},
-                 {ceil_div(windows.down.output(), 2)}},
+        squares_(squares_of(windows)),
         patches_(squares_, std::clamp<int64_t>(squares_.across.input, 48, 64), true),
         pitch_(round_up(windows.channels, 2 * kLine) + kLine),
         chunks_(ceil_div(windows.channels, kPanel)),
@@ -244,7 +276,11 @@ class Winograd {
     float* products = scratch(Scratch::kResult,
                               kTerms * products_stride + std::max(read.floats(), written.floats()));
     float* pixels = products + kTerms * products_stride;
-    read_inputs(patch, read, x, pixels, inputs, inputs_stride);
+    for_each_square(patch, read,
+                    {x, windows_.channels, windows_.across.input, 0, windows_.channels}, pixels,
+                    [&](const int32_t* offsets, int64_t square, int64_t c) HWY_ATTR {
+                      transform_input(pixels, offsets, inputs + square * pitch_ + c, inputs_stride);
+                    });
     static const std::vector<int32_t> offsets = even_offsets(kPanel, kPanel);
     for (int64_t first = begin; first < end && is_sound_; first += kPanel) {
       const int64_t outputs = std::min(kPanel, end - first);
@@ -272,28 +308,6 @@ class Winograd {
       }
       for (int64_t i = 0; i < outputs; i += kLanes)
         write_outputs(patch, written, first + i, products + i, products_stride, pixels, y);
-    }
-  }
-
-  /// Writes kTerms matrices of [squares, channels] that lie `stride` apart.
-  void read_inputs(const Patch& patch, const Pixels& read, const float* x, float* pixels,
-                   float* inputs, int64_t stride) const {
-    const int64_t plane = windows_.input_plane();
-    const int64_t squares = patch.rows * patch.columns;
-    store(all(0), pixels);
-    for (int64_t image = 0; image < patch.images; ++image) {
-      for (int64_t c = 0; c < windows_.channels; c += kLanes) {
-        const float* from =
-            x + ((patch.image + image) * windows_.channels + c) * plane + read.start;
-        for (int64_t run = 0; run < read.runs; ++run) {
-          transpose(from + run * windows_.across.input, plane,
-                    std::min(kLanes, windows_.channels - c), read.length,
-                    pixels + (1 + run * read.length) * kLanes, kLanes);
-        }
-        for (int64_t i = 0; i < squares; ++i)
-          transform_input(pixels, &read.offsets[16 * i],
-                          inputs + (image * squares + i) * pitch_ + c, stride);
-      }
     }
   }
 

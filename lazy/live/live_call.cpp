@@ -11,6 +11,7 @@
 #include "blockgraph/lazy/run/random_streams.h"
 #include "blockgraph/lazy/shapes/dispatch.h"
 #include "blockgraph/lazy/tensor/dispatch_keys.h"
+#include "blockgraph/lazy/tensor/fast_kernels.h"
 #include "blockgraph/scope/placement/live_placer.h"
 #include "blockgraph/scope/platform/throw_site.h"
 #include "blockgraph/scope/root_scope.h"
@@ -56,7 +57,9 @@ class LiveCall : public LiveSink {
         outer_(outer_call_ != nullptr ? nullptr : current_scope()),
         root_(std::make_shared<Scope>(outer_, options.index.labels.front())),
         modes_(Modes::current()),
-        placed_(modes_.grad && (options.flagged || root_->activation_checkpointing())),
+        precisions_(options.index, options.hooks.get()),
+        checkpoints_(modes_.grad && (options.flagged || root_->activation_checkpointing())),
+        placed_(checkpoints_ || options.mixes_kernels),
         watcher_(options.watcher != nullptr || outer_call_ == nullptr ? options.watcher
                                                                       : outer_call_->watcher_),
         observed_(placed_ || options.observed || is_profiled_ ||
@@ -66,9 +69,9 @@ class LiveCall : public LiveSink {
         kept_(std::make_shared<Observations>(Placer(options.index, entry))) {
     placer_.walks_at_guards = observed_;
     if (observed_ || options.has_builders || options.hooks) model_ = options.tensors();
-    if (placed_) start_checkpointing();
+    if (checkpoints_) start_checkpointing();
     if (options.hooks && !HookRunner::applies(options.hooks.get())) {
-      hooks_.emplace(options.index, options.hooks, placer_, owners_in(model_));
+      hooks_.emplace(options.index, options.hooks, placer_, owners_in(model_), precisions_);
       for (const at::Tensor* argument : options.arguments) {
         if (argument != nullptr && argument->defined()) hooks_->add_argument(*argument);
       }
@@ -77,6 +80,10 @@ class LiveCall : public LiveSink {
       watcher_->sites = [kept = kept_, outer = outer_] { return kept->placer.place(outer); };
     placer_.on_guard = [this](const Scope& scope) {
       if (watcher_ != nullptr) watcher_->on_guard(scope);
+      if (!mixes_kernels_ && scope.config().fast_kernels()) {
+        mixes_kernels_ = true;
+        LiveInterception::start();
+      }
       if (checkpointing_ || !modes_.grad || !scope.activation_checkpointing()) return;
       if (model_.empty()) model_ = options_.tensors();
       start_checkpointing();
@@ -89,6 +96,8 @@ class LiveCall : public LiveSink {
   void run(c10::function_ref<void()> body, ThrowSite& thrown) {
     const RootScope scope(&placer_, root_, RootScope::Ops::kReal);
     const LiveInterception interception(*this);
+    const FastKernels kernels(root_->fast_kernels() ||
+                              (!root_->config().fast_kernels() && FastKernels::are_on()));
     if (observed_ || options_.has_builders || watcher_ != nullptr || hooks_)
       LiveInterception::start();
     watch_throws(entry_, thrown, body);
@@ -124,7 +133,10 @@ class LiveCall : public LiveSink {
     // The ops of a hook have the stack of the op that set it off, and stay with the op before that.
     const bool is_observed = observed_ && !(hooks_ && hooks_->running());
     const int number = is_observed ? observe(op, stack) : kNone;
-    if (checkpointing_ || is_profiled_) move_to(number);
+    if (checkpointing_ || is_profiled_ || mixes_kernels_) move_to(number);
+    std::optional<FastKernels> kernels;
+    if (mixes_kernels_ && torch::autograd::get_current_graph_task_id() == graph_task_)
+      kernels.emplace(site_.scope->fast_kernels());
     const auto run = [&](const c10::OperatorHandle& chosen) {
       if (checkpointing_) return checkpointing_->run(chosen, stack, site_);
       draw_live(chosen, stack, [&] { chosen.callBoxed(stack); });
@@ -232,8 +244,12 @@ class LiveCall : public LiveSink {
   LiveCall* outer_call_;
   ScopePtr outer_, root_;
   Modes modes_;
+  Precisions precisions_;
+  bool checkpoints_;
   /// Whether ops need their blocks as they run. Without flags, only guards can make a region.
   bool placed_;
+  bool mixes_kernels_ = options_.mixes_kernels;
+  int graph_task_ = torch::autograd::get_current_graph_task_id();
   LiveWatcher* watcher_;
   bool is_profiled_ = BlockRanges::are_wanted();
   bool observed_;
@@ -261,8 +277,10 @@ class LiveCall : public LiveSink {
 std::shared_ptr<const CallRoute> run_live(const LiveOptions& options,
                                           c10::function_ref<void()> body) {
   // A model with no config of its own is a part of the forward that calls it.
+  const BlockConfig& of_root = *options.index.labels.front()->config;
   if (LiveCall::current() != nullptr && !options.flagged && !options.has_builders &&
-      !options.hooks && options.watcher == nullptr) {
+      !options.mixes_kernels && !of_root.fast_kernels() && !of_root.precision() && !options.hooks &&
+      options.watcher == nullptr) {
     body();
     return options.route;
   }

@@ -45,11 +45,13 @@ struct LiveOptions {
   /// Whether a block sets activation checkpointing, to true or to false.
   bool flagged = false;
   bool has_builders = false;
+  /// Whether a block sets `fast_kernels` otherwise than the root.
+  bool mixes_kernels = false;
   /// Whether to note each op's call stack even without flags, so that an error has its exact block.
   bool observed = false;
   std::shared_ptr<const CallRoute> route;
   LiveWatcher* watcher = nullptr;
-  /// This is null if no block has a hook.
+  /// This is null unless a block has a hook, or another precision than the root.
   std::shared_ptr<const HookTable> hooks;
   /// Once the body has returned, this gives each tensor of its result to a visitor, and returns
   /// whether the result can hold no others.

@@ -183,7 +183,8 @@ class Lowering {
       return;
     }
     require_no_values(data_, id, constants_, only_reports_);
-    if (node.modes.any_autocast()) throw Unsupported("runs under autocast (trace without it)");
+    if (node.modes.any_autocast())
+      throw Unsupported("runs under autocast (trace without it, and without a 16-bit precision)");
     if (node.kind != NodeData::Kind::kOp || (node.outputs.empty() && node.writes.empty())) return;
     if (node.draws()) {
       const std::string draw = fmt::format("{} in {}", node.name(), detail::where(node.site));

@@ -147,7 +147,7 @@ StageRun::Lists StageRun::backward(const Lists& gradients) {
   // The mean over an empty share is not a number, which even a weight of zero would pass on.
   if (loss_.defined() && loss_.requires_grad() && (step_.loss_count || batch_.weight > 0)) {
     roots.push_back(torch::autograd::impl::gradient_edge(loss_));
-    seeds.push_back(seed_of(loss_, batch_.weight, step_.loss_count));
+    seeds.push_back(seed_of(loss_, batch_.weight, step_.loss_count, step_.loss_scale->applied()));
   }
   // The last reader first, as eager's backward would come to them.
   for (size_t t = sent_.size(); t-- > 0;) {

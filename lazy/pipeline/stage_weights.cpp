@@ -204,7 +204,7 @@ void StageWeights::commit(Gradients others, double factor) {
     others.emplace_back(weight.tensor, std::move(sum));
   }
   std::ranges::move(unread_, std::back_inserter(others));
-  add_gradients(std::move(others), factor);
+  if (step_.train) step_.loss_scale->commit(std::move(others), factor, step_.ranks());
 }
 
 void StageWeights::roll_back() const {

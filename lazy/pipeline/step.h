@@ -2,6 +2,7 @@
 
 #include "blockgraph/lazy/distributed/replica_exchange.h"
 #include "blockgraph/lazy/pipeline/link.h"
+#include "blockgraph/lazy/pipeline/loss_scale.h"
 #include "blockgraph/lazy/pipeline/schedule.h"
 #include "blockgraph/lazy/pipeline/staged_graph.h"
 #include "blockgraph/lazy/pipeline/timekeeper.h"
@@ -61,6 +62,7 @@ struct PipelineStep {
   Timekeeper* timekeeper = nullptr;
   /// For a `Loss`, what every micro-batch's backward divides by, in place of using its weight.
   std::optional<double> loss_count;
+  LossScale* loss_scale = nullptr;
   /// What the replicas exchange. It is null without them.
   const ReplicatedTensors* replicated = nullptr;
 
@@ -74,7 +76,9 @@ struct PipelineStep {
 
   Ranks* ranks() const { return link != nullptr ? &link->ranks() : nullptr; }
   /// Whether the gradients need work at the end, and so are collected apart from the model's.
-  bool holds_gradients_back() const { return loss_count || replicated != nullptr; }
+  bool holds_gradients_back() const {
+    return loss_count || replicated != nullptr || loss_scale->is_on;
+  }
   /// Whether a micro-batch is less than the whole batch.
   bool is_split() const { return batches.size() > 1 || replicated != nullptr; }
   /// Returns the batches' plans, without repeats of the one before.

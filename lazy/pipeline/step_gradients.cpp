@@ -66,10 +66,13 @@ at::Tensor gradient_at(const AutogradNode& inlet) {
   return inlet ? dynamic_cast<const Inlet&>(*inlet).gradient : at::Tensor();
 }
 
-at::Tensor seed_of(const at::Tensor& loss, double weight, std::optional<double> count) {
+at::Tensor seed_of(const at::Tensor& loss, double weight, std::optional<double> count,
+                   double scale) {
   // With nothing to count, eager's gradients are zero. float16 cannot hold a large count itself.
   const double seed = !count ? weight : *count != 0 ? 1 / *count : 0;
-  return at::full_like(loss, seed);
+  const bool overflows =
+      loss.scalar_type() == at::kHalf && seed * scale > std::numeric_limits<at::Half>::max();
+  return at::full_like(loss, overflows ? INFINITY : seed * scale);
 }
 
 BackwardOnThisThread::BackwardOnThisThread()

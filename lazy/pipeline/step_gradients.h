@@ -61,8 +61,9 @@ at::Tensor with_inlet(const at::Tensor& tensor, bool requires_grad);
 at::Tensor gradient_at(const AutogradNode& inlet);
 
 /// Returns the gradient with which the backward of `loss` begins, for a step whose loss is `loss`
-/// times `weight`, or else over `count`.
-at::Tensor seed_of(const at::Tensor& loss, double weight, std::optional<double> count);
+/// times `weight`, or else over `count`. It is multiplied by `scale`.
+at::Tensor seed_of(const at::Tensor& loss, double weight, std::optional<double> count,
+                   double scale);
 
 /// Runs autograd's engine on this thread, and adds to the leaves' gradients.
 void run_backward(const torch::autograd::edge_list& roots, const std::vector<at::Tensor>& seeds);

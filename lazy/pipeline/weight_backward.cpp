@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include "blockgraph/lazy/pipeline/step_gradients.h"
+#include "blockgraph/lazy/tensor/fast_kernels.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
@@ -108,7 +109,9 @@ void WeightBackward::run() {
     for (size_t i = 0; i < split.saved.size(); ++i)
       *split.variables[i] = SavedVariable(split.saved[i], /*is_output=*/false);
     split.node->next_edges() = split.edges;
+    std::optional<FastKernels> kernels(FastKernels::are_for(*split.node));
     variable_list results = (*split.node)(std::move(split.gradients));
+    kernels.reset();
     split.node->release_variables();
     torch::autograd::edge_list roots;
     std::vector<at::Tensor> seeds;

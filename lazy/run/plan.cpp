@@ -13,6 +13,7 @@
 #include "blockgraph/lazy/run/custom_function.h"
 #include "blockgraph/lazy/run/generators.h"
 #include "blockgraph/lazy/run/random_streams.h"
+#include "blockgraph/lazy/tensor/fast_kernels.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
@@ -86,6 +87,17 @@ class Plan::Run {
   Run& operator=(const Run&) = delete;
   ~Run() { switch_modes(graph_.modes); }
 
+  /// Turns the fast kernels on or off, as the node's block says. A graph that holds only for the
+  /// values that were traced keeps libtorch's, with which those were computed.
+  void choose_kernels(const NodeData& node) {
+    if (node.site.scope.get() == scope_) return;
+    scope_ = node.site.scope.get();
+    const bool is_wanted = scope_ != nullptr && scope_->fast_kernels();
+    if (is_wanted && !is_exact_) is_exact_ = rests_on_values(graph_);
+    if (!is_wanted || *is_exact_) return kernels_.reset();
+    if (!kernels_) kernels_.emplace(true);
+  }
+
   /// Hands the node to `around`, with its inputs and a function that executes it.
   void execute_within(const Around& around, NodeId id) {
     const NodeData& node = graph_[id];
@@ -136,10 +148,10 @@ class Plan::Run {
   /// Sets the thread's modes for a node that was traced in `wanted`. Where the node's modes are
   /// those of the whole trace, the caller's stay in force.
   void switch_modes(const Modes& wanted) {
-    // The casts that autocast cached go stale at the next optimizer step.
-    if (in_force_.any_autocast() && !wanted.any_autocast() && !graph_.modes.any_autocast()) {
+    // The casts that autocast cached go stale at the next optimizer step, and have one dtype.
+    if (in_force_.any_autocast() && wanted.autocast != in_force_.autocast &&
+        (wanted.any_autocast() || !graph_.modes.any_autocast()))
       at::autocast::clear_cache();
-    }
     modes_.reset();
     in_force_ = wanted;
     if (wanted == graph_.modes) return;
@@ -225,6 +237,9 @@ class Plan::Run {
   size_t next_result_ = 0;
   Modes in_force_;
   std::optional<ModesGuard> modes_;
+  const Scope* scope_ = nullptr;
+  std::optional<bool> is_exact_;
+  std::optional<FastKernels> kernels_;
 };
 
 std::vector<at::Tensor> Plan::run(std::vector<at::Tensor> sources, const Around& around) const {
@@ -238,6 +253,7 @@ std::vector<at::Tensor> Plan::run(std::vector<at::Tensor> sources, const Around&
     }
     const NodeId id = nodes_[turn];
     const NodeData& node = (*graph_)[id];
+    run.choose_kernels(node);
     try {
       around ? run.execute_within(around, id) : run.execute(node);
     } catch (const Error&) {

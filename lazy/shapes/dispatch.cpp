@@ -72,6 +72,21 @@ void descend(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& sta
   op.redispatchBoxed(below_upper(keys), &stack);
 }
 
+/// Throws unless the op would itself round a `weight` that is gathered in this `dtype`.
+void require_rounding(const c10::OperatorHandle& op, const at::Tensor& weight,
+                      at::ScalarType dtype) {
+  const OpFacts facts = facts_of(op);
+  const bool is_lowered = facts.is("linear") || facts.is("matmul") || facts.is("mm") ||
+                          facts.is("addmm") || facts.has(Fact::kConvolution);
+  if (facts.has(Fact::kTakesOptions) ||
+      (is_lowered && Modes::current().autocast_on(weight.device()) == dtype))
+    return;
+  fail(
+      "it needs all digits of a sharded weight that is gathered in {}. Set "
+      "precision(torch::kFloat32) on the block of that weight itself.",
+      precision_name(dtype));
+}
+
 /// Gives the sharded parameters among an op's arguments their data, for as long as it lives.
 class OpenedParameters {
  public:
@@ -97,6 +112,8 @@ class OpenedParameters {
           fail(
               "it writes to a sharded parameter. Set sharded(false) on that before the first "
               "call.");
+        if (memory->rounded_to && alias == nullptr)
+          require_rounding(op, tensor, *memory->rounded_to);
         memory->open();
         opened_.push_back(memory);
       });

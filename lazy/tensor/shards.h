@@ -60,6 +60,8 @@ struct Shards {
   };
 
   ShardLayout layout;
+  /// If it is set, the rows are rounded to this dtype for their way to the other replicas.
+  std::optional<at::ScalarType> travels_as;
   /// One for each parameter over the storage. Tied ones share their memory.
   std::unordered_map<const at::TensorImpl*, Leaf> leaves;
 };
@@ -105,6 +107,9 @@ class OnDemand {
   /// Gives the storage its data, until `close`. Other threads wait here meanwhile.
   virtual void open() = 0;
   virtual void close() = 0;
+
+  /// See `Shards::travels_as`.
+  std::optional<at::ScalarType> rounded_to;
 
  protected:
   /// Returns what makes a storage belong to this.

@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "blockgraph/lazy/shapes/dispatch.h"
+#include "blockgraph/lazy/tensor/fast_kernels.h"
 #include "blockgraph/lazy/tensor/lazy_storage.h"
 #include "blockgraph/lazy/tensor/storage.h"
 #include "blockgraph/lazy/trace/hooked_recording.h"
@@ -163,6 +164,7 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
                 const CaptureOptions& options) {
   const LabelPtr& root = model.index->labels.front();
   log(LogLevel::kPhases, "tracing {} on {} tensors", root->class_name, inputs.size());
+  const FastKernels::Ban exact;
   Watch watch(model);
   if (!model.modules.empty()) add_member_owners(model, *watch.members);
 
@@ -189,7 +191,8 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
   graph.root = std::make_shared<Scope>(model.outer, root);
   graph.attachments = std::move(model.attachments);
   std::optional<HookedRecording> hooked;
-  if (model.hooks) hooked.emplace(model, placer, recorder);
+  std::optional<Precisions> precisions(std::in_place, *model.index, model.hooks.get());
+  if (model.hooks) hooked.emplace(model, placer, recorder, *precisions);
   const SeedWatch seed;
   std::optional<Failure> failure;
   ThrowSite thrown;
@@ -204,6 +207,7 @@ Capture capture(ModelView model, std::span<const at::Tensor> inputs,
     failure = {std::current_exception()};
   }
   if (hooked) hooked->stop();
+  precisions.reset();
   const bool has_real_inputs = failure && recorder.has_real_inputs();
   if (options.computes_all) {
     recorder.refuse(

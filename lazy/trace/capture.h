@@ -20,7 +20,7 @@ struct ModelView {
   Members::Modules modules;
   /// Why some of the members cannot be seen, if so.
   std::optional<std::string> blindness;
-  /// This is null if no block has a hook.
+  /// This is null unless a block has a hook, or another precision than the root.
   std::shared_ptr<const HookTable> hooks;
   /// See `GraphData::attachments`.
   std::map<std::string, std::string> attachments;

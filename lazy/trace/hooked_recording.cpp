@@ -2,10 +2,11 @@
 
 namespace blockgraph::detail {
 
-HookedRecording::HookedRecording(const ModelView& model, Placer& placer, Recorder& recorder)
+HookedRecording::HookedRecording(const ModelView& model, Placer& placer, Recorder& recorder,
+                                 Precisions& precisions)
     : index_(*model.index),
       recorder_(recorder),
-      runner_(std::in_place, index_, model.hooks, placer, owners_in(model.tensors)) {
+      runner_(std::in_place, index_, model.hooks, placer, owners_in(model.tensors), precisions) {
   recorder.number_aside = [this](const CallStack& stack) {
     if (!runner_->running()) return kNone;
     ops_.emplace_back(*runner_->running(), Placer::location_of(stack));

@@ -9,7 +9,8 @@ namespace blockgraph::detail {
 /// and each lies in a region of the call whose hook made it.
 class HookedRecording final : public OpSink {
  public:
-  HookedRecording(const ModelView& model, Placer& placer, Recorder& recorder);
+  HookedRecording(const ModelView& model, Placer& placer, Recorder& recorder,
+                  Precisions& precisions);
 
   void begin(std::span<const at::Tensor> inputs);
   void on_op(const c10::OperatorHandle& op, Stack& stack) override;

@@ -1,12 +1,9 @@
-// Serves one model with random weights, for inference_peers.py. It prints some facts as names and
-// figures on one line. Then it answers each line "ACTION THREADS MILLISECONDS" with the action's
-// median time in milliseconds, over that long, or prints a profile for the action "profile".
+// Serves one model with random weights, for inference_peers.py. The action "profile" prints one.
 // usage: inference_benchmarks MODEL [avx2]
 
 #include <blockgraph/blockgraph.h>
 #include <hwy/targets.h>
 
-#include "measure.h"
 #include "models/bert.h"
 #include "models/decoding.h"
 #include "models/gpt2.h"
@@ -14,31 +11,16 @@
 #include "models/unet.h"
 #include "models/vit.h"
 #include "served_models.h"
+#include "server.h"
 
 namespace {
 
 namespace bg = blockgraph;
 namespace nn = torch::nn;
+using bench::Actions;
+using bench::answer;
+using bench::print;
 using torch::Tensor;
-using Actions = std::map<std::string, bench::Action>;
-
-void print(const std::string& name, double figure) { std::cout << name << ' ' << figure << ' '; }
-
-void answer(const Actions& actions) {
-  std::cout << '\n' << std::flush;
-  std::string name;
-  int threads = 1;
-  double span = 0;
-  while (std::cin >> name >> threads >> span) {
-    torch::set_num_threads(threads);
-    const bench::Action& action = actions.at(name);
-    action();
-    std::vector<double> times;
-    while (span > 0) span -= times.emplace_back(bench::milliseconds(action));
-    std::ranges::sort(times);
-    std::cout << (times.empty() ? 0 : times[times.size() / 2]) << '\n' << std::flush;
-  }
-}
 
 /// Large and plain work, on which libtorch's kernels or ours reach the machine's limits.
 void machine() {
@@ -80,7 +62,16 @@ void serve(nn::Sequential model, const std::vector<Tensor>& requests) {
   print("parameters", static_cast<double>(net.trace(requests[0]).summary().parameters));
   const Tensor expected = model->forward(requests[0]);
   print("error", ((fast(requests[0]) - expected).abs().max() / expected.abs().max()).item<float>());
+  const auto in_precision = [&](at::ScalarType dtype) -> bench::Action {
+    const auto own = bg::wrap(model);
+    own.config().precision(dtype);
+    return [&, lowered = bg::optimize_for_inference(own)] {
+      for (const Tensor& x : requests) lowered(x);
+    };
+  };
   answer({{"ours", ours},
+          {"bfloat16", in_precision(torch::kBFloat16)},
+          {"int8", in_precision(torch::kInt8)},
           {"eager", eager},
           {"trace", [&] { net.trace(requests[0]); }},
           {"profile", [&] { std::cout << fast.profile(requests[0]); }}});
@@ -130,6 +121,7 @@ void run(const std::string& name) {
   if (name == "machine") return machine();
   if (name == "smollm2") return decoding();
   if (name == "resnet") return serve(Sequential(models::resnet50()), {image});
+  if (name == "resnet18") return serve(Sequential(models::resnet18()), {image});
   if (name == "gpt") return serve(Sequential(models::Gpt2()), {tokens(1, 128)});
   if (name == "minilm") return serve(Sequential(models::Bert()), traffic());
   if (name == "mobilenet") return serve(served::mobile_net(false), {image});

@@ -1,16 +1,15 @@
 """Measures tracing and inference beside torch.export and three serving engines.
 
 usage: inference_peers.py PROGRAM [--avx2] [--files FOLDER] [--threads N...] [--models NAME...]
+                          [--lowered NAME...]
 """
 
 import argparse
 import logging
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 import urllib.request
 import warnings
 from collections.abc import Callable
@@ -24,67 +23,19 @@ if find_spec("openvino_telemetry") is not None:
 
 import llama_cpp
 import torch
-from peer_models import SERVED
+from peer_models import IMAGE, SERVED, resnet18
+from turns import Action, Server, in_turns, milliseconds
 
 # After torch, which needs a newer libstdc++ than these would load.
 import onnxruntime  # isort: skip
 import openvino  # isort: skip
 
-ROUNDS = 5
-# The milliseconds for which one side runs in its turn.
-TURN = 100
 MINILM = "https://huggingface.co/Xenova/all-MiniLM-L6-v2/resolve/main/onnx/model.onnx"
 PEERS = ("ONNX Runtime", "OpenVINO")
 
-Figures = dict[str, float]
-Action = Callable[[], object]
 
-
-def once(action: Action) -> float:
-    start = time.perf_counter()
-    action()
-    return 1000 * (time.perf_counter() - start)
-
-
-def milliseconds(action: Action) -> float:
-    """The median of one turn, after a run of warming up."""
-    action()
-    times = [once(action)]
-    while sum(times) < TURN:
-        times.append(once(action))
-    return statistics.median(times)
-
-
-class Server:
-    """A process of inference.cpp, which holds one model."""
-
-    def __init__(self, options: argparse.Namespace, name: str) -> None:
-        command = [options.program, name, *(["avx2"] if options.avx2 else [])]
-        pipe = subprocess.PIPE
-        self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
-        words = self.read().split()
-        self.facts = dict(zip(words[::2], map(float, words[1::2]), strict=True))
-
-    def read(self) -> str:
-        assert self.process.stdout is not None
-        return str(self.process.stdout.readline())
-
-    def time(self, action: str, threads: int) -> float:
-        print(action, threads, TURN, file=self.process.stdin, flush=True)
-        return float(self.read())
-
-    def close(self) -> None:
-        self.process.communicate()
-
-
-def in_turns(sides: dict[str, Callable[[], float]], threads: int) -> Figures:
-    def turn(side: Callable[[], float]) -> float:
-        # The last side's threads spin for a while before they sleep.
-        time.sleep(0.25 if threads > 1 else 0)
-        return side()
-
-    rounds = [{name: turn(side) for name, side in sides.items()} for _ in range(ROUNDS)]
-    return {name: statistics.median(r[name] for r in rounds) for name in sides}
+def start(options: argparse.Namespace, name: str) -> Server:
+    return Server(options.program, name, *(["avx2"] if options.avx2 else []))
 
 
 def session_for(file: Path, threads: int) -> onnxruntime.InferenceSession:
@@ -94,7 +45,7 @@ def session_for(file: Path, threads: int) -> onnxruntime.InferenceSession:
 
 
 def example(name: str) -> tuple[torch.nn.Module, torch.Tensor]:
-    make, sizes = SERVED[name]
+    make, sizes = (resnet18, IMAGE) if name == "resnet18" else SERVED[name]
     has_tokens = len(sizes) == 2 and name != "policy"
     return make().eval(), torch.randint(1000, sizes) if has_tokens else torch.randn(
         sizes
@@ -120,21 +71,27 @@ def file_and_requests(name: str, folder: Path) -> tuple[Path, list[dict[str, obj
     ]
 
 
+def in_openvino(
+    file: Path, requests: list[dict[str, object]], settings: dict[str, object]
+) -> Action:
+    compiled = openvino.Core().compile_model(file, "CPU", settings)
+    return lambda: [compiled(request, share_outputs=True) for request in requests]
+
+
 def peers_for(
     file: Path, requests: list[dict[str, object]], threads: int
 ) -> list[Action]:
     session = session_for(file, threads)
     settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
-    compiled = openvino.Core().compile_model(file, "CPU", settings)
     return [
         lambda: [session.run(None, request) for request in requests],
-        lambda: [compiled(request, share_outputs=True) for request in requests],
+        in_openvino(file, requests, settings),
     ]
 
 
 def limits(options: argparse.Namespace) -> dict[int, tuple[float, float]]:
     """The multiply-adds and the bytes of a millisecond, for each number of threads."""
-    server = Server(options, "machine")
+    server = start(options, "machine")
     found = {}
     for threads in options.threads:
         names = [f"{a}_{b}" for b in ("product", "read") for a in ("eager", "our")]
@@ -155,7 +112,7 @@ def serve(
 ) -> list[float]:
     """Prints a row for each number of threads, and returns its ratio to the faster peer."""
     file, requests = file_and_requests(name, options.files)
-    server = Server(options, name)
+    server = start(options, name)
     facts = server.facts
     ratios = []
     for threads, rate in rates.items():
@@ -188,10 +145,34 @@ def serve(
     return ratios
 
 
+def lower(options: argparse.Namespace, name: str) -> None:
+    """Prints the speed in bfloat16 and int8, beside OpenVINO in its default precision."""
+    file, requests = file_and_requests(name, options.files)
+    server = start(options, name)
+    for threads in options.threads:
+        sides: dict[str, Callable[[], float]] = {
+            side: partial(server.time, side, threads)
+            for side in ("ours", "bfloat16", "int8")
+        }
+        sides["peer"] = partial(
+            milliseconds,
+            in_openvino(file, requests, {"INFERENCE_NUM_THREADS": threads}),
+        )
+        ms = in_turns(sides, threads)
+        print(
+            f"{name}, {threads} thread(s): float32 takes {ms['ours']:.1f} ms;"
+            f" bfloat16 is {ms['ours'] / ms['bfloat16']:.2f} times as fast, and"
+            f" {ms['peer'] / ms['bfloat16']:.2f} times OpenVINO's default;"
+            f" int8 is {ms['ours'] / ms['int8']:.2f} times as fast",
+            flush=True,
+        )
+    server.close()
+
+
 def decode(options: argparse.Namespace, bandwidths: dict[int, float]) -> None:
     sizes = {"float32": 4, "bfloat16": 2, "int8": 1}
     for threads, bandwidth in bandwidths.items():
-        server = Server(options, "smollm2")
+        server = start(options, "smollm2")
         sides: dict[str, Callable[[], float]] = {
             side: partial(server.time, side, threads) for side in ("eager", *sizes)
         }
@@ -215,7 +196,10 @@ def main(scratch: Path) -> None:
     parser.add_argument("--avx2", action="store_true", help="keep to AVX2")
     parser.add_argument("--files", type=Path, default=scratch, help="keep models here")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--models", nargs="+", default=[*SERVED, "minilm", "smollm2"])
+    parser.add_argument("--models", nargs="*", default=[*SERVED, "minilm", "smollm2"])
+    parser.add_argument(
+        "--lowered", nargs="*", default=["resnet18", "resnet", "minilm", "gpt", "vit"]
+    )
     options = parser.parse_args()
     options.tracing = "smollm2" in options.models
     if options.avx2:
@@ -236,6 +220,8 @@ def main(scratch: Path) -> None:
             f"{threads} thread(s), against the faster peer: a geometric mean of"
             f" {statistics.geometric_mean(ratios):.2f}, and at worst {min(ratios):.2f}"
         )
+    for name in [] if options.avx2 else options.lowered:
+        lower(options, name)
     if "smollm2" in options.models:
         decode(options, {threads: rate for threads, (_, rate) in found.items()})
 

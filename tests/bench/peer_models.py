@@ -34,17 +34,55 @@ class Layer(nn.Module):  # type: ignore[misc]
 
 
 class Gpt2(nn.Module):  # type: ignore[misc]
-    def __init__(self) -> None:
+    def __init__(self, words: int = 50257, width: int = 768, layers: int = 12) -> None:
         super().__init__()
-        self.tokens = nn.Embedding(50257, 768)
-        self.positions = nn.Embedding(1024, 768)
+        self.tokens = nn.Embedding(words, width)
+        self.positions = nn.Embedding(1024, width)
+        nn.init.normal_(self.tokens.weight, std=0.02)
         self.layers = nn.Sequential(
-            *(Layer(768, 12) for _ in range(12)), nn.LayerNorm(768)
+            *(Layer(width, width // 64) for _ in range(layers)), nn.LayerNorm(width)
         )
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         x = self.tokens(tokens) + self.positions(torch.arange(tokens.shape[1]))
         return nn.functional.linear(self.layers(x), self.tokens.weight)
+
+
+class LlamaLayer(nn.Module):  # type: ignore[misc]
+    """A layer of width 384, with six heads of queries and two of keys."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.norms = nn.ModuleList(nn.RMSNorm(384, 1e-5) for _ in range(2))
+        self.qkv = nn.ModuleList(nn.Linear(384, n, False) for n in (384, 128, 128))
+        self.out = nn.Linear(384, 384, False)
+        self.gate, self.up = nn.Linear(384, 1024, False), nn.Linear(384, 1024, False)
+        self.down = nn.Linear(1024, 384, False)
+        angles = torch.outer(
+            torch.arange(128.0), 1e4 ** -(torch.arange(32) / 32)
+        ).repeat(1, 2)
+        self.register_buffer("cos", angles.cos())
+        self.register_buffer("sin", angles.sin())
+
+    def turn(self, x: torch.Tensor) -> torch.Tensor:
+        first, second = x.chunk(2, -1)
+        return x * self.cos + torch.cat([-second, first], -1) * self.sin
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y = self.norms[0](x)
+        q, k, v = (p(y).unflatten(2, (-1, 64)).transpose(1, 2) for p in self.qkv)
+        y = nn.functional.scaled_dot_product_attention(
+            self.turn(q), self.turn(k), v, is_causal=True, enable_gqa=True
+        )
+        x = x + self.out(y.transpose(1, 2).flatten(2))
+        y = self.norms[1](x)
+        return x + self.down(nn.functional.silu(self.gate(y)) * self.up(y))
+
+
+def llama() -> nn.Sequential:
+    layers = (LlamaLayer() for _ in range(4))
+    head = (nn.RMSNorm(384, 1e-5), nn.Linear(384, 4096, False))
+    return nn.Sequential(nn.Embedding(4096, 384), *layers, *head)
 
 
 def convolution(
@@ -56,18 +94,29 @@ def convolution(
     )
 
 
-class Bottleneck(nn.Module):  # type: ignore[misc]
-    def __init__(self, inputs: int, width: int, stride: int) -> None:
+class ResNetBlock(nn.Module):  # type: ignore[misc]
+    def __init__(
+        self, inputs: int, width: int, stride: int, is_bottleneck: bool
+    ) -> None:
         super().__init__()
+        relu = nn.ReLU(inplace=True)
+        outputs = 4 * width if is_bottleneck else width
+        if is_bottleneck:
+            first = [
+                convolution(inputs, width, 1),
+                relu,
+                convolution(width, width, 3, stride),
+            ]
+        else:
+            first = [convolution(inputs, width, 3, stride)]
         self.branch = nn.Sequential(
-            convolution(inputs, width, 1),
-            nn.ReLU(inplace=True),
-            convolution(width, width, 3, stride),
-            nn.ReLU(inplace=True),
-            convolution(width, 4 * width, 1),
+            *first, relu, convolution(width, outputs, 1 if is_bottleneck else 3)
         )
-        same = inputs == 4 * width
-        self.skip = nn.Identity() if same else convolution(inputs, 4 * width, 1, stride)
+        self.skip = (
+            nn.Identity()
+            if inputs == outputs
+            else convolution(inputs, outputs, 1, stride)
+        )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         y = self.branch(x)
@@ -75,16 +124,24 @@ class Bottleneck(nn.Module):  # type: ignore[misc]
         return y.relu_()
 
 
-def resnet50() -> nn.Sequential:
+def resnet(depths: tuple[int, ...], is_bottleneck: bool) -> nn.Sequential:
     parts = [convolution(3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
     inputs = 64
-    for level, depth in enumerate((3, 4, 6, 3)):
+    for level, depth in enumerate(depths):
         for block in range(depth):
             stride = 2 if level > 0 and block == 0 else 1
-            parts.append(Bottleneck(inputs, 64 << level, stride))
-            inputs = 256 << level
+            parts.append(ResNetBlock(inputs, 64 << level, stride, is_bottleneck))
+            inputs = (256 if is_bottleneck else 64) << level
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 1000)]
     return nn.Sequential(*parts, *head)
+
+
+def resnet18() -> nn.Sequential:
+    return resnet((2, 2, 2, 2), False)
+
+
+def resnet50() -> nn.Sequential:
+    return resnet((3, 4, 6, 3), True)
 
 
 class Residual(nn.Module):  # type: ignore[misc]

@@ -44,7 +44,9 @@ def hooks_agree(
             if isinstance(value, tuple) and value:
                 value = value[0]
             if isinstance(value, torch.Tensor):
-                seen[f"{side} {calls[side + path]} 0 {path.replace('.', '/')}"] = value.clone()
+                seen[f"{side} {calls[side + path]} 0 {path.replace('.', '/')}"] = (
+                    value.clone()
+                )
             calls[side + path] += 1
 
         return hook
@@ -60,19 +62,29 @@ def hooks_agree(
         ours = load_file(files[1])
     shared = ours.keys() & seen.keys()
     worst = max(difference(ours[key], seen[key]) for key in shared)
-    print(f"{name}: {len(shared)} of {len(ours)} hooked tensors have a twin, within {worst:.1e}")
+    print(
+        f"{name}: {len(shared)} of {len(ours)} hooked tensors have a twin, within {worst:.1e}"
+    )
     return worst < 1e-4 and len(shared) > 0.7 * len(ours)
 
 
-def grad_cam_agrees(program: Path, folder: Path, model: torch.nn.Module, x: torch.Tensor) -> bool:
+def grad_cam_agrees(
+    program: Path, folder: Path, model: torch.nn.Module, x: torch.Tensor
+) -> bool:
     features: list[torch.Tensor] = []
-    model.get_submodule("layer4").register_forward_hook(lambda *call: features.append(call[-1]))
+    model.get_submodule("layer4").register_forward_hook(
+        lambda *call: features.append(call[-1])
+    )
     logits = model(x)
     (gradient,) = torch.autograd.grad(logits.max(), features)
     theirs = (gradient.mean((2, 3), keepdim=True) * features[0]).sum(1).relu().flatten()
     lines = run(program, folder, PHOTO, folder / "grad_cam.png")
-    error = difference(torch.tensor([float(word) for word in lines["map"]]), theirs.detach())
-    print(f"Grad-CAM of class {lines['class'][0]}: within {error:.1e}, in {folder}/grad_cam.png")
+    error = difference(
+        torch.tensor([float(word) for word in lines["map"]]), theirs.detach()
+    )
+    print(
+        f"Grad-CAM of class {lines['class'][0]}: within {error:.1e}, in {folder}/grad_cam.png"
+    )
     return error < 1e-4 and int(lines["class"][0]) == int(logits.argmax())
 
 
@@ -89,7 +101,9 @@ def lora_agrees(program: Path, folder: Path) -> bool:
             model.get_parameter(f"transformer.{path}.weight").add_(change.T)
         theirs = model(torch.tensor([ids])).logits[0, 2:-1].argmax(-1).tolist()
     error = float(lines["difference"][0])
-    print(f"LoRA: a last loss of {lines['loss'][1]}, and served within {error:.1e} of the hooks")
+    print(
+        f"LoRA: a last loss of {lines['loss'][1]}, and served within {error:.1e} of the hooks"
+    )
     return error < 1e-4 and list(map(int, lines["tokens"])) == ids and theirs == ids[3:]
 
 
