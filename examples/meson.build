@@ -23,6 +23,12 @@ test(
   timeout: 600,
 )
 test(
+  'train_fast_example',
+  programs['train'],
+  args: ['--steps', '20', '--fast', '--compare', files('../LICENSE')],
+  timeout: 600,
+)
+test(
   'train_resumed',
   find_program('../tests/resume_example.sh'),
   args: [programs['train'], files('../LICENSE'), programs['moe']],

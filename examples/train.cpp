@@ -5,6 +5,7 @@
 //
 // --checkpoint saves to a folder every ten steps, and resumes from it under any layout.
 // --device runs the stages there. With "cuda", each process takes the GPU of its local rank.
+// --fast takes the fast kernels and a fused optimizer, and --bfloat16 computes in that type.
 // --compare turns dropout off, and checks each loss against one eager process.
 
 #include <ATen/CPUGeneratorImpl.h>
@@ -35,7 +36,7 @@ constexpr int kSaveEvery = 10;
 
 struct Settings {
   int steps = 200, stages = 2;
-  bool compare = false, sharded = false;
+  bool compare = false, sharded = false, fast = false, bfloat16 = false;
   bg::Schedule schedule = bg::Schedule::k1F1B;
   torch::Device device = torch::kCPU;
   fs::path text = BLOCKGRAPH_DOCS;
@@ -59,6 +60,10 @@ Settings parse(std::span<char*> words) {
       settings.compare = true;
     } else if (word == "--sharded") {
       settings.sharded = true;
+    } else if (word == "--fast") {
+      settings.fast = true;
+    } else if (word == "--bfloat16") {
+      settings.bfloat16 = true;
     } else if (word == "--zero-bubble") {
       settings.schedule = bg::Schedule::kZeroBubble;
     } else if (word == "--steps" && has_value) {
@@ -72,7 +77,7 @@ Settings parse(std::span<char*> words) {
     } else if (word.starts_with("--")) {
       throw std::runtime_error(
           "usage: train [--steps N] [--stages N] [--sharded] [--zero-bubble] [--checkpoint FOLDER] "
-          "[--device NAME] [--compare] [FILE_OR_FOLDER]");
+          "[--fast] [--bfloat16] [--device NAME] [--compare] [FILE_OR_FOLDER]");
     } else {
       settings.text = word;
     }
@@ -176,6 +181,8 @@ bool train(const Settings& settings) {
     net["h"].children()[stage * kLayers / settings.stages].config().stage_id(stage);
   net["h"].config().activation_checkpointing(true);
   if (settings.sharded) net.config().sharded(true);
+  if (settings.fast) net.config().fast_kernels(true);
+  if (settings.bfloat16) net.config().precision(torch::kBFloat16);
   const auto pipeline =
       net.pipeline(loss_of, {.schedule = settings.schedule,
                              .devices = std::vector(settings.stages, settings.device),
@@ -199,7 +206,7 @@ bool train(const Settings& settings) {
     optimizer.zero_grad();
     const auto loss = pipeline.step(own_share(x), own_share(y)).item<float>();
     const double norm = pipeline.clip_grad_norm(kLargestNorm);
-    optimizer.step();
+    settings.fast ? bg::fused_step(optimizer) : void(optimizer.step());
     if (settings.checkpoint && (step % kSaveEvery == 0 || step == settings.steps))
       pipeline.save(*settings.checkpoint, optimizer, {{"step", step}});
     if (eager) worst = std::max(worst, std::abs(loss - eager->train_until(text, step)));

@@ -100,6 +100,15 @@ suites = {
       'blocks/inspect/inspection_test',
     ],
   ],
+  'fast': [
+    [
+      'lazy/fast/gradients_test',
+      'lazy/fast/fast_kernels_test',
+      'lazy/hooks/precision_test',
+      'blocks/train/fused_step_test',
+      'blocks/serve/served_precision_test',
+    ],
+  ],
   'exported': [
     [
       'blocks/exported/exported_test',
@@ -212,7 +221,7 @@ if has_onnx
     compiled += example_sources[name]
   endforeach
 endif
-compiled += files('reference/hooked.cpp')
+compiled += files('reference/hooked.cpp', 'reference/lowered.cpp')
 subdir('docs')
 
 # A precompiled header belongs to one target and takes half a minute. So one target compiles the tests,
@@ -264,12 +273,14 @@ foreach name, units : suite_units
     )
   endif
 endforeach
-executable(
-  'hooked',
-  objects: objects.extract_objects('reference/hooked.cpp'),
-  dependencies: blockgraph_dep,
-  link_language: 'cpp',
-)
+foreach name : ['hooked', 'lowered']
+  executable(
+    name,
+    objects: objects.extract_objects('reference' / name + '.cpp'),
+    dependencies: blockgraph_dep,
+    link_language: 'cpp',
+  )
+endforeach
 gpu_benchmarks = executable(
   'gpu_benchmarks',
   'gpu/bench.cpp',

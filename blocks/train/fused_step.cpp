@@ -124,7 +124,7 @@ bool can_fuse(optim::Optimizer& optimizer) {
           parameter.element_size() < (parameter.is_cpu() ? 4 : 2) ||
           !lies_like(parameter, parameter) || !parameter.is_non_overlapping_and_dense() ||
           !lies_like(parameter.grad(), parameter) ||
-          !op.hasKernelForDispatchKey(parameter.options().computeDispatchKey()) ||
+          !op.hasComputedKernelForDispatchKey(parameter.options().computeDispatchKey()) ||
           !seen.insert(parameter.const_data_ptr()).second)
         return false;
       const auto state = optimizer.state().find(parameter.unsafeGetTensorImpl());

@@ -37,6 +37,12 @@ inline bool is_absent_or(const at::Tensor& tensor, at::IntArrayRef sizes) {
   return !tensor.defined() || (is_contiguous_float(tensor) && tensor.sizes() == sizes);
 }
 
+inline bool makes_node(const at::Tensor& argument) {
+  return argument.defined() && argument.requires_grad();
+}
+inline bool makes_node(const OptionalTensor& argument) { return argument && makes_node(*argument); }
+inline bool makes_node(const auto& /*argument*/) { return false; }
+
 template <class Op, auto kOverride, class Schema = Op::schema>
 struct Override;
 
@@ -47,7 +53,8 @@ struct Override<Op, kOverride, Result(Args...)> {
     keys = keys &
            c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
     if (keys.highestPriorityTypeId() == c10::DispatchKey::CPU && FastKernels::are_on()) {
-      if (torch::autograd::compute_requires_grad(args...)) FastKernels::extend_to_last_node();
+      if (c10::GradMode::is_enabled() && (makes_node(args) || ...))
+        FastKernels::extend_to_last_node();
       if (std::optional<Result> result = kOverride(args...)) return *std::move(result);
     }
     return Op::redispatch(keys, args...);

@@ -1,6 +1,7 @@
 #include <ATen/autocast_mode.h>
 
 #include "device/cards.h"
+#include "support/autocast.h"
 
 namespace device_test {
 
@@ -68,6 +69,45 @@ TEST(Device, AutocastOfTheCardIsPartOfATrace) {
   passing.fallback(torch::CppFunction::makeFallthrough());
   EXPECT_THAT(c10::str(support::wrap_lambda(body).trace(torch::ones(1, card0)).graph()),
               testing::HasSubstr("autocast to float16"));
+}
+
+TEST(Device, PrecisionAndAFusedStepWorkOnTheCard) {
+  auto passing = MAKE_TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1);
+  passing.fallback(torch::CppFunction::makeFallthrough());
+  auto m = MAKE_TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1);
+  KERNEL_PRIVATEUSEONE(addmm, lower_precision_fp)
+  const auto make = [] {
+    torch::manual_seed(0);
+    nn::Sequential model(nn::Linear(8, 8), nn::Linear(8, 8));
+    model->to(card1);
+    return model;
+  };
+  nn::Sequential eager = make();
+  const auto net = bg::wrap(make());
+  net["0"].config().precision(torch::kFloat16).fast_kernels(true);
+  const auto pipeline = net.pipeline(
+      [](nn::SequentialImpl& model, const Tensor& x) { return model.forward(x).square().mean(); });
+  torch::optim::AdamW optimizer(pipeline.parameters(), 0.01);
+  torch::optim::AdamW eager_optimizer(eager->parameters(), 0.01);
+  const Tensor x = torch::randn({4, 8}).to(card1);
+  for (int step = 0; step < 3; ++step) {
+    eager_optimizer.zero_grad();
+    const Tensor hidden = support::in_precision(
+        torch::kHalf, [&] { return eager->at<nn::LinearImpl>(0).forward(x); }, fake::kCard);
+    ASSERT_EQ(hidden.dtype(), torch::kHalf);
+    (eager->at<nn::LinearImpl>(1).forward(hidden.to(torch::kFloat)).square().mean() *
+     pipeline.loss_scale())
+        .backward();
+    for (const Tensor& parameter : eager->parameters())
+      parameter.grad().div_(pipeline.loss_scale());
+    eager_optimizer.step();
+    optimizer.zero_grad();
+    pipeline.step(x);
+    const int64_t waits = fake::host_waits();
+    bg::fused_step(optimizer);
+    EXPECT_EQ(fake::host_waits(), waits);
+  }
+  EXPECT_TRUE(support::close(pipeline.parameters(), eager->parameters()));
 }
 
 TEST(Device, DeferredTensorsAreMaterializedSavedAndLoadedThere) {

@@ -1,4 +1,5 @@
 #include "models/moe.h"
+#include "support/autocast.h"
 #include "support/ranks.h"
 #include "support/training.h"
 
@@ -30,6 +31,45 @@ TEST_F(CudaTraining, CheckpointingWithDropoutEqualsEager) {
   const Tensor after = state();
   EXPECT_TRUE(same_bits(expected, support::train(*model, [&] { return net(x); })));
   EXPECT_TRUE(same_bits(after, state()));
+}
+
+TEST_F(CudaTraining, PrecisionOnTheRootIsEagerUnderAutocast) {
+  for (const at::ScalarType dtype : {torch::kBFloat16, torch::kHalf}) {
+    const auto model = support::seeded<Gpt>(support::small_gpt());
+    model->to(torch::kCUDA);
+    const Tensor x = support::tokens(2).cuda();
+    const auto net = bg::wrap(model);
+    net.config().precision(dtype);
+    const Tensor expected =
+        support::in_precision(dtype, [&] { return model->forward(x); }, at::kCUDA);
+    EXPECT_TRUE(same_bits(net(x), expected));
+    EXPECT_TRUE(same_bits(support::replayed(net, x), expected));
+    net["h.1"].config().precision(torch::kFloat32);
+    EXPECT_TRUE(same_bits(support::replayed(net, x), net(x)));
+  }
+}
+
+TEST_F(CudaTraining, Float16WithFusedStepsFollowsFloat32) {
+  const auto eager = support::seeded<Gpt>(support::small_gpt());
+  const auto net = bg::wrap(support::seeded<Gpt>(support::small_gpt()));
+  net.config().precision(torch::kFloat16);
+  const auto pipeline = net.pipeline(next_token_loss, {.devices = {torch::kCUDA}});
+  torch::optim::AdamW optimizer(pipeline.parameters(), 1e-3);
+  torch::optim::AdamW eager_optimizer(eager->parameters(), 1e-3);
+  const Tensor x = support::tokens(4);
+  int taken = 0;
+  for (int step = 0; step < 20; ++step) {
+    optimizer.zero_grad();
+    eager_optimizer.zero_grad();
+    const Tensor expected = next_token_loss(*eager, x, x);
+    EXPECT_NEAR(pipeline.step(x, x).item<float>(), expected.item<float>(), 0.02);
+    bg::fused_step(optimizer);
+    if (!pipeline.has_finite_gradients()) continue;
+    expected.backward();
+    eager_optimizer.step();
+    ++taken;
+  }
+  EXPECT_GT(taken, 10);
 }
 
 /// The losses of some steps, and then the parameters.
