@@ -20,8 +20,9 @@ class BLOCKGRAPH_API ExportedModule : public ImportedModule {
   ~ExportedModule() override;
 
   /// Runs the program. Arguments come in Python's order or from `named`, and nest as they do there.
-  /// One vector may also hold all tensors, in the order of `input_names()`. An argument that the
-  /// export fixed, such as a flag, may be left out.
+  /// Those that were exported by name have to come from `named`. One vector may also hold all
+  /// tensors, in the order of `input_names()`. An argument that the export fixed, such as a flag,
+  /// may be left out.
   ///
   /// Returns the results in the order of `output_names()`, with an undefined tensor for None and a
   /// tensor without dimensions for a number. For an argument or a size that the file does not

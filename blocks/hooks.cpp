@@ -1,5 +1,6 @@
 // Registering hooks on blocks. lazy/hooks/ runs them.
 
+#include "blockgraph/blocks/imported.h"
 #include "blockgraph/blocks/tree.h"
 #include "blockgraph/scope/text.h"
 
@@ -86,6 +87,13 @@ HookHandle Block::add_hook(ForwardHook hook, bool is_before) const {
   }
   if (own.kind == detail::Outline::Kind::kContainer)
     detail::fail("{}: {} has no forward. Hook each of its children().", operation, name);
+  if (own.parent != detail::kNone && data.module->as<ImportedModule>() != nullptr &&
+      (class_name() == "Module" || class_name() == "ModuleList")) {
+    detail::fail(
+        "{}: the model's file names no call of {}, so its hooks would never run. Hook a block "
+        "around it, or its children.",
+        operation, name);
+  }
   if (outline.classes[own.classes.front()] == "torch::nn::IdentityImpl") {
     detail::fail(
         "{}: {} runs no op, so its calls cannot be seen. Hook the block before or after it.",

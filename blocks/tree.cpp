@@ -5,6 +5,7 @@
 #include <map>
 
 #include "blockgraph/blocks/imported.h"
+#include "blockgraph/lazy/tensor/kept_memory.h"
 #include "blockgraph/lazy/tensor/registries.h"
 #include "blockgraph/scope/platform/heap.h"
 #include "blockgraph/scope/text.h"
@@ -44,6 +45,14 @@ std::vector<std::string_view> call_order_of(std::string_view class_name) {
 int64_t count_defined(const TensorDict& registry) {
   return std::count_if(registry.begin(), registry.end(),
                        [](const auto& item) { return item.value().defined(); });
+}
+
+/// The configs outlive all that can run the model, such as a Program.
+void delete_configs(const std::vector<BlockConfig>* configs) {
+  if (std::ranges::any_of(
+          *configs, [](const BlockConfig& config) { return config.fast_kernels().has_value(); }))
+    release_kept_memory();
+  delete configs;
 }
 
 /// Checks the tree and counts its blocks, in time linear in the distinct modules.
@@ -184,7 +193,8 @@ struct Tree::Builder {
   }
 };
 
-Tree::Tree(const std::shared_ptr<Module>& root) {
+Tree::Tree(const std::shared_ptr<Module>& root)
+    : configs_(new std::vector<BlockConfig>, &delete_configs) {
   if (!root) fail("wrap: the module is null. Construct it first.");
   blocks.reserve(Census().count(*root).blocks);
   configs_->reserve(blocks.capacity());

@@ -117,7 +117,7 @@ class Tree {
   mutable std::shared_ptr<const HookTable> hook_table_;
 
   /// The configs of all blocks lie side by side, since each call of the model looks through them.
-  std::shared_ptr<std::vector<BlockConfig>> configs_ = std::make_shared<std::vector<BlockConfig>>();
+  std::shared_ptr<std::vector<BlockConfig>> configs_;
 };
 
 }  // namespace blockgraph::detail

@@ -34,6 +34,7 @@ folders += {
     'dispatch_keys.cpp',
     'fast_kernels.cpp',
     'history.cpp',
+    'kept_memory.cpp',
     'lazy_tensor.cpp',
     'pointer_watch.cpp',
     'registries.cpp',

@@ -32,8 +32,13 @@ Json json_of(const std::vector<TensorType>& types) {
 
 /// Returns the output's path, which by default is in this folder and is named after the model.
 std::filesystem::path output_of(const Request& request, std::string_view extension) {
-  if (!request.output.empty()) return request.output;
-  return request.file.filename().replace_extension(extension);
+  std::filesystem::path output = !request.output.empty()
+                                     ? request.output
+                                     : request.file.filename().replace_extension(extension);
+  if (std::error_code absent; std::filesystem::equivalent(output, request.file, absent))
+    throw Error(
+        fmt::format("{} is the model itself. Name another file with --output.", output.string()));
+  return output;
 }
 
 Report wrote(const std::filesystem::path& file) {
@@ -125,7 +130,18 @@ Report write_onnx([[maybe_unused]] const Model& model, [[maybe_unused]] const Re
   progress.set("translating");
   const std::filesystem::path file = output_of(request, ".onnx");
   export_onnx(traced, file, options);
-  return wrote(file);
+  Report report = wrote(file);
+  // The first note has the ranges of the named dimensions.
+  if (const Summary summary = traced.summary(0); !summary.notes.empty()) {
+    report.text += summary.notes.front() + '\n';
+    report.json["ranges"] = summary.notes.front();
+  }
+  for (const auto& [name, value] :
+       exported != nullptr ? exported->sample_integers() : std::vector<Named<int64_t>>()) {
+    report.text += fmt::format("{} is fixed as {}.\n", name, value);
+    report.json["fixed"][name] = value;
+  }
+  return report;
 #else
   throw Error("this blockgraph was built without ONNX. Build it with -Donnx=enabled.");
 #endif

@@ -56,7 +56,7 @@ class CommandLine {
     progress.set("loading");
     // The dispatcher keeps pointers into a library of ops, so it is never unloaded.
     for (const std::string& library : libraries_)
-      at::DynamicLibrary(library.c_str(), nullptr, /*leak_handle=*/true);
+      at::DynamicLibrary(std::filesystem::absolute(library).c_str(), nullptr, /*leak_handle=*/true);
     return command_(Model(request_.file), request_, progress);
   }
 

@@ -36,6 +36,8 @@ void compare_calls(const ComparedNet& a, const CallValues& ours, const ComparedN
   row.output = difference_of_tensors(ours.outputs, theirs.outputs, !row.caller, row.notes);
   std::vector<std::string> about_inputs;
   row.input = difference_of_tensors(ours.inputs, theirs.inputs, !row.caller, about_inputs);
+  if (std::ranges::count(about_inputs, kOtherOrder) > 0)
+    row.notes.emplace_back("it reads its inputs in another order");
   // A region is no module, and has no tensors.
   if (Tree::of(a.root).by_path.contains(row.path) &&
       Tree::of(b.root).by_path.contains(other_path)) {

@@ -7,6 +7,7 @@
 #include <range/v3/view/zip.hpp>
 #include <set>
 
+#include "blockgraph/lazy/graph/type_checks.h"
 #include "blockgraph/lazy/tensor/lazy_tensor.h"
 #include "blockgraph/scope/text.h"
 
@@ -15,8 +16,10 @@ namespace {
 
 constexpr double kIncomparable = std::numeric_limits<double>::infinity();
 
-/// Infinities and NaNs have to lie in the same places, and count for nothing else.
+/// Infinities and NaNs have to lie in the same places, and count for nothing else. Nor does a
+/// mask's huge number that both have, beside which any difference would look small.
 double relative_difference(const at::Tensor& a, const at::Tensor& b) {
+  constexpr double kLeastFill = 9999;
   if (!a.sizes().equals(b.sizes())) return kIncomparable;
   if (a.numel() == 0) return 0;
   const at::ScalarType wide = a.is_complex() || b.is_complex() ? at::kComplexDouble : at::kDouble;
@@ -24,7 +27,8 @@ double relative_difference(const at::Tensor& a, const at::Tensor& b) {
   const at::Tensor same = (x == y) | (x.isnan() & y.isnan());
   const auto apart = (x - y).abs().masked_fill(same, 0).max().item<double>();
   if (apart == 0) return 0;
-  const auto scale = y.abs().masked_fill(~y.isfinite(), 0).max().item<double>();
+  const auto scale =
+      y.abs().masked_fill(~y.isfinite() | (same & (y.abs() >= kLeastFill)), 0).max().item<double>();
   return std::isfinite(apart) && scale > 0 ? apart / scale : kIncomparable;
 }
 
@@ -68,21 +72,37 @@ std::optional<double> difference_of_tensors(std::span<const at::Tensor> a,
   if (a.empty() || b.empty()) return std::nullopt;
   std::optional<double> largest;
   if (in_order) {
-    if (a.size() != b.size())
-      add_note(notes, fmt::format("{} results against {}", a.size(), b.size()));
+    if (a.size() != b.size()) {
+      add_note(notes, fmt::format("{} tensors against {}", a.size(), b.size()));
+      largest = kIncomparable;
+    }
     for (const auto& [ours, theirs] : ranges::views::zip(a, b)) {
       if (!ours.sizes().equals(theirs.sizes())) add_note(notes, shapes_text(ours, theirs));
-      largest = std::max(largest.value_or(0), relative_difference(ours, theirs));
+      if (ours.dtype() != theirs.dtype())
+        add_note(notes, fmt::format("{} against {}", dtype_name(ours.scalar_type()),
+                                    dtype_name(theirs.scalar_type())));
+      largest = std::max(largest.value_or(0), ours.is_floating_point() == theirs.is_floating_point()
+                                                  ? relative_difference(ours, theirs)
+                                                  : kIncomparable);
     }
     return largest;
   }
+  const at::Tensor* previous = nullptr;
   for (const at::Tensor& ours : a) {
     std::optional<double> closest;
+    const at::Tensor* match = nullptr;
     for (const at::Tensor& theirs : b) {
-      if (ours.sizes().equals(theirs.sizes()) &&
-          ours.is_floating_point() == theirs.is_floating_point())
-        closest = std::min(closest.value_or(kIncomparable), relative_difference(ours, theirs));
+      if (!ours.sizes().equals(theirs.sizes()) ||
+          ours.is_floating_point() != theirs.is_floating_point())
+        continue;
+      const double difference = relative_difference(ours, theirs);
+      if (!closest || difference < closest || (difference == closest && match <= previous))
+        std::tie(closest, match) = std::pair(difference, &theirs);
     }
+    if (match != nullptr && previous != nullptr && match < previous &&
+        match->sizes() == previous->sizes())
+      add_note(notes, std::string(kOtherOrder));
+    if (match != nullptr) previous = match;
     largest = std::max(largest, closest);
   }
   if (!largest) add_note(notes, shapes_text(a.front(), b.front()));
@@ -117,23 +137,12 @@ void note_other_weights(const Block& a, const Block& b, double tolerance,
 
 void note_other_settings(const Graph& graph_a, const BlockCall& a, const Graph& graph_b,
                          const BlockCall& b, std::vector<std::string>& notes) {
-  static const std::set<std::string_view> kSettings{"align_corners",
-                                                    "approximate",
-                                                    "ceil_mode",
-                                                    "count_include_pad",
-                                                    "dilation",
-                                                    "dropout_p",
-                                                    "eps",
-                                                    "groups",
-                                                    "is_causal",
-                                                    "kernel_size",
-                                                    "negative_slope",
-                                                    "pad",
-                                                    "padding",
-                                                    "scale",
-                                                    "stride",
-                                                    "train",
-                                                    "training"};
+  static const std::set<std::string_view> kSettings{
+      "align_corners", "approximate", "ceil_mode", "count_include_pad",
+      "dilation",      "dropout_p",   "eps",       "groups",
+      "is_causal",     "kernel_size", "momentum",  "negative_slope",
+      "pad",           "padding",     "scale",     "stride",
+      "train",         "training"};
   const auto others = own_nodes(graph_b, b);
   for (const auto& [op, ours] : own_nodes(graph_a, a)) {
     const auto theirs = others.find(op);

@@ -6,6 +6,8 @@
 // How two calls differ. Each function adds what it can put into words to `notes`.
 namespace blockgraph::detail {
 
+inline constexpr std::string_view kOtherOrder = "its tensors come in another order";
+
 /// Returns the largest difference between tensors of `a` and their counterparts in `b`, or nothing
 /// if either has none. With `in_order` the counterpart is the tensor at the same position.
 /// Otherwise it is the closest one of the same shape, and a tensor without one is passed over.

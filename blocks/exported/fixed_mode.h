@@ -20,6 +20,11 @@ class FixedMode : public TrainMode {
   void see(const c10::FunctionSchema& op,
            c10::function_ref<std::optional<c10::IValue>(size_t)> constant_at);
 
+  /// Whether any op has a mode among its arguments, or draws random numbers without one.
+  bool matters() const { return draws_ || !training_op_.empty() || !evaluating_op_.empty(); }
+  /// Whether a norm updates its statistics, whatever the mode.
+  bool updates_statistics() const { return updates_statistics_; }
+
   void set(bool training) override;
   bool get() const override { return training_; }
 
@@ -28,6 +33,7 @@ class FixedMode : public TrainMode {
   std::atomic<bool> training_;
   /// An op that trains and one that does not, each empty if there is none.
   std::string training_op_, evaluating_op_;
+  bool draws_ = false, updates_statistics_ = false;
   std::atomic_flag has_warned_;
 };
 

@@ -192,7 +192,10 @@ class Interpreter {
     modes.autocast_on(device) = is_on ? dtype : at::ScalarType::Undefined;
     // Autocast keeps its casts of weights until the outermost region ends.
     const bool is_outermost = !Modes::current().any_autocast();
+    const bool was_cached = at::autocast::is_autocast_cache_enabled();
+    if (!operands[3].isNone()) at::autocast::set_autocast_cache_enabled(holds(operands[3]));
     const auto forget_casts = c10::make_scope_exit([&] {
+      at::autocast::set_autocast_cache_enabled(was_cached);
       if (is_outermost) at::autocast::clear_cache();
     });
     const ModesGuard guard(modes);

@@ -32,8 +32,9 @@ std::string Signature::describe(Place place) const {
 }
 
 std::string Signature::listing() const {
-  std::vector<std::string_view> names;
-  for (const Input& input : inputs_) names.push_back(input.name);
+  std::vector<std::string> names;
+  for (const Input& input : inputs_)
+    names.push_back(input.name + (input.is_positional ? "" : " (only through bg::named)"));
   return fmt::format("The model takes {:.1000}.",
                      names.empty() ? "nothing" : fmt::to_string(fmt::join(names, ", ")));
 }

@@ -26,6 +26,7 @@ class Signature {
     enum class Kind : uint8_t { kTensor, kInteger, kConstant };
     Kind kind = Kind::kConstant;
     std::string name;
+    bool is_positional = true;
     c10::IValue constant;
     at::ScalarType dtype = at::kFloat;
     std::vector<Extent> extents;
@@ -92,7 +93,6 @@ class Signature {
   std::unordered_map<std::string, size_t> by_path_;
   /// The inputs by each way in which a condition may name them, such as "L['batch']['mask']".
   std::map<std::string, size_t, std::less<>> by_source_;
-  size_t arguments_ = 0;
   std::optional<at::Device> device_;
   std::map<std::string, size_t, std::less<>> symbol_numbers_;
   std::vector<Symbol> symbols_;

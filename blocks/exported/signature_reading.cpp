@@ -36,19 +36,15 @@ void Signature::read_names(const nlohmann::json& module) {
                          : known->get<std::vector<std::string>>();
   const auto leaves = leaves_of_spec(call.at("in_spec"), module.at("treespec_namedtuple_fields"));
   // A leaf lies in the tuple of positional arguments, or else in the dict of named ones.
-  std::unordered_map<std::string, size_t> named;
   for (const TreePath& path : leaves) {
     if (path.size() < 2) fail("it is damaged: its arguments are no tuple and dict.");
     std::string name = path[1].name;
-    size_t position = 0;
-    if (path[0].name == "0") {
+    // The file does not say where a named argument stands in Python's signature.
+    const bool is_positional = path[0].name == "0";
+    if (size_t position = 0; is_positional) {
       std::from_chars(name.data(), name.data() + name.size(), position);
       name = position < names.size() ? names[position] : fmt::format("args_{}", name);
-    } else {
-      const size_t listed = std::ranges::find(names, name) - names.begin();
-      position = named.try_emplace(name, listed < names.size() ? listed : arguments_).first->second;
     }
-    arguments_ = std::max(arguments_, position + 1);
     std::string by_names, by_positions, source;
     for (const TreeKey& key : std::span(path).subspan(2)) {
       by_names += '.' + key.name;
@@ -56,8 +52,8 @@ void Signature::read_names(const nlohmann::json& module) {
       source += key.source;
     }
     const size_t index = inputs_.size();
-    inputs_.push_back({.name = name + by_names});
-    for (const std::string& start : {name, std::to_string(position)}) {
+    inputs_.push_back({.name = name + by_names, .is_positional = is_positional});
+    for (const std::string& start : {name, is_positional ? path[1].name : name}) {
       by_path_.try_emplace(start + by_names, index);
       by_path_.try_emplace(start + by_positions, index);
     }

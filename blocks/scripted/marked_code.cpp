@@ -3,12 +3,16 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/jit/api/function_impl.h>
 #include <torch/csrc/jit/ir/ir.h>
+#include <torch/csrc/jit/passes/autocast.h>
+#include <torch/csrc/jit/passes/constant_propagation.h>
+#include <torch/csrc/jit/passes/peephole.h>
 #include <torch/csrc/jit/runtime/custom_operator.h>
 #include <torch/csrc/jit/runtime/graph_executor.h>
 
 #include <unordered_set>
 
 #include "blockgraph/blocks/exported/module_calls.h"
+#include "blockgraph/lazy/graph/modes.h"
 #include "blockgraph/scope/foreign_line.h"
 #include "blockgraph/scope/text.h"
 
@@ -125,6 +129,23 @@ std::shared_ptr<jit::Graph> with_marked_calls(jit::Graph& original) {
   return graph;
 }
 
+/// TorchScript's `with autocast` does nothing by itself. Its executor turns it into casts, as this
+/// does.
+void apply_autocast(std::shared_ptr<jit::Graph>& graph) {
+  const auto makes_autocast = [](const jit::Node* node) {
+    return node->kind() == jit::prim::CreateObject &&
+           node->output()->type()->str().ends_with("autocast_mode.autocast");
+  };
+  if (std::ranges::none_of(nodes_within(*graph->block()), makes_autocast)) return;
+  // The pass would build the first caller's autocast into the code.
+  Modes plain = Modes::current();
+  plain.autocast = Modes().autocast;
+  const ModesGuard guard(plain);
+  jit::PeepholeOptimize(graph, /*disable_shape_peepholes=*/true);
+  jit::ConstantPropagationImmutableTypes(graph);
+  jit::Autocast(graph);
+}
+
 /// Tells the nodes that compute with sizes alone. torch.jit.trace turns a size into a tensor, does
 /// arithmetic on that and reads it back, which would look like a branch on values.
 class SizeFlow {
@@ -197,6 +218,7 @@ MarkedCode::MarkedCode(jit::Function& method) {
   register_marks();
   method.ensure_defined();
   graph_ = with_marked_calls(*jit::toGraphFunction(method).graph());
+  apply_autocast(graph_);
   reads_train_mode_ = std::ranges::any_of(nodes_within(*graph_->block()), [](jit::Node* node) {
     // What a call through an interface reads is not known.
     return node->kind() == jit::prim::CallMethod ||

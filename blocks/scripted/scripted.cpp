@@ -29,20 +29,31 @@ using ScriptTwins = std::unordered_map<const c10::ivalue::Object*, ScriptTwin>;
 
 namespace {
 
-/// The mode of a module whose code reads its attribute `training`.
+/// The mode of one module. Scripted code reads it from the attribute `training`, while traced or
+/// frozen code has it among the arguments of its ops. One model may have both kinds.
 class AttributeMode : public TrainMode {
  public:
-  explicit AttributeMode(ScriptObject module)
-      : module_(std::move(module)), slot_(module_->type()->findAttributeSlot("training")) {}
+  /// `fixed` is null for a model without forward. `is_read` says whether any code reads an
+  /// attribute.
+  AttributeMode(ScriptObject module, std::shared_ptr<FixedMode> fixed, bool is_read)
+      : module_(std::move(module)),
+        slot_(module_->type()->findAttributeSlot("training")),
+        fixed_(std::move(fixed)),
+        is_fixed_(fixed_ && !is_read && fixed_->matters()) {}
 
   void set(bool training) override {
+    if (is_fixed_ || (fixed_ && !training && fixed_->updates_statistics())) fixed_->set(training);
     if (slot_) module_->setSlot(*slot_, training);
   }
-  bool get() const override { return slot_ && module_->getSlot(*slot_).toBool(); }
+  bool get() const override {
+    return is_fixed_ ? fixed_->get() : slot_ && module_->getSlot(*slot_).toBool();
+  }
 
  private:
   ScriptObject module_;
   std::optional<size_t> slot_;
+  std::shared_ptr<FixedMode> fixed_;
+  bool is_fixed_;
 };
 
 std::string class_of(const ScriptObject& module) {
@@ -94,15 +105,14 @@ struct ScriptedModule::State {
   explicit State(const torch::jit::Module& module) : script(module._ivalue()) {
     if (script->type()->findMethod("forward") == nullptr) return;
     const detail::MarkedCode& forward = code_of("forward");
-    if (forward.reads_train_mode()) return;
-    fixed_mode = std::make_shared<detail::FixedMode>("traced or frozen",
-                                                     detail::AttributeMode(script).get());
+    reads_mode = forward.reads_train_mode();
+    fixed_mode = std::make_shared<detail::FixedMode>(
+        "traced or frozen", detail::AttributeMode(script, nullptr, reads_mode).get());
     forward.show_ops(*fixed_mode);
   }
 
   std::shared_ptr<detail::TrainMode> mode_of(const detail::ScriptObject& module) const {
-    if (fixed_mode) return fixed_mode;
-    return std::make_shared<detail::AttributeMode>(module);
+    return std::make_shared<detail::AttributeMode>(module, fixed_mode, reads_mode);
   }
 
   const detail::MarkedCode& code_of(const std::string& method) {
@@ -131,9 +141,22 @@ struct ScriptedModule::State {
           below = {module.get(), module, value.toObject(), detail::join_path(twin.path, name)};
           fill(below);
         }
+        registered.emplace_back(&twin, detail::children_of(*twin.module).size(), &below);
         twin.module->register_module(name, below.child);
       }
       ++slot;
+    }
+  }
+
+  /// The code calls TorchScript's own modules, so it would pass over any other.
+  void require_same_modules() const {
+    for (const auto& [parent, position, child] : registered) {
+      const detail::ModuleDict& siblings = detail::children_of(*parent->module);
+      if (position < siblings.size() && siblings[position].value() == child->child) continue;
+      detail::fail(
+          "{} has been replaced or removed, but TorchScript runs the modules in its file. Change "
+          "the model in Python, and save it again.",
+          child->path);
     }
   }
 
@@ -154,9 +177,12 @@ struct ScriptedModule::State {
   }
 
   detail::ScriptObject script;
-  /// It is null if the code follows the attribute `training`.
+  bool reads_mode = true;
+  /// What forward's ops show of the mode. It is null if there is no forward.
   std::shared_ptr<detail::FixedMode> fixed_mode;
   detail::ScriptTwins twins;
+  /// Each module below the root, after its parent and its position among that one's children.
+  std::vector<std::tuple<const detail::ScriptTwin*, size_t, const detail::ScriptTwin*>> registered;
   std::mutex mutex;
   std::map<std::string, detail::MarkedCode> codes;
 };
@@ -176,6 +202,14 @@ std::vector<at::Tensor> ScriptedModule::run(const std::string& method,
                                             std::span<const detail::Given> arguments) {
   const detail::MarkedCode& code = state_->code_of(method);
   const detail::ScriptObject& script = state_->script;
+  state_->require_same_modules();
+  if (method == "forward" && (!script->type()->getForwardHooks().empty() ||
+                              !script->type()->getForwardPreHooks().empty())) {
+    detail::fail(
+        "{} has forward hooks from Python, which run only where another module calls it. In "
+        "Python, script torch.nn.Sequential(model) in its place.",
+        name());
+  }
   std::vector<c10::IValue> stack =
       detail::script_arguments(script->type()->getMethod(method).getSchema(), script, arguments);
   std::optional<detail::AttributeWatch> watch;

@@ -108,8 +108,8 @@ class Strips {
     pitch_ = pitch_for(length_);
     tap_stride_ = is_one_line ? across.dilation : pitch_;
     if (!is_one_line && across.stride == 1 && patch.columns == across.input &&
-        patch.columns == across.output() && across.padding > 0 && across.padding <= kLanes &&
-        across.padding % across.dilation == 0)
+        patch.columns == across.output() && across.padding > 0 && across.extra == 0 &&
+        across.padding <= kLanes && across.padding % across.dilation == 0)
       masks_ = row_masks(across, length_);
   }
 

@@ -97,7 +97,8 @@ class OpenedParameters {
     for (OnDemand* memory : opened_) memory->close();
   }
 
-  void open(const c10::OperatorHandle& op, const Stack& stack) {
+  /// An op that `is_for_sink` comes by again, once it is in the precision of its block.
+  void open(const c10::OperatorHandle& op, const Stack& stack, bool is_for_sink) {
     const std::vector<c10::Argument>& formals = op.schema().arguments();
     for (size_t i = 0; i < formals.size(); ++i) {
       for_each_tensor(stack[stack.size() - formals.size() + i], [&](const at::Tensor& tensor) {
@@ -112,7 +113,7 @@ class OpenedParameters {
           fail(
               "it writes to a sharded parameter. Set sharded(false) on that before the first "
               "call.");
-        if (memory->rounded_to && alias == nullptr)
+        if (memory->rounded_to && alias == nullptr && !is_for_sink)
           require_rounding(op, tensor, *memory->rounded_to);
         memory->open();
         opened_.push_back(memory);
@@ -134,12 +135,13 @@ bool zero_shard_gradient(const c10::OperatorHandle& op, const Stack& stack) {
 }
 
 void upper_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-  OpenedParameters parameters;
-  if (current_sink == nullptr) parameters.open(op, *stack);
-  if (substitute_generator(op, *stack)) return op.redispatchBoxed(below_upper(keys), stack);
   // A deferred tensor brings the key along, also where the live sink is not to see the op.
-  if (current_sink == nullptr && live_sink != nullptr &&
-      c10::impl::tls_is_dispatch_key_included(kUpperKey)) {
+  const bool is_for_sink = current_sink == nullptr && live_sink != nullptr &&
+                           c10::impl::tls_is_dispatch_key_included(kUpperKey);
+  OpenedParameters parameters;
+  if (current_sink == nullptr) parameters.open(op, *stack, is_for_sink);
+  if (substitute_generator(op, *stack)) return op.redispatchBoxed(below_upper(keys), stack);
+  if (is_for_sink) {
     return with_own_stack(op, *stack, [&](Stack& own) {
       live_sink->on_op(op, own, [&] { op.redispatchBoxed(below_upper(keys), &own); });
     });

@@ -7,6 +7,8 @@
 #include <map>
 #include <mutex>
 
+#include "blockgraph/lazy/tensor/kept_memory.h"
+
 namespace blockgraph::detail {
 namespace {
 
@@ -75,6 +77,7 @@ struct KernelChoice {
 thread_local KernelChoice kernel_choice;
 
 void turn_fast_kernels(bool on) {
+  if (on) start_keeping_memory();
   if (std::exchange(kernel_choice.is_on, on) != on)
     FastNodes::get().turn(at::sequence_number::peek(), on);
 }

@@ -6,6 +6,7 @@
 #include <iterator>
 #include <limits>
 #include <optional>
+#include <tuple>
 #include <unordered_set>
 
 namespace blockgraph::detail {
@@ -16,10 +17,12 @@ struct Jump {
   size_t level = std::numeric_limits<size_t>::max();
   /// Lines moved up; negative when moving down, 0 if none or unknown.
   int64_t back = 0;
+  int64_t target = 0;
 
-  /// An outer function jumping back is likelier a new call than an inner one.
+  /// An outer function jumping back is likelier a new call than an inner one, and so is a jump to
+  /// an earlier line, since a loop inside the call begins further down.
   bool beats(const Jump& other) const {
-    return level != other.level ? level < other.level : back > other.back;
+    return std::tuple(level, target, -back) < std::tuple(other.level, other.target, -other.back);
   }
 };
 
@@ -121,7 +124,7 @@ class LoopCutter {
     const size_t deepest = std::min(from.size(), to.size()) - 1;
     while (level < deepest && from[level].site == to[level].site) ++level;
     if (from[level].line == 0 || to[level].line == 0) return {.level = level};
-    return {level, int64_t{from[level].line} - int64_t{to[level].line}};
+    return {level, int64_t{from[level].line} - int64_t{to[level].line}, to[level].line};
   }
 
   struct Cut {

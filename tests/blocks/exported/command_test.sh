@@ -32,10 +32,13 @@ grep -q 'critical path' out/timed.svg
 expect 0 '"replicas"' plan "$files/language.pt2" --devices 2 --memory 1GiB --json
 expect 0 'optimized .* ms' bench "$files/conv_eval.pt2" --runs 3 --threads 1
 if [[ $2 == onnx ]]; then
-  expect 0 'Wrote language.onnx' onnx "$files/language.pt2" --largest ids_1 6 --largest ids_0 2
+  expect 0 'ids_1 .*6' onnx "$files/language.pt2" --largest ids_1 6 --largest ids_0 2
   grep -q ids_1 language.onnx
   expect 0 'Wrote traced.onnx' onnx "$files/traced.pt" --input 1..2x1..4:int64
   expect 1 'train mode' onnx "$files/conv_train.pt2"
+  cp "$files/conv_eval.pt2" own.pt2
+  expect 1 'is the model itself' onnx own.pt2 -o ./own.pt2
+  cmp own.pt2 "$files/conv_eval.pt2"
 fi
 
 expect 1 'ids.size\(1\) is 13' summary "$files/language.pt2" --input 1x13

@@ -163,6 +163,18 @@ TEST(Compare, ANanDiffersUnlessBothHaveIt) {
   EXPECT_FALSE(bg::compare(safe, root, x).agrees());
 }
 
+TEST(Compare, NeitherAMaskNorADtypeHidesADifference) {
+  const auto masked = [](double factor) {
+    return wrap_lambda([=](const Tensor& x) { return (x * factor).masked_fill(x > 2, -1e9); });
+  };
+  const Tensor x = torch::tensor({1.0, 2.0, 3.0});
+  EXPECT_TRUE(bg::compare(masked(1), masked(1), x).agrees());
+  EXPECT_FALSE(bg::compare(masked(1), masked(-7), x).agrees());
+  EXPECT_FALSE(bg::compare(wrap_lambda([](const Tensor& y) { return y.to(torch::kLong); }),
+                           wrap_lambda([](const Tensor& y) { return y * 1; }), x)
+                   .agrees());
+}
+
 TEST(Compare, DrawsTheDifferenceInColour) {
   bg::Comparison comparison =
       compare_port(std::make_shared<PortedLanguage>(Slip::kApproximation, "layers"), "language");

@@ -128,6 +128,11 @@ TEST(Exported, TakesNestedAndNamedArguments) {
     }
   }
   EXPECT_EQ(model->forward(model->sample_inputs(), model->sample_integers())[1].size(0), 6);
+  const Tensors x = model->sample_inputs();
+  const std::map<std::string, std::variant<Tensor, std::pair<Tensor, Tensor>>> batch{
+      {"extra", x[2]}, {"pair", std::pair(x[0], x[1])}};
+  EXPECT_TRUE(
+      refuses([&] { model->forward(batch, 3, "fast", x[3]); }, {"scale (only through bg::named)"}));
 }
 
 TEST(Exported, WritesToItsArguments) {

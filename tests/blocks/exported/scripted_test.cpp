@@ -62,6 +62,27 @@ TEST(Scripted, TheModeOfATracedModuleIsFixed) {
   EXPECT_TRUE(refuses([&] { model->train(); }, {"traced or frozen in eval mode", "aten::dropout"}));
 }
 
+TEST(Scripted, EvalIsRefusedIfATracedNormWouldGoOnUpdating) {
+  torch::jit::Module script("Mixed");
+  script.register_attribute("training", c10::BoolType::get(), true);
+  script.register_buffer("mean", torch::zeros(2));
+  script.define(
+      "def forward(self, x):\n  y = torch.batch_norm(x, None, None, self.mean, self.mean + 1, "
+      "True, 0.1, 1e-5, False)\n"
+      "  return torch.dropout(y, 0.5, self.training)\n");
+  bg::ScriptedModule model(script);
+  EXPECT_TRUE(
+      refuses([&] { model.eval(); }, {"traced or frozen in train mode", "aten::batch_norm"}));
+  EXPECT_TRUE(script.is_training());
+}
+
+TEST(Scripted, AReplacedModuleIsRefused) {
+  const auto model = std::make_shared<bg::ScriptedModule>(load_script("scripted"));
+  model->replace_module("act", nn::Tanh());
+  EXPECT_TRUE(
+      refuses([&] { model->forward(torch::ones({2, 3, 6, 6})); }, {"act has been replaced"}));
+}
+
 TEST(Scripted, AGraphSeesTheIndicesOfAnIndex) {
   torch::jit::Module script("Picking");
   script.define("def forward(self, x):\n  return x[:, x.argmax(1)]\n");

@@ -86,7 +86,7 @@ TEST(ServedPrecision, FollowsTheBlocksTheWeightsAndANan) {
   const bg::Profile profile = fast.profile(x);
   std::vector<std::string> kernels;
   for (const bg::Node& node : profile.graph().nodes()) {
-    if (node.name() == "aten::addmm") kernels.emplace_back(profile.kernel(node.id()));
+    if (node.op_name() == "aten::addmm") kernels.emplace_back(profile.kernel(node.id()));
   }
   EXPECT_THAT(kernels, testing::ElementsAre("linear", "linear in int8"));
   const torch::NoGradGuard no_grad;

@@ -1,3 +1,5 @@
+#include <malloc.h>
+
 #include <thread>
 
 #include "support/memory.h"
@@ -184,6 +186,31 @@ TEST_F(FastKernels, AHeadsGradientTakesThePlaceOfItsLogitsUnlessTheyAreHeld) {
   EXPECT_TRUE(same_bits(held, before));
   EXPECT_TRUE(same_bits(head->weight.grad(), 2 * expected));
   EXPECT_THROW(again.backward(), c10::Error);
+}
+
+TEST(KeptMemory, IsUsedAgainAndGoesWithTheLastNet) {
+  // Other tests put an allocator of their own in its place, so this one needs a new process.
+  support::on_ranks(1, [](const support::Backend& /*backend*/) {
+    constexpr int64_t kBytes = 40 << 20;
+    const auto allocated = [] {
+      const auto heap = mallinfo2();
+      return static_cast<int64_t>(heap.hblkhd + heap.uordblks);
+    };
+    const Tensor x = torch::ones(kBytes / 4);
+    const int64_t before = allocated();
+    if (before < kBytes) GTEST_SKIP() << "this is not glibc's malloc";
+    {
+      const auto net = support::wrap_lambda([](const Tensor& y) { return y + 1; });
+      net.config().fast_kernels(true);
+      const void* first = net(x).const_data_ptr();
+      EXPECT_GT(allocated(), before + kBytes - (1 << 20));
+      EXPECT_EQ(net(x).const_data_ptr(), first);
+      for (int64_t length = kBytes / 8; length < kBytes / 4; length += kBytes / 80)
+        net(x.narrow(0, 0, length));
+      EXPECT_LT(allocated(), before + 3 * kBytes / 2);
+    }
+    EXPECT_LT(allocated(), before + kBytes / 8);
+  });
 }
 
 TEST_F(FastKernels, InvalidArgumentsGetEagersError) {

@@ -162,7 +162,12 @@ TEST(ExampleBorders, EveryBlockOfTheExampleModelsTakesHooks) {
   expect_every_block_to_take_hooks(models::UNet(models::UNetConfig{.width = 4}), images);
   expect_every_block_to_take_hooks(models::Vit(models::VitConfig{32, 16, 8, 3, 2}), images);
   expect_every_block_to_take_hooks(models::Detector(), images);
-  expect_every_block_to_take_hooks(models::Moe(), torch::randn({2, models::MoeConfig().features}));
+  // Which experts are skipped changes how a layer's call ends.
+  for (int seed = 0; seed < 12; ++seed) {
+    torch::manual_seed(seed);
+    expect_every_block_to_take_hooks(models::Moe(),
+                                     torch::randn({2, models::MoeConfig().features}));
+  }
 }
 
 struct Repeating : nn::Module {

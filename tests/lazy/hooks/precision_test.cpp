@@ -78,13 +78,19 @@ TEST(Precision, EachBlockComputesInItsOwn) {
   }
 }
 
+struct Careful : nn::Module {
+  Tensor forward(const Tensor& x) {
+    const support::Autocast off(torch::kFloat);
+    return x.to(torch::kFloat).mm(weight);
+  }
+  Tensor weight = register_parameter("weight", torch::randn({8, 8}));
+};
+
 TEST(Precision, Float32CancelsTheCallersAutocastAndForwardsOwnChoiceStands) {
   const Tensor x = torch::randn({4, 8});
-  const Tensor weight = torch::randn({8, 8});
-  nn::Sequential model(
-      nn::Linear(8, 8), nn::Linear(8, 8), std::make_shared<support::Lambda>([&](const Tensor& y) {
-        return in_precision(torch::kFloat, [&] { return y.to(torch::kFloat).mm(weight); });
-      }));
+  const auto careful = std::make_shared<Careful>();
+  const Tensor& weight = careful->weight;
+  nn::Sequential model(nn::Linear(8, 8), nn::Linear(8, 8), careful);
   const auto net = bg::wrap(model);
   const auto layer = [&](size_t i, const Tensor& y) {
     return model->at<nn::LinearImpl>(i).forward(y);
