@@ -12,12 +12,12 @@ using Make = std::function<std::unique_ptr<optim::Optimizer>(const Tensors&)>;
 template <class Optimizer, class Options>
 Make maker(Options options) {
   return [=](const Tensors& parameters) {
-    auto optimizer =
-        std::make_unique<Optimizer>(Tensors(parameters.begin() + 1, parameters.end()), options);
     auto own = std::make_unique<Options>(options);
     own->weight_decay(0).lr(options.lr() / 2);
-    optimizer->add_param_group({{parameters[0]}, std::move(own)});
-    return optimizer;
+    std::vector<optim::OptimizerParamGroup> groups;
+    groups.emplace_back(Tensors(parameters.begin() + 1, parameters.end()));
+    groups.emplace_back(Tensors{parameters[0]}, std::move(own));
+    return std::make_unique<Optimizer>(std::move(groups), options);
   };
 }
 
