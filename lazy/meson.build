@@ -108,6 +108,7 @@ folders += {
     'borders.cpp',
     'hook_runner.cpp',
     'precisions.cpp',
+    'widening.cpp',
   ],
   'lazy/live': [
     'block_ranges.cpp',

@@ -379,6 +379,7 @@ endforeach
 foreach name : ['bench', 'hooks', 'layer_sweep', 'live', 'pictures']
   benchmark(name, benchmarks[name], timeout: 1200)
 endforeach
+benchmark('training_sweep', benchmarks['layer_sweep'], args: 'train', timeout: 1200)
 alias_target('all_benchmarks', every_benchmark)
 
 # `./dev pretrained` and `./dev bench` run this on files that Python has exported.

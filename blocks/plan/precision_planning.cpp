@@ -178,6 +178,9 @@ PrecisionReport fit_precision(const Block& root, at::ScalarType dtype, double ma
     for (const auto& [config, precision] : before) config->precision(precision);
   });
   for (const auto& [config, precision] : before) config->precision(std::nullopt);
+  Modes modes = Modes::current();
+  modes.autocast.fill(at::ScalarType::Undefined);
+  const ModesGuard without_autocast(modes);
   const at::NoGradGuard no_grad;
   PrecisionSearch search(tree, dtype, run);
   search.begin(GraphAccess::data(trace()));

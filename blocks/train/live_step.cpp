@@ -25,7 +25,7 @@ class LiveStep {
   StepOutcome run() {
     agree_on_step();
     if (call_.kind == Kind::kPrepare) return {};
-    watch_.emplace(state_.norms, device_, split_->is_split());
+    watch_.emplace(state_.norms, device_, split_->is_split(), state_.loss_scale.is_on);
     if (trains_)
       gradients_.emplace(trained_tensors(),
                          call_.returns_loss || state_.replicas || state_.loss_scale.is_on);
@@ -211,7 +211,8 @@ class LiveStep {
   void forward(int number) {
     MicroBatch& batch = batches_[number] = micro_batch(number);
     // A function that is given the whole batch gets the caller's own tensors, as in eager.
-    const bool is_direct = !split_->is_split() && !device_ && !call_.returns_loss;
+    const bool is_direct =
+        !split_->is_split() && !device_ && !call_.returns_loss && !state_.loss_scale.is_on;
     if (is_direct) {
       batch.inputs = call_.whole.arguments.tensors;
       batch.origins.clear();

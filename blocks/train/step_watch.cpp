@@ -13,9 +13,11 @@
 
 namespace blockgraph::detail {
 
-StepWatch::StepWatch(const SyncedNorms& norms, std::optional<at::Device> device, bool is_split)
+StepWatch::StepWatch(const SyncedNorms& norms, std::optional<at::Device> device, bool is_split,
+                     bool is_scaled)
     : norms_(norms), device_(device), graph_task_(torch::autograd::get_current_graph_task_id()) {
   wants_sites = is_split;
+  if (is_split || is_scaled) first_history_ = at::sequence_number::peek();
   known_.reserve(64);
 }
 
@@ -77,10 +79,10 @@ void StepWatch::find_outside(Stack& stack) {
     if (!history) {
       know(tensor);
       outside_.push_back({tensor, tensor});
-    } else if (wants_sites && history->sequence_nr() < first_history_ &&
+    } else if (history->sequence_nr() < first_history_ &&
                history->thread_id() == at::RecordFunction::currentThreadId()) {
-      // The backward of an earlier computation can run only once, and so after the last
-      // micro-batch.
+      // The backward of an earlier computation can run only once, and so on the step's whole and
+      // unscaled gradient.
       has_history = true;
       const auto [entry, is_new] = with_history_.try_emplace(tensor.unsafeGetTensorImpl());
       if (!is_new) return;

@@ -23,8 +23,10 @@ class StepWatch final : public LiveWatcher {
   };
 
   /// With a `device`, operands that forward has left on the CPU are copied there. If the batch
-  /// `is_split`, the ops are placed and logged.
-  StepWatch(const SyncedNorms& norms, std::optional<at::Device> device, bool is_split);
+  /// `is_split`, the ops are placed and logged. If it is split or the loss `is_scaled`, backward
+  /// stops at the results of earlier computations.
+  StepWatch(const SyncedNorms& norms, std::optional<at::Device> device, bool is_split,
+            bool is_scaled);
 
   /// Marks a tensor as not from outside. Returns false if it was marked already.
   bool know(const at::Tensor& tensor) { return known_.insert(tensor.unsafeGetTensorImpl()).second; }
@@ -65,7 +67,8 @@ class StepWatch final : public LiveWatcher {
 
   const SyncedNorms& norms_;
   std::optional<at::Device> device_;
-  uint64_t first_history_ = at::sequence_number::peek();
+  /// Nodes with a lower number are those of an earlier computation, which backward must not reach.
+  uint64_t first_history_ = 0;
   int graph_task_;
 
   /// The addresses of the tensors that are not from outside, and of the storages that the step's

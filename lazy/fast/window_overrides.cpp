@@ -52,8 +52,8 @@ struct Convolution {
   bool is_faster() const {
     constexpr int64_t kMostPhases = 16;
     const bool is_narrow = groups > 1 && weight.size(0) / groups <= 16;
-    return windows.across.stride * windows.down.stride * windows.deep.stride <= kMostPhases &&
-           !(is_narrow && windows.output_plane() < 16) &&
+    const int64_t phases = windows.across.stride * windows.down.stride * windows.deep.stride;
+    return phases <= kMostPhases && !(is_narrow && windows.output_plane() < 12 * phases + 4) &&
            (windows.deep.kernel == 1 || windows.across.output() >= 7);
   }
 

@@ -8,20 +8,13 @@
 
 #include "blockgraph/lazy/graph/effects.h"
 #include "blockgraph/lazy/tensor/history.h"
+#include "blockgraph/lazy/tensor/storage.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
 namespace {
 
 thread_local const HookRunner* innermost_hook_runner = nullptr;
-
-/// Unlike `storage()`, this does not compute a pending tensor.
-bool share_memory(const at::Tensor& a, const at::Tensor& b) {
-  const at::Storage& storage = a.unsafeGetTensorImpl()->unsafe_storage();
-  return a.is_same(b) ||
-         (storage && storage.unsafeGetStorageImpl() ==
-                         b.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
-}
 
 bool is_member_of(const HookTable& table, int block, const at::Tensor& tensor) {
   const auto word = std::bit_cast<uintptr_t>(tensor.unsafeGetTensorImpl());

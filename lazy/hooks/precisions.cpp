@@ -3,7 +3,7 @@
 #include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
 
-#include "blockgraph/lazy/graph/effects.h"
+#include "blockgraph/lazy/hooks/widening.h"
 #include "blockgraph/scope/text.h"
 
 namespace blockgraph::detail {
@@ -13,30 +13,6 @@ thread_local Precisions* innermost_precisions = nullptr;
 thread_local bool is_serving = false;
 
 constexpr auto kNoAutocast = at::ScalarType::Undefined;
-
-bool has_16_bits(const at::Tensor& tensor) {
-  return tensor.scalar_type() == at::kBFloat16 || tensor.scalar_type() == at::kHalf;
-}
-
-/// Gives an op in float32 a float32 copy of each 16-bit tensor that it only reads.
-void widen_operands(const c10::OperatorHandle& op, Stack& stack) {
-  bool has_any = false;
-  for_each_tensor(stack, [&](const at::Tensor& tensor) { has_any |= has_16_bits(tensor); });
-  if (!has_any || is_set_data(op) || facts_of(op).has(Fact::kTakesOptions)) return;
-  const std::vector<c10::Argument>& formals = op.schema().arguments();
-  // A view keeps its dtype, and an op that writes to a 16-bit tensor may need operands like that.
-  bool keeps_dtype = false;
-  for (size_t i = 0; i < formals.size(); ++i) {
-    if (formals[i].alias_info() == nullptr) continue;
-    for_each_tensor(stack[i],
-                    [&](const at::Tensor& tensor) { keeps_dtype |= has_16_bits(tensor); });
-  }
-  for (size_t i = 0; i < formals.size() && !keeps_dtype; ++i) {
-    replace_tensors(stack[i], [](const at::Tensor& tensor) {
-      return has_16_bits(tensor) ? tensor.to(at::kFloat) : tensor;
-    });
-  }
-}
 
 void require_no_grad(const BlockLabel& label) {
   if (label.config->precision() != at::kChar || !c10::GradMode::is_enabled()) return;
@@ -55,6 +31,9 @@ Precisions::Precisions(const ModuleIndex& index, const HookTable* table) {
   for (size_t b = 0; b < (is_mixed ? index.labels.size() : 1); ++b)
     require_no_grad(*index.labels[b]);
   Modes modes = Modes::current();
+  const Precisions* outer = innermost_precisions;
+  const bool follows_outer =
+      outer != nullptr && outer->is_mixed_ && modes.autocast == outer->between_ops_;
   std::ranges::replace(modes.autocast, at::kFloat, kNoAutocast);
   cached_ = of_caller_ = modes.autocast;
   modes.autocast = autocast_for(of_root);
@@ -66,6 +45,11 @@ Precisions::Precisions(const ModuleIndex& index, const HookTable* table) {
   modes_.emplace(modes);
   current_ = of_root.value_or(at::kFloat);
   outer_ = std::exchange(innermost_precisions, this);
+  is_mixed_ = is_mixed;
+  follows_outer_ = follows_outer;
+  narrows_ = is_mixed && std::ranges::any_of(table->precisions, [](const auto& precision) {
+               return precision == at::kBFloat16 || precision == at::kHalf;
+             });
 }
 
 Precisions::~Precisions() {
@@ -76,7 +60,7 @@ Precisions::~Precisions() {
 }
 
 Precisions::Autocast Precisions::autocast_for(std::optional<at::ScalarType> precision) const {
-  if (!precision) return of_caller_;
+  if (!precision) return follows_outer_ ? outer_->of_op_ : of_caller_;
   if (precision == at::kFloat || precision == at::kChar) return {kNoAutocast, kNoAutocast};
   return {is_serving && precision == at::kBFloat16 ? kNoAutocast : *precision, *precision};
 }
@@ -89,19 +73,22 @@ void Precisions::prepare_cache(const Autocast& autocast) {
 
 void Precisions::around(const c10::OperatorHandle& op, Stack& stack,
                         std::optional<at::ScalarType> precision, c10::function_ref<void()> run) {
+  of_op_ = autocast_for(precision);
   // The op belongs to another wrapped model, which has precisions of its own.
   if (innermost_precisions != this) return run();
   Modes modes = Modes::current();
-  const Autocast of_block = autocast_for(precision);
-  for (size_t i = 0; i < of_block.size(); ++i) {
-    if (modes.autocast[i] == between_ops_[i]) modes.autocast[i] = of_block[i];
+  for (size_t i = 0; i < of_op_.size(); ++i) {
+    if (modes.autocast[i] == between_ops_[i]) modes.autocast[i] = of_op_[i];
   }
   prepare_cache(modes.autocast);
   const ModesGuard guard(modes);
   const auto restore = c10::make_scope_exit(
       [this, was = std::exchange(current_, precision.value_or(at::kFloat))] { current_ = was; });
-  if (modes.autocast == of_block && modes.autocast_on(result_device(op, stack)) == kNoAutocast)
-    widen_operands(op, stack);
+  const bool is_in_float32 =
+      modes.autocast == of_op_ && modes.autocast_on(result_device(op, stack)) == kNoAutocast;
+  // A model's own 16-bit weights give no reason to widen a block that has no precision.
+  if (is_in_float32 && (precision || narrows_ || has_float32(stack)))
+    return run_widened(op, stack, run);
   run();
 }
 

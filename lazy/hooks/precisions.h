@@ -46,6 +46,12 @@ class Precisions {
   at::ScalarType current_ = at::kFloat;
   /// Autocast as the caller has it, as forward finds it, and as it was when weights were last cast.
   Autocast of_caller_{}, between_ops_{}, cached_{};
+  /// Autocast for the block of the op that is running.
+  Autocast of_op_{};
+  /// Whether blocks differ in their precision, and whether one of them has 16 bits.
+  bool is_mixed_ = false, narrows_ = false;
+  /// Whether the caller is a block of another model, which tells its precision only at each op.
+  bool follows_outer_ = false;
   /// This is empty if no block has a precision.
   std::optional<ModesGuard> modes_;
 };

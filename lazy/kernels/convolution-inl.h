@@ -285,7 +285,6 @@ inline void convolve_patches(const Matrix& weights, const Windows& windows, cons
       Right right{in_place ? from + slice * plane + start : packed, offsets.data(), count * taps,
                   patch.size()};
       right.scales = scales.data();
-      right.is_signed = words.is_signed;
       if (!weights.has_words()) split_odd(right, end - begin);
       const bool is_last = slice + slab >= slices;
       Wanted wanted = strips.wanted(from, is_last ? 0 : slice + slab, slab, is_last ? 1 : 0,

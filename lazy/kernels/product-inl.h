@@ -44,9 +44,8 @@ struct Right {
   /// Some more columns, which are too few for a vector. Each of them lies in a row of its own here.
   const float* odd = nullptr;
   int64_t odd_stride = 0, odd_columns = 0;
-  /// For Form::kQuads, each column's scale, and whether the integers have signs.
+  /// For Form::kQuads, each column's scale, which is negated if its integers have signs.
   const float* scales = nullptr;
-  bool is_signed = true;
 };
 
 struct Result {
@@ -170,15 +169,16 @@ HWY_INLINE void finish_tile(const Tile& tile, Vector (&sums)[kRows][kVectors]) {
 /// sign, so 128 was added to signed activations, which the first piece of each sum takes off again.
 template <int kRows, int kVectors>
 HWY_INLINE void scale_tile(const Tile& tile, Vector (&sums)[kRows][kVectors]) {
-  const int32_t shift = tile.whole->is_signed && !tile.result.accumulates ? 128 : 0;
-  HWY_UNROLL(8)
-  for (int r = 0; r < kRows; ++r) {
-    const int row = r < tile.left.rows ? r : 0;
-    const auto surplus = hn::Set(kIntegers, shift * tile.left.sums[row]);
-    HWY_UNROLL(4)
-    for (int v = 0; v < kVectors; ++v) {
-      sums[r][v] = hn::ConvertTo(kFloats, hn::BitCast(kIntegers, sums[r][v]) - surplus) *
-                   all(tile.left.scales[row]) * load(tile.whole->scales + tile.column + v * kLanes);
+  HWY_UNROLL(4)
+  for (int v = 0; v < kVectors; ++v) {
+    const Vector scales = load(tile.whole->scales + tile.column + v * kLanes);
+    const auto is_shifted = hn::RebindMask(kIntegers, scales < all(0));
+    HWY_UNROLL(8)
+    for (int r = 0; r < kRows; ++r) {
+      const int row = r < tile.left.rows ? r : 0;
+      const auto surplus = hn::IfThenElseZero(
+          is_shifted, hn::Set(kIntegers, tile.result.accumulates ? 0 : 128 * tile.left.sums[row]));
+      sums[r][v] = to_floats(sums[r][v], surplus) * all(tile.left.scales[row]) * hn::Abs(scales);
     }
   }
 }
@@ -198,8 +198,12 @@ HWY_NOINLINE void multiply_tile(const Tile& tile) {
   const float* right = tile.right;
   const int32_t* offsets = tile.offsets;
   const auto depth = static_cast<size_t>(tile.depth);
-  const Vector signs = hn::BitCast(
-      kFloats, hn::Set(kWords, kForm == Form::kQuads && tile.whole->is_signed ? 0x80808080 : 0));
+  hn::Mask<Floats> has_signs[kVectors];
+  if constexpr (kForm == Form::kQuads) {
+    HWY_UNROLL(4)
+    for (int v = 0; v < kVectors; ++v)
+      has_signs[v] = load(tile.whole->scales + tile.column + v * kLanes) < all(0);
+  }
   for (size_t k = 0; k < depth;) {
     for (int64_t r = tile.fetch_begin; !kByColumns && r < tile.fetch_end; ++r)
       prefetch(rows[0] + r * tile.left.stride + k);
@@ -209,9 +213,10 @@ HWY_NOINLINE void multiply_tile(const Tile& tile) {
       const float* line = right + offsets[k];
       Vector x[kVectors];
       HWY_UNROLL(4)
-      for (int v = 0; v < kVectors; ++v)
-        x[v] = kForm == Form::kQuads ? hn::Xor(load(line + v * kLanes), signs)
-                                     : load(line + v * kLanes);
+      for (int v = 0; v < kVectors; ++v) {
+        x[v] = load(line + v * kLanes);
+        if constexpr (kForm == Form::kQuads) x[v] = without_signs(x[v], has_signs[v]);
+      }
       HWY_UNROLL(8)
       for (int r = 0; r < kRows; ++r) {
         const Vector factor = all(kByColumns ? rows[0][r] : rows[r][k]);
@@ -372,7 +377,9 @@ inline void multiply_block(const Left& left, const Right& right, const Result& r
                        right.columns % kTileWidth != 0 && right.odd_columns == 0;
   const int64_t most_rows = is_even ? kEvenRows : kTileRows;
   const int64_t most_vectors = is_even ? kEvenVectors : kTileVectors;
-  const int64_t piece = right.depth <= kDepth ? kDepth : even_part(right.depth, kDepth, kLine);
+  // Integers add up exactly, so their pieces can be longer.
+  const int64_t longest = left.form == Form::kQuads ? 4 * kDepth : kDepth;
+  const int64_t piece = right.depth <= longest ? longest : even_part(right.depth, longest, kLine);
   const int64_t vectors = ceil_div(right.columns, kLanes);
   // Each tile prefetches only some of the next rows, which spreads the loads evenly over time.
   const int64_t share = ceil_div(most_rows * most_vectors, std::max(vectors, most_vectors));

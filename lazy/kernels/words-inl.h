@@ -41,6 +41,21 @@ HWY_INLINE Vector multiply_add(Vector left, Vector right, Vector sum) {
   return hn::MulAdd(left, right, sum);
 }
 
+/// Adds 128 to each integer of the `quads` that have signs.
+HWY_INLINE Vector without_signs(Vector quads, hn::Mask<Floats> has_signs) {
+  return hn::IfThenElse(has_signs,
+                        hn::Xor(quads, hn::BitCast(kFloats, hn::Set(kWords, 0x80808080))), quads);
+}
+
+/// Returns the integers in `sum`, less a `surplus`, as floats.
+HWY_INLINE Vector to_floats(Vector sum, hn::Vec<decltype(kIntegers)> surplus) {
+#if HWY_TARGET == HWY_AVX3
+  // Otherwise GCC keeps each sum in two registers, one for each type, and runs out of them.
+  asm("" : "+v"(sum.raw));
+#endif
+  return hn::ConvertTo(kFloats, hn::BitCast(kIntegers, sum) - surplus);
+}
+
 /// Rounds to the nearest bfloat16, which it leaves in the upper half of each lane.
 HWY_INLINE auto round_to_bfloat16(Vector x) {
   const auto bits = hn::BitCast(kWords, x);
@@ -82,10 +97,11 @@ struct Range {
     is_signed = hn::ReduceMin(kFloats, least) < 0;
   }
 
-  /// Returns what the integer 1 stands for, or NaN if a number is not finite.
+  /// Returns what the integer 1 stands for, or NaN if a number is not finite. It is negated to say
+  /// that the integers have signs.
   float scale(bool with_signs) const {
     constexpr float kLeast = 1e-30F;
-    return std::isfinite(largest) ? std::max(largest, kLeast) / (with_signs ? 127.0F : 255.0F)
+    return std::isfinite(largest) ? std::max(largest, kLeast) / (with_signs ? -127.0F : 255.0F)
                                   : NAN;
   }
 
@@ -116,18 +132,17 @@ float pack_row(const float* x, int64_t words, float* y) {
       HWY_UNROLL(4)
       for (int j = 0; j < kCount; ++j) parts[j] = next[j];
     }
-    store(pack_words<kCount>([&](int j) HWY_ATTR { return parts[j]; }, all(1 / scale)), y + i,
-          words - i);
+    store(pack_words<kCount>([&](int j) HWY_ATTR { return parts[j]; }, all(1 / std::abs(scale))),
+          y + i, words - i);
   }
   return scale;
 }
 
-/// The input of a convolution as words, with a scale for each image. It has no signs if no number
-/// is negative, as after a ReLU.
+/// The input of a convolution as words, with a scale for each image. An image has no signs if none
+/// of its numbers is negative, as after a ReLU.
 struct PackedImages {
   const float* data = nullptr;
   std::vector<float> scales;
-  bool is_signed = false;
 };
 
 template <int kCount>
@@ -137,19 +152,16 @@ PackedImages pack_images(const Windows& windows, const float* x) {
   const int64_t words = ceil_div(windows.channels, kCount);
   float* y = scratch(Scratch::kOutermost, windows.batch * words * plane);
   PackedImages packed{y, std::vector<float>(windows.batch, 1)};
-  if (kCount == 4) {
-    std::vector<Range> ranges;
-    for (int64_t i = 0; i < windows.batch; ++i)
-      packed.is_signed |= ranges.emplace_back(x + i * image, image).is_signed;
-    for (int64_t i = 0; i < windows.batch; ++i)
-      packed.scales[i] = ranges[i].scale(packed.is_signed);
+  for (int64_t i = 0; kCount == 4 && i < windows.batch; ++i) {
+    const Range range(x + i * image, image);
+    packed.scales[i] = range.scale(range.is_signed);
   }
   run_ranges(windows.batch * words, 1, windows.batch * image / 4,
              [&](int64_t begin, int64_t end) HWY_ATTR {
                for (int64_t p = begin; p < end; ++p) {
                  const float* from = x + p / words * image + p % words * kCount * plane;
                  const int64_t channels = windows.channels - p % words * kCount;
-                 const Vector factor = all(1 / packed.scales[p / words]);
+                 const Vector factor = all(1 / std::abs(packed.scales[p / words]));
                  for (int64_t i = 0; i < plane; i += kLanes) {
                    const auto channel = [&](int j) __attribute__((always_inline)) HWY_ATTR {
                      return j < channels ? load(from + j * plane + i, plane - i) : all(0);

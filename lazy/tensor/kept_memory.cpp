@@ -41,7 +41,7 @@ class KeepingAllocator final : public c10::Allocator {
 
   void release() {
     const std::scoped_lock lock(mutex_);
-    peak_ = used_bytes_;
+    peak_ = 0;
     trim(0);
   }
 
@@ -79,7 +79,7 @@ class KeepingAllocator final : public c10::Allocator {
     self.idle_.push_front({data, used.mapped()});
     self.used_bytes_ -= used.mapped();
     self.idle_bytes_ += used.mapped();
-    self.trim(self.idle_bytes_);
+    self.trim(self.peak_ > 0 ? self.idle_bytes_ : 0);
   }
 
   void trim(size_t most_bytes) {
@@ -96,7 +96,9 @@ class KeepingAllocator final : public c10::Allocator {
   std::unordered_map<void*, size_t> used_;
   /// The last one to be let go is first, since it is the likeliest to be in a cache.
   std::list<Block> idle_;
-  size_t used_bytes_ = 0, idle_bytes_ = 0, peak_ = 0;
+  size_t used_bytes_ = 0, idle_bytes_ = 0;
+  /// The most that was in use since the last release. While it is zero, nothing is kept.
+  size_t peak_ = 0;
 };
 
 }  // namespace

@@ -8,7 +8,7 @@ namespace blockgraph::detail {
 
 /// Puts that before libtorch's CPU allocator, unless the program has set its own with a priority.
 void start_keeping_memory();
-/// Frees all that is kept and not in use.
+/// Frees all that is kept, and keeps nothing until the fast kernels next allocate.
 void release_kept_memory();
 
 }  // namespace blockgraph::detail

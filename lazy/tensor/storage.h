@@ -46,4 +46,13 @@ std::vector<std::vector<at::Tensor>> group_tied(std::span<const at::Tensor> tens
 /// is called again with the storage's device.
 void show_device(const at::Tensor& tensor, at::Device device);
 
+/// Whether two tensors have one storage. Unlike `same_storage`, this does not compute a pending
+/// tensor.
+inline bool share_memory(const at::Tensor& a, const at::Tensor& b) {
+  const at::Storage& storage = a.unsafeGetTensorImpl()->unsafe_storage();
+  return a.is_same(b) ||
+         (storage && storage.unsafeGetStorageImpl() ==
+                         b.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+}
+
 }  // namespace blockgraph::detail

@@ -1,5 +1,6 @@
-// Times seeded random layers in an optimized model beside eager, and prints the worst of each kind.
-// usage: layer_sweep_benchmarks [THREADS [LAYERS_OF_EACH_KIND]]
+// Times seeded random layers beside eager, and prints the worst of each kind: in an optimized
+// model, or with fast kernels in forward and backward. usage: layer_sweep_benchmarks [serve|train
+// [THREADS [LAYERS_OF_EACH_KIND]]]
 
 #include <blockgraph/blockgraph.h>
 #include <torch/torch.h>
@@ -18,16 +19,20 @@ struct Layer {
   std::function<Tensor()> run;
 };
 
+Tensor sample(at::IntArrayRef sizes, double spread = 1) {
+  return torch::randn(sizes).mul_(spread).requires_grad_(torch::GradMode::is_enabled());
+}
+
 Layer convolution(int64_t batch, int64_t in, int64_t out, std::vector<int64_t> plane,
                   int64_t kernel, int64_t stride = 1, int64_t groups = 1, bool last = false) {
   const size_t dims = plane.size();
   std::vector<int64_t> sizes{out, in / groups};
   sizes.resize(dims + 2, kernel);
   plane.insert(plane.begin(), {batch, in});
-  Tensor x = torch::randn(plane);
+  Tensor x = sample(plane);
   if (last) x = x.contiguous(at::MemoryFormat::ChannelsLast);
   return {c10::str(x.sizes(), " by ", at::IntArrayRef(sizes), ", stride ", stride),
-          [=, w = torch::randn(sizes), b = torch::randn(out)] {
+          [=, w = sample(sizes), b = sample(out)] {
             if (dims == 1) return torch::conv1d(x, w, b, stride, kernel / 2, 1, groups);
             if (dims == 2) return torch::conv2d(x, w, b, stride, kernel / 2, 1, groups);
             return torch::conv3d(x, w, b, stride, kernel / 2, 1, groups);
@@ -36,14 +41,14 @@ Layer convolution(int64_t batch, int64_t in, int64_t out, std::vector<int64_t> p
 
 Layer linear(int64_t rows, int64_t in, int64_t out) {
   return {c10::str(rows, " x ", in, " x ", out),
-          [x = torch::randn({rows, in}), w = torch::randn({out, in}), b = torch::randn(out)] {
+          [x = sample({rows, in}), w = sample({out, in}), b = sample(out)] {
             return torch::addmm(b, x, w.t());
           }};
 }
 
 Layer max_pooling(at::IntArrayRef sizes, int64_t kernel, int64_t stride) {
   return {c10::str(sizes, " by ", kernel, ", stride ", stride),
-          [=, x = torch::randn(sizes)] { return torch::max_pool2d(x, kernel, stride); }};
+          [=, x = sample(sizes)] { return torch::max_pool2d(x, kernel, stride); }};
 }
 
 class Layers {
@@ -78,15 +83,15 @@ class Layers {
   Layer any_linear() { return linear(upto(1, 2048), upto(16, 2048), upto(1, 2048)); }
   Layer product() {
     const int64_t batch = upto(1, 32), depth = upto(8, 256);
-    const Tensor a = torch::randn({batch, upto(1, 256), depth});
+    const Tensor a = sample({batch, upto(1, 256), depth});
     const int64_t columns = upto(4, 256);
-    const Tensor b = pick({0, 1}) == 0 ? torch::randn({batch, depth, columns})
-                                       : torch::randn({batch, columns, depth}).transpose(1, 2);
+    const Tensor b = pick({0, 1}) == 0 ? sample({batch, depth, columns})
+                                       : sample({batch, columns, depth}).transpose(1, 2);
     return {c10::str(a.sizes(), b.sizes(), b.strides()), [=] { return torch::matmul(a, b); }};
   }
   Layer attention() {
-    const Tensor x = torch::randn({upto(1, 4), upto(4, 768), upto(2, 8), pick({16, 32, 64, 128})})
-                         .transpose(1, 2);
+    const Tensor x =
+        sample({upto(1, 4), upto(4, 768), upto(2, 8), pick({16, 32, 64, 128})}).transpose(1, 2);
     const bool causal = pick({0, 1}) == 1;
     return {c10::str(x.sizes(), causal ? ", causal" : ""),
             [=] { return torch::scaled_dot_product_attention(x, x, x, {}, 0, causal); }};
@@ -121,8 +126,8 @@ class Layers {
   }
   Layer transposed() {
     const int64_t side = upto(2, 48), kernel = pick({2, 3, 4}), stride = pick({1, 2, 2, 2});
-    const Tensor x = torch::randn({upto(1, 4), channels(), side, side});
-    const Tensor w = torch::randn({x.size(1), channels(), kernel, kernel});
+    const Tensor x = sample({upto(1, 4), channels(), side, side});
+    const Tensor w = sample({x.size(1), channels(), kernel, kernel});
     return {c10::str(x.sizes(), " by ", w.sizes(), ", stride ", stride),
             [=] { return torch::conv_transpose2d(x, w, {}, stride, (kernel - 1) / 2); }};
   }
@@ -131,17 +136,24 @@ class Layers {
     return max_pooling({upto(1, 4), channels(), side, side}, pick({2, 3, 5}), pick({1, 2, 3}));
   }
   Layer rows() {
-    const Tensor x = torch::randn({upto(8, 2048), upto(8, 2048)});
+    const Tensor x = sample({upto(8, 2048), upto(8, 2048)});
     if (pick({0, 1}) == 0) return {c10::str("softmax ", x.sizes()), [=] { return x.softmax(-1); }};
+    if (torch::GradMode::is_enabled() && pick({0, 1}) == 0) {
+      const int64_t side = upto(2, 48);
+      const Tensor images = sample({upto(2, 16), channels(), side, side});
+      return {c10::str("batch norm ", images.sizes()), [=, w = sample(images.size(1))] {
+                return torch::batch_norm(images, w, w, {}, {}, true, 0.1, 1e-5, false);
+              }};
+    }
     return {c10::str("norm ", x.sizes()),
-            [=, w = x[0]] { return torch::layer_norm(x, w.sizes(), w, w); }};
+            [=, w = sample(x.size(1))] { return torch::layer_norm(x, w.sizes(), w, w); }};
   }
   Layer recurrent() {
     const int64_t gates = pick({3, 4}), width = upto(16, 512);
-    const Tensor x = torch::randn({upto(1, 64), upto(1, 64), upto(8, 256)});
+    const Tensor x = sample({upto(1, 64), upto(1, 64), upto(8, 256)});
     const Tensor h = torch::zeros({1, x.size(1), width});
-    const std::vector weights{torch::randn({gates * width, x.size(2)}) / 16,
-                              torch::randn({gates * width, width}) / 16};
+    const std::vector weights{sample({gates * width, x.size(2)}, 1. / 16),
+                              sample({gates * width, width}, 1. / 16)};
     return {c10::str(x.sizes(), " by ", gates, " x ", width), [=] {
               return gates == 3
                          ? std::get<0>(torch::gru(x, h, weights, false, 1, 0, false, false, false))
@@ -155,31 +167,38 @@ class Layers {
 
 /// Returns how many times as fast as eager the layer is, and the microseconds that it adds.
 std::pair<double, double> compare(const Layer& layer) {
-  const auto fast = bg::optimize_for_inference(bg::wrap(torch::nn::Identity()));
-  layer.run();
-  const double once = bench::milliseconds(layer.run);
-  // A short layer is repeated, as it would be within a model. Its data is asked for, since a result
-  // that nothing reads is never computed.
+  const bool trains = torch::GradMode::is_enabled();
+  const auto net = bg::wrap(torch::nn::Identity());
+  net.config().fast_kernels(trains);
+  const auto fast = bg::optimize_for_inference(net);
+  const Tensor gradient = torch::randn_like(layer.run());
+  // The data is asked for, since a served result that nothing reads is never computed.
+  const auto run = [&] {
+    trains ? layer.run().backward(gradient) : void(layer.run().const_data_ptr());
+  };
+  const double once = bench::milliseconds(run);
+  // A short layer is repeated, as it would be within a model.
   const auto repeats = static_cast<int>(1 / once) + 1;
   const auto repeat = [&](auto&... /*model*/) {
-    for (int i = 0; i < repeats; ++i) layer.run().const_data_ptr();
+    for (int i = 0; i < repeats; ++i) run();
   };
-  const auto times = bench::medians({repeat, [&] { fast.call_with(repeat); }}, once > 5 ? 3 : 7);
+  const auto ours = [&] { trains ? net.call_with(repeat) : fast.call_with(repeat); };
+  const auto times = bench::medians({repeat, ours}, once > 5 ? 3 : 7);
   return {times[0] / times[1], 1000 * (times[1] - times[0]) / repeats};
 }
 
 }  // namespace
 
 int main(int argc, char** argv) try {
-  torch::set_num_threads(argc > 1 ? std::stoi(argv[1]) : 1);
-  const int count = argc > 2 ? std::stoi(argv[2]) : 40;
-  const torch::NoGradGuard no_grad;
+  const torch::AutoGradMode grad_mode(argc > 1 && std::string_view(argv[1]) == "train");
+  torch::set_num_threads(argc > 2 ? std::stoi(argv[2]) : 1);
+  const int count = argc > 3 ? std::stoi(argv[3]) : 40;
   for (const Layer& layer :
        {convolution(64, 256, 256, {1, 1}, 1), convolution(1, 64, 3, {128, 128}, 9),
         convolution(32, 64, 64, {6, 7}, 3), linear(16384, 64, 1),
         max_pooling({1, 1, 1024, 1024}, 1024, 1024)})
     bench::report(layer.title, compare(layer).first, "times as fast as eager");
-  const Tensor tiny = torch::ones(4);
+  const Tensor tiny = sample(4);
   bench::report("An op that is left to libtorch", compare({"", [&] { return tiny.neg(); }}).second,
                 "microseconds more (target: under 1)");
 

@@ -72,6 +72,9 @@ void compare_memory(const std::string& name, const std::function<Model()>& make,
     bench::report(name + (checkpointed ? ", checkpointed" : ""), predicted / measured,
                   c10::str("predicted over the measured ", measured >> 20, " MiB"));
   }
+  net.config().fast_kernels(true);
+  const int64_t fast = resting + memory.peak_of([&] { traced(x).backward(); });
+  bench::report(name + ", checkpointed, fast kernels", static_cast<double>(fast >> 20), "MiB");
 }
 
 void compare_memory() {

@@ -2,6 +2,7 @@
 
 #include <random>
 
+#include "support/autocast.h"
 #include "support/logs.h"
 #include "support/training.h"
 
@@ -71,6 +72,8 @@ TEST(ServedPrecision, LayersMultiplyTheRoundedNumbersExactly) {
                         options.stride(), std::get<torch::ExpandingArray<2>>(options.padding()))
               .relu();
       EXPECT_LT(error_of(served(layer, images), expected), allowed) << i;
+      const Tensor beside_others = served(layer, torch::cat({images, torch::randn_like(images)}));
+      EXPECT_LT(error_of(beside_others.narrow(0, 0, images.size(0)), expected), allowed) << i;
     }
   }
 }
@@ -130,6 +133,10 @@ TEST(PrecisionToFit, KeepsInFloat32WhatTheBudgetNeeds) {
   EXPECT_LE(report.error, 0.01);
   EXPECT_NEAR(error_of(net(x), model->forward(x)), report.error, 1e-6);
   EXPECT_THAT(c10::str(report), HasSubstr("In float32: 1"));
+  {
+    const support::Autocast of_the_caller(torch::kBFloat16);
+    EXPECT_EQ(net.precision_to_fit(torch::kBFloat16, 0.01, x).error, report.error);
+  }
   EXPECT_THAT(net.precision_to_fit(torch::kBFloat16, 10, x).blocks, testing::IsEmpty());
   EXPECT_EQ(net.precision_to_fit(torch::kBFloat16, 0, x).lowered, 0);
   EXPECT_TRUE(same_bits(net(x), model->forward(x)));

@@ -200,6 +200,7 @@ TEST(KeptMemory, IsUsedAgainAndGoesWithTheLastNet) {
     const int64_t before = allocated();
     if (before < kBytes) GTEST_SKIP() << "this is not glibc's malloc";
     {
+      Tensor outlives_the_net;
       const auto net = support::wrap_lambda([](const Tensor& y) { return y + 1; });
       net.config().fast_kernels(true);
       const void* first = net(x).const_data_ptr();
@@ -208,6 +209,7 @@ TEST(KeptMemory, IsUsedAgainAndGoesWithTheLastNet) {
       for (int64_t length = kBytes / 8; length < kBytes / 4; length += kBytes / 80)
         net(x.narrow(0, 0, length));
       EXPECT_LT(allocated(), before + 3 * kBytes / 2);
+      outlives_the_net = net(x);
     }
     EXPECT_LT(allocated(), before + kBytes / 8);
   });

@@ -119,6 +119,74 @@ TEST(Precision, AHookComputesAsItsBlockDoes) {
   EXPECT_TRUE(same_bits(support::replayed(net, x), expected));
 }
 
+struct Custom : nn::Module {
+  explicit Custom(Tensor (*function)(Tensor)) : function(function) {}
+  Tensor forward(const Tensor& x) {
+    const bg::ScopeGuard guard(*this);
+    return function(x);
+  }
+  Tensor (*function)(Tensor);
+};
+
+TEST(Precision, AFloat32BlockLosesNoWriteAndMakesItsOwnTensorsInFloat32) {
+  const Tensor x = torch::randn({4, 8});
+  const std::vector<Tensor (*)(Tensor)> functions{
+      [](Tensor y) {
+        torch::dropout(y, 0.5, /*train=*/false).mul_(2);
+        y.unsafe_chunk(2)[0].zero_();
+        return y + 1;
+      },
+      [](Tensor y) { return torch::zeros_like(y).index_add_(0, torch::arange(4), y * 3); },
+      [](Tensor y) {
+        return torch::zeros({4, 8}, y.options()).index_add_(0, torch::arange(4), y * 2) + 1;
+      },
+      [](Tensor y) {
+        Tensor sum = y.new_zeros({4, 8});
+        for (int i = 0; i < 300; ++i) sum += y;
+        return sum;
+      }};
+  const torch::NoGradGuard no_grad;
+  for (const auto& function : functions) {
+    SCOPED_TRACE(&function - functions.data());
+    const nn::Linear layer(8, 8);
+    const auto net = bg::wrap(nn::Sequential(layer, std::make_shared<Custom>(function)));
+    net.config().precision(torch::kBFloat16);
+    net["1"].config().precision(torch::kFloat32);
+    const Tensor expected = function(
+        in_precision(torch::kBFloat16, [&] { return layer.ptr()->forward(x); }).to(torch::kFloat));
+    EXPECT_TRUE(same_bits(net(x), expected));
+    EXPECT_TRUE(same_bits(support::replayed(net, x), expected));
+  }
+}
+
+TEST(Precision, ANormWith16BitStatisticsGoesOnUpdatingThem) {
+  for (const char* path : {"1", "2"}) {
+    nn::Sequential model(nn::Linear(8, 8), nn::BatchNorm1d(8), nn::Linear(8, 8), nn::Linear(8, 8));
+    const auto eager = std::dynamic_pointer_cast<nn::SequentialImpl>(model->clone());
+    model->to(torch::kBFloat16);
+    eager->to(torch::kBFloat16);
+    const Tensor x = (torch::randn({16, 8}) + 3).to(torch::kBFloat16);
+    eager->forward(x);
+    const auto net = bg::wrap(model);
+    net[path].config().precision(torch::kFloat32);
+    net(x);
+    EXPECT_TRUE(same_bits(model->buffers(), eager->buffers())) << path;
+  }
+}
+
+TEST(Precision, AnInnerNetInheritsThatOfTheBlockWhichCallsIt) {
+  static const nn::Sequential model(nn::Linear(8, 8), nn::Linear(8, 8));
+  const auto call = [](Tensor y) {
+    const auto inner = bg::wrap(model);
+    inner["0"].config().precision(torch::kFloat32);
+    return inner(y);
+  };
+  const auto net = bg::wrap(nn::Sequential(nn::Linear(8, 8), std::make_shared<Custom>(call)));
+  EXPECT_EQ(net(torch::ones({2, 8})).dtype(), torch::kFloat);
+  net["1"].config().precision(torch::kBFloat16);
+  EXPECT_EQ(net(torch::ones({2, 8})).dtype(), torch::kBFloat16);
+}
+
 struct Squaring : nn::Module {
   explicit Squaring(bool has_guard) : has_guard(has_guard) {}
   Tensor forward(const Tensor& x) {
@@ -232,6 +300,28 @@ TEST(LossScale, KeepsSmallGradientsAndDropsAStepThatOverflows) {
       pipeline.step(x, torch::tensor(1e3F));
     EXPECT_TRUE(torch::allclose(weight.grad() / 1e3, expected, 0.02, 1e-3));
   }
+}
+
+TEST(LossScale, DoesNotReachWhatCameBeforeTheStep) {
+  nn::Sequential model(nn::Linear(4, 4));
+  const std::vector leaves{torch::rand({8, 4}, torch::requires_grad()),
+                           torch::rand({}, torch::requires_grad()),
+                           torch::rand({}, torch::requires_grad())};
+  const Tensor captured = leaves[2].exp();
+  const auto loss = [&](nn::SequentialImpl& m, const Tensor& x, const Tensor& size) {
+    return tiny_loss(m, x, size) * captured;
+  };
+  const Tensors expected = torch::autograd::grad({loss(*model, leaves[0].sin(), leaves[1])}, leaves,
+                                                 {}, /*retain_graph=*/true);
+  const auto net = bg::wrap(model);
+  net.config().precision(torch::kFloat16);
+  const auto pipeline = net.pipeline(loss);
+  pipeline.step(leaves[0].sin() * 1e6, leaves[1]);
+  EXPECT_FALSE(pipeline.has_finite_gradients());
+  for (const Tensor& leaf : leaves) EXPECT_FALSE(leaf.grad().defined());
+  pipeline.step(leaves[0].sin(), leaves[1]);
+  for (size_t i = 0; i < leaves.size(); ++i)
+    EXPECT_TRUE(torch::allclose(leaves[i].grad(), expected[i], 0.02, 2e-3)) << i;
 }
 
 TEST(LossScale, DoublesAfterManyGoodSteps) {
