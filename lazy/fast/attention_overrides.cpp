@@ -56,10 +56,6 @@ class AttentionCall {
     return true;
   }
 
-  static at::Tensor widened(const at::Tensor& tensor) {
-    return tensor.scalar_type() == at::kBFloat16 ? tensor.to(at::kFloat) : tensor;
-  }
-
   kernels::Attention attention;
   at::ScalarType dtype = at::kFloat;
 
@@ -90,7 +86,7 @@ std::optional<ThreeTensors> fast_attention_gradient(
   AttentionCall call;
   if (!call.describe({query, key, value}, dropout, is_causal, mask, scale)) return {};
   const auto by_rows = [](const at::Tensor& tensor) {
-    return AttentionCall::widened(tensor.stride(-1) == 1 ? tensor : tensor.contiguous());
+    return widened(tensor.stride(-1) == 1 ? tensor : tensor.contiguous());
   };
   const at::Tensor dy = by_rows(given_dy);
   const at::Tensor y = by_rows(given_y);

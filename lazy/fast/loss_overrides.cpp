@@ -75,9 +75,9 @@ OptionalTensor fast_cross_entropy(const at::Tensor& logits, const at::Tensor& gi
   constexpr int64_t kLeastClasses = 32;
   if (!FusedBackward::can_take(logits) || logits.dim() != 2 || !logits.is_contiguous() ||
       logits.numel() < kLeastLogits || logits.size(1) < kLeastClasses ||
-      (weight && weight->defined()) || !(smoothing >= 0 && smoothing < 1) || !given.defined() ||
-      !given.is_cpu() || given.layout() != at::kStrided || given.scalar_type() != at::kLong ||
-      given.sizes() != at::IntArrayRef(logits.size(0)) ||
+      (weight && weight->defined()) || std::isnan(smoothing) || smoothing < 0 || smoothing >= 1 ||
+      !given.defined() || !given.is_cpu() || given.layout() != at::kStrided ||
+      given.scalar_type() != at::kLong || given.sizes() != at::IntArrayRef(logits.size(0)) ||
       (logits.key_set().has(kUpperKey) && OnDemand::of(logits) != nullptr))
     return {};
   const int64_t ignored = ignore_index.expect_int();

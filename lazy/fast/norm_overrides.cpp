@@ -32,8 +32,8 @@ std::optional<ThreeTensors> fast_batch_norm(const at::Tensor& x, const OptionalT
       !is_absent_or(running_variance, norm->channels) ||
       running_mean.defined() != running_variance.defined())
     return {};
-  const ThreeTensors results{empty_floats(x.sizes()), empty_floats(norm->channels),
-                             empty_floats(norm->channels)};
+  ThreeTensors results{empty_floats(x.sizes()), empty_floats(norm->channels),
+                       empty_floats(norm->channels)};
   float* means = room_in(std::get<1>(results));
   float* scales = room_in(std::get<2>(results));
   kernels::batch_norm(*norm, floats_in(bias), static_cast<float>(epsilon), means, scales,

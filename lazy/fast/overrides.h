@@ -29,6 +29,11 @@ inline float* room_in(const at::Tensor& tensor) {
   return tensor.defined() ? tensor.mutable_data_ptr<float>() : nullptr;
 }
 
+/// Returns a tensor in bfloat16 as floats, and any other as it is.
+inline at::Tensor widened(const at::Tensor& tensor) {
+  return tensor.scalar_type() == at::kBFloat16 ? tensor.to(at::kFloat) : tensor;
+}
+
 inline bool is_contiguous_float(const at::Tensor& tensor) {
   return is_plain_float(tensor) && tensor.is_contiguous();
 }
@@ -46,6 +51,7 @@ inline bool makes_node(const auto& /*argument*/) { return false; }
 template <class Op, auto kOverride, class Schema = Op::schema>
 struct Override;
 
+// NOLINTBEGIN(performance-unnecessary-value-param): a kernel has exactly its op's parameters.
 template <class Op, auto kOverride, class Result, class... Args>
 struct Override<Op, kOverride, Result(Args...)> {
   /// Stands in for a kernel below autograd, whose graph thus stays libtorch's own.
@@ -75,6 +81,7 @@ struct Override<Op, kOverride, Result(Args...)> {
     return Op::name + (overload.empty() ? "" : "." + overload);
   }
 };
+// NOLINTEND(performance-unnecessary-value-param)
 
 /// The `library` must be for BackendSelect, which every op passes on its way to the CPU's kernel,
 /// and on which libtorch has kernels only for factories.

@@ -53,7 +53,7 @@ struct Convolution {
     constexpr int64_t kMostPhases = 16;
     const bool is_narrow = groups > 1 && weight.size(0) / groups <= 16;
     const int64_t phases = windows.across.stride * windows.down.stride * windows.deep.stride;
-    return phases <= kMostPhases && !(is_narrow && windows.output_plane() < 12 * phases + 4) &&
+    return phases <= kMostPhases && (!is_narrow || windows.output_plane() >= 12 * phases + 4) &&
            (windows.deep.kernel == 1 || windows.across.output() >= 7);
   }
 
@@ -112,11 +112,13 @@ std::optional<ThreeTensors> fast_convolution_gradient(
   return gradients;
 }
 
-std::optional<TwoTensors> fast_max_pool(const at::Tensor& x, at::IntArrayRef kernel,
+std::optional<TwoTensors> fast_max_pool(const at::Tensor& given, at::IntArrayRef kernel,
                                         at::IntArrayRef stride, at::IntArrayRef padding,
                                         at::IntArrayRef dilation, bool ceil_mode) {
   constexpr int64_t kMostTaps = 256;
-  if (!has_channels_first(x) || !x.is_contiguous() || x.dim() != 4 || ceil_mode) return {};
+  if (given.dim() != 4 || !given.is_contiguous() || ceil_mode) return {};
+  const at::Tensor x = widened(given);
+  if (!has_channels_first(x)) return {};
   const auto windows = windows_of(x.sizes(), [&](size_t dim) {
     kernels::Slide slide{.kernel = item_for(kernel, dim, 2),
                          .stride = item_for(stride.empty() ? kernel : stride, dim, 2),
@@ -133,7 +135,7 @@ std::optional<TwoTensors> fast_max_pool(const at::Tensor& x, at::IntArrayRef ker
   if (!kernels::pool_with_positions(*windows, floats_in(x), room_in(y),
                                     positions.mutable_data_ptr<int64_t>()))
     return {};
-  return {{y, positions}};
+  return {{y.to(given.scalar_type()), positions}};
 }
 
 }  // namespace

@@ -38,7 +38,7 @@ using Convolve = void (*)(const kernels::Matrix&, const kernels::Windows&, const
 
 at::Tensor emit_convolution(OpContext& c, const char* name, Convolve convolve,
                             const kernels::Windows& windows, at::IntArrayRef sizes,
-                            std::optional<SmallRows> small = {}) {
+                            const std::optional<SmallRows>& small = {}) {
   const auto format = format_of(c.tensor(0), c.tensor(1));
   if (!format) return c.decline("its tensors have their channels last");
   const int64_t rows = c.tensor(1).size(0);

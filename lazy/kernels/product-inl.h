@@ -225,7 +225,8 @@ HWY_NOINLINE void multiply_tile(const Tile& tile) {
           sums[r][v] = multiply_add<kForm>(factor, x[v], sums[r][v]);
       }
       if (kByColumns) rows[0] += tile.left.stride;
-    } while (++k % kLine != 0 && k < depth);
+      ++k;
+    } while (k % kLine != 0 && k < depth);
   }
   if constexpr (kForm == Form::kQuads) scale_tile(tile, sums);
   float* to = tile.result.data;

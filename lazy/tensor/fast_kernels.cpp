@@ -59,8 +59,9 @@ class FastNodes {
 
   /// Returns the last range of the key's thread that does not begin after it.
   std::map<Key, Range>::iterator find(const Key& key) {
-    auto found = ranges_.upper_bound(key);
-    return found != ranges_.begin() && (--found)->first.first == key.first ? found : ranges_.end();
+    const auto next = ranges_.upper_bound(key);
+    const bool has_one = next != ranges_.begin() && std::prev(next)->first.first == key.first;
+    return has_one ? std::prev(next) : ranges_.end();
   }
 
   std::mutex mutex_;

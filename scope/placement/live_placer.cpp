@@ -233,7 +233,7 @@ LivePlacer::Level LivePlacer::enter(const ObservedOp& op, size_t depth) {
     levels_[caller.home].last_called = level.block = block;
     level.guessed = step.kind != Step::Kind::kGuard && (guessed || caller.guessed);
   } else if (caller.home != 0 ||
-             !(step.kind == Step::Kind::kGuard || candidates_.matches(0, step))) {
+             (step.kind != Step::Kind::kGuard && !candidates_.matches(0, step))) {
     return level;
   }
   // Without debug info, only the tensors of one of libtorch's layers show where its call lies.

@@ -10,8 +10,9 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from inference_peers import once, session_for
+from inference_peers import session_for
 from peer_models import Gpt2, resnet50
+from turns import once
 
 ROUNDS = 3
 

@@ -9,13 +9,12 @@ from pathlib import Path
 
 import timm
 import torch
+from compare import fetch as fetch_weights
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from serving import as_text, fetch
 from torchvision.transforms.functional import normalize, to_tensor
 from transformers import AutoTokenizer, GPT2LMHeadModel
-
-from compare import fetch as fetch_weights
 
 PHOTO = Path(__file__).parents[2] / "examples/photos/cat.png"
 SENTENCE = "The blue kettle hums a waltz whenever the lighthouse sneezes."

@@ -10,7 +10,7 @@ using Tensors = std::vector<Tensor>;
 using Make = std::function<std::unique_ptr<optim::Optimizer>(const Tensors&)>;
 
 template <class Optimizer, class Options>
-Make maker(Options options) {
+Make maker(const Options& options) {
   return [=](const Tensors& parameters) {
     auto own = std::make_unique<Options>(options);
     own->weight_decay(0).lr(options.lr() / 2);

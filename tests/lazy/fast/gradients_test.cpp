@@ -259,6 +259,7 @@ TEST_F(FastGradients, MaxPoolingChoosesEagersElement) {
     Tensor x = torch::randint(3, {2, 3, between(8, 40), between(8, 70)}, torch::kFloat);
     x.masked_fill_(torch::rand_like(x) < 0.02, NAN)
         .masked_fill_(torch::rand_like(x) < (chance(4) ? 0.5 : 0), -INFINITY);
+    if (chance(4)) x = x.to(torch::kBFloat16);
     const auto pool = [&](auto& /*model*/) {
       return at::max_pool2d_with_indices(x, kernel, stride, padding, dilation);
     };

@@ -187,7 +187,7 @@ TEST(Fusion, EachResultHasEagersStridesEvenInDimensionsOfSizeOne) {
     const auto chain = [&](auto&... /*model*/) {
       std::mt19937 random(seed);
       const auto pick = [&](int64_t count) { return static_cast<int64_t>(random() % count); };
-      const auto shuffled = [&](std::vector<int64_t> sizes) {
+      const auto shuffled = [&](const std::vector<int64_t>& sizes) {
         std::vector<int64_t> order{0, 2, 3, 1};
         if (pick(2) == 0) std::ranges::shuffle(order, random);
         return pick(3) == 0 ? torch::ones(sizes) : torch::empty_permuted(sizes, order).fill_(1);
