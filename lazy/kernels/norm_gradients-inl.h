@@ -13,8 +13,9 @@ HWY_INLINE std::array<double, 2> two_sums(int64_t runs, int64_t length, int64_t 
   Vector first = all(0);
   Vector second = all(0);
   const auto add_up = [&]() __attribute__((always_inline)) HWY_ATTR {
-    totals[0] += hn::ReduceSum(kFloats, std::exchange(first, all(0)));
-    totals[1] += hn::ReduceSum(kFloats, std::exchange(second, all(0)));
+    totals[0] += hn::ReduceSum(kFloats, first);
+    totals[1] += hn::ReduceSum(kFloats, second);
+    first = second = all(0);
   };
   for (int64_t run = 0, added = 0; run < runs; ++run) {
     for (int64_t i = 0; i < length; i += kLanes) {

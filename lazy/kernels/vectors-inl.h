@@ -1,5 +1,6 @@
 // Loads, stores and functions of vectors. kernels.cpp includes this file, like each -inl.h file
-// here, once for each instruction set.
+// here, once for each instruction set. Pass no vector by value to or from the standard library: it
+// is compiled without that set, and so has another calling convention wherever it is not inlined.
 
 HWY_BEFORE_NAMESPACE();
 namespace blockgraph::detail::kernels::HWY_NAMESPACE {
@@ -30,8 +31,11 @@ class Lanes {
 
   /// The other lanes are those of `rest`.
   HWY_INLINE Vector load(const float* from, Vector rest) const {
-    // AVX2 and AVX-512 have instructions for that.
-    if constexpr (kLanes >= 8) return hn::MaskedLoadOr(rest, mask_, kFloats, from);
+    // AVX-512 and AVX2 have instructions for that. For AVX2, Highway's MaskedLoadOr reads all
+    // lanes.
+    if constexpr (kLanes == 16) return hn::MaskedLoadOr(rest, mask_, kFloats, from);
+    if constexpr (kLanes == 8)
+      return hn::IfThenElse(mask_, hn::MaskedLoad(mask_, kFloats, from), rest);
     HWY_ALIGN float lanes[kLanes];
     hn::Store(rest, kFloats, lanes);
     for (int64_t i = begin_; i < end_; ++i) lanes[i] = from[i];

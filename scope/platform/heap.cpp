@@ -21,9 +21,6 @@ namespace {
 /// A sanitizer's allocator has other headers than glibc's, but can be asked.
 const auto kSanitizerOwns =
     reinterpret_cast<int (*)(void*)>(dlsym(RTLD_DEFAULT, "__sanitizer_get_ownership"));
-/// AddressSanitizer knows which memory has been freed, and stops a program that reads it.
-const auto kFirstPoisoned =
-    reinterpret_cast<void* (*)(void*, size_t)>(dlsym(RTLD_DEFAULT, "__asan_region_is_poisoned"));
 
 /// glibc puts the size of a block before it, with three flags in the low bits.
 size_t size_before(Word address) {
@@ -62,8 +59,7 @@ bool read_through_kernel(Word address, std::span<Word> into) {
   static pid_t pid = (pthread_atfork(nullptr, nullptr, [] { pid = getpid(); }), getpid());
   const iovec from{std::bit_cast<void*>(address), into.size_bytes()};
   const iovec to{into.data(), into.size_bytes()};
-  return process_vm_readv(pid, &to, 1, &from, 1, 0) == std::ssize(std::as_bytes(into)) &&
-         (kFirstPoisoned == nullptr || kFirstPoisoned(from.iov_base, from.iov_len) == nullptr);
+  return process_vm_readv(pid, &to, 1, &from, 1, 0) == std::ssize(std::as_bytes(into));
 }
 
 // Linux puts the main stack at the end of the address space. Mappings lie below that, and a

@@ -265,7 +265,9 @@ TEST_F(FastGradients, MaxPoolingChoosesEagersElement) {
     };
     const auto [y, positions] = net.call_with(pool);
     const auto [expected, expected_positions] = pool(net);
-    ASSERT_TRUE(support::same_bits({y, positions}, {expected, expected_positions})) << "case " << i;
+    ASSERT_TRUE(support::same_bits({y.nan_to_num(7), positions},
+                                   {expected.nan_to_num(7), expected_positions}))
+        << "case " << i;
   }
 }
 

@@ -6,6 +6,7 @@
 
 #include <gtest/gtest.h>
 #include <hwy/targets.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <bit>
@@ -24,7 +25,32 @@ namespace kernels = blockgraph::detail::kernels;
 using Element = kernels::Matrix::Element;
 using Kind = kernels::Step::Kind;
 using kernels::Operand;
-using Floats = std::vector<float>;
+
+/// Puts each block just before a page that cannot be read, so a kernel that reads past its end
+/// crashes.
+template <class Item>
+struct Fenced {
+  using value_type = Item;
+  bool operator==(const Fenced&) const = default;
+
+  static Item* allocate(size_t count) {
+    const size_t room = room_for(count);
+    auto* start = static_cast<std::byte*>(
+        mmap(nullptr, room + kFence, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    mprotect(start + room, kFence, PROT_NONE);
+    return reinterpret_cast<Item*>(start + room) - count;
+  }
+  static void deallocate(Item* items, size_t count) {
+    munmap(reinterpret_cast<std::byte*>(items + count) - room_for(count), room_for(count) + kFence);
+  }
+
+ private:
+  /// This is a multiple of the size of a page on any processor.
+  static constexpr size_t kFence = 65536;
+  static size_t room_for(size_t count) { return (count * sizeof(Item) / kFence + 1) * kFence; }
+};
+
+using Floats = std::vector<float, Fenced<float>>;
 using Doubles = std::vector<double>;
 
 /// The sets that kernels.cpp is compiled for and that can run here. On a processor of another
