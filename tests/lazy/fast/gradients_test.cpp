@@ -1,5 +1,7 @@
 // Compares the fast kernels' results and gradients with float64, on seeded random programs.
 
+#include <hwy/targets.h>
+
 #include <random>
 
 #include "support/checks.h"
@@ -39,8 +41,8 @@ class FastGradients : public testing::Test {
   }
   bool chance(int64_t one_in) { return between(1, one_in) == 1; }
 
-  /// Runs so many cases on one thread and on three. More than half must have left libtorch's
-  /// kernels.
+  /// Runs so many cases on one thread and on three, and on each instruction set. More than half
+  /// must have left libtorch's kernels.
   void repeat(int cases, const std::function<void()>& one) {
     const int threads = torch::get_num_threads();
     const char* more = std::getenv("GRADIENT_CASES");
@@ -50,7 +52,11 @@ class FastGradients : public testing::Test {
       engine_.seed(i);
       torch::manual_seed(i);
       torch::set_num_threads(i % 8 == 0 ? 3 : 1);
+      // The better sets have the lower bits.
+      const int64_t best = std::array<int64_t, 3>{1, HWY_AVX2, HWY_SSE2}.at(i % 3);
+      hwy::SetSupportedTargetsForTest(hwy::SupportedTargets() & -best);
       one();
+      hwy::SetSupportedTargetsForTest(0);
     }
     torch::set_num_threads(threads);
     EXPECT_GT(differing_, cases / (is_left_to_blas_ ? 40 : 2));
