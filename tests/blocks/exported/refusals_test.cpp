@@ -4,10 +4,6 @@
 
 #include "blocks/exported/files.h"
 
-#ifdef __SANITIZE_ADDRESS__
-#include <sanitizer/lsan_interface.h>
-#endif
-
 namespace {
 
 using namespace support;
@@ -164,10 +160,6 @@ bool survives(const std::function<void()>& action) {
 }
 
 TEST(ExportedDamage, ChangedBytesAreRefusedOrHarmless) {
-#ifdef __SANITIZE_ADDRESS__
-  // libtorch's zip reader leaks its directory when its constructor throws.
-  const __lsan::ScopedDisabler leaks_unchecked;
-#endif
   const std::string whole = bytes_of(file("conv_eval.pt2"));
   const Tensors x = Expected("conv_eval").inputs();
   const Tensors wanted = load("conv_eval")->forward(x);
