@@ -122,7 +122,8 @@ at::Tensor convolution_rule(OpContext& c) {
 
 template <int64_t kDims>
 at::Tensor transposed_rule(OpContext& c) {
-  constexpr int64_t kLeastChannels = 16;
+  constexpr int64_t kLeastChannels = 8;
+  constexpr int64_t kMostPhases = 16;
   if (c.arguments[6].toInt() != 1) return c.decline("it has groups");
   if (!is_convolution(c, kDims, 1) || c.tensor(0).size(1) != c.tensor(1).size(0)) return {};
   const at::Tensor& x = c.tensor(0);
@@ -143,10 +144,12 @@ at::Tensor transposed_rule(OpContext& c) {
   }
   const auto windows = windows_of(sizes, slide_of);
   if (!windows) return {};
-  if (weight.size(0) < kLeastChannels) return c.decline("it has few input channels");
+  if (weight.size(1) < kLeastChannels && windows->output_plane() < 256)
+    return c.decline("it has few output channels, and a small image");
   if (windows->across.output() <= kLeastOutputs) return c.decline(kFewInARow);
-  if (windows->taps() > windows->across.stride * windows->down.stride)
-    return c.decline("its windows overlap");
+  const int64_t phases = windows->across.stride * windows->down.stride;
+  if (phases > kMostPhases && windows->taps() > phases)
+    return c.decline("its windows overlap, and its stride is large");
   return emit_convolution(c, "transposed convolution", kernels::convolve_transposed, *windows,
                           sizes);
 }
