@@ -22,7 +22,7 @@ class CommandLine {
  public:
   CommandLine() {
     app_.set_version_flag("--version", "blockgraph " BLOCKGRAPH_VERSION);
-    app_.require_subcommand(1);
+    app_.require_subcommand(0, 1);
     app_.footer(
         "Exits with 0 on success, 1 if the work fails, and 2 for a mistake in the command.");
     add_depth(add("summary", "Print a table of the model's blocks", summarize));
@@ -39,6 +39,8 @@ class CommandLine {
   int run(int count, char** words) {
     try {
       app_.parse(count, words);
+      // CLI11's own check comes before the one that would name a mistyped subcommand.
+      if (command_ == nullptr) throw CLI::RequiredError::Subcommand(1);
     } catch (const CLI::ParseError& error) {
       return app_.exit(error) == 0 ? 0 : kMisuse;
     }

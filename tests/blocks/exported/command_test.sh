@@ -48,3 +48,4 @@ expect 1 'not TorchScript' summary "$files/make.py"
 expect 2 'describes no input' summary "$files/language.pt2" --input 1x
 expect 2 'does not exist' summary absent.pt2
 expect 2 'subcommand is required'
+expect 2 'not expected: .*sumary' sumary "$files/language.pt2"
