@@ -27,7 +27,7 @@ out=$build/aarch64/tests
 mkdir -p "$out"
 cd "$out"
 printf '#include "%s"\n' "$root"/lazy/kernels/*.cpp >kernels.cpp
-printf '#include "%s"\n' "$root"/scope/platform/*.cpp >platform.cpp
+printf '#include "%s"\n' "$root"/scope/{platform/*,foreign_line}.cpp >platform.cpp
 printf '#include "%s"\n' "$root"/tests/{lazy/kernels/{steps,products,windows},scope/platform/platform}_test.cpp >tests.cpp
 printf '#include <src/%s.cc>\n' gtest-all gtest_main >gtest.cpp
 

@@ -24,7 +24,7 @@ if find_spec("openvino_telemetry") is not None:
 import llama_cpp
 import torch
 from peer_models import IMAGE, SERVED, resnet18
-from turns import Action, Server, in_turns, milliseconds
+from turns import Action, Limit, Server, in_turns, milliseconds
 
 # After torch, which needs a newer libstdc++ than these would load.
 import onnxruntime  # isort: skip
@@ -89,45 +89,27 @@ def peers_for(
     ]
 
 
-def limits(options: argparse.Namespace) -> dict[int, tuple[float, float]]:
-    """The multiply-adds and the bytes of a millisecond, for each number of threads."""
-    server = start(options, "machine")
-    found = {}
-    for threads in options.threads:
-        names = [f"{a}_{b}" for b in ("product", "read") for a in ("eager", "our")]
-        sides = {name: partial(server.time, name, threads) for name in names}
-        ms = list(in_turns(dict(sides), 1).values())
-        rate = server.facts["multiply_adds"] / min(ms[:2])
-        bandwidth = server.facts["bytes"] / min(ms[2:])
-        found[threads] = rate, bandwidth
-        print(
-            f"{threads} thread(s): {rate / 5e5:.0f} GFLOP/s, {bandwidth / 1e6:.1f} GB/s"
-        )
-    server.close()
-    return found
-
-
-def serve(
-    options: argparse.Namespace, name: str, rates: dict[int, float]
-) -> list[float]:
+def serve(options: argparse.Namespace, name: str, limit: Limit) -> list[float]:
     """Prints a row for each number of threads, and returns its ratio to the faster peer."""
     file, requests = file_and_requests(name, options.files)
     server = start(options, name)
     facts = server.facts
     ratios = []
-    for threads, rate in rates.items():
+    for threads in options.threads:
         sides: dict[str, Callable[[], float]] = {
             side: partial(server.time, side, threads) for side in ("ours", "eager")
         }
         for peer, run in zip(PEERS, peers_for(file, requests, threads), strict=True):
             sides[peer] = partial(milliseconds, run)
-        ms = in_turns(sides, threads)
+        ms = in_turns(sides | limit.sides(threads), threads)
+        rate = limit.rate(ms)
         # ONNX Runtime cannot be kept from using AVX-512.
         ratios.append(min(ms[peer] for peer in PEERS[options.avx2 :]) / ms["ours"])
         print(
             f"{name:13}{threads:2}{ms['ours']:10.3f} ms"
             + "".join(f"{ms[side] / ms['ours']:14.2f}" for side in ("eager", *PEERS))
-            + f"{facts['multiply_adds'] / ms['ours'] / rate:7.0%}{facts['error']:9.0e}"
+            + f"{facts['multiply_adds'] / ms['ours'] / rate:7.0%} of {rate / 5e5:3.0f}"
+            + f"{facts['error']:9.0e}"
             + f"{facts['first_call']:9.1f} ms{facts['peak_megabytes']:6.0f} MB",
             flush=True,
         )
@@ -169,9 +151,9 @@ def lower(options: argparse.Namespace, name: str) -> None:
     server.close()
 
 
-def decode(options: argparse.Namespace, bandwidths: dict[int, float]) -> None:
+def decode(options: argparse.Namespace, limit: Limit) -> None:
     sizes = {"float32": 4, "bfloat16": 2, "int8": 1}
-    for threads, bandwidth in bandwidths.items():
+    for threads in options.threads:
         server = start(options, "smollm2")
         sides: dict[str, Callable[[], float]] = {
             side: partial(server.time, side, threads) for side in ("eager", *sizes)
@@ -179,13 +161,15 @@ def decode(options: argparse.Namespace, bandwidths: dict[int, float]) -> None:
         sides["llama.cpp"] = partial(
             llama_cpp.milliseconds_a_token, threads, options.files
         )
-        ms = in_turns(sides, threads)
+        ms = in_turns(sides | limit.sides(threads), threads)
+        bandwidth = limit.rate(ms)
         for dtype, size in sizes.items():
             share = size * server.facts["parameters"] / ms[dtype] / bandwidth
             print(
                 f"smollm2, {threads} thread(s), {dtype}: {ms[dtype]:.1f} ms a token,"
                 f" {ms['eager'] / ms[dtype]:.2f} times as fast as eager and"
-                f" {ms['llama.cpp'] / ms[dtype]:.2f} as llama.cpp, {share:.0%} of the bandwidth"
+                f" {ms['llama.cpp'] / ms[dtype]:.2f} as llama.cpp,"
+                f" {share:.0%} of {bandwidth / 1e6:.0f} GB/s"
             )
         server.close()
 
@@ -207,15 +191,17 @@ def main(scratch: Path) -> None:
             "AVX2"
         )
     torch.set_num_threads(1)
-    found = limits(options)
+    machine = start(options, "machine")
     print(
         f"{'Times as fast as':28}" + "".join(f"{s:>14}" for s in ("eager", *PEERS)),
         end="",
     )
-    print("  Share    Error  First call     Peak")
-    rates = {threads: rate for threads, (rate, _) in found.items()}
-    rows = [serve(options, name, rates) for name in options.models if name != "smollm2"]
-    for threads, ratios in zip(found, zip(*rows, strict=True), strict=False):
+    print("  Share of GFLOP/s  Error  First call     Peak")
+    product = Limit(machine, "product")
+    rows = [
+        serve(options, name, product) for name in options.models if name != "smollm2"
+    ]
+    for threads, ratios in zip(options.threads, zip(*rows, strict=True), strict=False):
         print(
             f"{threads} thread(s), against the faster peer: a geometric mean of"
             f" {statistics.geometric_mean(ratios):.2f}, and at worst {min(ratios):.2f}"
@@ -223,7 +209,8 @@ def main(scratch: Path) -> None:
     for name in [] if options.avx2 else options.lowered:
         lower(options, name)
     if "smollm2" in options.models:
-        decode(options, {threads: rate for threads, (_, rate) in found.items()})
+        decode(options, Limit(machine, "read"))
+    machine.close()
 
 
 if __name__ == "__main__":

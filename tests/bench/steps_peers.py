@@ -13,7 +13,7 @@ import peer_models
 import torch
 import torch._inductor.config
 from torch import nn
-from turns import Action, Server, in_turns, milliseconds
+from turns import Action, Limit, Server, in_turns, milliseconds
 
 Loss = Callable[[nn.Module, torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -83,23 +83,7 @@ def peer_step(name: str, compiled: bool = False, autocast: bool = False) -> Acti
     return step
 
 
-def product_rate(program: str, threads: int) -> float:
-    """The most multiply-adds that libtorch or blockgraph does in a millisecond."""
-    server = Server(str(Path(program).with_name("inference_benchmarks")), "machine")
-    ms = in_turns(
-        {
-            side: partial(server.time, side, threads)
-            for side in ("eager_product", "our_product")
-        },
-        1,
-    )
-    server.close()
-    return server.facts["multiply_adds"] / min(ms.values())
-
-
-def compare(
-    options: argparse.Namespace, name: str, rates: dict[int, float]
-) -> list[float]:
+def compare(options: argparse.Namespace, name: str, limit: Limit) -> list[float]:
     """Prints a row for each number of threads, and returns its ratio to the faster peer."""
     torch.compiler.reset()
     server = Server(options.program, name)
@@ -111,15 +95,14 @@ def compare(
         own.append("bfloat16")
         peers["autocast"] = peer_step(name, autocast=True)
     ratios = []
-    for threads, rate in rates.items():
+    for threads in options.threads:
         torch.set_num_threads(threads)
         sides: dict[str, Callable[[], float]] = {
             side: partial(server.time, side, threads) for side in own
         }
-        ms = in_turns(
-            sides | {peer: partial(milliseconds, step) for peer, step in peers.items()},
-            threads,
-        )
+        sides |= {peer: partial(milliseconds, step) for peer, step in peers.items()}
+        ms = in_turns(sides | limit.sides(threads), threads)
+        rate = limit.rate(ms)
         best = min(ms["PyTorch"], ms.get("compiled", ms["PyTorch"]))
         ratios.append(best / ms["ours"])
         text = "".join(
@@ -130,6 +113,7 @@ def compare(
             f"{server.facts['multiply_adds'] / time / rate:7.0%}"
             for time in (ms["ours"], best)
         )
+        text += f" of {rate / 5e5:3.0f} GFLOP/s"
         if "autocast" in ms:
             text += f"  bfloat16: {ms['bfloat16']:.0f} ms, {ms['autocast'] / ms['bfloat16']:.2f} times autocast"
         print(f"{name:10}{threads:2}{ms['ours']:10.3f} ms{text}", flush=True)
@@ -146,13 +130,14 @@ def main() -> None:
     options = parser.parse_args()
     # One compilation then serves any number of threads.
     torch._inductor.config.cpp.dynamic_threads = True
-    rates = {
-        threads: product_rate(options.program, threads) for threads in options.threads
-    }
-    print("GFLOP/s of a product:", *(f"{rate / 5e5:.0f}" for rate in rates.values()))
+    machine = Server(
+        str(Path(options.program).with_name("inference_benchmarks")), "machine"
+    )
+    limit = Limit(machine, "product")
     print(f"{'Times as fast as':25} eager C++   PyTorch  compiled  Share   Peer")
-    rows = [compare(options, name, rates) for name in options.models]
-    for threads, ratios in zip(rates, zip(*rows, strict=True), strict=True):
+    rows = [compare(options, name, limit) for name in options.models]
+    machine.close()
+    for threads, ratios in zip(options.threads, zip(*rows, strict=True), strict=True):
         print(
             f"{threads} thread(s), against the faster peer: a geometric mean of"
             f" {statistics.geometric_mean(ratios):.2f}, and at worst {min(ratios):.2f}"

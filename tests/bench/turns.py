@@ -4,6 +4,7 @@ import statistics
 import subprocess
 import time
 from collections.abc import Callable
+from functools import partial
 
 ROUNDS = 5
 # The milliseconds for which one side runs in its turn.
@@ -47,6 +48,25 @@ class Server:
 
     def close(self) -> None:
         self.process.communicate()
+
+
+class Limit:
+    """The machine's best rate at a "product" or a "read", by libtorch or by blockgraph.
+
+    It takes its turns beside each model, since a shared machine's speed changes by the minute.
+    """
+
+    def __init__(self, machine: Server, kind: str) -> None:
+        self.machine = machine
+        self.names = f"eager_{kind}", f"our_{kind}"
+        self.work = machine.facts["multiply_adds" if kind == "product" else "bytes"]
+
+    def sides(self, threads: int) -> dict[str, Callable[[], float]]:
+        return {name: partial(self.machine.time, name, threads) for name in self.names}
+
+    def rate(self, ms: Figures) -> float:
+        """The multiply-adds or the bytes of a millisecond."""
+        return self.work / min(ms[name] for name in self.names)
 
 
 def in_turns(sides: dict[str, Callable[[], float]], threads: int) -> Figures:
