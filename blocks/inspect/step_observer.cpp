@@ -2,6 +2,8 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <ranges>
+
 #include "blockgraph/blocks/tree.h"
 #include "blockgraph/lazy/hooks/hook_runner.h"
 #include "blockgraph/lazy/tensor/dispatch_keys.h"

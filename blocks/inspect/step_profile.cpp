@@ -1,6 +1,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <chrono>
+#include <ranges>
 
 #include "blockgraph/blocks/inspect/step_observer.h"
 #include "blockgraph/lazy/graph/block_calls.h"

@@ -107,7 +107,7 @@ std::optional<ThreeTensors> fast_convolution_gradient(
                              floats_in(is_transposed ? dy : input),
                              floats_in(is_transposed ? input : dy), room_in(dweight));
   }
-  if (wanted[2]) dbias = dy.flatten(2).sum({0, 2});
+  if (wanted[2]) dbias = dy.flatten(2).sum(at::IntArrayRef{0, 2});
   if (wanted[0]) dx = layer->apply(is_transposed, dy);
   return gradients;
 }

@@ -126,13 +126,14 @@ TEST(OnnxIdioms, ATableThatCannotBeTakenBackIsExportedToo) {
 TEST(OnnxIdioms, WhatTheFirstCallTakesFromItsArgumentsOrDrawsNeedsARealCall) {
   const std::vector<Model::Body> bodies{
       [](Model& m, const Tensor& x) {
-        return x - (m.table.defined() ? m.table : m.table = x.mean({0, 1}));
+        return x - (m.table.defined() ? m.table : m.table = x.mean(at::IntArrayRef{0, 1}));
       },
       [](Model& m, const Tensor& x) {
         return x * (m.table.defined() ? m.table : m.table = torch::randn({4}));
       },
       [](Model& m, const Tensor& x) {
-        return x - (std::exchange(m.rows, 1) == 0 ? m.buffer.copy_(x.mean({0, 1})) : m.buffer);
+        return x - (std::exchange(m.rows, 1) == 0 ? m.buffer.copy_(x.mean(at::IntArrayRef{0, 1}))
+                                                  : m.buffer);
       }};
   for (const Model::Body& body : bodies) {
     EXPECT_TRUE(is_refused(
@@ -183,7 +184,7 @@ TEST(OnnxIdioms, StateThatTheFirstCallMakesIsAnInput) {
 TEST(OnnxIdioms, StateInAVectorThatTheFirstCallFillsIsAnInputToo) {
   const auto model = std::make_shared<Model>([](Model& m, const Tensor& x) {
     if (m.tables.empty()) m.tables = {torch::zeros({4}), torch::ones({4})};
-    m.tables[0] = m.tables[0] * 0.5 + x.sum({0, 1});
+    m.tables[0] = m.tables[0] * 0.5 + x.sum(at::IntArrayRef{0, 1});
     return m.tables[0] * m.tables[1];
   });
   const OnnxFile file(bg::wrap(model).trace(named_input()));

@@ -339,7 +339,7 @@ Cases summing_cases() {
       OP(matrices, torch::einsum("...ij,...jk->k...", {x, y[0]})),
       OP(matrices, torch::einsum("bij, bjk, k -> ib", {x, y.slice(1, 0, 1), z})),
       OP(in(real({3, 2, 3})), torch::einsum("iji->j", {x})),
-      OP(matrices, torch::_weight_norm(x, x.norm(2, {0, 2}, true), -2)),
+      OP(matrices, torch::_weight_norm(x, x.norm(2, at::IntArrayRef{0, 2}, true), -2)),
       OP(matrices, torch::_weight_norm(x, z[0], -1)),
       OP(one, torch::gelu(x)),
       OP(one, torch::gelu(x, "tanh")),
