@@ -127,7 +127,7 @@ inline constexpr auto kOpFacts = std::to_array<FactRow>({
 
     {Fact::kUntaggedDynamicShape,
      "_pack_padded_sequence _nested_tensor_from_mask _to_sparse _to_sparse_csr _to_sparse_csc "
-     "_to_sparse_bsr _to_sparse_bsc _to_sparse_semi_structured"},
+     "_to_sparse_bsr _to_sparse_bsc _to_sparse_semi_structured _unique"},
     {Fact::kSizedByIndices,
      "index masked_select tensor_split narrow _pack_padded_sequence _pad_packed_sequence lstm gru "
      "rnn_tanh rnn_relu"},

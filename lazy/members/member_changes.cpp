@@ -103,7 +103,7 @@ class Members::Comparison {
     const bool had_items = known != members_.vectors_.end();
     const Words items = vector_at(now);
     if ((!had_items && (items.empty() || !is_empty_vector(old.subspan(i)))) ||
-        (items.empty() && !is_empty_vector(now)))
+        (items.empty() && !is_empty_vector(now)) || is_poisoned(items))
       return false;
     auto before = tensors_of(had_items ? Words(members_.regions_[known->second].before) : Words());
     auto after = tensors_of(items);

@@ -121,7 +121,7 @@ bool Members::add_vector(size_t from, size_t i) {
   // Three ascending pointers can be much else, so they must span tensors or a heap block.
   const bool owns_block =
       region.is_users && !items.empty() && fits_block(words[0], words[2] - words[0]);
-  if (region.kind == Kind::kBehind) {
+  if (region.kind == Kind::kBehind || is_poisoned(items)) {
     if (owns_block) add_block(region, words[0], items.size_bytes());
     return owns_block;
   }

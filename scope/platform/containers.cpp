@@ -14,14 +14,6 @@ namespace {
 constexpr size_t kMaxEntries = 256;
 constexpr size_t kMaxWords = size_t{1} << 16;
 
-/// Whether AddressSanitizer would stop the program for reading these bytes.
-bool is_poisoned(Word address, size_t bytes) {
-  static const auto first_poisoned =
-      reinterpret_cast<void* (*)(void*, size_t)>(dlsym(RTLD_DEFAULT, "__asan_region_is_poisoned"));
-  return first_poisoned != nullptr &&
-         first_poisoned(std::bit_cast<void*>(address), bytes) != nullptr;
-}
-
 /// A control block has a vtable and two counts. Its `third` word begins the object itself, or is
 /// the pointer to delete.
 std::optional<SharedObject> object_of(const std::type_info& type, Word control, Word third) {
@@ -123,9 +115,14 @@ std::span<Word> vector_at(Words words) {
       words[2] - words[0] > kMaxWords * sizeof(Word))
     return {};
   std::vector<Word> items((words[1] - words[0] + sizeof(Word) - 1) / sizeof(Word));
-  if (!read_through_kernel(words[0], items) || is_poisoned(words[0], items.size() * sizeof(Word)))
-    return {};
+  if (!read_through_kernel(words[0], items)) return {};
   return {std::bit_cast<Word*>(words[0]), items.size()};
+}
+
+bool is_poisoned(Words words) {
+  static const auto first_poisoned = reinterpret_cast<void* (*)(const void*, size_t)>(
+      dlsym(RTLD_DEFAULT, "__asan_region_is_poisoned"));
+  return first_poisoned != nullptr && first_poisoned(words.data(), words.size_bytes()) != nullptr;
 }
 
 bool is_empty_vector(Words words) {

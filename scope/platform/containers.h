@@ -30,6 +30,9 @@ std::byte* end_of_allocation(const std::shared_ptr<const void>& owner, const std
 
 /// Returns the words that cover the items of a vector that starts at `words`, if one can.
 std::span<Word> vector_at(Words words);
+/// Whether AddressSanitizer would stop the program for reading these words directly. It does for
+/// the last word of a vector of three floats, for example.
+bool is_poisoned(Words words);
 bool is_empty_vector(Words words);
 /// If a string, a vector<bool>, or a map or a set of up to 256 entries starts at `words`, returns
 /// the heap blocks of its contents. The words are a copy of those at the address `here`.

@@ -116,6 +116,7 @@ std::vector<Row> table() {
         ROW(std::string("a"), return x * count_of(s += "a longer text than fits inside")),
         ROW(std::optional<double>(), return x * *(s = s.value_or(1) + 1)),
         ROW(std::vector<int64_t>(1), return x * double(++s[0])),
+        ROW(std::vector<float>(3), return x * ++s[2]),
         ROW(std::vector<float>(1), s.push_back(2); return x * count_of(s)),
         ROW(std::vector<bool>(3), s[1].flip(); return s[1] ? x : -x),
         ROW(std::vector(1, std::vector(1, 1)), return x * ++s[0][0]),
